@@ -23,9 +23,11 @@ DEPTHS = _DEPTHS.split()
 _FIELDS = {
     1: """n_group topk_group n_groups mamba_n_groups first_k_dense_replace num_dense_layers
         num_sparse_encoder_layers num_sparse_decoder_layers""",
-    2: """num_key_value_heads num_kv_heads swa_num_key_value_heads linear_num_key_heads num_experts_per_tok
-        num_experts_per_token moe_k moe_topk zero_expert_num index_n_heads o_groups index_num_heads""",
-    4: """num_attention_heads num_heads n_head n_heads attention_heads encoder_attention_heads decoder_attention_heads
+    2: """num_key_value_heads num_kv_heads swa_num_key_value_heads linear_num_key_heads zero_expert_num
+        index_n_heads o_groups index_num_heads""",
+    # Every token takes every expert: a routing choice that one rounding flips would drown the error being measured.
+    4: """num_experts_per_tok num_experts_per_token moe_k moe_topk
+        num_attention_heads num_heads n_head n_heads attention_heads encoder_attention_heads decoder_attention_heads
         num_encoder_attention_heads num_decoder_attention_heads swa_num_attention_heads linear_num_value_heads
         linear_num_heads num_experts num_local_experts n_routed_experts moe_num_experts local_radius
         global_block_size""",
@@ -117,24 +119,32 @@ def architectures():
     return sorted((task, model_type) for task, (names, _) in TASKS.items() for model_type in names)
 
 
+def skeleton(task, model_type, **config_overrides):
+    """The tiny model on the meta device, or raise CannotShrink."""
+    try:
+        default = transformers.CONFIG_MAPPING[model_type]()
+        if task == "causal" and "is_decoder" in vars(default):  # BERT and its kin are bidirectional otherwise
+            config_overrides = {"is_decoder": True} | config_overrides
+        config = _shrink(default, config_overrides)
+        with torch.device("meta"):
+            model = TASKS[task][1].from_config(config)
+        if (size := sum(p.numel() for p in model.parameters())) > MAX_PARAMETERS:
+            raise ValueError(f"still has {size:,} parameters")
+    except Exception as error:
+        raise CannotShrink(f"{task} {model_type}: {type(error).__name__}: {error}") from error
+    return model
+
+
 def build(task, model_type, **config_overrides):
     """A seeded fp32 CPU model in eval mode that gives finite logits on `inputs()`, or raise CannotShrink.
 
     `config_overrides` go to the constructor of the top-level config.
     """
-    auto_class = TASKS[task][1]
+    config = skeleton(task, model_type, **config_overrides).config
     try:
         with torch.random.fork_rng(devices=[]), torch.no_grad():
-            default = transformers.CONFIG_MAPPING[model_type]()
-            if task == "causal" and "is_decoder" in vars(default):  # BERT and its kin are bidirectional otherwise
-                config_overrides = {"is_decoder": True} | config_overrides
-            config = _shrink(default, config_overrides)
-            with torch.device("meta"):
-                size = sum(p.numel() for p in auto_class.from_config(copy.deepcopy(config)).parameters())
-            if size > MAX_PARAMETERS:
-                raise ValueError(f"still has {size:,} parameters")
             torch.default_generator.manual_seed(0)
-            model = auto_class.from_config(config, dtype=torch.float32).eval()
+            model = TASKS[task][1].from_config(config, dtype=torch.float32).eval()
             _redraw(model)
             if not model(**inputs(model)).logits.isfinite().all():
                 raise ValueError("logits are not finite")

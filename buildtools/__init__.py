@@ -1,0 +1,1 @@
+"""Compiles csrc/ into fastpatch's CUDA library. Used by setup.py; not installed."""

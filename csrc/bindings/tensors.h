@@ -1,0 +1,56 @@
+// Turns tvm-ffi tensors into what kernels take. Shapes, dtypes and devices are checked by the Python ops.
+#pragma once
+
+#include <tvm/ffi/container/tensor.h>
+#include <tvm/ffi/extra/c_env_api.h>
+#include <tvm/ffi/extra/cuda/device_guard.h>
+#include <tvm/ffi/function.h>
+#include <tvm/ffi/optional.h>
+
+#include "common/dtype.h"
+
+namespace fastpatch {
+
+using Tensor = tvm::ffi::TensorView;
+using OptionalTensor = tvm::ffi::Optional<Tensor>;
+
+inline DType dtype_of(Tensor tensor) {
+  const DLDataType type = tensor.dtype();
+  if (type.code == kDLBfloat && type.bits == 16) return DType::kBFloat16;
+  if (type.code == kDLFloat && type.bits == 16) return DType::kFloat16;
+  if (type.code == kDLFloat && type.bits == 32) return DType::kFloat32;
+  if (type.code == kDLInt && type.bits == 32) return DType::kInt32;
+  if (type.code == kDLInt && type.bits == 64) return DType::kInt64;
+  TVM_FFI_THROW(TypeError) << "fastpatch has no kernel for dtype " << type;
+  TVM_FFI_UNREACHABLE();
+}
+
+template <class T>
+T* pointer(Tensor tensor) {
+  return reinterpret_cast<T*>(static_cast<char*>(tensor.data_ptr()) + tensor.byte_offset());
+}
+
+template <class T>
+T* pointer(const OptionalTensor& tensor) {
+  return tensor.has_value() ? pointer<T>(tensor.value()) : nullptr;
+}
+
+inline Array array(Tensor tensor) { return {pointer<void>(tensor), dtype_of(tensor)}; }
+inline Array array(const OptionalTensor& tensor) { return tensor.has_value() ? array(tensor.value()) : Array{}; }
+
+// An axis of one element may have any stride, which must not count against alignment.
+inline int64_t stride(Tensor tensor, int axis) { return tensor.size(axis) > 1 ? tensor.stride(axis) : 0; }
+
+// Runs `enqueue(stream)` on the GPU that holds `tensor` and on the framework's current stream there.
+template <class Enqueue>
+void launch_beside(Tensor tensor, const char* name, Enqueue enqueue) {
+  const DLDevice device = tensor.device();
+  const tvm::ffi::CUDADeviceGuard guard(device.device_id);
+  const cudaError_t status =
+      enqueue(static_cast<cudaStream_t>(TVMFFIEnvGetStream(device.device_type, device.device_id)));
+  if (status != cudaSuccess) {
+    TVM_FFI_THROW(RuntimeError) << "fastpatch could not launch " << name << ": " << cudaGetErrorString(status);
+  }
+}
+
+}  // namespace fastpatch

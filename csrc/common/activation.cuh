@@ -1,0 +1,54 @@
+// Activation functions and their derivatives, in fp32.
+#pragma once
+
+#include "common/activation.h"
+#include "common/pack.cuh"
+
+namespace fastpatch {
+
+struct ValueAndSlope {
+  float value, slope;
+};
+
+inline __device__ float sigmoid(float x) { return __fdividef(1.f, 1.f + __expf(-x)); }
+
+// The slope is dead code wherever only the value is used.
+template <Activation kActivation>
+__device__ ValueAndSlope activate(float x) {
+  if constexpr (kActivation == Activation::kSilu) {
+    const float s = sigmoid(x);
+    return {x * s, s * (1.f + x * (1.f - s))};
+  } else if constexpr (kActivation == Activation::kSigmoid) {
+    const float s = sigmoid(x);
+    return {s, s * (1.f - s)};
+  } else if constexpr (kActivation == Activation::kGeluTanh) {
+    // (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper and does not cancel for negative u.
+    constexpr float kLinear = 1.5957691216057308f, kCubic = kLinear * 0.044715f;
+    const float s = sigmoid(x * (kLinear + kCubic * x * x));
+    return {x * s, s + x * s * (1.f - s) * (kLinear + 3.f * kCubic * x * x)};
+  } else if constexpr (kActivation == Activation::kGelu) {
+    const float cdf = 0.5f + 0.5f * erff(x * 0.7071067811865476f);
+    return {x * cdf, cdf + x * 0.3989422804014327f * __expf(-0.5f * x * x)};
+  } else {
+    return {x <= 0.f ? 0.f : x, x <= 0.f ? 0.f : 1.f};
+  }
+}
+
+template <int N>
+struct Activated {
+  Floats<N> value, slope;
+};
+
+template <Activation kActivation, int N>
+__device__ Activated<N> activate(const Floats<N>& x) {
+  Activated<N> result;
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    const ValueAndSlope point = activate<kActivation>(x[i]);
+    result.value[i] = point.value;
+    result.slope[i] = point.slope;
+  }
+  return result;
+}
+
+}  // namespace fastpatch

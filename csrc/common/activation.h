@@ -1,0 +1,7 @@
+#pragma once
+
+namespace fastpatch {
+
+enum class Activation : int { kSilu, kSigmoid, kGelu, kGeluTanh, kRelu };
+
+}  // namespace fastpatch

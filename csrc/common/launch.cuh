@@ -1,0 +1,76 @@
+// Host-side helpers for choosing a launch shape and a template instance.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <algorithm>
+#include <type_traits>
+
+#include "common/dtype.h"
+
+namespace fastpatch {
+
+constexpr int kWarpSize = 32;
+constexpr int kMaxBlockSize = 1024;
+
+__host__ __device__ constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// The smallest power of two that is at least `n`, or `limit` (a power of two) if that is smaller.
+constexpr int power_of_two_for(int64_t n, int limit) {
+  int power = 1;
+  while (power < n && power < limit) power *= 2;
+  return power;
+}
+
+// Kernels use only the x axis, whose limit is 2^31 - 1. A larger count becomes a launch error.
+inline unsigned grid_of(int64_t blocks) { return blocks <= INT32_MAX ? unsigned(blocks) : 0; }
+
+// Whether 16-byte accesses reach the start of every row.
+template <class... Strides>
+bool is_vectorizable(Array array, Strides... strides) {
+  return reinterpret_cast<uintptr_t>(array.data) % 16 == 0 && ((strides * size_of(array.dtype) % 16 == 0) && ...);
+}
+
+inline int device_attribute(cudaDeviceAttr attribute) {
+  int device = 0, value = 0;
+  cudaGetDevice(&device);
+  cudaDeviceGetAttribute(&value, attribute, device);
+  return value;
+}
+
+inline int multiprocessor_count() { return device_attribute(cudaDevAttrMultiProcessorCount); }
+
+template <class T>
+struct TypeTag {
+  using type = T;
+};
+
+template <class Visitor>
+cudaError_t dispatch_half(DType dtype, Visitor visit) {
+  if (dtype == DType::kFloat16) return visit(TypeTag<__half>{});
+  if (dtype == DType::kBFloat16) return visit(TypeTag<__nv_bfloat16>{});
+  return cudaErrorInvalidValue;
+}
+
+template <class Visitor>
+cudaError_t dispatch_float(DType dtype, Visitor visit) {
+  return dtype == DType::kFloat32 ? visit(TypeTag<float>{}) : dispatch_half(dtype, visit);
+}
+
+template <class Visitor>
+cudaError_t dispatch_number(DType dtype, Visitor visit) {
+  if (dtype == DType::kInt32) return visit(TypeTag<int32_t>{});
+  if (dtype == DType::kInt64) return visit(TypeTag<int64_t>{});
+  return dispatch_float(dtype, visit);
+}
+
+// Calls `visit` with the listed constant that equals `value`.
+template <auto... kValues, class T, class Visitor>
+cudaError_t dispatch_value(T value, Visitor visit) {
+  cudaError_t status = cudaErrorInvalidValue;
+  ((value == kValues ? void(status = visit(std::integral_constant<T, kValues>{})) : void()), ...);
+  return status;
+}
+
+}  // namespace fastpatch

@@ -1,0 +1,177 @@
+// Vector loads and stores, and their conversion to and from fp32.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <type_traits>
+
+#include "common/dtype.h"
+
+namespace fastpatch {
+
+// Elements in the widest access, 16 bytes.
+template <class T>
+constexpr int kPackSize = 16 / sizeof(T);
+
+template <class T, int N>
+struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
+  T values[N];
+
+  __device__ T& operator[](int i) { return values[i]; }
+  __device__ const T& operator[](int i) const { return values[i]; }
+};
+
+template <int N>
+using Floats = Pack<float, N>;
+
+template <class T, int N>
+__device__ Pack<T, N> operator+(Pack<T, N> a, const Pack<T, N>& b) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) a[i] += b[i];
+  return a;
+}
+
+template <int N>
+__device__ Floats<N> operator*(Floats<N> a, const Floats<N>& b) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) a[i] *= b[i];
+  return a;
+}
+
+template <int N>
+__device__ Floats<N> operator+(Floats<N> a, float b) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) a[i] += b;
+  return a;
+}
+
+template <int N>
+__device__ Floats<N> operator*(Floats<N> a, float b) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) a[i] *= b;
+  return a;
+}
+
+template <int N>
+__device__ void add_elements(float& total, const Floats<N>& a) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) total += a[i];
+}
+
+template <class To, class From>
+__device__ To bit_cast(const From& from) {
+  static_assert(sizeof(To) <= sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof(To));
+  return to;
+}
+
+// Copying through a built-in type keeps the compiler from splitting an access into its elements.
+template <int kBytes>
+using Bits =
+    std::conditional_t<kBytes == 2, uint16_t,
+                       std::conditional_t<kBytes == 4, uint32_t,
+                                          std::conditional_t<kBytes == 8, uint2,
+                                                             std::conditional_t<kBytes == 16, uint4, Pack<uint4, 2>>>>>;
+
+template <int N, class T>
+__device__ Pack<T, N> load(const T* source) {
+  return bit_cast<Pack<T, N>>(*reinterpret_cast<const Bits<sizeof(T) * N>*>(source));
+}
+
+template <class T, int N>
+__device__ void store(T* target, const Pack<T, N>& pack) {
+  *reinterpret_cast<Bits<sizeof(T) * N>*>(target) = bit_cast<Bits<sizeof(T) * N>>(pack);
+}
+
+template <class T, int N>
+__device__ Floats<N> widen(const Pack<T, N>& pack) {
+  Floats<N> wide;
+  if constexpr (std::is_same_v<T, __nv_bfloat16> && N % 2 == 0) {
+    const auto pairs = bit_cast<Pack<uint32_t, N / 2>>(pack);
+#pragma unroll
+    for (int i = 0; i < N / 2; ++i) {
+      wide[2 * i] = __uint_as_float(pairs[i] << 16);
+      wide[2 * i + 1] = __uint_as_float(pairs[i] & 0xffff0000u);
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < N; ++i) wide[i] = float(pack[i]);
+  }
+  return wide;
+}
+
+// Two values rounded to a half type by one instruction, the first in the low bits.
+template <class T>
+__device__ uint32_t narrow_pair(float low, float high) {
+  if constexpr (std::is_same_v<T, __half>) {
+    return bit_cast<uint32_t>(__floats2half2_rn(low, high));
+  } else {
+    return bit_cast<uint32_t>(__floats2bfloat162_rn(low, high));
+  }
+}
+
+template <class T, int N>
+__device__ Pack<T, N> narrow(const Floats<N>& wide) {
+  if constexpr (sizeof(T) == 2 && N % 2 == 0) {
+    Pack<uint32_t, N / 2> pairs;
+#pragma unroll
+    for (int i = 0; i < N / 2; ++i) pairs[i] = narrow_pair<T>(wide[2 * i], wide[2 * i + 1]);
+    return bit_cast<Pack<T, N>>(pairs);
+  } else {
+    Pack<T, N> pack;
+#pragma unroll
+    for (int i = 0; i < N; ++i) pack[i] = T(wide[i]);
+    return pack;
+  }
+}
+
+// The rest serves operands typed at run time. A branch that a whole grid takes alike costs nothing next to the
+// memory access, and saves a kernel for each mix of dtypes.
+
+// Loaded but not yet converted, so that several loads can be in flight.
+template <int N>
+struct RawPack {
+  Bits<2 * N> halves[2] = {};
+
+  __device__ void load(Array array, int64_t index) {
+    const auto* source =
+        reinterpret_cast<const Bits<2 * N>*>(static_cast<const char*>(array.data) + index * size_of(array.dtype));
+    halves[0] = source[0];
+    if (array.dtype == DType::kFloat32) halves[1] = source[1];
+  }
+
+  __device__ Floats<N> widen(DType dtype) const {
+    if (dtype == DType::kBFloat16) return fastpatch::widen(bit_cast<Pack<__nv_bfloat16, N>>(halves[0]));
+    if (dtype == DType::kFloat16) return fastpatch::widen(bit_cast<Pack<__half, N>>(halves[0]));
+    return bit_cast<Floats<N>>(halves);
+  }
+};
+
+template <int N>
+__device__ Floats<N> load_floats(Array array, int64_t index) {
+  if (array.dtype == DType::kBFloat16) return widen(load<N>(static_cast<const __nv_bfloat16*>(array.data) + index));
+  if (array.dtype == DType::kFloat16) return widen(load<N>(static_cast<const __half*>(array.data) + index));
+  return load<N>(static_cast<const float*>(array.data) + index);
+}
+
+template <int N>
+__device__ void store_floats(Array array, int64_t index, const Floats<N>& wide) {
+  if (array.dtype == DType::kBFloat16) {
+    store(static_cast<__nv_bfloat16*>(array.data) + index, narrow<__nv_bfloat16>(wide));
+  } else if (array.dtype == DType::kFloat16) {
+    store(static_cast<__half*>(array.data) + index, narrow<__half>(wide));
+  } else {
+    store(static_cast<float*>(array.data) + index, wide);
+  }
+}
+
+template <int N>
+__device__ Floats<N> round_to(DType dtype, const Floats<N>& wide) {
+  if (dtype == DType::kBFloat16) return widen(narrow<__nv_bfloat16>(wide));
+  if (dtype == DType::kFloat16) return widen(narrow<__half>(wide));
+  return wide;
+}
+
+}  // namespace fastpatch

@@ -1,0 +1,149 @@
+#include "kernels/norm_row.cuh"
+
+namespace fastpatch {
+namespace {
+
+__device__ void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+// Each group walks every partial_rows-th row and keeps its share of the weight gradient in registers.
+// The statistics are recomputed: that costs no memory traffic, and the forward pass saves nothing.
+template <class T, int kPacks, NormVariant kVariant>
+__global__ void __launch_bounds__(kMaxNormBlock)
+    norm_backward_kernel(NormInputs in, NormGradients grads, int group_size) {
+  using Slice = RowSlice<T, kPacks>;
+  constexpr int N = Slice::N;
+  constexpr bool kFused = kVariant == NormVariant::kFused, kCentered = kVariant == NormVariant::kCentered;
+  using Moments = Floats<kCentered ? 4 : 2>;
+  __shared__ float mean_scratch[scratch_size(kMaxNormBlock, 1)];
+  __shared__ Moments moment_scratch[2][scratch_size(kMaxNormBlock, 1)];  // rows alternate, which saves a barrier
+
+  const Group<> group{group_size};
+  const int64_t partial_row = int64_t(blockIdx.x) * group.tiles_per_block() + group.tile();
+  const bool gate_before = kFused && in.fusion == NormFusion::kGateBefore;
+  const bool gate_after = kFused && in.fusion == NormFusion::kGateAfter;
+  const float per_column = 1.f / in.width;
+
+  Floats<N> weight_sums[Slice::kSlots] = {}, bias_sums[Slice::kSlots] = {};
+  const auto write_partials = [&](int slot, auto column) {
+    const int64_t index = partial_row * in.width + column;
+    if (grads.weight_partials) store(grads.weight_partials + index, weight_sums[slot]);
+    if (kCentered && grads.bias_partials) store(grads.bias_partials + index, bias_sums[slot]);
+  };
+  // A streamed row keeps its running sums in memory.
+  const auto read_partials = [&](int slot, auto column) {
+    const int64_t index = partial_row * in.width + column;
+    if (grads.weight_partials) weight_sums[slot] = load<N>(grads.weight_partials + index);
+    if (kCentered && grads.bias_partials) bias_sums[slot] = load<N>(grads.bias_partials + index);
+  };
+  if constexpr (!Slice::kResident) Slice(group, in.width).for_each(write_partials);
+
+  int parity = 0;
+  for (int64_t first_row = 0; first_row < in.rows; first_row += grads.partial_rows, parity ^= 1) {
+    const int64_t row = first_row + partial_row;
+    const Slice slice(group, row < in.rows ? in.width : 0);
+    const T* x_row = static_cast<const T*>(in.x.data) + row * in.x_stride;
+    const T* other_row = static_cast<const T*>(in.other.data) + row * in.other_stride;
+
+    Pack<T, N> x[Slice::kSlots], other[Slice::kSlots];
+    RawPack<kPackSize<T>> incoming[Slice::kSlots];
+    const auto fetch = [&](int slot, auto column) {
+      x[slot] = load<N>(x_row + column);
+      if constexpr (kFused) other[slot] = load<N>(other_row + column);
+      if constexpr (Slice::kResident) incoming[slot].load(grads.out, row * in.width + column);
+    };
+    const auto prefetch_next_row = [&](int, auto column) {
+      prefetch_to_l2(x_row + grads.partial_rows * in.x_stride + column);
+      if constexpr (kFused) prefetch_to_l2(other_row + grads.partial_rows * in.other_stride + column);
+      const int64_t index = (row + grads.partial_rows) * in.width + column;
+      prefetch_to_l2(static_cast<const char*>(grads.out.data) + index * size_of(grads.out.dtype));
+    };
+    if constexpr (Slice::kResident) {
+      slice.for_each(fetch);
+      if (row + grads.partial_rows < in.rows && (grads.prefetch)) slice.for_each(prefetch_next_row);
+    }
+
+    float mean = 0.f;
+    // Calls visit(slot, column, the norm's centred input, the incoming gradient, the gate).
+    const auto pass = [&](auto visit) {
+      slice.for_each([&](int slot, auto column) {
+        Floats<N> grad;
+        if constexpr (Slice::kResident) {
+          grad = incoming[slot].widen(grads.out.dtype);
+        } else {
+          fetch(slot, column);
+          grad = load_floats<N>(grads.out, row * in.width + column);
+        }
+        Floats<N> value = kCentered ? widen(x[slot]) + -mean : widen(x[slot]);
+        Activated<N> gate = {};
+        if (gate_before || gate_after) gate = open_gate(in, widen(other[slot]));
+        visit(slot, column, gate_before ? value * gate.value : value, grad, gate);
+      });
+    };
+
+    if constexpr (kCentered) {
+      float total = 0.f;
+      pass([&](int, auto, auto value, auto, auto) { add_elements(total, value); });
+      mean = group.all_reduce(total, Sum{}, mean_scratch) / in.width;
+    }
+
+    Moments moments = {};
+    pass([&](int, auto column, auto value, auto grad, auto gate) {
+      const Floats<N> scaled = (gate_after ? grad * gate.value : grad) * load_scale<N>(in, column);
+      add_elements(moments[0], value * value);
+      add_elements(moments[1], value * scaled);
+      if constexpr (kCentered) add_elements(moments[2], scaled);
+    });
+    moments = group.all_reduce(moments, Sum{}, moment_scratch[parity]) * per_column;
+    const float inverse_rms = rsqrtf(moments[0] + in.eps), projection = moments[1] * inverse_rms;
+
+    pass([&](int slot, auto column, auto value, auto grad, auto gate) {
+      const int64_t index = row * in.width + column;
+      const Floats<N> normed = value * inverse_rms, scale = load_scale<N>(in, column);
+      T* grad_other = static_cast<T*>(grads.other.data) + index;
+      if (gate_after) {
+        store(grad_other, narrow<T>(grad * normed * scale * gate.slope));
+        grad = grad * gate.value;
+      }
+      Floats<N> grad_x = grad * scale + normed * -projection;
+      if constexpr (kCentered) grad_x = grad_x + -moments[2];
+      grad_x = grad_x * inverse_rms;
+      if (gate_before) {
+        store(grad_other, narrow<T>(grad_x * widen(x[slot]) * gate.slope));
+        grad_x = grad_x * gate.value;
+      }
+      if (kFused && in.fusion == NormFusion::kAddBefore) grad_x = grad_x + widen(other[slot]);
+      store(static_cast<T*>(grads.x.data) + index, narrow<T>(grad_x));
+
+      if constexpr (!Slice::kResident) read_partials(slot, column);
+      weight_sums[slot] = weight_sums[slot] + grad * normed;
+      if constexpr (kCentered) bias_sums[slot] = bias_sums[slot] + grad;
+      if constexpr (!Slice::kResident) write_partials(slot, column);
+    });
+  }
+  if constexpr (Slice::kResident) Slice(group, in.width).for_each(write_partials);
+}
+
+RowShape backward_shape(int64_t width, DType dtype) { return row_shape(width, dtype, knob("FP_BPACKS", 2)); }
+
+}  // namespace
+
+int64_t norm_partial_rows(int64_t rows, int64_t width, DType dtype) {
+  const RowShape shape = backward_shape(width, dtype);
+  const int blocks = multiprocessor_count() * std::max(knob("FP_BTHREADS", 512) / shape.block_size(), 1);
+  return std::min<int64_t>(ceil_div(rows, shape.rows_per_block()), blocks) * shape.rows_per_block();
+}
+
+cudaError_t norm_backward(const NormInputs& in, const NormGradients& grads_, cudaStream_t stream) {
+  NormGradients grads = grads_;
+  grads.prefetch = knob("FP_PREFETCH", 1);
+  const RowShape shape = backward_shape(in.width, in.x.dtype);
+  const bool resident = fits_in_registers(in) && is_vectorizable(grads.out);
+  return dispatch_norm(in, resident ? shape.packs : kStreamed, [&](auto tag, auto packs, auto variant) {
+    norm_backward_kernel<typename decltype(tag)::type, decltype(packs)::value, decltype(variant)::value>
+        <<<grid_of(grads.partial_rows / shape.rows_per_block()), shape.block_size(), 0, stream>>>(in, grads,
+                                                                                                  shape.group_size);
+    return cudaGetLastError();
+  });
+}
+
+}  // namespace fastpatch

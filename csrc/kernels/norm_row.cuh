@@ -1,0 +1,97 @@
+// What the forward and backward norm kernels share: how a row is spread over threads.
+#pragma once
+
+#include <cstdlib>
+
+#include "common/activation.cuh"
+#include "common/group.cuh"
+#include "kernels/norm.h"
+
+namespace fastpatch {
+
+inline int knob(const char* name, int fallback) {  // TUNING
+  const char* text = getenv(name);
+  return text ? atoi(text) : fallback;
+}
+
+enum class NormVariant { kRms, kCentered, kFused };
+
+// Rows of up to 32 KB stay in registers. Wider or unaligned ones are streamed: read once for each pass.
+constexpr int kMaxPacks = 4, kStreamed = 0;
+constexpr int kMinNormBlock = 128, kMaxNormBlock = 512;
+constexpr float kHalfMax = 65504.f;
+
+struct RowShape {
+  int packs;  // for each thread
+  int group_size;
+
+  int block_size() const { return std::max(group_size, kMinNormBlock); }
+  int rows_per_block() const { return block_size() / group_size; }
+};
+
+// Gives each thread about `wanted_packs`. A group wider than a warp is made a whole block.
+inline RowShape row_shape(int64_t width, DType dtype, int wanted_packs) {
+  const int64_t packs = ceil_div(width * size_of(dtype), 16);
+  int group_size = power_of_two_for(ceil_div(packs, wanted_packs), kMaxNormBlock);
+  if (group_size > kWarpSize) group_size = std::max(group_size, kMinNormBlock);
+  return {power_of_two_for(ceil_div(packs, group_size), kMaxPacks), group_size};
+}
+
+inline bool fits_in_registers(const NormInputs& in) {
+  return in.width * size_of(in.x.dtype) <= kMaxNormBlock * kMaxPacks * 16 &&
+         is_vectorizable(in.x, in.x_stride, in.width) && is_vectorizable(in.other, in.other_stride) &&
+         is_vectorizable(in.weight) && is_vectorizable(in.bias);
+}
+
+// Calls visit(type tag, packs, variant), the last two as compile-time constants.
+template <class Visitor>
+cudaError_t dispatch_norm(const NormInputs& in, int packs, Visitor visit) {
+  using V = NormVariant;
+  const V variant = in.fusion != NormFusion::kNone ? V::kFused : in.center ? V::kCentered : V::kRms;
+  return dispatch_float(in.x.dtype, [&](auto tag) {
+    return dispatch_value<kStreamed, 1, 2, kMaxPacks>(packs, [&](auto packs_constant) {
+      return dispatch_value<V::kRms, V::kCentered, V::kFused>(
+          variant, [&](auto variant_constant) { return visit(tag, packs_constant, variant_constant); });
+    });
+  });
+}
+
+// One thread's share of a row.
+template <class T, int kPacks>
+struct RowSlice {
+  static constexpr bool kResident = kPacks != kStreamed;
+  static constexpr int N = kResident ? kPackSize<T> : 1;
+  static constexpr int kSlots = kResident ? kPacks : 1;
+  using Column = std::conditional_t<kResident, int, int64_t>;
+
+  Column first, step, end;
+
+  __device__ RowSlice(Group<> group, int64_t width) : first(group.rank() * N), step(group.size * N), end(width) {}
+
+  // Calls visit(register slot, column) for each pack.
+  template <class Visitor>
+  __device__ void for_each(Visitor visit) const {
+    if constexpr (kResident) {
+#pragma unroll
+      for (int slot = 0; slot < kPacks; ++slot) {
+        if (first + slot * step < end) visit(slot, first + slot * step);
+      }
+    } else {
+#pragma unroll 2
+      for (Column column = first; column < end; column += step) visit(0, column);
+    }
+  }
+};
+
+// Without a weight the caller passes an offset of one.
+template <int N>
+__device__ Floats<N> load_scale(const NormInputs& in, int64_t column) {
+  return (in.weight ? load_floats<N>(in.weight, column) : Floats<N>{}) + in.weight_offset;
+}
+
+template <int N>
+__device__ Activated<N> open_gate(const NormInputs& in, const Floats<N>& gate) {
+  return in.gate == Activation::kSilu ? activate<Activation::kSilu>(gate) : activate<Activation::kSigmoid>(gate);
+}
+
+}  // namespace fastpatch

@@ -1,0 +1,19 @@
+"""One line that runs a HuggingFace transformers model on compiled CUDA kernels, with the same answers."""
+
+from fastpatch import ops
+from fastpatch.modules.norm import FastLayerNorm, FastRMSNorm, FastT5LayerNorm
+from fastpatch.modules.pool import BlockMeanPool
+from fastpatch.patching.patcher import patch_model, unpatch_model
+from fastpatch.patching.report import patch_report
+from fastpatch.version import __version__ as __version__
+
+__all__ = [
+    "BlockMeanPool",
+    "FastLayerNorm",
+    "FastRMSNorm",
+    "FastT5LayerNorm",
+    "ops",
+    "patch_model",
+    "patch_report",
+    "unpatch_model",
+]

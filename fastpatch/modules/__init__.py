@@ -1,0 +1,1 @@
+"""The ops as nn.Modules."""

@@ -1,0 +1,8 @@
+"""The kernels as functions. Each has a plain PyTorch reference, which serves the tensors that its kernel cannot."""
+
+from fastpatch.ops.norm import layer_norm, rms_norm
+from fastpatch.ops.pool import block_mean_pool
+from fastpatch.ops.reduction import reduce
+from fastpatch.ops.scan import cumsum
+
+__all__ = ["block_mean_pool", "cumsum", "layer_norm", "reduce", "rms_norm"]

@@ -1,0 +1,116 @@
+"""Chooses, on each call of each op, among its reference, its bare kernel and the wrappers that torch needs."""
+
+import warnings
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
+
+from fastpatch.ops.library import device_problem
+
+HALF_TYPES = frozenset({torch.float16, torch.bfloat16})
+FLOAT_TYPES = HALF_TYPES | {torch.float32}
+PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+
+# (saved tensors, settings, incoming gradients, which tensors need one) -> a gradient or None for each tensor
+Gradient = Callable[[Sequence[Any], Sequence[Any], Sequence[Tensor], Sequence[bool]], Sequence[Tensor | None]]
+
+_warned: set[str] = set()
+
+
+@torch.compiler.assume_constant_result
+def warn_once(reason: str) -> None:
+    if reason not in _warned:
+        _warned.add(reason)
+        warnings.warn(f"fastpatch is using PyTorch instead of a CUDA kernel: {reason}", RuntimeWarning, stacklevel=4)
+
+
+@torch.compiler.assume_constant_result
+def _device_problem(index: int) -> str | None:
+    return device_problem(index)
+
+
+def is_transformed() -> bool:
+    """Whether something is watching torch's ops that would not see a kernel launch, and so lose its work."""
+    return _are_functorch_transforms_active() or _is_tracing() or forward_ad._current_level >= 0
+
+
+def define_op(
+    name: str,
+    schema: str,
+    *,
+    reference: Callable[..., Any],
+    launch: Callable[..., Any],
+    allocate: Callable[..., Any],
+    dtypes: Collection[torch.dtype] = FLOAT_TYPES,
+    gradient: Gradient | None = None,
+    save: Callable[[Sequence[Any], Any], Sequence[Tensor | None]] = lambda tensors, outputs: tensors,
+) -> Callable[..., Any]:
+    """Returns the op as a function of its tensors (the first is never None), then its settings.
+
+    `reference`, `launch` and `allocate` all take those arguments; `allocate` returns empty outputs. `save` picks what
+    `gradient` needs. An op without a gradient uses its reference whenever one is needed.
+    """
+    count = schema.partition("->")[0].count("Tensor")
+
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        ctx.settings = inputs[count:]
+        ctx.save_for_backward(*save(inputs[:count], output))
+
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        assert gradient is not None
+        return *gradient(ctx.saved_tensors, ctx.settings, grads, ctx.needs_input_grad), *[None] * len(ctx.settings)
+
+    def forward(ctx: Any, *args: Any) -> Any:
+        output = launch(*args)
+        setup_context(ctx, args, output)
+        return output
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    differentiable: Any = type(f"fastpatch_{name}", (torch.autograd.Function,), methods)
+    traceable = torch.library.custom_op(f"fastpatch::{name}", launch, mutates_args=(), schema=schema)
+    traceable.register_fake(allocate)
+    if gradient is not None:
+        traceable.register_autograd(backward, setup_context=setup_context)
+
+    def call(*args: Any) -> Any:
+        first = args[0]
+        if not first.is_cuda or first.numel() == 0:
+            return reference(*args)
+        compiling = is_compiling()
+        traced = compiling or _len_torch_dispatch_stack()
+        needs_grad = False
+        obstacle = _device_problem(first.get_device())
+        for tensor in args[:count]:
+            if tensor is None:
+                continue
+            needs_grad = needs_grad or tensor.requires_grad
+            if tensor.dtype not in dtypes:
+                obstacle = f"{name} has none for {tensor.dtype}"
+            # Tracers bring subclasses of their own, which the custom op handles.
+            if type(tensor) not in PLAIN_TENSORS and (not traced or hasattr(tensor, "__tensor_flatten__")):
+                obstacle = f"{name} has none for a {type(tensor).__name__}"
+        if _are_functorch_transforms_active() if compiling else is_transformed():
+            obstacle = "kernels do not run under torch.func, forward-mode AD or torch.jit.trace"
+        needs_grad = needs_grad and torch.is_grad_enabled()
+        if needs_grad and gradient is None:
+            obstacle = f"{name} has none for its gradient"
+        if obstacle:
+            warn_once(obstacle)
+            return reference(*args)
+        if traced:
+            return traceable(*args)
+        return differentiable.apply(*args) if needs_grad else launch(*args)
+
+    return call
+
+
+def gradients_of(function: Callable[..., Any], tensors: Sequence[Tensor | None], grad: Any) -> list[Tensor | None]:
+    """Differentiates a reference: the specification of a backward kernel, and itself differentiable."""
+    present = {index: tensor for index, tensor in enumerate(tensors) if tensor is not None}
+    pull_back = torch.func.vjp(lambda given: function(*map(given.get, range(len(tensors)))), present)[1]
+    return list(map(pull_back(grad)[0].get, range(len(tensors))))

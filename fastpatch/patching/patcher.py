@@ -1,0 +1,106 @@
+"""patch_model and unpatch_model."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.nn.utils import parametrize
+
+from fastpatch.ops.checks import check_bool, check_choice
+from fastpatch.patching import probe
+from fastpatch.patching.report import check_module, gpu_problem
+from fastpatch.patching.rules import KINDS, RULES
+from fastpatch.patching.swap import ENTRY, has_foreign_forward, restore, swap
+from fastpatch.patching.verdict import Findings, Verdict
+
+Model = TypeVar("Model", bound=nn.Module)
+Names = str | Iterable[str] | None
+
+
+def patch_model(
+    model: Model, *, kinds: Names = None, include: Names = None, exclude: Names = None, strict: bool = False
+) -> Model:
+    """Swaps, in place, each module that is shown to compute what one of ours does. Returns `model`.
+
+    `kinds` limits the kinds of patch. `include` and `exclude` are globs over module names, and cover a matching
+    module's descendants. `strict=True` raises RuntimeError if the CUDA library, or a GPU that it supports, is missing.
+    A second call replaces the first. If this raises, the model is as it was.
+    """
+    check_module(model)
+    chosen_kinds = KINDS if kinds is None else _strings("kinds", kinds)
+    for kind in chosen_kinds:
+        check_choice("kinds", kind, KINDS)
+    included = set(model.modules()) if include is None else _matching(model, "include", include)
+    selected = included - _matching(model, "exclude", () if exclude is None else exclude)
+    check_bool("strict", strict)
+    if strict and (problem := gpu_problem(range(torch.cuda.device_count()))):
+        raise RuntimeError(f"strict=True, but fastpatch cannot run its kernels: {problem}")
+
+    verdicts = _narrow(_examine(model), chosen_kinds, selected)
+    unpatch_model(model)
+    for module, verdict in verdicts.items():
+        if verdict.mixin is None or verdict.reason:
+            vars(module)[ENTRY] = verdict.kind, verdict.reason
+        else:
+            swap(module, verdict.mixin, verdict.plan, verdict.kind)
+    return model
+
+
+def unpatch_model(model: Model) -> Model:
+    """Makes `model` exactly the stock model again, and returns it."""
+    check_module(model)
+    for module in model.modules():
+        restore(module)
+    return model
+
+
+def _strings(name: str, value: Any) -> list[str]:
+    values = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    if not all(isinstance(item, str) for item in values):
+        raise TypeError(f"{name}: expected a string or a list of strings, got {value!r}")
+    return values
+
+
+def _matching(model: nn.Module, argument: str, globs: Names) -> set[nn.Module]:
+    named = list(model.named_modules(remove_duplicate=False))
+    matched: set[nn.Module] = set()
+    for glob in _strings(argument, globs):
+        roots = [module for name, module in named if fnmatchcase(name, glob)]
+        if not roots:
+            raise ValueError(
+                f"{argument}: expected a glob that matches a module name such as {named[-1][0]!r}, got {glob!r}"
+            )
+        matched.update(module for root in roots for module in root.modules())
+    return matched
+
+
+def _examine(model: nn.Module) -> dict[nn.Module, Verdict]:
+    findings = Findings()
+    with probe.sandbox():
+        for rule in RULES:
+            for module in model.modules():
+                if module not in findings.verdicts and (verdict := rule(module, findings)):
+                    findings.verdicts[module] = verdict
+    return findings.verdicts
+
+
+def _narrow(
+    verdicts: dict[nn.Module, Verdict], kinds: Iterable[str], selected: set[nn.Module]
+) -> dict[nn.Module, Verdict]:
+    """Adds the reasons that come from the caller's options and from what others have done to a module."""
+    narrowed: dict[nn.Module, Verdict] = {}
+    for module, verdict in verdicts.items():
+        reason = verdict.reason
+        if verdict.kind not in kinds:
+            reason = "its kind was not asked for"
+        elif module not in selected:
+            reason = "left out by include or exclude"
+        elif has_foreign_forward(module):
+            reason = "its forward was replaced on the instance"
+        elif parametrize.is_parametrized(module):
+            reason = "it is parametrized"
+        narrowed[module] = replace(verdict, reason=reason)
+    return narrowed

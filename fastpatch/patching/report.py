@@ -1,0 +1,91 @@
+"""patch_report: what was swapped, what was not, and why. Read from the live modules, so it cannot go stale."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from fastpatch.ops import library
+from fastpatch.patching.swap import ENTRY, Patched, has_foreign_forward
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    kind: str
+    reason: str  # why it was skipped, or what it now runs as
+
+
+@dataclass(frozen=True, repr=False)
+class PatchReport:
+    patched: list[Entry]
+    skipped: list[Entry]
+    backend: str  # "cuda" or "torch"
+    backend_reason: str
+
+    def __repr__(self) -> str:
+        rows = [*_grouped("patched", self.patched), *_grouped("skipped", self.skipped)]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) for row in rows]
+        title = f"fastpatch: {len(self.patched)} patched, {len(self.skipped)} skipped"
+        title += f"; backend {self.backend} ({self.backend_reason})"
+        return "\n  ".join([title, *(line.rstrip() for line in lines)])
+
+
+def _grouped(status: str, entries: list[Entry]) -> Iterator[tuple[str, ...]]:
+    groups: dict[tuple[str, str], list[str]] = {}
+    for entry in entries:
+        groups.setdefault((entry.kind, entry.reason), []).append(entry.name or "(the model)")
+    for (kind, reason), names in groups.items():
+        patterns = list(dict.fromkeys(re.sub(r"\b\d+\b", "*", name) for name in names))
+        where = names[0] if len(names) == 1 else patterns[0] + (", ..." if len(patterns) > 1 else "")
+        yield status, f"{len(names):>3}", kind, where, reason
+
+
+def patch_report(model: nn.Module) -> PatchReport:
+    """Lists the modules that run on fastpatch now and the candidates that do not. Prints as a short table."""
+    check_module(model)
+    patched, skipped = [], []
+    for name, module in model.named_modules():
+        if ENTRY not in vars(module):
+            continue
+        kind, reason = vars(module)[ENTRY]
+        if isinstance(module, Patched):
+            reason = "its forward was replaced on the instance" if has_foreign_forward(module) else module.obstacle()
+        if reason:
+            skipped.append(Entry(name, kind, reason))
+        else:
+            patched.append(Entry(name, kind, f"runs as {module._get_name()}"))
+    return PatchReport(patched, skipped, *_backend(model))
+
+
+def check_module(model: Any) -> None:
+    if not isinstance(model, nn.Module):
+        hint = "; pass its .model" if isinstance(getattr(model, "model", None), nn.Module) else ""
+        raise TypeError(f"model: expected a torch.nn.Module, got {type(model).__name__}{hint}")
+
+
+def gpu_problem(indices: Iterable[int]) -> str | None:
+    """None if kernels can run on one of these GPUs."""
+    problems = [library.device_problem(index) for index in indices]
+    if None in problems:
+        return None
+    return problems[0] if problems else library.load_problem() or "torch sees no CUDA GPU"
+
+
+def _backend(model: nn.Module) -> tuple[str, str]:
+    devices = {tensor.device for tensor in (*model.parameters(), *model.buffers())}
+    # Offloaded weights sit on the meta device, and accelerate's hook knows where they run.
+    runs_on = (getattr(vars(module).get("_hf_hook"), "execution_device", None) for module in model.modules())
+    devices.update(torch.device(device) for device in runs_on if device is not None)
+    gpus = sorted({device.index or 0 for device in devices if device.type == "cuda"})
+    if not gpus:
+        places = ", ".join(sorted({device.type for device in devices})) or "no device"
+        problem = library.load_problem()
+        return "torch", f"the weights are on {places}, not on a CUDA GPU" + (f", and {problem}" if problem else "")
+    if problem := gpu_problem(gpus):
+        return "torch", problem
+    return "cuda", torch.cuda.get_device_name(gpus[0])

@@ -1,0 +1,88 @@
+"""RMS norms that also take a gate, as in Mamba 2 and the gated delta networks."""
+
+import itertools
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from fastpatch.modules.norm import tensor_of
+from fastpatch.ops.activations import SIGMOID, SILU
+from fastpatch.ops.norm import Recipe, check_operands, gated_normalize, output_dtype
+from fastpatch.ops.norm_kernel import GATE_AFTER, GATE_BEFORE, TO_INPUT, UNROUNDED
+from fastpatch.patching import probe
+from fastpatch.patching.hooks import is_bare
+from fastpatch.patching.norm_probe import DtypePairs, NormProbe, dtype_pairs, looks_like_a_norm
+from fastpatch.patching.swap import Patched, unswapped_class
+from fastpatch.patching.verdict import Findings, Unrecognised, Verdict
+
+
+class GatedNormPlan(NamedTuple):
+    recipe: Recipe
+    weight: str | None
+    fusion: int
+    activation: int
+    keeps_dtype: bool = True
+    pairs: DtypePairs = frozenset()
+    keywords: tuple[str, ...] = ()
+
+
+class PatchedGatedNorm(Patched):
+    label = "FastGatedRMSNorm"
+    _fastpatch_plan: GatedNormPlan
+
+    def obstacle(self) -> str | None:
+        return None if all(map(is_bare, self.children())) else "its activation has a hook"
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        plan = self._fastpatch_plan
+        given = dict(zip(plan.keywords, args, strict=False), **kwargs)
+        x, gate = map(given.get, plan.keywords)
+        weight = plan.weight and tensor_of(self, plan.weight)
+        if (
+            len(args) + len(kwargs) != 2
+            or not (isinstance(x, Tensor) and isinstance(gate, Tensor))
+            or (x.dtype, getattr(weight, "dtype", None)) not in plan.pairs
+            or (gate.shape, gate.device) != (x.shape, x.device)
+            or self.obstacle()
+        ):
+            return super().forward(*args, **kwargs)
+        if gate.dtype != x.dtype and (gate.dtype, getattr(weight, "dtype", None)) not in plan.pairs:
+            return super().forward(*args, **kwargs)
+        check_operands(x, weight, None)
+        return _compute(plan, self, x, gate)
+
+
+def _compute(plan: GatedNormPlan, module: nn.Module, x: Tensor, gate: Tensor) -> Tensor:
+    weight = tensor_of(module, plan.weight) if plan.weight else None
+    dtype = x.dtype if plan.keeps_dtype else output_dtype(x.dtype, weight, TO_INPUT)
+    if gate.dtype != x.dtype:  # Mamba 2's scan gives fp32 beside a half gate; the kernel takes one dtype
+        x, gate = x.float(), gate.float()
+    return gated_normalize(x, gate, weight, dtype, plan.recipe, plan.fusion, plan.activation)
+
+
+def examine(module: nn.Module, findings: Findings) -> Verdict | None:
+    if not looks_like_a_norm(module) or unswapped_class(type(module)).forward is nn.Module.forward:
+        return None
+    return findings.remember(module, _judge) if len(probe.parameters_of(module)) > 1 else None
+
+
+def _judge(module: nn.Module) -> Verdict:
+    keywords = tuple(parameter.name for parameter in probe.parameters_of(module))
+    try:
+        if len(keywords) != 2:
+            raise Unrecognised("it takes more than an input and a gate")
+        record = NormProbe(module, gated=True)
+        weights = [weight for weight, bias in record.weights_and_biases() if not bias]
+        choices = itertools.product(weights, (GATE_BEFORE, GATE_AFTER), (SILU, SIGMOID), (0.0, 1.0), record.epsilons())
+        proposals = (GatedNormPlan(Recipe(eps, offset), *rest) for *rest, offset, eps in choices)  # type: ignore
+        plan = record.fitting(proposals, _compute)
+        variants = [
+            plan._replace(recipe=plan.recipe._replace(rounding=rounding), keeps_dtype=keeps_dtype)
+            for rounding, keeps_dtype in itertools.product((UNROUNDED, TO_INPUT), (True, False))
+        ]
+        plan, cases = record.best_in_half_types(variants, _compute)
+    except Unrecognised as error:
+        return Verdict("rms_norm", reason=str(error))
+    return Verdict(
+        "rms_norm", PatchedGatedNorm, plan._replace(pairs=dtype_pairs(cases, plan.weight), keywords=keywords)
+    )

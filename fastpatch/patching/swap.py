@@ -1,0 +1,118 @@
+"""Swaps a module's class in place, and back."""
+
+import functools
+import importlib.metadata
+import pickle
+from types import MethodType
+from typing import Any, ClassVar
+
+from torch import nn
+
+from fastpatch.version import __version__
+
+ENTRY = "_fastpatch_entry"  # (kind, reason or None) on every module that the report lists
+PLAN = "_fastpatch_plan"
+PLAIN_VALUES = (bool, int, float, str, tuple, type(None))
+
+
+def is_setting(name: str, value: Any) -> bool:
+    """Whether an attribute may be part of what a probe verified."""
+    switches = ("training", "gradient_checkpointing")
+    return isinstance(value, PLAIN_VALUES) and not name.startswith("_") and name not in switches
+
+
+class Patched(nn.Module):
+    """Base of the mixins that rules put in front of a stock class. `super().forward` is the stock forward."""
+
+    label: ClassVar[str]
+    _swapped_bases: ClassVar[tuple[type, type]]
+    _fastpatch_plan: Any  # what the rule learned about this module: immutable plain data
+
+    def obstacle(self) -> str | None:
+        """Why calls take the stock path for now, if they do."""
+        return None
+
+    def _get_name(self) -> str:
+        return self.label
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        before = getattr(self, name, value)
+        super().__setattr__(name, value)
+        if before is not value and is_setting(name, before) and not (type(before) is type(value) and before == value):
+            kind = vars(self)[ENTRY][0]
+            restore(self)
+            vars(self)[ENTRY] = kind, f"its {name} changed after patching; call patch_model again"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        mixin, stock = self._swapped_bases
+        if type(self) is not _swapped_class(mixin, stock):  # someone swapped again, and has their own rules
+            return super().__reduce_ex__(protocol)
+        state = dict(self.__getstate__())
+        patch = pickle.dumps((mixin, state.pop(PLAN)))
+        return revive, (stock, _stamp(), state.pop(ENTRY)[0], patch), state
+
+
+@functools.cache
+def _stamp() -> str:
+    return f"fastpatch {__version__} and transformers {importlib.metadata.version('transformers')}"
+
+
+def revive(stock: type[nn.Module], stamp: str, kind: str, patch: bytes) -> nn.Module:
+    """Pickles name this function: keep its place and arguments. A patch verified by other versions is dropped."""
+    module = object.__new__(stock)
+    if stamp == _stamp():
+        swap(module, *pickle.loads(patch), kind)
+    else:
+        vars(module)[ENTRY] = kind, f"it was pickled with {stamp}; call patch_model again"
+    return module
+
+
+@functools.cache
+def _swapped_class(mixin: type, stock: type) -> type:
+    # Weight decay, _no_split_modules, FSDP wrapping and output capturing all go by the stock name.
+    names = {"__module__": stock.__module__, "__qualname__": stock.__qualname__, "_swapped_bases": (mixin, stock)}
+    return type(stock.__name__, (mixin, stock), names)
+
+
+@functools.cache
+def unswapped_class(cls: type) -> Any:
+    """`cls` without our swap. One made on top of ours, such as FSDP2's, is rebuilt on the stock class."""
+    if not issubclass(cls, Patched):
+        return cls
+    if "_swapped_bases" in vars(cls):
+        return cls._swapped_bases[1]
+    members = dict(vars(cls))
+    if getattr(members.get("forward"), "__wrapped__", None) is getattr(super(cls, cls), "forward"):  # noqa: B009
+        del members["forward"]  # a wrapper of our forward, which __init_subclass__ will make anew
+    return type(cls.__name__, tuple(map(unswapped_class, cls.__bases__)), members)
+
+
+def _is_own_forward(module: nn.Module, value: Any) -> bool:
+    return isinstance(value, MethodType) and value.__self__ is module and value.__func__ is type(module).forward
+
+
+def has_foreign_forward(module: nn.Module) -> bool:
+    """Whether the instance runs something other than its class's forward. accelerate's wrapper does run that."""
+    state = vars(module)
+    forward = state.get("_old_forward" if "_hf_hook" in state else "forward")
+    return forward is not None and not _is_own_forward(module, forward)
+
+
+def _set_class(module: nn.Module, cls: type) -> None:
+    # accelerate keeps forward as a bound method, which a new class alone would not reach.
+    bound = [name for name in ("forward", "_old_forward") if _is_own_forward(module, vars(module).get(name))]
+    object.__setattr__(module, "__class__", cls)
+    for name in bound:
+        vars(module)[name] = MethodType(type(module).forward, module)
+
+
+def swap(module: nn.Module, mixin: type[Patched], plan: Any, kind: str) -> None:
+    vars(module).update({PLAN: plan, ENTRY: (kind, None)})
+    _set_class(module, _swapped_class(mixin, type(module)))
+
+
+def restore(module: nn.Module) -> None:
+    if isinstance(module, Patched):
+        _set_class(module, unswapped_class(type(module)))
+    vars(module).pop(PLAN, None)
+    vars(module).pop(ENTRY, None)

@@ -1,0 +1,73 @@
+"""What a rule concludes about a module."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from fastpatch.patching.swap import Patched, is_setting, unswapped_class
+
+
+class Unrecognised(Exception):
+    """Raised inside a rule, with the reason that the report will give."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    kind: str
+    mixin: type[Patched] | None = None
+    plan: Any = None
+    reason: str | None = None  # why the module stays stock
+    steps_over: tuple[str, ...] = ()  # descendants whose work the patch takes on
+
+
+@dataclass
+class Findings:
+    """The verdicts of one patch_model call. Children are judged before their parents."""
+
+    verdicts: dict[nn.Module, Verdict] = field(default_factory=dict)
+    _by_likeness: dict[Hashable, Any] = field(default_factory=dict)
+
+    def remember(self, module: nn.Module, probe: Callable[[nn.Module], Any]) -> Any:
+        """Probes only the first of the modules that are alike."""
+        key = probe, likeness(module)
+        if key not in self._by_likeness:
+            self._by_likeness[key] = probe(module)
+        return self._by_likeness[key]
+
+
+_TORCH_STATE = frozenset(vars(nn.Module()))
+_FOREIGN_STATE = ("forward", "_old_forward", "_hf_hook", "_compiled_call_impl", "gradient_checkpointing")
+
+
+def own_state(module: nn.Module) -> dict[str, Any]:
+    """The attributes that the module's own class gave it."""
+    return {
+        name: value
+        for name, value in vars(module).items()
+        if name not in _TORCH_STATE and name not in _FOREIGN_STATE and not name.startswith(("_fastpatch", "_is_hf_"))
+    }
+
+
+def settings(module: nn.Module) -> dict[str, Any]:
+    return {name: value for name, value in own_state(module).items() if is_setting(name, value)}
+
+
+def _identity(value: Any) -> Hashable:
+    if isinstance(value, tuple | list):
+        return tuple(map(_identity, value))
+    if isinstance(value, bool | int | float | str):
+        return type(value), value
+    return value.__func__ if hasattr(value, "__func__") else id(value)
+
+
+def likeness(module: nn.Module, ignored: tuple[str, ...] = ()) -> Hashable:
+    """Equal for modules that must behave alike: same class, attributes, tensor shapes and children."""
+    tensors = {**module._parameters, **module._buffers}
+    return (
+        unswapped_class(type(module)),
+        tuple((name, _identity(value)) for name, value in own_state(module).items() if name not in ignored),
+        tuple((name, None if tensor is None else tuple(tensor.shape)) for name, tensor in tensors.items()),
+        tuple((name, likeness(child, ignored)) for name, child in module._modules.items() if child is not None),
+    )

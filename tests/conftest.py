@@ -1,0 +1,30 @@
+import os
+
+import pytest
+import torch
+
+from fastpatch.ops import dispatch, library
+
+
+def pytest_configure(config):
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        if not torch.cuda.is_available():
+            pytest.skip("no GPU")
+        if problem := library.device_problem(0):
+            pytest.fail(f"there is a GPU, but fastpatch cannot use it: {problem}")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def fresh_state():
+    torch.manual_seed(0)
+    dispatch._warned.clear()
