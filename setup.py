@@ -6,6 +6,7 @@ from pathlib import Path
 from setuptools import Extension, setup
 from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
+from setuptools.command.editable_wheel import editable_wheel
 
 ROOT = Path(__file__).resolve().parent
 sys.path.insert(0, str(ROOT))
@@ -27,9 +28,16 @@ class WheelForAnyPython(bdist_wheel):
         return "py3", "none", super().get_tag()[2]
 
 
+class EditableWithoutLibrary(editable_wheel):
+    def run(self) -> None:
+        # An earlier editable install left its library in the checkout, where it would still be loaded.
+        (ROOT / "fastpatch/ops/libfastpatch.so").unlink(missing_ok=True)
+        super().run()
+
+
 if reason := toolkit.reason_to_skip_cuda():
     print(f"fastpatch: installing the PyTorch path only, without CUDA kernels: {reason}", file=sys.stderr)
-    setup()
+    setup(cmdclass={"editable_wheel": EditableWithoutLibrary})
 else:
     setup(
         ext_modules=[Extension("fastpatch.ops.libfastpatch", sources=[])],

@@ -30,6 +30,7 @@ def build_library(root: Path, cache: Path, library: Path) -> None:
     nvcc = toolkit.system_nvcc() or toolkit.pypi_nvcc()
     version = toolkit.ask(nvcc, "--version")
     targets = toolkit.targets(os.environ.get("TORCH_CUDA_ARCH_LIST"), toolkit.supported_architectures(nvcc))
+    print(f"fastpatch: using {nvcc} for {' '.join(targets)}", flush=True)
     ffi = importlib.metadata.distribution("apache-tvm-ffi")
     flags = [*FLAGS, *(f"-gencode=arch={target.replace('sm_', 'compute_')},code={target}" for target in targets)]
     flags.append(f'-DFASTPATCH_ARCHITECTURES="{" ".join(targets)}"')

@@ -15,6 +15,9 @@ OLDEST_ARCHITECTURE = 75
 # Machine code also runs on later minor versions (8.6, 8.9, 10.3, 12.1); the PTX serves every other GPU from 9.0 on.
 DEFAULT_ARCHITECTURES = "7.5 8.0 9.0+PTX 10.0 12.0"
 NAMED_ARCHITECTURES = {
+    "Maxwell": "5.0",
+    "Pascal": "6.0",
+    "Volta": "7.0",
     "Turing": "7.5+PTX",
     "Ampere": "8.0 8.6+PTX",
     "Ada": "8.9+PTX",
@@ -57,7 +60,8 @@ def pypi_nvcc() -> Path:
 
 def targets(requested: str | None, supported: set[int]) -> list[str]:
     """Turns a TORCH_CUDA_ARCH_LIST into nvcc's names: sm_NN for machine code, compute_NN for PTX."""
-    entries = re.split(r"[;,\s]+", (requested or "").strip() or DEFAULT_ARCHITECTURES)
+    requested = (requested or "").strip()
+    entries = re.split(r"[;,\s]+", requested or DEFAULT_ARCHITECTURES)
     chosen = []
     for entry in " ".join(NAMED_ARCHITECTURES.get(entry, entry) for entry in entries).split():
         match = re.fullmatch(r"(\d+)\.(\d)[af]?(\+PTX)?", entry)

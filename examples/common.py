@@ -1,0 +1,58 @@
+"""What the examples share: arguments, loading, and a timed comparison of stock with patched."""
+
+import argparse
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+
+import fastpatch
+
+DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+
+def parse_arguments(description: str | None, model: str, text: str) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    parser.add_argument("model", nargs="?", default=model, help="a hub name or a folder")
+    parser.add_argument("--text", default=text, help="the model's input")
+    parser.add_argument("--dtype", default="float32", choices=["float32", "float16", "bfloat16"], help="of the weights")
+    return parser.parse_args()
+
+
+def load(auto_class: Any, name: str, dtype: str) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+    try:
+        model = auto_class.from_pretrained(name, dtype=dtype)
+        tokenizer = AutoTokenizer.from_pretrained(name)
+    except (OSError, ValueError) as error:
+        cause = str(error).partition("\n")[0]
+        sys.exit(f"error: expected the hub name or folder of a model for {auto_class.__name__}, got {name!r}\n{cause}")
+    print(f"{name} on {DEVICE}, in {dtype}\n")
+    return model.to(DEVICE), tokenizer
+
+
+def timed(generate: Callable[[], str], runs: int = 3) -> tuple[str, float]:
+    """The text, and the median time in milliseconds after a warm-up."""
+    synchronize = torch.get_device_module(DEVICE).synchronize
+    text = generate()
+    seconds = []
+    for _ in range(runs):
+        synchronize()
+        start = time.perf_counter()
+        text = generate()
+        synchronize()
+        seconds.append(time.perf_counter() - start)
+    return text, 1000 * statistics.median(seconds)
+
+
+def compare(model: PreTrainedModel, generate: Callable[[], str]) -> None:
+    stock_text, stock_ms = timed(generate)
+    fastpatch.patch_model(model)
+    patched_text, patched_ms = timed(generate)
+
+    print(fastpatch.patch_report(model), end="\n\n")
+    print(f"stock   {stock_ms:8.1f} ms  {stock_text!r}")
+    print(f"patched {patched_ms:8.1f} ms  {patched_text!r}")

@@ -1,0 +1,173 @@
+"""Every way to install, through pip and its isolated build, on a copy of the project that has one small kernel."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tarfile
+import zipfile
+from pathlib import Path
+
+import pytest
+
+pytestmark = [pytest.mark.packaging, pytest.mark.skipif(sys.platform != "linux", reason="the library needs Linux")]
+
+ROOT = Path(__file__).parents[2]
+SOURCES = {"kernels/device.cu", "bindings/device.cpp"}
+LIBRARY = "fastpatch/ops/libfastpatch.so"
+USE = """
+import json, sys, torch, fastpatch
+from fastpatch.ops import library
+
+model = fastpatch.patch_model(torch.nn.Sequential(torch.nn.LayerNorm(8)))
+x = torch.randn(3, 8)
+torch.testing.assert_close(model(x), torch.nn.functional.layer_norm(x, [8]))
+report = fastpatch.patch_report(model)
+assert len(report.patched) == 1
+built_for = None if library.load_problem() else library.kernels.architectures()
+files = [module.__file__ for name, module in sys.modules.items() if name.split(".")[0] == "fastpatch"]
+print(json.dumps({"built for": built_for, "reason": report.backend_reason, "files": files}))
+"""
+
+
+@pytest.fixture(autouse=True)
+def environment(monkeypatch):
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "8.0")
+    monkeypatch.delenv("FASTPATCH_NO_CUDA", raising=False)
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+
+
+@pytest.fixture
+def whole_project(tmp_path):
+    leftovers = shutil.ignore_patterns(".*", "build", "dist", "*.egg-info", "*.so", "__pycache__")
+    return shutil.copytree(ROOT, tmp_path / "project", ignore=leftovers, symlinks=True)
+
+
+@pytest.fixture
+def project(whole_project):
+    cut_down(whole_project)
+    return whole_project
+
+
+@pytest.fixture
+def site(tmp_path):
+    return tmp_path / "site"
+
+
+def cut_down(project):
+    for name in files(project / "csrc", "*") - SOURCES:
+        if name.endswith((".cu", ".cpp")):
+            (project / "csrc" / name).unlink()
+
+
+def files(folder, pattern):
+    return {str(path.relative_to(folder)) for path in folder.rglob(pattern) if path.is_file()}
+
+
+def run(*command, fails=False, **options):
+    result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)
+    assert bool(result.returncode) == fails, result.stdout
+    return result.stdout
+
+
+def pip(action, *arguments, **options):
+    return run(sys.executable, "-m", "pip", action, "--verbose", "--no-deps", *arguments, **options)
+
+
+def install(site, *requirements, **options):
+    return pip("install", "--upgrade", "--no-compile", "--target", site, *requirements, **options)
+
+
+def compiled(log):
+    return set(re.findall(r"fastpatch: compiling (\S+)", log))
+
+
+def use(site, project):
+    """Runs what was installed, with its source gone."""
+    shutil.rmtree(project)
+    environment = {**os.environ, "PYTHONPATH": str(site)}
+    output = subprocess.check_output([sys.executable, "-c", USE], cwd=site.parent, env=environment, text=True)
+    facts = json.loads(output)
+    assert all(Path(file).is_relative_to(site) for file in facts["files"])
+    return facts
+
+
+def test_a_folder_builds_without_torch_and_rebuilds_only_what_changed(project, site):
+    log = install(site, ".", cwd=project)
+    assert compiled(log) == SOURCES
+    build_environment = " ".join(re.findall(r"Successfully installed (.*)", log))
+    assert "setuptools" in build_environment
+    assert "torch" not in build_environment
+
+    with (project / "csrc/common/dtype.h").open("a") as header:  # which the binding reaches through another header
+        header.write("// changed\n")
+    (project / "csrc/kernels/device.cu").touch()
+    assert compiled(install(site, ".", cwd=project)) == {"bindings/device.cpp"}
+    assert use(site, project)["built for"] == "sm_80"
+
+
+def test_a_default_wheel_serves_any_python_and_the_oldest_tvm_ffi(project, site, tmp_path, monkeypatch):
+    monkeypatch.delenv("TORCH_CUDA_ARCH_LIST")
+    pip("wheel", "--wheel-dir", tmp_path, project)
+    (wheel,) = tmp_path.glob("fastpatch-*-py3-none-linux_*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        packed = {name for name in archive.namelist() if ".dist-info/" not in name}
+    assert packed == {LIBRARY, *(f"fastpatch/{name}" for name in files(project / "fastpatch", "*"))}
+
+    oldest = re.search(r"apache-tvm-ffi>=([\d.]+)", (project / "pyproject.toml").read_text())[1]
+    install(site, wheel, f"apache-tvm-ffi=={oldest}")
+    assert {"sm_75", "sm_80", "sm_90a", "compute_90"} <= set(use(site, project)["built for"].split())
+
+
+def test_an_sdist_holds_all_of_csrc_and_installs(whole_project, site, tmp_path):
+    def sdist():
+        run(sys.executable, "-m", "build", "--sdist", "--outdir", tmp_path, whole_project)
+        return next(tmp_path.glob("fastpatch-*.tar.gz"))
+
+    (whole_project / LIBRARY).write_bytes(b"left by an editable install")
+    with tarfile.open(sdist()) as archive:
+        packed = {name.partition("/")[2] for name in archive.getnames()}
+    assert {f"csrc/{name}" for name in files(ROOT / "csrc", "*")} <= packed
+    assert LIBRARY not in packed
+
+    cut_down(whole_project)
+    install(site, sdist())
+    assert use(site, whole_project)["built for"] == "sm_80"
+
+
+def test_a_git_url_installs(project, site):
+    shutil.copy(ROOT / ".gitignore", project)
+    git = ["git", "-C", project, "-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "--message", "Add the project"]):
+        run(*git, *command)
+    install(site, f"git+{project.as_uri()}")
+    assert use(site, project)["built for"] == "sm_80"
+
+
+def test_without_a_system_nvcc_the_compiler_comes_from_pypi(project, site, tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    assert re.search(r"fastpatch: using \S+/nvidia/cu13/bin/nvcc", install(site, project))
+    assert use(site, project)["built for"] == "sm_80"
+
+
+def test_opting_out_installs_the_pytorch_path_whatever_was_built_before(project, site, monkeypatch):
+    install(site, "--editable", project)
+    assert (project / LIBRARY).exists()
+    install(site, project)
+    assert list(project.glob(f"build/*/{LIBRARY}"))
+
+    monkeypatch.setenv("FASTPATCH_NO_CUDA", "1")
+    assert "PyTorch path only, without CUDA kernels: FASTPATCH_NO_CUDA is set" in install(site, project)
+    assert not files(site, "*.so")
+    install(site.with_name("editable"), "--editable", project)
+    assert not (project / LIBRARY).exists()
+    assert "installed without its CUDA library" in use(site, project)["reason"]
+
+
+def test_a_compile_error_fails_the_install(project, site):
+    for name in SOURCES:
+        (project / "csrc" / name).write_text("#error deliberately broken\n")
+    assert "deliberately broken" in install(site, project, fails=True)
+    assert not (site / "fastpatch").exists()

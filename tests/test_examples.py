@@ -1,0 +1,84 @@
+"""The examples, run as a user runs them, and a pretrained model on the kernels."""
+
+import math
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+
+import fastpatch
+import support
+
+pytestmark = pytest.mark.hub
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+T5 = "google-t5/t5-small"
+
+
+def run(script, *arguments, status=0, **environment):
+    # One thread, as other workers hold the other cores.
+    environment = {**os.environ, "OMP_NUM_THREADS": "1", **environment}
+    command = [sys.executable, EXAMPLES / script, *arguments]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == status, result.stderr
+    return result
+
+
+def assert_compared(output, answer):
+    patched, backend = re.search(r"fastpatch: (\d+) patched.*backend (\w+)", output).groups()
+    assert int(patched) > 0
+    assert backend == ("cuda" if torch.cuda.is_available() else "torch")
+    labels, times, texts = zip(*re.findall(r"^(\w+) +([\d.]+) ms  (.*)$", output, re.MULTILINE), strict=True)
+    assert labels == ("stock", "patched")
+    assert min(map(float, times)) > 0
+    assert texts[0] == texts[1]
+    assert answer in texts[1]
+
+
+def test_t5_example():
+    assert_compared(run("translate.py", support.pretrained(T5)).stdout, "Das Haus ist wunderbar")
+
+
+def test_chat_example():
+    assert_compared(run("chat.py", support.pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")).stdout, "Paris")
+
+
+def test_modules_example():
+    output = run("modules.py", support.pretrained(T5)).stdout
+    rows = re.findall(r"^(\w+)\(.*\): \[(.*)\] -> \[(.*)\], relative difference (\S+)$", output, re.MULTILINE)
+    names, inputs, outputs, differences = zip(*rows, strict=True)
+    assert names == ("FastT5LayerNorm", "FastRMSNorm", "BlockMeanPool")
+    assert all(float(difference) < 1e-6 for difference in differences)
+    batch, length, heads, size = map(int, inputs[-1].split(","))
+    assert outputs == (*inputs[:2], f"{batch}, {heads}, {math.ceil(length / 8)}, {size}")
+
+
+@pytest.mark.parametrize("name", ["nobody/no-such-model", str(EXAMPLES)], ids=["unknown", "folder without a model"])
+def test_a_bad_model_name_is_explained(name):
+    message = run("translate.py", name, status=1, HF_HUB_OFFLINE="1").stderr
+    assert f"expected the hub name or folder of a model for AutoModelForSeq2SeqLM, got {name!r}" in message
+    assert "Traceback" not in message
+
+
+@pytest.mark.gpu
+def test_pretrained_t5_generates_on_our_kernels():
+    model = AutoModelForSeq2SeqLM.from_pretrained(support.pretrained(T5), dtype=torch.float32).cuda()
+    tokenizer = AutoTokenizer.from_pretrained(support.pretrained(T5))
+    inputs = tokenizer("translate English to German: The house is wonderful.", return_tensors="pt").to("cuda")
+
+    def generate():
+        return tokenizer.decode(model.generate(**inputs, max_new_tokens=32)[0], skip_special_tokens=True)
+
+    stock = generate()
+    fastpatch.patch_model(model, strict=True)
+    with support.launched_kernels() as kernels:
+        patched = generate()
+    assert patched == stock
+    assert "Haus" in patched
+    assert "norm" in kernels
+    assert fastpatch.patch_report(model).backend == "cuda"
