@@ -5,9 +5,6 @@
 namespace fastpatch {
 namespace {
 
-// `x` and `other` are contiguous, or matrices with strided rows.
-int64_t row_stride(Tensor x) { return x.ndim() == 2 ? stride(x, 0) : x.size(-1); }
-
 NormInputs inputs(Tensor x, OptionalTensor other, OptionalTensor weight, OptionalTensor bias, double eps,
                   double weight_offset, bool center, bool clamp, int fusion, int gate) {
   NormInputs in;

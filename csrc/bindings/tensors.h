@@ -41,6 +41,9 @@ inline Array array(const OptionalTensor& tensor) { return tensor.has_value() ? a
 // An axis of one element may have any stride, which must not count against alignment.
 inline int64_t stride(Tensor tensor, int axis) { return tensor.size(axis) > 1 ? tensor.stride(axis) : 0; }
 
+// Of a tensor that is contiguous, or a matrix with strided rows.
+inline int64_t row_stride(Tensor x) { return x.ndim() == 2 ? stride(x, 0) : x.size(-1); }
+
 // Runs `enqueue(stream)` on the GPU that holds `tensor` and on the framework's current stream there.
 template <class Enqueue>
 void launch_beside(Tensor tensor, const char* name, Enqueue enqueue) {

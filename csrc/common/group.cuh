@@ -45,16 +45,26 @@ struct Group {
 
   // Every member gets the same result, and the order of combination is fixed.
   template <class T, class Op>
-  __device__ T all_reduce(T value, Op op, T* scratch = nullptr) const {
+  __device__ T all_reduce(T value, Op op, T* scratch) const {
     value = reduce_in_warp(value, op);
     if (span() <= kWarpSize) return value;
     publish(value, lane() < stride, scratch);
     return gather(0, parts(), op, scratch);
   }
 
+  // All that a tile within one warp needs.
+  template <class T, class Op>
+  __device__ T reduce_in_warp(T value, Op op) const {
+#pragma unroll
+    for (int offset = 1; offset < kWarpSize; offset *= 2) {
+      if (offset >= stride && offset < span()) value = op(value, warp().shfl_xor(value, offset));
+    }
+    return value;
+  }
+
   // The sum over ranks up to and including this one; with `reverse`, from this one on. Also gives the group's total.
   template <class T>
-  __device__ T inclusive_sum(T value, bool reverse, T& total, T* scratch = nullptr) const {
+  __device__ T inclusive_sum(T value, bool reverse, T& total, T* scratch) const {
     const int lanes = min(span(), kWarpSize), position = lane() & (lanes - 1);
     total = reduce_in_warp(value, Sum{});
     for (int offset = stride; offset < lanes; offset *= 2) {
@@ -78,15 +88,6 @@ struct Group {
 
   // A part is the members of one group that share a warp.
   __device__ int parts() const { return divide(span(), max(stride, kWarpSize)); }
-
-  template <class T, class Op>
-  __device__ T reduce_in_warp(T value, Op op) const {
-#pragma unroll
-    for (int offset = 1; offset < kWarpSize; offset *= 2) {
-      if (offset >= stride && offset < span()) value = op(value, warp().shfl_xor(value, offset));
-    }
-    return value;
-  }
 
   template <class T>
   __device__ void publish(T value, bool leads_part, T* scratch) const {

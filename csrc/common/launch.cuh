@@ -41,6 +41,17 @@ inline int device_attribute(cudaDeviceAttr attribute) {
 
 inline int multiprocessor_count() { return device_attribute(cudaDevAttrMultiProcessorCount); }
 
+// Launches with dynamic shared memory, which past 48 KB a kernel must ask for on each GPU. It asks for all there is,
+// so that another thread's smaller launch cannot lower the limit under this one.
+template <class... Parameters, class... Arguments>
+cudaError_t launch_with_shared(void (*kernel)(Parameters...), unsigned grid, int block, int bytes, cudaStream_t stream,
+                               const Arguments&... arguments) {
+  cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                       device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin));
+  kernel<<<grid, block, bytes, stream>>>(arguments...);
+  return cudaGetLastError();
+}
+
 template <class T>
 struct TypeTag {
   using type = T;

@@ -48,18 +48,20 @@ def define_op(
     allocate: Callable[..., Any],
     dtypes: Collection[torch.dtype] = FLOAT_TYPES,
     gradient: Gradient | None = None,
-    save: Callable[[Sequence[Any], Any], Sequence[Tensor | None]] = lambda tensors, outputs: tensors,
+    save: Callable[[Sequence[Any], Any], Sequence[Tensor | None]] | None = None,
+    limit: Callable[..., str | None] | None = None,
 ) -> Callable[..., Any]:
     """Returns the op as a function of its tensors (the first is never None), then its settings.
 
-    `reference`, `launch` and `allocate` all take those arguments; `allocate` returns empty outputs. `save` picks what
-    `gradient` needs. An op without a gradient uses its reference whenever one is needed.
+    `reference`, `launch` and `allocate` all take those arguments; `allocate` returns empty outputs. `limit` takes them too,
+    and names what else the kernel refuses. `save(arguments, outputs)` picks what `gradient` needs: by default, the
+    tensors. An op without a gradient uses its reference whenever one is needed.
     """
     count = schema.partition("->")[0].count("Tensor")
 
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         ctx.settings = inputs[count:]
-        ctx.save_for_backward(*save(inputs[:count], output))
+        ctx.save_for_backward(*(save(inputs, output) if save else inputs[:count]))
 
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         assert gradient is not None
@@ -85,6 +87,8 @@ def define_op(
         traced = compiling or _len_torch_dispatch_stack()
         needs_grad = False
         obstacle = _device_problem(first.get_device())
+        if limit and not obstacle and (refused := limit(*args)):
+            obstacle = f"{name} has none for {refused}"
         for tensor in args[:count]:
             if tensor is None:
                 continue

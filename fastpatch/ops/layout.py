@@ -29,3 +29,12 @@ def in_memory_order(rowwise: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         out = rowwise(x)
         return torch.empty_like(x, dtype=out.dtype).copy_(out)
     return rowwise(x.permute(order)).permute([order.index(axis) for axis in range(x.dim())])
+
+
+def aligned(x: Tensor) -> Tensor:
+    """`x`, or a copy if a row does not start on 16 bytes or an axis is broadcast. A row is a multiple of 16 bytes."""
+    *strides, last = x.stride()
+    pack = 16 // x.element_size()
+    if last == 1 and x.data_ptr() % 16 == 0 and all(stride and stride % pack == 0 for stride in strides):
+        return x
+    return x.clone(memory_format=torch.contiguous_format)

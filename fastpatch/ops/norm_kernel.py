@@ -109,7 +109,7 @@ def _gradient(saved: Sequence[Any], settings: Sequence[Any], grads: Sequence[Ten
         grad = grad.where(~unclamped.isinf(), 0)
     other = grads[1] if fusion == ADD_BEFORE else other
     kernel_fusion = ALONE if fusion == ADD_AFTER else fusion
-    results = iter(_norm_backward(grad, x, other, weight, bias, eps, offset, center, kernel_fusion, gate, trains))
+    results = iter(norm_backward(grad, x, other, weight, bias, eps, offset, center, kernel_fusion, gate, trains))
     grad_x = next(results)
     gated = fusion in (GATE_BEFORE, GATE_AFTER)
     grad_other = next(results) if gated else {ADD_BEFORE: grad_x, ADD_AFTER: grad}.get(fusion)
@@ -121,12 +121,12 @@ _FORWARD: dict[str, Any] = {"reference": _reference, "launch": _launch, "allocat
 # `other` has the shape and dtype of `x`. Adding before the norm returns the sum too; no gradient needs an addend.
 norm = define_op("norm", f"{_ARGUMENTS} -> Tensor", **_FORWARD)
 norm_then_add = define_op(
-    "norm_then_add", f"{_ARGUMENTS} -> Tensor", **_FORWARD, save=lambda tensors, out: (tensors[0], None, *tensors[2:])
+    "norm_then_add", f"{_ARGUMENTS} -> Tensor", **_FORWARD, save=lambda tensors, out: (tensors[0], None, *tensors[2:4])
 )
 add_then_norm = define_op(
-    "add_then_norm", f"{_ARGUMENTS} -> (Tensor, Tensor)", **_FORWARD, save=lambda t, out: (out[1], None, *t[2:])
+    "add_then_norm", f"{_ARGUMENTS} -> (Tensor, Tensor)", **_FORWARD, save=lambda t, out: (out[1], None, *t[2:4])
 )
-_norm_backward = define_op(
+norm_backward = define_op(
     "norm_backward",
     "(Tensor grad, Tensor x, Tensor? other, Tensor? weight, Tensor? bias, "
     "float eps, float offset, bool center, int fusion, int gate, bool trains) -> Tensor[]",

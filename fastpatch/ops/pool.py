@@ -93,8 +93,8 @@ def _launch_backward(grad: Tensor, mask: Tensor | None, length: int, block_size:
     return grad_x
 
 
-def _save(tensors: Sequence[Any], out: Tensor) -> tuple[Tensor, Tensor | None]:
-    x, _, mask = tensors
+def _save(arguments: Sequence[Any], out: Tensor) -> tuple[Tensor, Tensor | None]:
+    x, _, mask, _ = arguments
     return x.new_empty((0, x.shape[1])), mask  # only x's length is needed, not its memory
 
 

@@ -81,5 +81,5 @@ _reduce = define_op(
     allocate=_allocate,
     dtypes=KERNEL_TYPES,
     gradient=_gradient,
-    save=lambda tensors, out: (*tensors, out),
+    save=lambda arguments, out: (arguments[0], out),
 )

@@ -1,0 +1,209 @@
+// What every attention kernel shares: which tile a block owns, which key blocks it visits, and the softmax.
+//
+// mma.sync and wgmma lay out their accumulators alike. A warp holds 16 rows; lane 4g + t holds, of each 8 columns j,
+// elements 4j..4j+3 = (g, 8j + 2t), (g, 8j + 2t + 1), (g + 8, 8j + 2t), (g + 8, 8j + 2t + 1).
+#pragma once
+
+#include "common/group.cuh"
+#include "kernels/attention.h"
+
+namespace fastpatch {
+
+constexpr float kLog2E = 1.4426950408889634f;
+
+template <int kQueries>
+struct QueryTile {
+  int batch, head, kv_head, first_query;
+
+  static unsigned count(const AttentionParams& p) { return grid_of(ceil_div(p.queries, kQueries) * p.heads * p.batch); }
+
+  // One head's tiles run together, to share its keys in L2. Late queries go first: causal ones take longest.
+  __device__ QueryTile(const AttentionParams& p, unsigned index) {
+    const unsigned tiles = (p.queries + kQueries - 1) / kQueries, slab = index / tiles;
+    first_query = (tiles - 1 - index % tiles) * kQueries;
+    head = slab % p.heads;
+    batch = slab / p.heads;
+    kv_head = head / (p.heads / p.kv_heads);
+  }
+};
+
+template <class T>
+__device__ T* head_start(const HeadArray& array, int batch, int head) {
+  return static_cast<T*>(array.data) + batch * array.batch_stride + head * array.head_stride;
+}
+
+inline __device__ const uint32_t* key_mask_row(const AttentionParams& p, int batch) {
+  return p.key_mask ? p.key_mask + int64_t(batch) * key_mask_words(p.keys) : nullptr;
+}
+
+// The blocks of keys that a tile visits. Kernels know only `count` and first_key(), so any list can stand here.
+template <int kKeys>
+struct KeyBlocks {
+  int first, count;
+
+  template <int kQueries>
+  __device__ KeyBlocks(const AttentionParams& p, const QueryTile<kQueries>& tile) {
+    const uint32_t* mask = key_mask_row(p, tile.batch);
+    const int begin = mask ? mask[0] : 0;
+    int end = mask ? mask[1] : p.keys;
+    if (p.causal) end = min(end, tile.first_query + kQueries + p.keys - p.queries);
+    first = begin / kKeys;
+    count = end > begin ? (end + kKeys - 1) / kKeys - first : 0;
+  }
+
+  __device__ int first_key(int step) const { return (first + step) * kKeys; }
+};
+
+// A head's bias in shared memory, in units of log2. Its ends are repeated, so that a lookup needs no clamp.
+template <int kKeys>
+struct BiasTable {
+  static constexpr int kMargin = kKeys + 16;
+
+  static int bytes(const AttentionParams& p) { return p.bias ? (2 * (p.bias_radius + kMargin) + 1) * 4 : 0; }
+
+  static __device__ const float* fill(float* table, const AttentionParams& p, int head, int thread, int threads) {
+    if (!p.bias) return nullptr;
+    const int radius = p.bias_radius, reach = radius + kMargin;
+    for (int distance = thread - reach; distance <= reach; distance += threads) {
+      const int index = head * (2 * radius + 1) + radius + max(-radius, min(distance, radius));
+      table[reach + distance] = load_floats<1>(p.bias, index)[0] * kLog2E;
+    }
+    return table + reach;
+  }
+};
+
+inline __device__ float fast_exp2(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+// The online softmax of one warp's 16 queries, in base 2.
+template <int kKeys>
+struct Softmax {
+  static constexpr int kScores = kKeys / 2;  // for each thread
+  using KeyBits = Pack<uint32_t, kKeys / 32>;
+
+  const AttentionParams& p;
+  const uint32_t* key_mask;
+  const float* bias;  // at distance 0
+  int first_query;    // of the warp
+  float maximum[2] = {-INFINITY, -INFINITY}, sum[2] = {}, correction[2] = {};
+
+  static __device__ int row() { return threadIdx.x % kWarpSize / 4; }
+  static __device__ int column() { return threadIdx.x % 4 * 2; }
+
+  // Apart from update(), so that the load can be in flight beside the product.
+  __device__ KeyBits load_key_bits(int first_key) const {
+    KeyBits bits;
+    if (key_mask) return load<kKeys / 32>(key_mask + kKeyMaskHeader + first_key / 32);
+#pragma unroll
+    for (int i = 0; i < kKeys / 32; ++i) bits[i] = ~0u;
+    return bits;
+  }
+
+  // Turns raw scores into unnormalised probabilities, and sets the correction that earlier output needs.
+  __device__ void update(float (&scores)[kScores], int first_key, const KeyBits& bits) {
+    const int distance = first_key - (first_query + p.keys - p.queries);  // at the block's corner
+    float factor = p.scale * kLog2E, shift = 0.f;
+    if (bias) {
+      // Away from the diagonal the bias is one number, which folds into the exponent for free.
+      if (distance - 15 >= p.bias_radius) {
+        shift = bias[p.bias_radius];
+      } else if (distance + kKeys - 1 <= -p.bias_radius) {
+        shift = bias[-p.bias_radius];
+      } else {
+        const float* mine = bias + distance + column() - row();
+#pragma unroll
+        for (int i = 0; i < kScores; ++i) scores[i] = fmaf(scores[i], factor, mine[key_of(i) - 8 * half_of(i)]);
+        factor = 1.f;
+      }
+    }
+    hide_keys(scores, first_key, distance, bits);
+
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float even = scores[2 * half], odd = scores[2 * half + 1];
+#pragma unroll
+      for (int i = 4 + 2 * half; i < kScores; i += 4) even = fmaxf(even, scores[i]), odd = fmaxf(odd, scores[i + 1]);
+      const float largest = Group<>{4}.reduce_in_warp(fmaxf(even, odd), [](float a, float b) { return fmaxf(a, b); });
+      const float updated = fmaxf(maximum[half], fmaf(largest, factor, shift));
+      const float anchor = updated == -INFINITY ? 0.f : updated;  // no key seen yet
+      correction[half] = fast_exp2(maximum[half] - anchor);
+      maximum[half] = updated;
+      even = sum[half] * correction[half], odd = 0.f;
+#pragma unroll
+      for (int i = 2 * half; i < kScores; i += 4) {
+        even += scores[i] = fast_exp2(fmaf(scores[i], factor, shift - anchor));
+        odd += scores[i + 1] = fast_exp2(fmaf(scores[i + 1], factor, shift - anchor));
+      }
+      sum[half] = even + odd;
+    }
+  }
+
+  template <int kOutputs>
+  __device__ void correct(float (&out)[kOutputs]) const {
+#pragma unroll
+    for (int i = 0; i < kOutputs; ++i) out[i] *= correction[half_of(i)];
+  }
+
+  // Four words make the A operand for 16 keys.
+  template <class T>
+  static __device__ void to_operand(const float (&scores)[kScores], uint32_t (&operand)[kScores / 2]) {
+#pragma unroll
+    for (int i = 0; i < kScores / 2; ++i) operand[i] = narrow_pair<T>(scores[2 * i], scores[2 * i + 1]);
+  }
+
+  template <class T, int kOutputs>
+  __device__ void write(const float (&out)[kOutputs], int batch, int head) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float total = Group<>{4}.reduce_in_warp(sum[half], Sum{}), inverse = total == 0.f ? 0.f : 1.f / total;
+      const int query = first_query + row() + 8 * half;
+      if (query >= p.queries) continue;
+      if (column() == 0) {
+        p.log_sum_exp[(int64_t(batch) * p.heads + head) * p.queries + query] = maximum[half] / kLog2E + __logf(total);
+      }
+      T* target = head_start<T>(p.out, batch, head) + query * p.out.token_stride + column();
+#pragma unroll
+      for (int i = 2 * half; i < kOutputs; i += 4) {
+        if (key_of(i) < p.head_size) store(target + key_of(i), narrow<T>(Floats<2>{out[i], out[i + 1]} * inverse));
+      }
+    }
+  }
+
+ private:
+  static __device__ constexpr int key_of(int i) { return i / 4 * 8 + i % 2; }
+  static __device__ constexpr int half_of(int i) { return i / 2 % 2; }
+
+  // Padding, the ragged tail and the future. Most blocks have none of them.
+  __device__ void hide_keys(float (&scores)[kScores], int first_key, int distance, const KeyBits& bits) const {
+    uint32_t all = ~0u;
+#pragma unroll
+    for (int i = 0; i < kKeys / 32; ++i) all &= bits[i];
+    if (all == ~0u && first_key + kKeys <= p.keys && !(p.causal && distance + kKeys > 1)) return;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int visible = min(p.keys - first_key, p.causal ? row() + 8 * half - distance + 1 : kKeys);
+#pragma unroll
+      for (int word = 0; word < kKeys / 32; ++word) {
+        const uint32_t seen = (bits[word] & __funnelshift_lc(~0u, 0u, max(visible - 32 * word, 0))) >> column();
+#pragma unroll
+        for (int i = 16 * word; i < 16 * word + 16; ++i) {
+          if (half_of(i) == half && !(seen >> key_of(i) % 32 & 1)) scores[i] = -INFINITY;
+        }
+      }
+    }
+  }
+};
+
+// Calls visit(type tag, the head size rounded up to one that has a kernel).
+template <class Visitor>
+cudaError_t dispatch_attention(const AttentionParams& p, Visitor visit) {
+  return dispatch_half(p.dtype, [&](auto tag) {
+    return dispatch_value<64, 128, 256>(std::max(power_of_two_for(p.head_size, 512), 64),
+                                        [&](auto head_size) { return visit(tag, head_size); });
+  });
+}
+
+}  // namespace fastpatch

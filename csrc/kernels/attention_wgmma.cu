@@ -1,0 +1,231 @@
+// The Hopper attention kernel. One thread feeds tiles through the copy engine. Each other warpgroup takes 64 queries,
+// and runs the softmax of one key block while the tensor cores work on its neighbours.
+#include <cudaTypedefs.h>
+
+#include <cstdlib>
+
+#include "common/hopper.cuh"
+#include "kernels/attention_tile.cuh"
+
+namespace fastpatch {
+namespace {
+
+template <int kHeadSize>
+struct Tiling {
+  // Small heads are bound by the softmax, which a third warpgroup hides better.
+  static constexpr int kConsumers = kHeadSize == 64 ? 3 : 2;
+  static constexpr int kQueries = 64 * kConsumers, kKeys = kHeadSize == 256 ? 64 : 128;
+  static constexpr int kStages = 2, kSlabs = kHeadSize / kSlabColumns;
+  static constexpr int kThreads = (kConsumers + 1) * kWarpgroupSize;
+  static constexpr int kProducerRegisters = kConsumers == 3 ? 32 : 24, kConsumerRegisters = kConsumers == 3 ? 160 : 240;
+
+  struct Ring {
+    TransactionBarrier full[kStages], empty[kStages];
+  };
+  struct Shared {
+    char q[kSlabs][kQueries * kSlabRowBytes];
+    char k[kStages][kSlabs][kKeys * kSlabRowBytes], v[kStages][kSlabs][kKeys * kSlabRowBytes];
+    TransactionBarrier q_full;
+    Ring k_ring, v_ring;
+  };
+};
+
+struct TensorMaps {
+  CUtensorMap q, k, v;
+};
+
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL)
+
+template <class Shape>
+__device__ void produce(const AttentionParams& p, const TensorMaps& maps, typename Shape::Shared& shared) {
+  const QueryTile<Shape::kQueries> tile(p, blockIdx.x);
+  const KeyBlocks<Shape::kKeys> blocks(p, tile);
+  if (blocks.count == 0) return;
+  const auto fetch = [&](auto& slabs, const CUtensorMap& map, TransactionBarrier& full, int first_row, int head) {
+    full.arrive_expecting(sizeof(slabs));
+#pragma unroll
+    for (int slab = 0; slab < Shape::kSlabs; ++slab) {
+      copy_box(slabs[slab], map, full, slab * kSlabColumns, first_row, head, tile.batch);
+    }
+  };
+  const auto refill = [&](auto& stages, const CUtensorMap& map, typename Shape::Ring& ring, int step) {
+    const int stage = step % Shape::kStages;
+    if (step >= Shape::kStages) ring.empty[stage].wait(step / Shape::kStages - 1);
+    fetch(stages[stage], map, ring.full[stage], blocks.first_key(step), tile.kv_head);
+  };
+  fetch(shared.q, maps.q, shared.q_full, tile.first_query, tile.head);
+  refill(shared.k, maps.k, shared.k_ring, 0);
+  for (int step = 0; step < blocks.count; ++step) {  // in the order of use: keys run one step ahead
+    if (step + 1 < blocks.count) refill(shared.k, maps.k, shared.k_ring, step + 1);
+    refill(shared.v, maps.v, shared.v_ring, step);
+  }
+}
+
+template <class T, int kHeadSize>
+__device__ void consume(const AttentionParams& p, typename Tiling<kHeadSize>::Shared& shared, int consumer, int mode) {
+  using Shape = Tiling<kHeadSize>;
+  constexpr int kKeys = Shape::kKeys, kStages = Shape::kStages, kConsumers = Shape::kConsumers;
+  const QueryTile<Shape::kQueries> tile(p, blockIdx.x);
+  const KeyBlocks<kKeys> blocks(p, tile);
+  const int thread = threadIdx.x - kWarpgroupSize, warp = __shfl_sync(~0u, thread / kWarpSize, 0);
+
+  float* table = reinterpret_cast<float*>(&shared + 1);
+  Softmax<kKeys> softmax{p, key_mask_row(p, tile.batch),
+                         BiasTable<kKeys>::fill(table, p, tile.head, thread, kConsumers * kWarpgroupSize),
+                         tile.first_query + 16 * warp};
+  barrier_sync(1 + kConsumers, kConsumers * kWarpgroupSize);
+
+  float scores[kKeys / 2], out[kHeadSize / 2] = {};
+  uint32_t weights[kKeys / 4];
+  const auto start_scores = [&](int step) {
+    const SlabDescriptor q(shared.q[0] + consumer * 64 * kSlabRowBytes, 16), k(shared.k[step % kStages], 16);
+    wgmma_begin();
+#pragma unroll
+    for (int feature = 0; feature < kHeadSize; feature += 16) {
+      const int slab = feature / kSlabColumns, within = feature % kSlabColumns * 2;
+      wgmma_shared<T, kKeys>(scores, q.at(slab * sizeof(shared.q[0]) + within),
+                             k.at(slab * sizeof(shared.k[0][0]) + within), feature > 0);
+    }
+    wgmma_commit();
+  };
+  const auto start_output = [&](int step) {
+    constexpr int kColumns = kHeadSize == 64 ? 64 : 128, kSlabBytes = sizeof(shared.v[0][0]);
+    const SlabDescriptor v(shared.v[step % kStages], kSlabBytes);
+    shared.v_ring.full[step % kStages].wait(step / kStages);
+    pin(out), pin(weights);
+    wgmma_begin();
+#pragma unroll
+    for (int key = 0; key < kKeys; key += 16) {
+#pragma unroll
+      for (int feature = 0; feature < kHeadSize; feature += kColumns) {
+        wgmma_registers<T, kColumns>(out + feature / 2, weights + key / 4,
+                                     v.at(feature / kSlabColumns * kSlabBytes + key * kSlabRowBytes));
+      }
+    }
+    wgmma_commit();
+  };
+  const auto release = [&](typename Shape::Ring& ring, int step) {
+    if (thread % kWarpSize == 0) ring.empty[step % kStages].arrive();
+  };
+  // Warpgroups take turns to start their products, so that one's softmax meets another's tensor-core time.
+  const auto take_turn = [&] { if (mode) barrier_sync(1 + consumer, 2 * kWarpgroupSize); };
+  const auto pass_turn = [&] { if (mode) barrier_arrive(1 + (consumer + 1) % kConsumers, 2 * kWarpgroupSize); };
+
+  if (blocks.count) {
+    auto key_bits = softmax.load_key_bits(blocks.first_key(0));
+    shared.q_full.wait(0);
+    shared.k_ring.full[0].wait(0);
+    start_scores(0);
+    wgmma_wait<0>();
+    pin(scores);
+    release(shared.k_ring, 0);
+    softmax.update(scores, blocks.first_key(0), key_bits);
+    softmax.template to_operand<T>(scores, weights);
+    if (consumer == kConsumers - 1) pass_turn();
+
+    for (int step = 1; step < blocks.count; ++step) {
+      key_bits = softmax.load_key_bits(blocks.first_key(step));
+      shared.k_ring.full[step % kStages].wait(step / kStages);
+      take_turn();
+      start_scores(step);
+      start_output(step - 1);
+      pass_turn();
+      wgmma_wait<1>();
+      pin(scores);
+      release(shared.k_ring, step);
+      softmax.update(scores, blocks.first_key(step), key_bits);
+      pin(scores);
+      wgmma_wait<0>();
+      pin(out), pin(weights);
+      release(shared.v_ring, step - 1);
+      softmax.correct(out);
+      softmax.template to_operand<T>(scores, weights);
+    }
+    start_output(blocks.count - 1);
+    wgmma_wait<0>();
+    pin(out), pin(weights);
+    if (consumer == 0) take_turn();  // the last turn that was passed on
+  }
+  softmax.template write<T>(out, tile.batch, tile.head);
+}
+
+#endif
+
+template <class T, int kHeadSize>
+__global__ void __launch_bounds__(Tiling<kHeadSize>::kThreads, 1)
+    attention_wgmma_kernel(const __grid_constant__ AttentionParams p, const __grid_constant__ TensorMaps maps, int mode) {
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL)
+  using Shape = Tiling<kHeadSize>;
+  extern __shared__ char memory[];
+  auto& shared = *reinterpret_cast<typename Shape::Shared*>(memory + -shared_address(memory) % kSlabAlignment);
+  if (threadIdx.x == 0) {
+    shared.q_full.init(1);
+    for (auto* ring : {&shared.k_ring, &shared.v_ring}) {
+      for (auto& barrier : ring->full) barrier.init(1);
+      for (auto& barrier : ring->empty) barrier.init(Shape::kConsumers * kWarpgroupSize / kWarpSize);
+    }
+    fence_barrier_init();
+  }
+  __syncthreads();
+
+  const int warpgroup = __shfl_sync(~0u, threadIdx.x / kWarpgroupSize, 0);  // tells the compiler that it is uniform
+  if (warpgroup == 0) {
+    give_up_registers<Shape::kProducerRegisters>();
+    if (threadIdx.x == 0) produce<Shape>(p, maps, shared);
+  } else {
+    claim_registers<Shape::kConsumerRegisters>();
+    consume<T, kHeadSize>(p, shared, warpgroup - 1, mode);
+  }
+#else
+  __trap();
+#endif
+}
+
+// The driver's function is fetched through the runtime, so that the library loads where there is no driver.
+PFN_cuTensorMapEncodeTiled_v12000 tensor_map_encoder() {
+  static void* const function = [] {
+    void* found = nullptr;
+#if CUDART_VERSION >= 12050
+    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &found, 12000, cudaEnableDefault);
+#else
+    cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &found, cudaEnableDefault);
+#endif
+    return found;
+  }();
+  return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+}
+
+bool describe(CUtensorMap& map, const AttentionParams& p, const HeadArray& array, int heads, int length, int box_rows) {
+  const auto bytes = [](int64_t stride) { return cuuint64_t(std::max<int64_t>(2 * stride, 16)); };  // 0 on an axis of 1
+  const cuuint64_t sizes[] = {cuuint64_t(p.head_size), cuuint64_t(length), cuuint64_t(heads), cuuint64_t(p.batch)};
+  const cuuint64_t strides[] = {bytes(array.token_stride), bytes(array.head_stride), bytes(array.batch_stride)};
+  const cuuint32_t box[] = {kSlabColumns, cuuint32_t(box_rows), 1, 1}, steps[] = {1, 1, 1, 1};
+  const auto encode = tensor_map_encoder();
+  return encode && encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, array.data, sizes, strides, box, steps,
+                          CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                          CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+}
+
+}  // namespace
+
+cudaError_t attention_wgmma(const AttentionParams& p, cudaStream_t stream) {
+  // The encoder needs a context, which a thread that has made no CUDA call yet lacks.
+  int device = 0;
+  cudaGetDevice(&device);
+  cudaSetDevice(device);
+  return dispatch_attention(p, [&](auto tag, auto head_size) {
+    using Shape = Tiling<decltype(head_size)::value>;
+    TensorMaps maps;
+    if (!describe(maps.q, p, p.q, p.heads, p.queries, Shape::kQueries) ||
+        !describe(maps.k, p, p.k, p.kv_heads, p.keys, Shape::kKeys) ||
+        !describe(maps.v, p, p.v, p.kv_heads, p.keys, Shape::kKeys)) {
+      return cudaErrorInvalidValue;
+    }
+    const int bytes = kSlabAlignment + sizeof(typename Shape::Shared) + BiasTable<Shape::kKeys>::bytes(p);
+    return launch_with_shared(attention_wgmma_kernel<typename decltype(tag)::type, decltype(head_size)::value>,
+                              QueryTile<Shape::kQueries>::count(p), Shape::kThreads, bytes, stream, p, maps,
+                              getenv("FP_TURNS") ? atoi(getenv("FP_TURNS")) : 1);
+  });
+}
+
+}  // namespace fastpatch

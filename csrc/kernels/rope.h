@@ -1,0 +1,32 @@
+// Rotary position embedding of queries and keys in one launch, after their RMS norms if they have them.
+#pragma once
+
+#include "common/dtype.h"
+
+namespace fastpatch {
+
+enum class RopeNorm : int { kNone, kEachHead, kAllHeads };
+
+struct RopeOperand {
+  Array x;  // [tokens, heads, head_size], dense within a token
+  int64_t token_stride;
+  Array out;     // contiguous
+  Array weight;  // of the norm, optional
+  int heads;
+};
+
+struct RopeParams {
+  RopeOperand q, k;
+  Array cos, sin;  // contiguous [table_rows, rotated], in x's dtype or fp32; token t reads row t % table_rows
+  int64_t tokens, table_rows;
+  int head_size, rotated;  // both even, and head_size at most 512; features past `rotated` pass through
+  bool interleaved;        // pairs are neighbours, not rotated / 2 apart
+  bool transposed;         // the gradient
+  RopeNorm norm;           // kEachHead needs a head_size of at most 64, or 16-byte packs and at most 512 bytes
+  float eps, weight_offset;
+  DType rounding;
+};
+
+cudaError_t rope(const RopeParams& params, cudaStream_t stream);
+
+}  // namespace fastpatch

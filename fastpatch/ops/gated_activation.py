@@ -1,0 +1,63 @@
+"""activation(gate) * up, or the activation alone. `up` has the shape and dtype of `gate`; a sigmoid has no kernel."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from fastpatch.ops.activations import ACTIVATIONS
+from fastpatch.ops.dispatch import define_op, gradients_of
+from fastpatch.ops.layout import as_rows
+from fastpatch.ops.library import kernels
+
+
+def _reference(gate: Tensor, up: Tensor | None, activation: int) -> Tensor:
+    activated = ACTIVATIONS[activation](gate)
+    return activated if up is None else activated * up
+
+
+def _allocate(gate: Tensor, up: Tensor | None, activation: int) -> Tensor:
+    return gate.new_empty(gate.shape)
+
+
+def _launch(gate: Tensor, up: Tensor | None, activation: int) -> Tensor:
+    out = gate.new_empty(gate.shape)
+    kernels.gated_activation(as_rows(gate), None if up is None else as_rows(up), out, activation)
+    return out
+
+
+def _backward_reference(grad: Tensor, gate: Tensor, up: Tensor | None, activation: int) -> list[Tensor]:
+    grads = gradients_of(lambda gate, up: _reference(gate, up, activation), [gate, up], grad)
+    return [gradient for gradient in grads if gradient is not None]
+
+
+def _allocate_backward(grad: Tensor, gate: Tensor, up: Tensor | None, activation: int) -> list[Tensor]:
+    return [gate.new_empty(gate.shape) for tensor in (gate, up) if tensor is not None]
+
+
+def _launch_backward(grad: Tensor, gate: Tensor, up: Tensor | None, activation: int) -> list[Tensor]:
+    grads = _allocate_backward(grad, gate, up, activation)
+    up, grad_up = (None, None) if up is None else (as_rows(up), grads[1])
+    kernels.gated_activation_backward(as_rows(grad), as_rows(gate), up, grads[0], grad_up, activation)
+    return grads
+
+
+def _gradient(saved: Sequence[Any], settings: Sequence[Any], grads: Sequence[Tensor], needs: Sequence[bool]) -> Any:
+    return [*_backward(grads[0], *saved, *settings), None][:2]
+
+
+gated_activation = define_op(
+    "gated_activation",
+    "(Tensor gate, Tensor? up, int activation) -> Tensor",
+    reference=_reference,
+    launch=_launch,
+    allocate=_allocate,
+    gradient=_gradient,
+)
+_backward = define_op(
+    "gated_activation_backward",
+    "(Tensor grad, Tensor gate, Tensor? up, int activation) -> Tensor[]",
+    reference=_backward_reference,
+    launch=_launch_backward,
+    allocate=_allocate_backward,
+)
