@@ -43,7 +43,7 @@ def _launch_backward(grad: Tensor, gate: Tensor, up: Tensor | None, activation: 
 
 
 def _gradient(saved: Sequence[Any], settings: Sequence[Any], grads: Sequence[Tensor], needs: Sequence[bool]) -> Any:
-    return [*_backward(grads[0], *saved, *settings), None][:2]
+    return [*backward(grads[0], *saved, *settings), None][:2]
 
 
 gated_activation = define_op(
@@ -54,7 +54,7 @@ gated_activation = define_op(
     allocate=_allocate,
     gradient=_gradient,
 )
-_backward = define_op(
+backward = define_op(
     "gated_activation_backward",
     "(Tensor grad, Tensor gate, Tensor? up, int activation) -> Tensor[]",
     reference=_backward_reference,

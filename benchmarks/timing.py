@@ -1,0 +1,99 @@
+"""How every benchmark measures and prints. Contenders take turns, and each figure is the median of their rounds."""
+
+import argparse
+import importlib.metadata
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+Call = Callable[[], Any]
+_ROTATED_BYTES = 2**29  # ten times the L2 cache
+
+
+def interleaved(measures: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
+    samples: dict[str, list[float]] = {name: [] for name in measures}
+    names = list(measures)
+    for index in range(rounds + 1):
+        for name in names[index % len(names) :] + names[: index % len(names)]:
+            samples[name].append(measures[name]())
+    return {name: statistics.median(values[1:]) for name, values in samples.items()}  # the first round warms up
+
+
+def device_ms(call: Call) -> float:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    call()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end)
+
+
+def host_us(call: Call, repeats: int) -> float:
+    """Time on the host alone: `repeats` must stay below what the launch queue holds."""
+    start = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    elapsed = time.perf_counter() - start
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return elapsed / repeats * 1e6
+
+
+def noise(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
+    return torch.randn(shape, device="cuda", dtype=dtype)
+
+
+def rotation(make: Callable[[], Sequence[torch.Tensor]]) -> list[Sequence[torch.Tensor]]:
+    """Sets of inputs, enough that large ones never come from the cache."""
+    first = make()
+    count = min(max(_ROTATED_BYTES // sum(x.nbytes for x in first), 4), 64)
+    return [first, *(make() for _ in range(count - 1))]
+
+
+def replayed_us(
+    contenders: Mapping[str, Callable[..., Any]], inputs: Sequence[Sequence[Any]], rounds: int = 31
+) -> dict[str, float]:
+    """Time for one call, from replaying a graph that calls a contender on each set of inputs."""
+
+    def measure_of(contender: Callable[..., Any]) -> Callable[[], float]:
+        graph = torch.cuda.CUDAGraph()
+        contender(*inputs[0])
+        with torch.cuda.graph(graph):
+            outputs = [contender(*arguments) for arguments in inputs]  # kept, so that outputs rotate too
+
+        def measure() -> float:
+            graph.replay()  # keeps the GPU busy while the timed replay is queued
+            return device_ms(graph.replay) * 1000 / len(outputs)
+
+        return measure
+
+    return interleaved({name: measure_of(contender) for name, contender in contenders.items()}, rounds)
+
+
+def print_table(title: str, rows: Mapping[str, Mapping[str, float | str]]) -> None:
+    columns = list(dict.fromkeys(name for row in rows.values() for name in row))
+    print(f"\n| {title} | {' | '.join(columns)} |\n|{'---|' * (len(columns) + 1)}")
+    for label, row in rows.items():
+        cells = (row.get(name, "") for name in columns)
+        text = (cell if isinstance(cell, str) else f"{cell:.{1 if cell >= 20 else 2}f}" for cell in cells)
+        print(f"| {label} | {' | '.join(text)} |", flush=True)
+
+
+def installed(package: str) -> str | None:
+    return next((found.version for found in importlib.metadata.distributions(name=package)), None)
+
+
+def main(description: str | None, benchmarks: Sequence[Call]) -> None:
+    by_name = {benchmark.__name__: benchmark for benchmark in benchmarks}
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--only", nargs="+", choices=by_name, default=list(by_name))
+    chosen = parser.parse_args().only
+    packages = ("torch", "transformers", "liger-kernel", "flashinfer-python")
+    card = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
+    print(card, *(f"{name} {installed(name) or 'not installed'}" for name in packages), sep=", ")
+    torch.manual_seed(0)
+    for name in chosen:
+        by_name[name]()
