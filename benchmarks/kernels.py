@@ -30,7 +30,7 @@ def _elementwise_cases() -> Iterator[tuple[str, Callable[..., Any], Shapes]]:
     wide, hidden = (8192, 14336), (32768, 4096)
     for name in ("SILU", "GELU", "GELU_TANH", "RELU"):
         code = getattr(activations, name)
-        yield f"gated {name.lower()}", partial(gated.gated_activation, activation=code), [wide] * 2
+        yield f"gated {name.lower()}", lambda *x, code=code: gated.gated_activation(*x, code), [wide] * 2
         yield f"gated {name.lower()}, backward", lambda *x, code=code: gated.backward(*x, code), [wide] * 3
     yield "gated silu, merged", lambda x: gated.gated_activation(*x.chunk(2, -1), activations.SILU), [(8192, 28672)]
     yield "gelu_new", lambda x: gated.gated_activation(x, None, activations.GELU_TANH), [wide]

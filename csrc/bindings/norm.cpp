@@ -5,7 +5,7 @@
 namespace fastpatch {
 namespace {
 
-NormInputs inputs(Tensor x, OptionalTensor other, OptionalTensor weight, OptionalTensor bias, double eps,
+NormInputs inputs(Tensor x, const OptionalTensor& other, const OptionalTensor& weight, const OptionalTensor& bias, double eps,
                   double weight_offset, bool center, bool clamp, int fusion, int gate) {
   NormInputs in;
   in.x = array(x);
@@ -16,6 +16,7 @@ NormInputs inputs(Tensor x, OptionalTensor other, OptionalTensor weight, Optiona
   in.bias = array(bias);
   in.width = x.size(-1);
   in.rows = x.numel() / in.width;
+  in.per_column = 1.f / in.width;
   in.eps = float(eps);
   in.weight_offset = weight.has_value() ? float(weight_offset) : 1.f;
   in.center = center;
@@ -27,11 +28,28 @@ NormInputs inputs(Tensor x, OptionalTensor other, OptionalTensor weight, Optiona
 
 enum Rounding { kToInput, kToWeight, kUnrounded };
 
+void run(Tensor x, const NormInputs& in, int rounding, Array out, Array sum) {
+  const DType rounded = rounding == kToInput ? in.x.dtype : rounding == kToWeight ? in.weight.dtype : DType::kFloat32;
+  launch_beside(x, "norm", [&](cudaStream_t stream) { return norm(in, rounded, out, sum, stream); });
+}
+
 void forward(Tensor x, OptionalTensor other, OptionalTensor weight, OptionalTensor bias, Tensor out, OptionalTensor sum,
              double eps, double weight_offset, int rounding, bool center, bool clamp, int fusion, int gate) {
   const NormInputs in = inputs(x, other, weight, bias, eps, weight_offset, center, clamp, fusion, gate);
-  const DType rounded = rounding == kToInput ? in.x.dtype : rounding == kToWeight ? in.weight.dtype : DType::kFloat32;
-  launch_beside(x, "norm", [&](cudaStream_t stream) { return norm(in, rounded, array(out), array(sum), stream); });
+  run(x, in, rounding, array(out), array(sum));
+}
+
+// The usual call, checked here because Python would take longer than the launch. Returns false for any other.
+bool try_forward(Tensor x, Tensor weight, OptionalTensor bias, Tensor out, double eps, double weight_offset, int rounding,
+                 bool center) {
+  const auto fits = [&](Tensor vector) {
+    return vector.ndim() == 1 && vector.size(0) == x.size(-1) && vector.stride(0) == 1 && vector.dtype() == x.dtype() &&
+           vector.device().device_type == kDLCUDA && vector.device().device_id == x.device().device_id;
+  };
+  if (x.ndim() == 0 || x.numel() == 0 || !fits(weight) || (bias.has_value() && !fits(bias.value()))) return false;
+  const NormInputs in = inputs(x, {}, weight, bias, eps, weight_offset, center, false, 0, 0);
+  run(x, in, rounding, array(out), {});
+  return true;
 }
 
 int64_t partial_rows(Tensor x) {
@@ -53,5 +71,6 @@ void backward(Tensor grad_out, Tensor x, OptionalTensor other, OptionalTensor we
 }  // namespace fastpatch
 
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(norm, fastpatch::forward);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(try_norm, fastpatch::try_forward);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(norm_partial_rows, fastpatch::partial_rows);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(norm_backward, fastpatch::backward);

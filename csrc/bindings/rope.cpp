@@ -6,22 +6,23 @@ namespace fastpatch {
 namespace {
 
 // `x` is [batch, length, heads, head_size], dense within a token and evenly strided over tokens.
-RopeOperand operand(Tensor x, const OptionalTensor& weight, Tensor out) {
-  return {array(x), stride(x, x.size(1) > 1 ? 1 : 0), array(out), array(weight), int(x.size(2))};
+RopeOperand operand(Tensor x, const OptionalTensor& weight, Tensor out, RopeNorm norm) {
+  const int width = x.size(3) * (norm == RopeNorm::kAllHeads ? x.size(2) : 1);
+  return {array(x), stride(x, x.size(1) > 1 ? 1 : 0), array(out), array(weight), int(x.size(2)), 1.f / width};
 }
 
 void rotate(Tensor q, Tensor k, Tensor cos, Tensor sin, OptionalTensor q_weight, OptionalTensor k_weight, Tensor q_out,
             Tensor k_out, bool interleaved, bool transposed, int norm, double eps, double weight_offset,
             bool rounds_before_weight) {
   RopeParams p;
-  p.q = operand(q, q_weight, q_out), p.k = operand(k, k_weight, k_out);
+  p.norm = RopeNorm(norm);
+  p.q = operand(q, q_weight, q_out, p.norm), p.k = operand(k, k_weight, k_out, p.norm);
   p.cos = array(cos), p.sin = array(sin);
   p.tokens = q.size(0) * q.size(1), p.table_rows = cos.size(0) * cos.size(1);
   p.head_size = q.size(3), p.rotated = cos.size(2);
   p.interleaved = interleaved, p.transposed = transposed;
-  p.norm = RopeNorm(norm);
   p.eps = float(eps), p.weight_offset = float(weight_offset);
-  p.rounding = rounds_before_weight ? p.q.x.dtype : DType::kFloat32;
+  p.rounds_before_weight = rounds_before_weight;
   launch_beside(q, "rope", [&](cudaStream_t stream) { return rope(p, stream); });
 }
 

@@ -8,8 +8,14 @@
 #include <type_traits>
 
 #include "common/dtype.h"
+#include "kernels/device.h"
 
 namespace fastpatch {
+
+inline int knob(const char* name, int fallback) {  // TUNING
+  const char* text = getenv(name);
+  return text ? atoi(text) : fallback;
+}
 
 constexpr int kWarpSize = 32;
 constexpr int kMaxBlockSize = 1024;
@@ -49,6 +55,24 @@ cudaError_t launch_with_shared(void (*kernel)(Parameters...), unsigned grid, int
   cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                        device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin));
   kernel<<<grid, block, bytes, stream>>>(arguments...);
+  return cudaGetLastError();
+}
+
+// A kernel that goes through launch_early() calls this before it touches global memory.
+inline __device__ void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// Hides the latency of the launch behind the previous kernel.
+template <class... Parameters, class... Arguments>
+cudaError_t launch_early(void (*kernel)(Parameters...), unsigned grid, int block, cudaStream_t stream,
+                         const Arguments&... arguments) {
+  cudaLaunchAttribute early = {cudaLaunchAttributeProgrammaticStreamSerialization};
+  early.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config = {dim3(grid), dim3(block), 0, stream, &early, can_launch_early() && knob("FP_EARLY", 1) ? 1u : 0u};
+  cudaLaunchKernelEx(&config, kernel, arguments...);
   return cudaGetLastError();
 }
 

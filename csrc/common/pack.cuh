@@ -59,9 +59,10 @@ __device__ void add_elements(float& total, const Floats<N>& a) {
   for (int i = 0; i < N; ++i) total += a[i];
 }
 
+// By value: a memcpy straight from global memory forgets the alignment, and loads one byte at a time.
 template <class To, class From>
-__device__ To bit_cast(const From& from) {
-  static_assert(sizeof(To) <= sizeof(From));
+__device__ To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
   To to;
   memcpy(&to, &from, sizeof(To));
   return to;
@@ -127,8 +128,13 @@ __device__ Pack<T, N> narrow(const Floats<N>& wide) {
   }
 }
 
-// The rest serves operands typed at run time. A branch that a whole grid takes alike costs nothing next to the
-// memory access, and saves a kernel for each mix of dtypes.
+// The rest serves operands typed at run time, which saves a kernel for each mix of dtypes. The branches fold away
+// where a kernel overwrites the dtype with a constant.
+
+template <class T>
+constexpr DType kDTypeOf = std::is_same_v<T, float>    ? DType::kFloat32
+                           : std::is_same_v<T, __half> ? DType::kFloat16
+                                                       : DType::kBFloat16;
 
 // Loaded but not yet converted, so that several loads can be in flight.
 template <int N>
@@ -145,7 +151,7 @@ struct RawPack {
   __device__ Floats<N> widen(DType dtype) const {
     if (dtype == DType::kBFloat16) return fastpatch::widen(bit_cast<Pack<__nv_bfloat16, N>>(halves[0]));
     if (dtype == DType::kFloat16) return fastpatch::widen(bit_cast<Pack<__half, N>>(halves[0]));
-    return bit_cast<Floats<N>>(halves);
+    return bit_cast<Floats<N>>(*this);
   }
 };
 

@@ -49,6 +49,7 @@ template <class T, int N>
 __global__ void __launch_bounds__(kBlockSize) block_mean_pool_kernel(PoolParams p, PoolWalk walk) {
   __shared__ Floats<N> scratch[kBlockSize];
   const auto place = walk.place(p, N);
+  await_earlier_kernels();
   const T* tokens = static_cast<const T*>(p.tokens.data) + place.token_index;
 
   Floats<N> sum = {};
@@ -69,21 +70,21 @@ __global__ void __launch_bounds__(kBlockSize) block_mean_pool_kernel(PoolParams 
   if (!place.active || walk.group.rank() != 0) return;
 
   const Floats<N> mean = p.mean ? load_floats<N>(p.mean, place.mean_index) : Floats<N>{};
+  const float share = 1.f / real;
 #pragma unroll
-  for (int j = 0; j < N; ++j) sum[j] = real ? sum[j] / real - mean[j] : 0.f;
+  for (int j = 0; j < N; ++j) sum[j] = real ? sum[j] * share - mean[j] : 0.f;
   store(static_cast<T*>(p.pooled.data) + place.pooled_index, narrow<T>(sum));
 }
 
 template <class T, int N>
 __global__ void __launch_bounds__(kBlockSize) block_mean_pool_backward_kernel(PoolParams p, PoolWalk walk) {
   const auto place = walk.place(p, N);
+  await_earlier_kernels();
   const int real = walk.count_real(p, place);
   if (!place.active) return;
 
-  Floats<N> share = widen(load<N>(static_cast<const T*>(p.pooled.data) + place.pooled_index));
-#pragma unroll
-  for (int j = 0; j < N; ++j) share[j] /= max(real, 1);
-  const Pack<T, N> gradient = narrow<T>(share);
+  const Floats<N> incoming = widen(load<N>(static_cast<const T*>(p.pooled.data) + place.pooled_index));
+  const Pack<T, N> gradient = narrow<T>(incoming * (1.f / max(real, 1)));
   T* tokens = static_cast<T*>(p.tokens.data) + place.token_index;
   for (int i = walk.group.rank(); i < place.count; i += walk.group.size) {
     store(tokens + i * p.token_stride, !p.mask || p.mask[place.first_token + i] ? gradient : Pack<T, N>{});
@@ -98,11 +99,10 @@ cudaError_t launch(const PoolParams& p, bool backward, cudaStream_t stream) {
   walk.columns = p.batch * p.heads * walk.blocks * walk.packs_per_head;
   walk.heads_outermost = p.head_stride > p.token_stride;
   // 16 packs are 256 contiguous bytes. Two rounds of loads a thread leave enough threads for short inputs.
-  walk.group.stride = 16;
-  walk.group.size = power_of_two_for(ceil_div(p.block_size, 2 * kLoadsInFlight), kBlockSize / walk.group.stride);
+  walk.group.stride = knob("FP_PSTRIDE", 16);
+  walk.group.size = power_of_two_for(ceil_div(p.block_size, knob("FP_PROUNDS", 2) * kLoadsInFlight), kBlockSize / walk.group.stride);
   const auto kernel = backward ? block_mean_pool_backward_kernel<T, N> : block_mean_pool_kernel<T, N>;
-  kernel<<<grid_of(ceil_div(walk.columns, kBlockSize / walk.group.size)), kBlockSize, 0, stream>>>(p, walk);
-  return cudaGetLastError();
+  return launch_early(kernel, grid_of(ceil_div(walk.columns, kBlockSize / walk.group.size)), kBlockSize, stream, p, walk);
 }
 
 cudaError_t dispatch(const PoolParams& p, bool backward, cudaStream_t stream) {

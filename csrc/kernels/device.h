@@ -7,4 +7,8 @@ namespace fastpatch {
 // Whether the driver is new enough, and the library holds code, for the current GPU.
 cudaError_t check_device();
 
+// Whether kernels on the current GPU may start while the one before them drains. That takes code built for Hopper or
+// later, which alone can wait for it, and a CUDA that can capture such a launch in a graph.
+bool can_launch_early();
+
 }  // namespace fastpatch

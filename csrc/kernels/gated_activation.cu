@@ -17,6 +17,7 @@ __device__ T* element(const RowArray& rows, int64_t row, int64_t column) {
 // Backward, `flowing` is the incoming gradient; forward, it is the output.
 template <class T, int N, Activation kActivation, bool kBackward>
 __device__ void apply(const GatedParams& p, const RowArray& flowing, const RowArray& grad_gate, const RowArray& grad_up) {
+  await_earlier_kernels();
   int64_t rows[kPacksPerThread], columns[kPacksPerThread];
   Pack<T, N> gates[kPacksPerThread], ups[kPacksPerThread], grads[kPacksPerThread];
 #pragma unroll
@@ -65,8 +66,7 @@ cudaError_t dispatch(GatedParams p, std::initializer_list<RowArray> others, Visi
     return dispatch_value<1, kWide>(vectorizable ? kWide : 1, [&](auto size) {
       using A = Activation;
       return dispatch_value<A::kSilu, A::kGelu, A::kGeluTanh, A::kRelu>(p.activation, [&](auto activation) {
-        visit(p, grid_of(ceil_div(p.rows * p.width, size * kPacksPerThread * kBlockSize)), tag, size, activation);
-        return cudaGetLastError();
+        return visit(p, grid_of(ceil_div(p.rows * p.width, size * kPacksPerThread * kBlockSize)), tag, size, activation);
       });
     });
   });
@@ -76,16 +76,16 @@ cudaError_t dispatch(GatedParams p, std::initializer_list<RowArray> others, Visi
 
 cudaError_t gated_activation(const GatedParams& params, RowArray out, cudaStream_t stream) {
   return dispatch(params, {out}, [&](const GatedParams& p, unsigned grid, auto tag, auto size, auto activation) {
-    gated_activation_kernel<typename decltype(tag)::type, decltype(size)::value, decltype(activation)::value>
-        <<<grid, kBlockSize, 0, stream>>>(p, out);
+    return launch_early(gated_activation_kernel<typename decltype(tag)::type, decltype(size)::value, decltype(activation)::value>,
+        grid, kBlockSize, stream, p, out);
   });
 }
 
 cudaError_t gated_activation_backward(const GatedParams& params, RowArray grad_out, RowArray grad_gate, RowArray grad_up,
                                       cudaStream_t stream) {
   return dispatch(params, {grad_out, grad_gate, grad_up}, [&](const GatedParams& p, unsigned grid, auto tag, auto size, auto activation) {
-    gated_activation_backward_kernel<typename decltype(tag)::type, decltype(size)::value, decltype(activation)::value>
-        <<<grid, kBlockSize, 0, stream>>>(p, grad_out, grad_gate, grad_up);
+    return launch_early(gated_activation_backward_kernel<typename decltype(tag)::type, decltype(size)::value, decltype(activation)::value>,
+        grid, kBlockSize, stream, p, grad_out, grad_gate, grad_up);
   });
 }
 

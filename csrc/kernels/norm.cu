@@ -10,7 +10,7 @@ __device__ Floats<N> saturate(Floats<N> y) {
   return y;
 }
 
-template <class T, int kPacks, NormVariant kVariant>
+template <class T, int kPacks, NormVariant kVariant, bool kUniform>
 __global__ void __launch_bounds__(kMaxNormBlock)
     norm_kernel(NormInputs in, DType rounding, Array out, T* sum, int group_size) {
   using Slice = RowSlice<T, kPacks>;
@@ -20,6 +20,11 @@ __global__ void __launch_bounds__(kMaxNormBlock)
   constexpr bool kEarlyWeight = kPacks == 1;
   __shared__ float scratch[2][scratch_size(kMaxNormBlock, 1)];
 
+  await_earlier_kernels();
+  if constexpr (kUniform) {
+    assume_uniform<T>(in, out);
+    rounding = rounding == DType::kFloat32 ? DType::kFloat32 : kDTypeOf<T>;
+  }
   const Group<> group{group_size};
   const int64_t row = int64_t(blockIdx.x) * group.tiles_per_block() + group.tile();
   const Slice slice(group, row < in.rows ? in.width : 0);
@@ -51,15 +56,14 @@ __global__ void __launch_bounds__(kMaxNormBlock)
   };
   if constexpr (Slice::kResident) slice.for_each(fetch), slice.for_each(prepare);
 
-  const float per_column = 1.f / in.width;
   float mean = 0.f, squares = 0.f;
   const auto centered = [&](int slot) { return kCentered ? values[slot] + -mean : values[slot]; };
   if constexpr (kCentered) {
     pass([&](int slot, auto) { add_elements(mean, values[slot]); });
-    mean = group.all_reduce(mean, Sum{}, scratch[0]) / in.width;
+    mean = group.all_reduce(mean, Sum{}, scratch[0]) * in.per_column;
   }
   pass([&](int slot, auto) { add_elements(squares, centered(slot) * centered(slot)); });
-  const float inverse_rms = rsqrtf(group.all_reduce(squares, Sum{}, scratch[1]) * per_column + in.eps);
+  const float inverse_rms = rsqrtf(group.all_reduce(squares, Sum{}, scratch[1]) * in.per_column + in.eps);
 
   pass([&](int slot, auto column) {
     const int64_t index = row * in.width + column;
@@ -89,14 +93,14 @@ int wanted_packs(const NormInputs& in) {
 }  // namespace
 
 cudaError_t norm(const NormInputs& in, DType rounding, Array out, Array sum, cudaStream_t stream) {
-  const RowShape shape = row_shape(in.width, in.x.dtype, wanted_packs(in));
+  const bool uniform = is_uniform(in, out);
+  const RowShape shape = row_shape(in.width, in.x.dtype, uniform ? wanted_packs(in) : kMaxPacks);
   const bool resident = fits_in_registers(in) && is_vectorizable(out) && is_vectorizable(sum);
-  return dispatch_norm(in, resident ? shape.packs : kStreamed, [&](auto tag, auto packs, auto variant) {
+  return dispatch_norm(in, resident ? shape.packs : kStreamed, uniform, [&](auto tag, auto packs, auto variant, auto same) {
     using T = typename decltype(tag)::type;
-    norm_kernel<T, decltype(packs)::value, decltype(variant)::value>
-        <<<grid_of(ceil_div(in.rows, shape.rows_per_block())), shape.block_size(), 0, stream>>>(
+    return launch_early(norm_kernel<T, decltype(packs)::value, decltype(variant)::value, decltype(same)::value>,
+        grid_of(ceil_div(in.rows, shape.rows_per_block())), shape.block_size(), stream,
             in, rounding, out, static_cast<T*>(sum.data), shape.group_size);
-    return cudaGetLastError();
   });
 }
 

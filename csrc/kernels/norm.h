@@ -20,6 +20,7 @@ struct NormInputs {
   int64_t x_stride, other_stride;
   Array weight, bias;  // [width], optional
   int64_t rows, width;
+  float per_column;  // 1 / width
   float eps, weight_offset;
   bool center;  // subtract the mean; not with a fusion
   bool clamp;   // saturate at fp16's largest value

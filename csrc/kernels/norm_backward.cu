@@ -7,7 +7,7 @@ __device__ void prefetch_to_l2(const void* address) { asm volatile("prefetch.glo
 
 // Each group walks every partial_rows-th row and keeps its share of the weight gradient in registers.
 // The statistics are recomputed: that costs no memory traffic, and the forward pass saves nothing.
-template <class T, int kPacks, NormVariant kVariant>
+template <class T, int kPacks, NormVariant kVariant, bool kUniform>
 __global__ void __launch_bounds__(kMaxNormBlock)
     norm_backward_kernel(NormInputs in, NormGradients grads, int group_size) {
   using Slice = RowSlice<T, kPacks>;
@@ -17,11 +17,11 @@ __global__ void __launch_bounds__(kMaxNormBlock)
   __shared__ float mean_scratch[scratch_size(kMaxNormBlock, 1)];
   __shared__ Moments moment_scratch[2][scratch_size(kMaxNormBlock, 1)];  // rows alternate, which saves a barrier
 
+  if constexpr (kUniform) assume_uniform<T>(in, grads.out);
   const Group<> group{group_size};
   const int64_t partial_row = int64_t(blockIdx.x) * group.tiles_per_block() + group.tile();
   const bool gate_before = kFused && in.fusion == NormFusion::kGateBefore;
   const bool gate_after = kFused && in.fusion == NormFusion::kGateAfter;
-  const float per_column = 1.f / in.width;
 
   Floats<N> weight_sums[Slice::kSlots] = {}, bias_sums[Slice::kSlots] = {};
   const auto write_partials = [&](int slot, auto column) {
@@ -83,7 +83,7 @@ __global__ void __launch_bounds__(kMaxNormBlock)
     if constexpr (kCentered) {
       float total = 0.f;
       pass([&](int, auto, auto value, auto, auto) { add_elements(total, value); });
-      mean = group.all_reduce(total, Sum{}, mean_scratch) / in.width;
+      mean = group.all_reduce(total, Sum{}, mean_scratch) * in.per_column;
     }
 
     Moments moments = {};
@@ -93,7 +93,7 @@ __global__ void __launch_bounds__(kMaxNormBlock)
       add_elements(moments[1], value * scaled);
       if constexpr (kCentered) add_elements(moments[2], scaled);
     });
-    moments = group.all_reduce(moments, Sum{}, moment_scratch[parity]) * per_column;
+    moments = group.all_reduce(moments, Sum{}, moment_scratch[parity]) * in.per_column;
     const float inverse_rms = rsqrtf(moments[0] + in.eps), projection = moments[1] * inverse_rms;
 
     pass([&](int slot, auto column, auto value, auto grad, auto gate) {
@@ -138,8 +138,8 @@ cudaError_t norm_backward(const NormInputs& in, const NormGradients& grads_, cud
   grads.prefetch = knob("FP_PREFETCH", 1);
   const RowShape shape = backward_shape(in.width, in.x.dtype);
   const bool resident = fits_in_registers(in) && is_vectorizable(grads.out);
-  return dispatch_norm(in, resident ? shape.packs : kStreamed, [&](auto tag, auto packs, auto variant) {
-    norm_backward_kernel<typename decltype(tag)::type, decltype(packs)::value, decltype(variant)::value>
+  return dispatch_norm(in, resident ? shape.packs : kStreamed, is_uniform(in, grads.out), [&](auto tag, auto packs, auto variant, auto same) {
+    norm_backward_kernel<typename decltype(tag)::type, decltype(packs)::value, decltype(variant)::value, decltype(same)::value>
         <<<grid_of(grads.partial_rows / shape.rows_per_block()), shape.block_size(), 0, stream>>>(in, grads,
                                                                                                   shape.group_size);
     return cudaGetLastError();

@@ -1,18 +1,11 @@
 // What the forward and backward norm kernels share: how a row is spread over threads.
 #pragma once
 
-#include <cstdlib>
-
 #include "common/activation.cuh"
 #include "common/group.cuh"
 #include "kernels/norm.h"
 
 namespace fastpatch {
-
-inline int knob(const char* name, int fallback) {  // TUNING
-  const char* text = getenv(name);
-  return text ? atoi(text) : fallback;
-}
 
 enum class NormVariant { kRms, kCentered, kFused };
 
@@ -43,15 +36,31 @@ inline bool fits_in_registers(const NormInputs& in) {
          is_vectorizable(in.weight) && is_vectorizable(in.bias);
 }
 
-// Calls visit(type tag, packs, variant), the last two as compile-time constants.
+// The usual call has one dtype throughout and no clamp. Its kernels are spared every branch on those.
+inline bool is_uniform(const NormInputs& in, Array flowing) {
+  const auto matches = [&](Array array) { return !array || array.dtype == in.x.dtype; };
+  return matches(in.weight) && matches(in.bias) && matches(flowing) && !in.clamp;
+}
+
+template <class T>
+__device__ void assume_uniform(NormInputs& in, Array& flowing) {
+  in.weight.dtype = in.bias.dtype = flowing.dtype = kDTypeOf<T>;
+  in.clamp = false;
+}
+
+// Calls visit(type tag, packs, variant, uniform), the last three as compile-time constants. To save build time, mixed
+// dtypes share the kernel with the most packs.
 template <class Visitor>
-cudaError_t dispatch_norm(const NormInputs& in, int packs, Visitor visit) {
+cudaError_t dispatch_norm(const NormInputs& in, int packs, bool uniform, Visitor visit) {
   using V = NormVariant;
   const V variant = in.fusion != NormFusion::kNone ? V::kFused : in.center ? V::kCentered : V::kRms;
   return dispatch_float(in.x.dtype, [&](auto tag) {
-    return dispatch_value<kStreamed, 1, 2, kMaxPacks>(packs, [&](auto packs_constant) {
-      return dispatch_value<V::kRms, V::kCentered, V::kFused>(
-          variant, [&](auto variant_constant) { return visit(tag, packs_constant, variant_constant); });
+    return dispatch_value<V::kRms, V::kCentered, V::kFused>(variant, [&](auto kind) {
+      if (uniform && packs != kStreamed) {
+        return dispatch_value<1, 2, kMaxPacks>(packs, [&](auto n) { return visit(tag, n, kind, std::true_type{}); });
+      }
+      return dispatch_value<kStreamed, kMaxPacks>(packs == kStreamed ? kStreamed : kMaxPacks,
+                                                  [&](auto n) { return visit(tag, n, kind, std::false_type{}); });
     });
   });
 }

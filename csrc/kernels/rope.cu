@@ -1,61 +1,53 @@
 #include "kernels/rope.h"
 
-#include <cstdlib>
-
 #include "common/group.cuh"
 
 namespace fastpatch {
 namespace {
 
-constexpr int kMaxRopeBlock = 256;
+constexpr int kMaxRopeBlock = 512;
+constexpr int kHeadsInFlight = 2;
 
 // Rotates the pairs (a[i], b[i]). Each element has its own cosine and sine, as in the stock tables.
 template <int N>
-__device__ void rotate(Floats<N>& a, Floats<N>& b, const Floats<N> (&cos)[2], const Floats<N> (&sin)[2], bool transposed) {
-  const Floats<N> rotated_a = a * cos[0] + b * (transposed ? sin[1] : sin[0] * -1.f);
-  b = b * cos[1] + a * (transposed ? sin[0] * -1.f : sin[1]);
+__device__ void rotate(Floats<N>& a, Floats<N>& b, const Floats<N> (&cos)[2], const Floats<N> (&sin)[2]) {
+  const Floats<N> rotated_a = a * cos[0] + b * (sin[0] * -1.f);
+  b = b * cos[1] + a * sin[1];
   a = rotated_a;
 }
 
-template <int N>
-__device__ void rotate_neighbours(Floats<N>& x, const Floats<N>& cos, const Floats<N>& sin, bool transposed) {
+// Exchanges the odd elements of `a` with the even ones of `b`, which turns neighbours into partners, and back.
+template <class T, int N>
+__device__ void exchange(Pack<T, N>& a, Pack<T, N>& b) {
 #pragma unroll
   for (int i = 0; i + 1 < N; i += 2) {
-    Floats<1> a{x[i]}, b{x[i + 1]};
-    rotate<1>(a, b, {{cos[i]}, {cos[i + 1]}}, {{sin[i]}, {sin[i + 1]}}, transposed);
-    x[i] = a[0], x[i + 1] = b[0];
+    const T odd = a[i + 1];
+    a[i + 1] = b[i], b[i] = odd;
   }
 }
 
-// The inverse RMS of a token's queries and of its keys. The rotation then finds them in cache.
-template <class T, int N>
-__device__ Floats<2> inverse_rms_of_all_heads(const RopeParams& p, int64_t token) {
-  __shared__ Floats<2> scratch[scratch_size(kMaxRopeBlock, 1)];
-  const auto mean_square = [&](const RopeOperand& operand) {
-    const int width = operand.heads * p.head_size;
-    float total = 0.f;
-#pragma unroll 4
-    for (int i = threadIdx.x * N; i < width; i += blockDim.x * N) {
-      const Floats<N> x = widen(load<N>(static_cast<const T*>(operand.x.data) + token * operand.token_stride + i));
-      add_elements(total, x * x);
-    }
-    return total / width;
-  };
-  const Floats<2> means = Group<>{int(blockDim.x)}.all_reduce(Floats<2>{mean_square(p.q), mean_square(p.k)}, Sum{}, scratch);
-  return {rsqrtf(means[0] + p.eps), rsqrtf(means[1] + p.eps)};
+// Group needs a power of two; this block is as many warps as a token fills.
+__device__ Floats<2> block_sum(Floats<2> value) {
+  __shared__ Floats<2> parts[kMaxRopeBlock / kWarpSize];
+  const Group<> warp{kWarpSize};
+  value = warp.reduce_in_warp(value, Sum{});
+  if (warp.rank() == 0) parts[warp.tile()] = value;
+  __syncthreads();
+  return warp.reduce_in_warp(warp.rank() < warp.tiles_per_block() ? parts[warp.rank()] : Floats<2>{}, Sum{});
 }
 
-// A block takes a token, and a group of threads one head after another. A thread holds two packs: partners in the
-// rotation, or else neighbours. Its cosines and sines serve all its heads.
-template <class T, class Table, int N>
-__global__ void __launch_bounds__(kMaxRopeBlock) rope_kernel(const __grid_constant__ RopeParams p, int group_size) {
-  constexpr int kHeadsInFlight = 2;
+// A block takes a token, and a group of threads two heads at a time. Of each head a thread holds two packs: partners
+// in the rotation, or else neighbours. Its cosines and sines serve all its heads.
+template <class T, class Table, int N, bool kNormed, bool kInterleaved>
+__global__ void __launch_bounds__(kMaxRopeBlock, sizeof(Table) * N > 16 ? 1 : 2) rope_kernel(const __grid_constant__ RopeParams p, int group_size) {
+  await_earlier_kernels();
   const int64_t token = blockIdx.x;
   const Group<> group{group_size};
   const int heads = p.q.heads + p.k.heads;
-  const bool rotates = 2 * N * group.rank() < p.rotated, apart = rotates && !p.interleaved;
+  const bool rotates = 2 * N * group.rank() < p.rotated, apart = rotates && !kInterleaved;
   const int first_column = (apart ? 1 : 2) * N * group.rank();
   const int columns[2] = {first_column, first_column + (apart ? p.rotated / 2 : N)};
+  const DType out_dtype = std::is_same_v<T, Table> && sizeof(T) == 2 ? kDTypeOf<T> : p.q.out.dtype;
 
   Pack<Table, N> cos[2] = {}, sin[2] = {};
   if (rotates) {
@@ -66,48 +58,68 @@ __global__ void __launch_bounds__(kMaxRopeBlock) rope_kernel(const __grid_consta
       sin[side] = load<N>(static_cast<const Table*>(p.sin.data) + row + columns[side]);
     }
   }
-  const Floats<2> token_inverse_rms = p.norm == RopeNorm::kAllHeads ? inverse_rms_of_all_heads<T, N>(p, token) : Floats<2>{};
 
+#pragma unroll 1
   for (int first = 0; first < heads; first += kHeadsInFlight * group.tiles_per_block()) {
-    // Calls visit(slot, side, operand, offset within the token) for each pack that exists.
+    const auto head_of = [&](int slot) { return first + slot * group.tiles_per_block() + group.tile(); };
+    const auto is_key = [&](int slot) { return head_of(slot) >= p.q.heads; };
+    // Calls visit(side, operand, offset within the token) for each pack that exists.
     const auto for_packs_of = [&](int slot, auto visit) {
-      const int head = first + slot * group.tiles_per_block() + group.tile();
-      const bool is_key = head >= p.q.heads;
+      const int start = (head_of(slot) - (is_key(slot) ? p.q.heads : 0)) * p.head_size;
 #pragma unroll
       for (int side = 0; side < 2; ++side) {
-        if (head < heads && columns[side] < p.head_size) {
-          visit(side, is_key, is_key ? p.k : p.q, (is_key ? head - p.q.heads : head) * p.head_size + columns[side]);
-        }
+        if (head_of(slot) < heads && columns[side] < p.head_size) visit(side, is_key(slot) ? p.k : p.q, start + columns[side]);
       }
     };
     Pack<T, N> packs[kHeadsInFlight][2] = {};
 #pragma unroll
     for (int slot = 0; slot < kHeadsInFlight; ++slot) {
-      for_packs_of(slot, [&](int side, bool, const RopeOperand& operand, int offset) {
+      for_packs_of(slot, [&](int side, const RopeOperand& operand, int offset) {
         packs[slot][side] = load<N>(static_cast<const T*>(operand.x.data) + token * operand.token_stride + offset);
       });
     }
+
+    Floats<kHeadsInFlight> mean_squares = {};
+    if constexpr (kNormed) {
+#pragma unroll
+      for (int slot = 0; slot < kHeadsInFlight; ++slot) {
+        for (const auto& pack : packs[slot]) add_elements(mean_squares[slot], widen(pack) * widen(pack));
+      }
+      if (p.norm == RopeNorm::kEachHead) {
+        mean_squares = group.reduce_in_warp(mean_squares, Sum{}) * p.q.per_column;
+      } else {
+        Floats<2> totals = {};
+#pragma unroll
+        for (int slot = 0; slot < kHeadsInFlight; ++slot) totals = totals + (is_key(slot) ? Floats<2>{0.f, mean_squares[slot]} : Floats<2>{mean_squares[slot], 0.f});
+        totals = block_sum(totals) * Floats<2>{p.q.per_column, p.k.per_column};
+#pragma unroll
+        for (int slot = 0; slot < kHeadsInFlight; ++slot) mean_squares[slot] = is_key(slot) ? totals[1] : totals[0];
+      }
+    }
+
 #pragma unroll
     for (int slot = 0; slot < kHeadsInFlight; ++slot) {
       Floats<N> x[2] = {widen(packs[slot][0]), widen(packs[slot][1])};
-      if (p.norm != RopeNorm::kNone) {
-        float squares = 0.f;
-        add_elements(squares, x[0] * x[0] + x[1] * x[1]);
-        const float head_inverse_rms = rsqrtf(group.reduce_in_warp(squares, Sum{}) / p.head_size + p.eps);
-        for_packs_of(slot, [&](int side, bool is_key, const RopeOperand& operand, int offset) {
-          const bool each = p.norm == RopeNorm::kEachHead;
-          x[side] = round_to(p.rounding, x[side] * (each ? head_inverse_rms : is_key ? token_inverse_rms[1] : token_inverse_rms[0]));
-          if (operand.weight) x[side] = x[side] * (load_floats<N>(operand.weight, each ? columns[side] : offset) + p.weight_offset);
+      if constexpr (kNormed) {
+        const float inverse_rms = rsqrtf(mean_squares[slot] + p.eps);
+        for_packs_of(slot, [&](int side, const RopeOperand& operand, int offset) {
+          x[side] = round_to(p.rounds_before_weight ? kDTypeOf<T> : DType::kFloat32, x[side] * inverse_rms);
+          const int column = p.norm == RopeNorm::kEachHead ? columns[side] : offset;
+          if (operand.weight) x[side] = x[side] * (load_floats<N>(operand.weight, column) + p.weight_offset);
         });
       }
-      if (rotates && N > 1 && p.interleaved) {
-#pragma unroll
-        for (int side = 0; side < 2; ++side) rotate_neighbours(x[side], widen(cos[side]), widen(sin[side]), p.transposed);
-      } else if (rotates) {
-        rotate<N>(x[0], x[1], {widen(cos[0]), widen(cos[1])}, {widen(sin[0]), widen(sin[1])}, p.transposed);
+      if (rotates) {
+        Floats<N> cosines[2] = {widen(cos[0]), widen(cos[1])}, sines[2] = {widen(sin[0]), widen(sin[1])};
+        if constexpr (kInterleaved) exchange(x[0], x[1]), exchange(cosines[0], cosines[1]), exchange(sines[0], sines[1]);
+        if (!kNormed && p.transposed) {
+          rotate<N>(x[0], x[1], cosines, {sines[1] * -1.f, sines[0] * -1.f});
+        } else {
+          rotate<N>(x[0], x[1], cosines, sines);
+        }
+        if constexpr (kInterleaved) exchange(x[0], x[1]);
       }
-      for_packs_of(slot, [&](int side, bool, const RopeOperand& operand, int offset) {
-        store_floats(operand.out, token * operand.heads * p.head_size + offset, x[side]);
+      for_packs_of(slot, [&](int side, const RopeOperand& operand, int offset) {
+        store_floats({operand.out.data, out_dtype}, token * (operand.heads * p.head_size) + offset, x[side]);
       });
     }
   }
@@ -115,12 +127,18 @@ __global__ void __launch_bounds__(kMaxRopeBlock) rope_kernel(const __grid_consta
 
 template <class T, class Table, int N>
 cudaError_t launch(const RopeParams& p, cudaStream_t stream) {
-  const int group_size = power_of_two_for(ceil_div(p.head_size, 2 * N), 2 * kMaxRopeBlock);
-  if (group_size > (p.norm == RopeNorm::kEachHead ? kWarpSize : kMaxRopeBlock)) return cudaErrorInvalidValue;
-  // Few tokens want many threads each. Many want small blocks, whose last round of heads wastes little.
-  const int wanted = getenv("FP_ROPE") ? atoi(getenv("FP_ROPE")) : p.tokens < 512 ? kMaxRopeBlock : 64;
-  rope_kernel<T, Table, N><<<grid_of(p.tokens), std::max(wanted, group_size), 0, stream>>>(p, group_size);
-  return cudaGetLastError();
+  const int group_size = power_of_two_for(ceil_div(p.head_size, 2 * N), kMaxRopeBlock);
+  const int whole_token = ceil_div(ceil_div(p.q.heads + p.k.heads, kHeadsInFlight) * group_size, kWarpSize) * kWarpSize;
+  const bool normed = p.norm != RopeNorm::kNone, together = p.norm == RopeNorm::kAllHeads;
+  if (normed && (N == 1 || (together ? whole_token > kMaxRopeBlock : group_size > kWarpSize))) return cudaErrorInvalidValue;
+  // Few tokens want many threads each. Many want small blocks, whose threads load the tables once for several rounds.
+  const int wanted = together || p.tokens < 512 ? kMaxRopeBlock : knob("FP_ROPE", kWarpSize);
+  const int block = std::max(std::min(whole_token, wanted), group_size);
+  return dispatch_value<false, true>(p.interleaved, [&](auto interleaved) {
+    constexpr bool kInterleaved = decltype(interleaved)::value;
+    const auto kernel = normed ? rope_kernel<T, Table, N, (N > 1), kInterleaved> : rope_kernel<T, Table, N, false, kInterleaved>;
+    return launch_early(kernel, grid_of(p.tokens), block, stream, p, group_size);
+  });
 }
 
 }  // namespace

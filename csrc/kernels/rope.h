@@ -13,18 +13,19 @@ struct RopeOperand {
   Array out;     // contiguous
   Array weight;  // of the norm, optional
   int heads;
+  float per_column;  // 1 / the width of its norm
 };
 
 struct RopeParams {
   RopeOperand q, k;
-  Array cos, sin;  // contiguous [table_rows, rotated], in x's dtype or fp32; token t reads row t % table_rows
+  Array cos, sin;  // contiguous [table_rows, rotated], in fp32, or in the dtype of both x and out; token t reads row t % table_rows
   int64_t tokens, table_rows;
   int head_size, rotated;  // both even, and head_size at most 512; features past `rotated` pass through
   bool interleaved;        // pairs are neighbours, not rotated / 2 apart
   bool transposed;         // the gradient
-  RopeNorm norm;           // kEachHead needs a head_size of at most 64, or 16-byte packs and at most 512 bytes
+  RopeNorm norm;  // needs 16-byte packs, and a head of at most 1 KB or, each padded to a power of two, heads of 32 KB
   float eps, weight_offset;
-  DType rounding;
+  bool rounds_before_weight;
 };
 
 cudaError_t rope(const RopeParams& params, cudaStream_t stream);

@@ -52,7 +52,6 @@ class FastT5LayerNorm(nn.Module, metaclass=ABCMeta):
 
     def forward(self, hidden_states: Tensor) -> Tensor:
         weight = tensor_of(self, "weight")
-        check_operands(hidden_states, weight, None)
         return normalize(hidden_states, weight, None, (self.variance_epsilon, 0.0, ROUNDINGS["t5"], False, self.clamp))
 
     def extra_repr(self) -> str:
@@ -90,9 +89,10 @@ class FastRMSNorm(nn.Module, metaclass=ABCMeta):
 
     def forward(self, hidden_states: Tensor) -> Tensor:
         weight = tensor_of(self, "weight")
-        check_operands(hidden_states, weight, None)
-        if weight is None and hidden_states.shape[-1] != self.hidden_size:
-            raise ValueError(f"x: expected width {self.hidden_size}, got shape {tuple(hidden_states.shape)}")
+        if weight is None:
+            check_operands(hidden_states, None, None)
+            if hidden_states.shape[-1] != self.hidden_size:
+                raise ValueError(f"x: expected width {self.hidden_size}, got shape {tuple(hidden_states.shape)}")
         recipe = (self.eps, self.weight_offset, ROUNDINGS[self.rounding], False, False)
         return normalize(hidden_states, weight, None, recipe)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
@@ -37,6 +37,21 @@ def _device_problem(index: int) -> str | None:
 def is_transformed() -> bool:
     """Whether something is watching torch's ops that would not see a kernel launch, and so lose its work."""
     return _are_functorch_transforms_active() or _is_tracing() or forward_ad._current_level >= 0
+
+
+def is_bare_launch(x: Any, weight: Any, bias: Any) -> bool:
+    """A cheap test that `define_op` would go straight to the kernel. Device, shape and dtype of the rest are open."""
+    return (
+        not is_compiling()
+        and type(x) is Tensor
+        and x.is_cuda
+        and x.dtype in FLOAT_TYPES
+        and type(weight) in PLAIN_TENSORS
+        and weight.is_cuda
+        and (bias is None or (type(bias) in PLAIN_TENSORS and bias.is_cuda))
+        and not (is_grad_enabled() and (x.requires_grad or weight.requires_grad or getattr(bias, "requires_grad", 0)))
+        and not (_len_torch_dispatch_stack() or is_transformed() or device_problem(x.get_device()))
+    )
 
 
 def define_op(
@@ -100,7 +115,7 @@ def define_op(
                 obstacle = f"{name} has none for a {type(tensor).__name__}"
         if _are_functorch_transforms_active() if compiling else is_transformed():
             obstacle = "kernels do not run under torch.func, forward-mode AD or torch.jit.trace"
-        needs_grad = needs_grad and torch.is_grad_enabled()
+        needs_grad = needs_grad and is_grad_enabled()
         if needs_grad and gradient is None:
             obstacle = f"{name} has none for its gradient"
         if obstacle:

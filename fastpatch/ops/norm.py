@@ -7,8 +7,9 @@ from torch import Tensor
 
 from fastpatch.ops import norm_kernel
 from fastpatch.ops.checks import REAL_TYPES, check_beside, check_bool, check_choice, check_float_tensor, check_number
-from fastpatch.ops.dispatch import HALF_TYPES
+from fastpatch.ops.dispatch import HALF_TYPES, is_bare_launch
 from fastpatch.ops.layout import in_memory_order
+from fastpatch.ops.library import kernels
 from fastpatch.ops.norm_kernel import ADD_AFTER, ADD_BEFORE, ALONE, TO_INPUT, TO_WEIGHT, UNROUNDED
 
 ROUNDINGS = {"llama": TO_INPUT, "t5": TO_WEIGHT, "fp32": UNROUNDED}
@@ -38,13 +39,11 @@ def rms_norm(
     `rounding` picks the output dtype: "llama" promotes x's and the weight's, "t5" takes the weight's, "fp32" keeps x's.
     `clamp` saturates fp16 output at +-65504 and keeps NaN.
     """
-    check_operands(x, weight, None)
     return normalize(x, weight, None, rms_recipe(eps, rounding, weight_offset, clamp))
 
 
 def layer_norm(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5) -> Tensor:
     """F.layer_norm over the last axis: the result is contiguous and has x's dtype, or fp32 under CUDA autocast."""
-    check_operands(x, weight, bias)
     check_number("eps", eps, minimum=0)
     return torch_like_layer_norm(x, weight, bias, float(eps))
 
@@ -58,7 +57,6 @@ def rms_recipe(eps: float, rounding: str, weight_offset: float, clamp: bool) -> 
 
 
 def check_operands(x: Any, weight: Any, bias: Any) -> None:
-    # Valid input passes with as few calls as can be: this runs for every norm of every step.
     if not isinstance(x, Tensor) or x.dtype not in REAL_TYPES or not x.dim():
         check_float_tensor("x", x)
         raise ValueError("x: expected at least one axis, got a scalar")
@@ -90,8 +88,13 @@ def output_dtype(x: torch.dtype, weight: Tensor | None, rounding: int) -> torch.
 def normalize(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, recipe: tuple[float, float, int, bool, bool]
 ) -> Tensor:
-    """The result is laid out like `x`."""
+    """Checks its tensors. The result is laid out like `x`."""
     eps, offset, rounding, center, clamp = recipe
+    if not clamp and is_bare_launch(x, weight, bias) and x.is_contiguous():  # most calls: each microsecond shows
+        out = torch.empty_like(x)
+        if kernels.try_norm(x, weight, bias, out, eps, offset, rounding, center):
+            return out
+    check_operands(x, weight, bias)
     dtype = output_dtype(x.dtype, weight, rounding)
     settings = (dtype, eps, offset, rounding, center, clamp and dtype is torch.float16, ALONE, 0)
     if x.is_contiguous() or torch.compiler.is_compiling():  # a compiler picks its own layouts
@@ -100,8 +103,10 @@ def normalize(
 
 
 def torch_like_layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
-    autocast = x.is_cuda and x.dtype in HALF_TYPES and torch.is_autocast_enabled("cuda")
-    dtype = torch.float32 if autocast else x.dtype
+    if not torch.is_autocast_enabled("cuda"):
+        return normalize(x, weight, bias, (eps, 0.0, UNROUNDED, True, False)).contiguous()
+    check_operands(x, weight, bias)
+    dtype = torch.float32 if x.is_cuda and x.dtype in HALF_TYPES else x.dtype
     return norm_kernel.norm(x, None, weight, bias, dtype, eps, 0.0, UNROUNDED, True, False, ALONE, 0).contiguous()
 
 

@@ -57,10 +57,6 @@ def _allocate(x: Tensor, other: Maybe, weight: Maybe, bias: Maybe, dtype: torch.
 
 
 def _launch(x: Tensor, other: Maybe, weight: Maybe, bias: Maybe, dtype: torch.dtype, *settings: Any) -> Any:
-    if other is None and x.is_contiguous():  # the common call, where each microsecond of host time shows
-        out = torch.empty_like(x) if dtype is x.dtype else torch.empty_like(x, dtype=dtype)
-        kernels.norm(x, None, contiguous(weight), contiguous(bias), out, None, *settings)
-        return out
     result = _allocate(x, other, weight, bias, dtype, *settings)
     outputs = result if isinstance(result, tuple) else (result, None)
     other = None if other is None else as_rows(other)

@@ -20,10 +20,13 @@ NO_NORM, EACH_HEAD, ALL_HEADS = range(3)  # the kernel's RopeNorm
 Maybe = Tensor | None
 
 
-def fits_kernel(head_size: int, rotated: int, span: int) -> bool:
-    if span == EACH_HEAD:  # a warp must hold the head, in 16-byte packs
-        return head_size <= 256 and head_size % 8 == rotated % 16 == 0
-    return head_size <= 512 and head_size % 2 == rotated % 2 == 0
+def fits_kernel(head_size: int, rotated: int, span: int, heads: int, item_size: int) -> bool:
+    """`heads` counts those of q and k together."""
+    if span == NO_NORM:
+        return head_size <= 512 and head_size % 2 == rotated % 2 == 0
+    # What one norm spans must fit in the registers of a warp, or of a block, as 16-byte packs.
+    head_bytes = max(1 << (head_size * item_size - 1).bit_length(), 32)
+    return head_bytes <= 1024 and head_size % 8 == rotated % 16 == 0 and (span == EACH_HEAD or heads * head_bytes <= 2**15)
 
 
 def rope(
@@ -84,12 +87,11 @@ def _as_tokens(x: Tensor) -> Tensor:
 
 def _launch(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, q_weight: Maybe, k_weight: Maybe, *settings: Any) -> Any:
     outputs = _allocate(q, k, cos, sin, q_weight, k_weight, *settings)
-    if cos.dtype is not q.dtype:
+    if not cos.dtype == q.dtype == settings[0]:
         cos, sin = cos.float(), sin.float()
     operands = [_as_tokens(q), _as_tokens(k), cos.contiguous(), sin.contiguous(), q_weight, k_weight]
     if settings[3]:
-        prepare = aligned if settings[3] == EACH_HEAD else lambda x: x.contiguous() if x.dim() == 1 else x
-        operands = [None if tensor is None else prepare(tensor) for tensor in operands]
+        operands = [None if tensor is None else aligned(tensor) for tensor in operands]
     kernels.rope(*operands, *outputs, *settings[1:])
     return outputs
 

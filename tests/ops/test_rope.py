@@ -57,14 +57,15 @@ def test_each_row_has_its_own_positions(device, dtype, head_size, rotated, inter
 @pytest.mark.parametrize("seed", range(60))
 def test_random_shapes_and_layouts(device, seed):
     draw = random.Random(seed)
-    span, head_size, rotated = draw.randrange(3), 1, 1
-    while not fits_kernel(head_size, rotated, span):
+    span, dtype, head_size, rotated, heads = draw.randrange(3), draw.choice(FLOATS), 1, 1, (1, 1)
+    while not fits_kernel(head_size, rotated, span, sum(heads), dtype.itemsize):
+        heads = draw.randint(1, 33), draw.randint(1, 4)
         head_size = draw.choice([2, 8, 16]) * draw.randint(4, 32)
         rotated = draw.choice([head_size, draw.randint(1, head_size)])
-    shape = draw.randint(1, 3), draw.choice([1, 7, 300]), draw.randint(1, 33), draw.randint(1, 4), head_size
+    shape = draw.randint(1, 3), draw.choice([1, 7, 300]), *heads, head_size
     options = draw.choice(LAYOUTS), draw.choice([1, None]), draw.choice([torch.float32, None])
     recipe = Recipe(1e-5, draw.choice([0.0, 1.0]), draw.choice([TO_INPUT, UNROUNDED]))
-    check(device, draw.choice(FLOATS), shape, rotated, draw.random() < 0.5, span, *options, recipe)
+    check(device, dtype, shape, rotated, draw.random() < 0.5, span, *options, recipe)
 
 
 def test_slices_of_a_merged_projection_with_fp32_tables_and_output(device):

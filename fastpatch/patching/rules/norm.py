@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fastpatch.modules.norm import FastLayerNorm, FastRMSNorm, FastT5LayerNorm, tensor_of
-from fastpatch.ops.norm import Recipe, check_operands, normalize, torch_like_layer_norm
+from fastpatch.ops.norm import Recipe, normalize, torch_like_layer_norm
 from fastpatch.ops.norm_kernel import TO_INPUT, TO_WEIGHT, UNROUNDED
 from fastpatch.patching import probe
 from fastpatch.patching.norm_probe import DtypePairs, NormProbe, dtype_pairs, looks_like_a_norm
@@ -35,9 +35,7 @@ class PatchedNorm(Patched):
         weight = plan.weight and tensor_of(self, plan.weight)
         if len(args) + len(kwargs) != 1 or not self.takes(x, weight):
             return super().forward(*args, **kwargs)
-        bias = plan.bias and tensor_of(self, plan.bias)
-        check_operands(x, weight, bias)
-        return self.compute(x, weight, bias)
+        return self.compute(x, weight, plan.bias and tensor_of(self, plan.bias))
 
     def takes(self, x: Any, weight: Any) -> Any:
         plan = self._fastpatch_plan
