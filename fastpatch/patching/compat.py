@@ -3,8 +3,66 @@
 transformers is imported on use: that takes seconds, which users of the modules alone should not pay.
 """
 
+import copy
+import functools
+import sys
 from collections.abc import Callable
 from typing import Any
+
+# Globals of every modelling file.
+ATTENTION_TABLE, EAGER_ATTENTION = "ALL_ATTENTION_FUNCTIONS", "eager_attention_forward"
+
+_CACHE_KEYWORDS = ("past_key_values", "cache")  # renamed after 5.17
+T5_STACK_ARGUMENTS = frozenset(
+    "input_ids inputs_embeds attention_mask encoder_hidden_states encoder_attention_mask use_cache cache_position "  # noqa: SIM905
+    "return_dict output_attentions output_hidden_states num_items_in_batch".split()
+).union(_CACHE_KEYWORDS)
+
+
+def _is_instance(value: Any, module: str, name: str) -> bool:
+    """Without importing: what was never imported has no instances."""
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
+
+
+def is_model(module: Any) -> bool:
+    return _is_instance(module, "transformers.modeling_utils", "PreTrainedModel")
+
+
+def is_layer(module: Any) -> bool:
+    return _is_instance(module, "transformers.modeling_layers", "GradientCheckpointingLayer")
+
+
+@functools.cache
+def attention_table() -> Any:
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    return ALL_ATTENTION_FUNCTIONS
+
+
+@functools.cache
+def stock_sdpa() -> Callable[..., Any]:
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+    return sdpa_attention_forward
+
+
+def eager_copy(config: Any) -> Any:
+    config = copy.copy(config)
+    config._attn_implementation_internal = "eager"  # the public setter would reach shared sub-configs
+    return config
+
+
+def cache_among(arguments: dict[str, Any]) -> Any:
+    return next((arguments[name] for name in _CACHE_KEYWORDS if arguments.get(name) is not None), None)
+
+
+def holds_just_the_past(cache: Any) -> bool:
+    """Whether the keys that a cache returns are all the tokens so far, with no window and no spare room."""
+    from transformers.cache_utils import DynamicCache, DynamicLayer, EncoderDecoderCache
+
+    if type(cache) is EncoderDecoderCache:
+        return holds_just_the_past(cache.self_attention_cache) and holds_just_the_past(cache.cross_attention_cache)
+    return cache is None or (type(cache) is DynamicCache and all(type(part) is DynamicLayer for part in cache.layers))
 
 
 def is_output_recorder(hook: Callable[..., Any]) -> bool:

@@ -42,7 +42,10 @@ def patch_model(
     verdicts = _narrow(_examine(model), chosen_kinds, selected)
     unpatch_model(model)
     for module, verdict in verdicts.items():
-        if verdict.mixin is None or verdict.reason:
+        if verdict.pre_hook:
+            if not verdict.reason:
+                module.register_forward_pre_hook(verdict.pre_hook, with_kwargs=True)
+        elif verdict.mixin is None or verdict.reason:
             vars(module)[ENTRY] = verdict.kind, verdict.reason
         else:
             swap(module, verdict.mixin, verdict.plan, verdict.kind)
@@ -96,7 +99,9 @@ def _narrow(
         reason = verdict.reason
         if verdict.kind not in kinds:
             reason = "its kind was not asked for"
-        elif module not in selected:
+        elif verdict.pre_hook:  # it serves the modules inside
+            reason = "left out by include or exclude" if selected.isdisjoint(module.modules()) else None
+        elif not selected.issuperset([module, *map(module.get_submodule, verdict.steps_over)]):
             reason = "left out by include or exclude"
         elif has_foreign_forward(module):
             reason = "its forward was replaced on the instance"

@@ -21,6 +21,7 @@ MOVES = frozenset(
     "_to_copy _unsafe_view alias cat clone expand flatten permute reshape select slice split split_with_sizes squeeze "
     "stack t transpose unbind unsqueeze view".split()  # noqa: SIM905
 )
+_CONTAINERS = (list, dict, set)
 ARITHMETIC = MOVES | {"add", "sub", "rsub", "mul", "div", "neg"}
 
 
@@ -51,29 +52,20 @@ class OpLog(TorchDispatchMode):
         super().__init__()
         self.names: set[str] = set()
         self.constants: set[float] = set()
-        self.listening = True
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # the default imports torch._dynamo, which takes seconds
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self.listening:
-            self.names.add(func.overloadpacket.__name__)
-            self.constants.update(value for value in args if isinstance(value, float))
+        self.names.add(func.overloadpacket.__name__)
+        self.constants.update(value for value in args if isinstance(value, float))
         return func(*args, **(kwargs or {}))
 
-    def wrap(self, function: Callable[..., Any], listening: bool = False) -> Callable[..., Any]:
-        """`function`, with its operators left out of the log (or put in)."""
-
-        def wrapped(*args: Any, **kwargs: Any) -> Any:
-            before, self.listening = self.listening, listening
-            try:
-                return function(*args, **kwargs)
-            finally:
-                self.listening = before
-
-        return wrapped
+    def refuse_changes_in_place(self) -> None:
+        """A deferred step might read its operands after the change."""
+        if changes := sorted(name for name in self.names if name.endswith("_")):
+            raise Unrecognised(f"its forward works in place ({changes[0]})")
 
     def require_only(self, allowed: Set[str]) -> None:
         if extra := sorted(self.names - allowed):
@@ -86,7 +78,8 @@ def stand_in(module: nn.Module, dtype: torch.dtype = torch.float32, training: bo
     nn.Module.__init__(twin)
     for name, value in own_state(module).items():
         bound_here = getattr(value, "__self__", None) is module
-        vars(twin)[name] = value.__func__.__get__(twin) if bound_here else value
+        value = value.__func__.__get__(twin) if bound_here else value
+        vars(twin)[name] = value.copy() if type(value) in _CONTAINERS else value
     twin.training = training
     for mine, theirs in ((twin._parameters, module._parameters), (twin._buffers, module._buffers)):
         for name, tensor in theirs.items():
@@ -94,18 +87,22 @@ def stand_in(module: nn.Module, dtype: torch.dtype = torch.float32, training: bo
     return twin
 
 
-def run(twin: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """Calls forward directly, so that not even global hooks fire. Refuses a forward with side effects."""
-    state = {name: id(value) for name, value in vars(twin).items()}
+def _state(twin: nn.Module) -> dict[str, Any]:
+    return {name: (id(value), type(value) in _CONTAINERS and len(value)) for name, value in vars(twin).items()}
+
+
+def run(twin: nn.Module, /, *args: Any, through: Callable[..., Any] | None = None, **kwargs: Any) -> Any:
+    """Calls forward, or `through`, directly, so that not even global hooks fire. Refuses side effects."""
+    state = _state(twin)
     inputs = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
     versions = [tensor._version for tensor in inputs]
     try:
-        output = twin.forward(*args, **kwargs)
+        output = (through or type(twin).forward)(twin, *args, **kwargs)
     except Unrecognised:
         raise
     except Exception as error:
         raise ProbeFailed(f"its forward does not run on the inputs of this kind ({type(error).__name__})") from error
-    if state != {name: id(value) for name, value in vars(twin).items()}:
+    if state != _state(twin):
         raise Unrecognised("its forward keeps state on the module")
     if versions != [tensor._version for tensor in inputs]:
         raise Unrecognised("its forward changes its input in place")

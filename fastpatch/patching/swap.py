@@ -114,5 +114,8 @@ def swap(module: nn.Module, mixin: type[Patched], plan: Any, kind: str) -> None:
 def restore(module: nn.Module) -> None:
     if isinstance(module, Patched):
         _set_class(module, unswapped_class(type(module)))
+    for key, hook in list(module._forward_pre_hooks.items()):
+        if getattr(hook, "__module__", "").startswith("fastpatch."):
+            del module._forward_pre_hooks[key], module._forward_pre_hooks_with_kwargs[key]
     vars(module).pop(PLAN, None)
     vars(module).pop(ENTRY, None)

@@ -19,22 +19,37 @@ class Verdict:
     mixin: type[Patched] | None = None
     plan: Any = None
     reason: str | None = None  # why the module stays stock
+    pre_hook: Callable[..., Any] | None = None  # for a model, whose class must not change
     steps_over: tuple[str, ...] = ()  # descendants whose work the patch takes on
 
 
 @dataclass
 class Findings:
-    """The verdicts of one patch_model call. Children are judged before their parents."""
+    """The verdicts of one patch_model call."""
 
     verdicts: dict[nn.Module, Verdict] = field(default_factory=dict)
+    _likenesses: dict[nn.Module, Hashable] = field(default_factory=dict)
     _by_likeness: dict[Hashable, Any] = field(default_factory=dict)
 
-    def remember(self, module: nn.Module, probe: Callable[[nn.Module], Any]) -> Any:
+    def remember(self, module: nn.Module, probe: Callable[..., Any], *context: Any) -> Any:
         """Probes only the first of the modules that are alike."""
-        key = probe, likeness(module)
+        key = probe, self._likeness(module)
         if key not in self._by_likeness:
-            self._by_likeness[key] = probe(module)
+            self._by_likeness[key] = probe(module, *context)
         return self._by_likeness[key]
+
+    def _likeness(self, module: nn.Module) -> Hashable:
+        """Equal for modules that behave alike: same class, attributes, tensor shapes and children."""
+        if module not in self._likenesses:
+            tensors = {**module._parameters, **module._buffers}
+            self._likenesses[module] = (
+                unswapped_class(type(module)),
+                # A layer's number only picks its part of the cache.
+                tuple((name, _identity(value)) for name, value in own_state(module).items() if name != "layer_idx"),
+                tuple((name, None if tensor is None else tuple(tensor.shape)) for name, tensor in tensors.items()),
+                tuple((name, self._likeness(child)) for name, child in module._modules.items() if child is not None),
+            )
+        return self._likenesses[module]
 
 
 _TORCH_STATE = frozenset(vars(nn.Module()))
@@ -60,14 +75,3 @@ def _identity(value: Any) -> Hashable:
     if isinstance(value, bool | int | float | str):
         return type(value), value
     return value.__func__ if hasattr(value, "__func__") else id(value)
-
-
-def likeness(module: nn.Module, ignored: tuple[str, ...] = ()) -> Hashable:
-    """Equal for modules that must behave alike: same class, attributes, tensor shapes and children."""
-    tensors = {**module._parameters, **module._buffers}
-    return (
-        unswapped_class(type(module)),
-        tuple((name, _identity(value)) for name, value in own_state(module).items() if name not in ignored),
-        tuple((name, None if tensor is None else tuple(tensor.shape)) for name, tensor in tensors.items()),
-        tuple((name, likeness(child, ignored)) for name, child in module._modules.items() if child is not None),
-    )

@@ -37,9 +37,8 @@ def test_logits_keep_their_accuracy(device, task, model_type):
         pytest.skip(str(reason))
     patched = patch_model(copy.deepcopy(stock))
     assert all(entry.reason for entry in patch_report(patched).skipped)
-    if hasattr(stock, "set_experts_implementation"):
-        precise = copy.deepcopy(stock).double()
-        precise.set_experts_implementation("eager")  # the grouped product has no fp64
+    precise = copy.deepcopy(stock).double()
+    precise.set_experts_implementation("eager")  # the grouped product has no fp64
     exact = run(precise, "fp64")
     for mode in ("fp32", "bf16", "mixed"):
         try:

@@ -8,11 +8,14 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fastpatch.modules.norm import FastLayerNorm, FastRMSNorm, FastT5LayerNorm, tensor_of
-from fastpatch.ops.norm import Recipe, normalize, torch_like_layer_norm
+from fastpatch.ops.dispatch import PLAIN_TENSORS
+from fastpatch.ops.norm import Recipe, normalize, output_dtype, torch_like_layer_norm
 from fastpatch.ops.norm_kernel import TO_INPUT, TO_WEIGHT, UNROUNDED
 from fastpatch.patching import probe
+from fastpatch.patching.deferred import Deferred
+from fastpatch.patching.hooks import is_bare
 from fastpatch.patching.norm_probe import DtypePairs, NormProbe, dtype_pairs, looks_like_a_norm
-from fastpatch.patching.swap import Patched, unswapped_class
+from fastpatch.patching.swap import Patched, swap, unswapped_class
 from fastpatch.patching.verdict import Findings, Unrecognised, Verdict
 
 
@@ -72,6 +75,41 @@ class PatchedTorchLayerNorm(PatchedLayerNorm):
 
     def compute(self, x: Tensor, weight: Any, bias: Any) -> Tensor:
         return torch_like_layer_norm(x, weight, bias, self._fastpatch_plan.recipe.eps)
+
+
+def fusable_norm(norm: nn.Module, x: Tensor) -> tuple[Tensor | None, Recipe] | None:
+    """The weight and recipe, if a fused kernel may do this RMS norm's work on `x`."""
+    if not isinstance(norm, PatchedRMSNorm | PatchedT5LayerNorm) or not is_bare(norm):
+        return None
+    plan = norm._fastpatch_plan
+    weight = tensor_of(norm, plan.weight) if plan.weight else None
+    if weight is not None and (type(weight) not in PLAIN_TENSORS or weight.shape != x.shape[-1:] or weight.device != x.device):
+        return None
+    return (weight, plan.recipe) if norm.takes(x, weight) else None
+
+
+class DeferredNorm(Deferred):
+    def __init__(self, norm: nn.Module, x: Tensor) -> None:
+        self.norm, self.x = norm, x
+
+    def compute(self) -> Tensor:
+        return self.norm(self.x)
+
+    def fusable(self) -> tuple[Tensor | None, Recipe] | None:
+        """Only a norm that keeps the dtype can hand its result on inside a kernel."""
+        found = fusable_norm(self.norm, self.x) if self._value is None else None
+        return found if found and output_dtype(self.x.dtype, found[0], found[1].rounding) is self.x.dtype else None
+
+
+def is_rms_verdict(verdict: Verdict | None) -> bool:
+    return verdict is not None and verdict.mixin in (PatchedRMSNorm, PatchedT5LayerNorm)
+
+
+def norm_twin(norm: nn.Module, verdict: Verdict) -> nn.Module:
+    twin = probe.stand_in(norm)
+    assert verdict.mixin
+    swap(twin, verdict.mixin, verdict.plan, verdict.kind)
+    return twin
 
 
 def examine(module: nn.Module, findings: Findings) -> Verdict | None:

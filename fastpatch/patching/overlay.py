@@ -1,0 +1,68 @@
+"""Runs a stock forward with a few of the names that it uses redirected, for one call and without changing anything.
+
+The stock code keeps deciding what happens, so a fusion has to know only the steps that it replaces.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from types import CellType, FunctionType
+from typing import Any
+
+from torch import nn
+
+
+class Overlay:
+    """Passes for `module`, except in the attributes given and, if `call` is, in what calling it does."""
+
+    def __init__(self, module: nn.Module, call: Callable[..., Any] | None = None, /, **attributes: Any) -> None:
+        vars(self).update(attributes, _overlaid=module, _call=call)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._overlaid, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._overlaid, name, value)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(self._overlaid, *args, **kwargs)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # for isinstance and super()
+        return type(self._overlaid)
+
+    @property
+    def forward(self) -> Any:  # transformers' checkpointing wrapper reads it from type(self)
+        return self._overlaid.forward
+
+
+class _Globals(dict[str, Any]):
+    """Reads through to the real globals, so that later changes to them are followed."""
+
+    real: dict[str, Any]
+
+    def __missing__(self, name: str) -> Any:
+        return self.real[name]
+
+
+def globals_used(function: Any) -> dict[str, Any]:
+    body = inspect.unwrap(function)
+    if not isinstance(body, FunctionType):
+        return {}
+    return {name: body.__globals__[name] for name in body.__code__.co_names if name in body.__globals__}
+
+
+@functools.lru_cache(maxsize=256)
+def with_globals(function: Any, *replacements: tuple[str, Any]) -> Callable[..., Any]:
+    """A copy of `function` that sees other values for some globals. Its decorators are copied around it."""
+    scope, closure = function.__globals__, function.__closure__
+    if inner := getattr(function, "__wrapped__", None):
+        rebound = CellType(with_globals(inner, *replacements))
+        closure = closure and tuple(rebound if cell == CellType(inner) else cell for cell in closure)
+    else:
+        # The interpreter reads these two without __missing__.
+        scope = _Globals(replacements, __builtins__=scope["__builtins__"], __name__=scope["__name__"])
+        scope.real = function.__globals__
+    copy = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, closure)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy

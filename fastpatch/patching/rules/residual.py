@@ -1,0 +1,185 @@
+"""Layers in which a residual add comes just before or just after an RMS norm.
+
+The layer's input goes in as a Stream, whose sums wait for the norm that reads them.
+"""
+
+import itertools
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+
+from fastpatch.ops.norm import add_then_normalize, normalize_then_add
+from fastpatch.patching import compat, probe
+from fastpatch.patching.deferred import Deferred, is_like, is_plain, resolve
+from fastpatch.patching.hooks import is_bare
+from fastpatch.patching.overlay import Overlay
+from fastpatch.patching.rules.norm import DeferredNorm, fusable_norm, is_rms_verdict, norm_twin
+from fastpatch.patching.swap import Patched
+from fastpatch.patching.twin import BATCH, LENGTH, Stub, Twin, has_only_small_tensors, required_arguments
+from fastpatch.patching.verdict import Findings, Unrecognised, Verdict
+
+_MOST_SUBLAYERS = 4  # a longer list is a stack of layers, not the parts of one
+
+
+class ResidualPlan(NamedTuple):
+    norms: frozenset[str]  # paths
+    added: frozenset[str] = frozenset()  # the norms whose result is added to the residual
+    keyword: str = ""  # of the layer's input
+
+
+class _Stream(Deferred):
+    def __init__(self, base: Tensor, addend: Tensor | None = None) -> None:
+        self.dtype, self.shape, self.device = base.dtype, base.shape, base.device
+        self._addends = None if addend is None else (addend, base)
+        self._value = base if addend is None else None
+
+    def compute(self) -> Tensor:
+        assert self._addends
+        (addend, base), self._addends = self._addends, None
+        return base + addend
+
+    def fuse(self, operation: str, other: Any) -> Any:
+        if isinstance(other, _AddedNorm):
+            return other.fuse(operation, self)
+        if operation == "add" and is_like(other, self.value()) and other.is_contiguous():
+            return _Stream(self.value(), other)
+        return None
+
+    def normalized(self, norm: nn.Module) -> Tensor:
+        if self._addends and (fusable := fusable_norm(norm, self._addends[0])):
+            (out, self._value), self._addends = add_then_normalize(*self._addends, *fusable), None
+            return out
+        return norm(self.value())
+
+
+class _AddedNorm(DeferredNorm):
+    def fuse(self, operation: str, other: Any) -> Any:
+        other = resolve(other)
+        if operation == "add" and is_like(other, self.x) and other.is_contiguous() and (fusable := self.fusable()):
+            return _Stream(normalize_then_add(self.x, other, *fusable))
+        return None
+
+
+def _call_with_tensors(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return module(*map(resolve, args), **{name: resolve(value) for name, value in kwargs.items()})
+
+
+def _call_after_add(norm: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    if len(args) == 1 and not kwargs and isinstance(args[0], _Stream):
+        return args[0].normalized(norm)
+    return _call_with_tensors(norm, *args, **kwargs)
+
+
+def _call_before_add(norm: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    if len(args) == 1 and not kwargs and is_plain(args[0]) and args[0].is_contiguous():
+        return _AddedNorm(norm, args[0])
+    return _call_after_add(norm, *args, **kwargs)
+
+
+def _overlay(module: nn.Module, plan: ResidualPlan, prefix: str = "") -> Overlay:
+    children: dict[str, Any] = {}
+    for name, child in module._modules.items():
+        path = prefix + name
+        if isinstance(child, nn.ModuleList):
+            children[name] = [_sublayer(member, plan, f"{path}.{index}.") for index, member in enumerate(child)]
+        elif child is not None and not isinstance(child, nn.ModuleDict | nn.ParameterList | nn.ParameterDict):
+            call = _call_before_add if path in plan.added else _call_after_add if path in plan.norms else _call_with_tensors
+            children[name] = Overlay(child, call)
+    return Overlay(module, **children)
+
+
+def _sublayer(module: nn.Module, plan: ResidualPlan, prefix: str) -> Overlay:
+    """T5 keeps each norm and add in a sublayer, so a sum made by one meets the norm of the next."""
+    if isinstance(module, Patched) or not any(path.startswith(prefix) for path in plan.norms) or not is_bare(module):
+        return Overlay(module, _call_with_tensors)
+    return Overlay(module, lambda _, *args, **kwargs: type(module).forward(_overlay(module, plan, prefix), *args, **kwargs))
+
+
+def _fused(forward: Any, plan: ResidualPlan, module: nn.Module, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    return resolve(forward(_overlay(module, plan), _Stream(x), *args, **kwargs))
+
+
+class PatchedLayer(Patched):
+    label = "FastResidualLayer"
+    _fastpatch_plan: ResidualPlan
+
+    def obstacle(self) -> str | None:
+        norms = (module for path, module in self.named_modules() if path in self._fastpatch_plan.norms)
+        return None if any(isinstance(norm, Patched) and is_bare(norm) for norm in norms) else "its norms are stock or have hooks"
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if not args and (keyword := self._fastpatch_plan.keyword) in kwargs:
+            args = (kwargs.pop(keyword),)
+        if is_compiling() or not args or not is_plain(args[0]) or not args[0].is_contiguous():
+            return super().forward(*args, **kwargs)
+        return _fused(super().forward.__func__, self._fastpatch_plan, self, *args, **kwargs)  # type: ignore[attr-defined]
+
+
+def _reach(module: nn.Module) -> dict[str, nn.Module]:
+    """The children, and those of the sublayers in a short list."""
+    found = dict(module.named_children())
+    for name, child in module.named_children():
+        if isinstance(child, nn.ModuleList) and len(child) <= _MOST_SUBLAYERS:
+            for index, member in enumerate(child):
+                if not compat.is_layer(member):
+                    found |= {f"{name}.{index}.{inner}": part for inner, part in member.named_children()}
+    return found
+
+
+def examine(module: nn.Module, findings: Findings) -> Verdict | None:
+    if not module._modules or isinstance(module, nn.Sequential | nn.ModuleList) or compat.is_model(module):
+        return None
+    if sum(is_rms_verdict(findings.verdicts.get(child)) for child in _reach(module).values()) < 2:
+        return None
+    verdict = findings.remember(module, _judge, findings) if has_only_small_tensors(module) else None
+    # Other modules hold two norms too, such as an attention.
+    return verdict if verdict and (verdict.mixin or compat.is_layer(module)) else None
+
+
+def _judge(module: nn.Module, findings: Findings) -> Verdict:
+    reach = _reach(module)
+    norms = frozenset(path for path, child in reach.items() if is_rms_verdict(findings.verdicts.get(child)))
+
+    def make_child(path: str, child: nn.Module) -> nn.Module | None:
+        if path in norms:
+            return norm_twin(child, findings.verdicts[child])
+        return probe.stand_in(child) if any(inner.startswith(f"{path}.") for inner in reach) else None
+
+    twin, arguments = Twin(module, make_child), required_arguments(module)
+    widths = [len(weight) for path in sorted(norms) for weight in reach[path].parameters()]
+    x = probe.noise(BATCH, LENGTH, widths[0] if widths else 64)
+
+    def stepped_over(added: frozenset[str]) -> frozenset[str]:
+        def fused(root: nn.Module, x: Tensor, **kwargs: Any) -> Any:
+            return _fused(type(root).forward, ResidualPlan(norms, added), root, x, **kwargs)
+
+        return norms & twin.stepped_over(fused, x, **arguments)
+
+    try:
+        _fit_stubs(twin, x, arguments)
+        after_add = stepped_over(frozenset())
+        before_add = stepped_over(norms) - after_add if len(after_add) < len(norms) - 1 else frozenset()
+        if before_add:
+            stepped_over(before_add)
+    except Unrecognised as error:
+        return Verdict("residual", reason=str(error))
+    if not after_add and not before_add:
+        return Verdict("residual", reason="none of its norms stands next to a residual add")
+    return Verdict("residual", PatchedLayer, ResidualPlan(norms, before_add, probe.parameters_of(module)[0].name))
+
+
+def _fit_stubs(twin: Twin, x: Tensor, arguments: dict[str, None]) -> None:
+    """Finds how many results the forward expects from each child that has children of its own."""
+    stubs = [stub for stub in twin.root.modules() if isinstance(stub, Stub) and stub.real._modules][:_MOST_SUBLAYERS]
+    failure = None
+    for counts in itertools.product((2, 1, 3), repeat=len(stubs)):
+        for stub, count in zip(stubs, counts, strict=True):
+            stub.results = count
+        try:
+            probe.run(twin.root, x, **arguments)
+            return
+        except probe.ProbeFailed as error:
+            failure = error
+    assert failure
+    raise failure

@@ -1,0 +1,204 @@
+"""Attention with rotary embeddings: the rotation of q and k, and their RMS norms if they lead straight to it."""
+
+import functools
+import inspect
+import re
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+
+from fastpatch.ops.rope import ALL_HEADS, EACH_HEAD, NO_NORM, fits_kernel
+from fastpatch.patching import compat, probe, rope_probe
+from fastpatch.patching.deferred import is_plain, resolve
+from fastpatch.patching.overlay import Overlay, globals_used, with_globals
+from fastpatch.patching.padded_attention import PADDED_ATTENTION
+from fastpatch.patching.rules.norm import DeferredNorm, is_rms_verdict, norm_twin
+from fastpatch.patching.swap import Patched, unswapped_class
+from fastpatch.patching.twin import BATCH, LENGTH, Twin, has_only_small_tensors, required_arguments
+from fastpatch.patching.verdict import Findings, Unrecognised, Verdict
+
+_ROTARY = re.compile("rotary|rope")
+
+
+class RopePlan(NamedTuple):
+    name: str  # of the global that the forward calls
+    origin: str  # of the function that was verified: other libraries swap the global
+    rotation: rope_probe.Rotation
+    norms: tuple[str, ...] = ()
+
+
+class _NormedHeads(DeferredNorm):
+    """Follows the views between a norm and the rotation, on the norm's input."""
+
+    def __init__(self, norm: nn.Module, x: Tensor, moves: tuple[tuple[str, Any], ...] = ()) -> None:
+        super().__init__(norm, x)
+        self.moves = moves
+
+    def view(self, *shape: Any) -> "_NormedHeads":
+        return _NormedHeads(self.norm, self.x, (*self.moves, ("view", shape)))
+
+    def transpose(self, *axes: int) -> "_NormedHeads":
+        return _NormedHeads(self.norm, self.x, (*self.moves, ("transpose", axes)))
+
+    def moved(self, x: Tensor) -> Tensor:
+        for method, arguments in self.moves:
+            x = getattr(x, method)(*arguments)
+        return x
+
+    def compute(self) -> Tensor:
+        return self.moved(super().compute())
+
+    def span(self, heads: Tensor) -> int:
+        """What the norm spans, given its input as [batch, heads, length, head_size]; NO_NORM if that is unclear."""
+        if self.moves in ((), (("transpose", (1, 2)),)):
+            return EACH_HEAD
+        split = len(self.moves) == 2 and self.moves[0][0] == "view" and self.moves[1] == ("transpose", (1, 2))
+        return ALL_HEADS if split and self.x.shape[:-1] == (heads.shape[0], heads.shape[2]) else NO_NORM
+
+
+def _defer(norm: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return _NormedHeads(norm, args[0]) if len(args) == 1 and not kwargs and is_plain(args[0]) else norm(*args, **kwargs)
+
+
+def _takes(rotation: rope_probe.Rotation, q: Any, k: Any, cos: Any, sin: Any, span: int) -> bool:
+    if not (is_plain(q) and is_plain(k) and is_plain(cos) and is_plain(sin)) or (q.dim(), k.dim(), cos.dim()) != (4, 4, 3):
+        return False
+    (batch, heads, length, size), rotated = q.shape, rotation.rotated(cos.shape[2])
+    return (
+        k.shape == (batch, k.shape[1], length, size)
+        and cos.shape == sin.shape
+        and cos.shape[:2] in ((batch, length), (1, length))
+        and (rotated == size or (rotation.partial and 0 < rotated < size))
+        and fits_kernel(size, rotated, span, heads + k.shape[1], q.element_size())
+        and (q.dtype, cos.dtype) == (k.dtype, sin.dtype)
+        and q.device == k.device == cos.device == sin.device
+        and not (cos.requires_grad or sin.requires_grad)
+    )
+
+
+def _rotate_with_norms(rotation: rope_probe.Rotation, q: Any, k: Any, cos: Any, sin: Any) -> Any:
+    if not (isinstance(q, _NormedHeads) and isinstance(k, _NormedHeads)):
+        return None
+    q_norm, k_norm = q.fusable(), k.fusable()
+    if not q_norm or not k_norm or q_norm[1] != k_norm[1]:
+        return None
+    heads = q.moved(q.x), k.moved(k.x)
+    span = q.span(heads[0]) if heads[0].dim() == heads[1].dim() == 4 else NO_NORM
+    if not span or span != k.span(heads[1]) or not _takes(rotation, *heads, cos, sin, span):
+        return None
+    return rotation.apply(*heads, cos, sin, span, (q_norm[0], k_norm[0]), q_norm[1])
+
+
+def _rotate(rotation: rope_probe.Rotation, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
+    usual = len(args) == 4 and not kwargs
+    if usual and (result := _rotate_with_norms(rotation, *args)):
+        return result
+    args = resolve(args)
+    if usual and _takes(rotation, *args, NO_NORM):  # type: ignore[call-arg]
+        return rotation.apply(*args)
+    return stock(*args, **{name: resolve(value) for name, value in kwargs.items()})
+
+
+def _origin(function: Any) -> str:
+    return f"{getattr(function, '__module__', '')}.{getattr(function, '__qualname__', type(function).__qualname__)}"
+
+
+@functools.lru_cache(maxsize=256)
+def _fused_forward(forward: Any, plan: RopePlan, stock: Any) -> Any:
+    replacements: list[tuple[str, Any]] = [(plan.name, functools.partial(_rotate, plan.rotation, stock))]
+    if compat.ATTENTION_TABLE in (used := globals_used(forward)) and used[compat.ATTENTION_TABLE] is compat.attention_table():
+        replacements.append((compat.ATTENTION_TABLE, PADDED_ATTENTION))
+    return _origin(stock) == plan.origin and with_globals(forward, *replacements)
+
+
+@functools.cache
+def _scope(forward: Any) -> dict[str, Any]:
+    return inspect.unwrap(forward).__globals__
+
+
+class PatchedRopeAttention(Patched):
+    label = "FastRopeAttention"
+    _fastpatch_plan: RopePlan
+
+    def _fused(self) -> Any:
+        forward, plan = super().forward.__func__, self._fastpatch_plan  # type: ignore[attr-defined]
+        return _fused_forward(forward, plan, _scope(forward).get(plan.name))
+
+    def obstacle(self) -> str | None:
+        return None if self._fused() else "its rotary function was replaced after patching"
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if is_compiling() or not (fused := self._fused()):
+            return super().forward(*args, **kwargs)
+        return fused(_with_deferred(self, self._fastpatch_plan.norms), *args, **kwargs)
+
+
+def _with_deferred(module: nn.Module, norms: tuple[str, ...]) -> Any:
+    children = module._modules
+    deferring = {name: Overlay(norm, _defer) for name in norms if (norm := children.get(name)) is not None}
+    return Overlay(module, **{**children, **deferring}) if deferring else module
+
+
+def examine(module: nn.Module, findings: Findings) -> Verdict | None:
+    if not module._modules or compat.is_model(module) or not _rotary_functions(unswapped_class(type(module)).forward):
+        return None
+    return findings.remember(module, _judge, findings) if has_only_small_tensors(module) else None
+
+
+def _rotary_functions(forward: Any) -> dict[str, Any]:
+    used = globals_used(forward).items()
+    return {name: value for name, value in used if _ROTARY.search(name) and callable(value) and not inspect.isclass(value)}
+
+
+class _Reached(Unrecognised):
+    """Ends the probe at the rotary function, with the function's name and arguments."""
+
+
+def _reach(name: str, /, *args: Any, **kwargs: Any) -> None:
+    raise _Reached(name, args, kwargs)
+
+
+def _call_to_rotary(twin: Twin, norms: tuple[str, ...]) -> tuple[str, Any, Any]:
+    module, forward = twin.root, type(twin.root).forward
+    spies = [(name, functools.partial(_reach, name)) for name in _rotary_functions(forward)]
+    width = next((child.in_features for child in module.children() if hasattr(child, "in_features")), 8)
+    tables = tuple(probe.noise(2, BATCH, LENGTH, getattr(module, "head_dim", 8)))
+    arguments = {**required_arguments(module), "position_embeddings": tables}
+
+    def spying(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return with_globals(forward, *spies)(_with_deferred(module, norms), *args, **kwargs)
+
+    try:
+        with probe.OpLog() as log:
+            probe.run(module, probe.noise(BATCH, LENGTH, width), through=spying, **arguments)
+    except _Reached as call:
+        if norms:
+            log.refuse_changes_in_place()
+        return call.args
+    except probe.ProbeFailed:
+        pass
+    raise Unrecognised("it does not rotate q and k by the position embeddings that it is given")
+
+
+def _judge(module: nn.Module, findings: Findings) -> Verdict:
+    verdicts = {name: findings.verdicts.get(child) for name, child in module.named_children()}
+    norms = {name: verdict for name, verdict in verdicts.items() if verdict and is_rms_verdict(verdict)}
+    twin = Twin(module, lambda path, child: norm_twin(child, norms[path]) if path in norms else None)
+    try:
+        name, args, kwargs = _call_to_rotary(twin, ())
+        function = _scope(type(twin.root).forward)[name]
+        rotation = rope_probe.identify(function)
+        if kwargs or len(args) != 4 or not all(is_plain(x) and x.dim() == 4 for x in args[:2]):
+            raise Unrecognised("it does not call its rotary function with just q, k, cos and sin")
+    except Unrecognised as error:
+        return Verdict("attention", reason=str(error))
+    deferred = tuple(norm for norm in norms if _leads_to_rotary(twin, norm))
+    return Verdict("attention", PatchedRopeAttention, RopePlan(name, _origin(function), rotation, deferred))
+
+
+def _leads_to_rotary(twin: Twin, norm: str) -> bool:
+    try:
+        return any(isinstance(x, _NormedHeads) for x in _call_to_rotary(twin, (norm,))[1][:2])
+    except Unrecognised:
+        return False

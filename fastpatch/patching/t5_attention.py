@@ -1,0 +1,156 @@
+"""T5 attention on the kernel, at run time.
+
+A hook on the stack decides for the whole call. If it goes lean, masks are [batch, 1, 1, keys] or empty, the position bias that
+layers hand on is its small table, and the LEAN keyword tells each attention so. Otherwise all is stock, but for a
+contiguous bias.
+"""
+
+import functools
+import inspect
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+
+from fastpatch.ops.attention import attention
+from fastpatch.ops.dispatch import is_transformed
+from fastpatch.patching import compat
+from fastpatch.patching.hooks import is_watched
+from fastpatch.patching.overlay import Overlay, with_globals
+from fastpatch.patching.swap import Patched, has_foreign_forward
+
+LEAN = "fastpatch_lean"
+BIAS_CHILD = "relative_attention_bias"
+
+
+class BiasTable(NamedTuple):
+    """A tuple, so that accelerate moves it between devices. `table` is [heads, 2 * radius + 1]."""
+
+    table: Tensor | None
+
+
+def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, *, scaling: float, position_bias: Any, **_: Any) -> Any:
+    causal, key_mask = module.is_causal and q.shape[2] > 1, mask[:, 0, 0] if len(mask) else None
+    if position_bias.table is None and key_mask is None and not causal:
+        return F.scaled_dot_product_attention(q, k, v, scale=scaling).transpose(1, 2), None
+    if len(k) != len(q):  # one encoded input for all rows
+        k, v = (x.expand(len(q), -1, -1, -1) for x in (k, v))
+    return attention(q, k, v, scaling, causal, key_mask, position_bias.table), None
+
+
+class _AlwaysOurs:
+    @staticmethod
+    def get_interface(*_: Any) -> Any:
+        return _attend
+
+
+class PatchedT5Attention(Patched):
+    label = "FastT5Attention"
+    _fastpatch_plan: int  # the distance from which the bias stays the same
+
+    def compute_bias(self, *args: Any, **kwargs: Any) -> Tensor:
+        # SDPA's fast kernels refuse the permuted view that stock returns.
+        return super().compute_bias(*args, **kwargs).contiguous()  # type: ignore[misc]
+
+    def _bias_table(self, *_: Any, device: Any = None, **__: Any) -> BiasTable:
+        if not self.has_relative_attention_bias:
+            return BiasTable(None)
+        radius = self._fastpatch_plan
+        return BiasTable(self.compute_bias(1, 2 * radius + 1, device=device, past_seen_tokens=radius)[0, :, 0])
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if not kwargs.pop(LEAN, False):
+            return super().forward(*args, **kwargs)
+        forward = with_globals(super().forward.__func__, (compat.ATTENTION_TABLE, _AlwaysOurs))  # type: ignore[attr-defined]
+        # Claiming a bias keeps the forward from building one of zeros.
+        overlay = Overlay(self, **self._modules, has_relative_attention_bias=True, compute_bias=self._bias_table)
+        return forward(overlay, *args, **kwargs)
+
+
+def is_attention(module: nn.Module) -> bool:
+    return "has_relative_attention_bias" in vars(module) and hasattr(type(module), "compute_bias")
+
+
+def _attentions_ready(module: nn.Module) -> bool | None:
+    """Whether all attentions from here down are ours, with no hook on the way to them. None if there are none."""
+    if is_attention(module):
+        bias = module._modules.get(BIAS_CHILD)
+        ready = isinstance(module, PatchedT5Attention) and not module.training and (bias is None or not is_watched(bias))
+    else:
+        found = {_attentions_ready(child) for child in module._modules.values() if child is not None and child._modules}
+        if found <= {None}:
+            return None
+        ready = False not in found
+    return ready and not is_watched(module) and not has_foreign_forward(module)
+
+
+def _needs_gradient(stack: nn.Module, arguments: dict[str, Any]) -> bool:
+    if not torch.is_grad_enabled():
+        return False
+    return any(getattr(value, "requires_grad", False) for value in (*arguments.values(), *stack.parameters()))
+
+
+def _can_go_lean(stack: Any, arguments: dict[str, Any]) -> bool:
+    given = {name for name, value in arguments.items() if value is not None}
+    return (
+        given <= compat.T5_STACK_ARGUMENTS
+        and stack.config._attn_implementation in ("sdpa", "eager")
+        and getattr(stack.config, "is_causal", True)
+        and not arguments.get("output_attentions", stack.config.output_attentions)
+        and compat.holds_just_the_past(compat.cache_among(arguments))
+        and len(stack._forward_pre_hooks) == 1
+        and not stack._forward_hooks_with_kwargs
+        and not has_foreign_forward(stack)
+        and not (is_transformed() or _needs_gradient(stack, arguments))
+        and {_attentions_ready(child) for child in stack.children()} - {None} == {True}
+    )
+
+
+def _lean_mask(mask: Any, shape: tuple[int, int], causal: bool) -> Tensor | None | bool:
+    """False if stock must handle this mask: stock gives a query that sees no key the mean of all values."""
+    if mask is None:
+        return None
+    if type(mask) is not Tensor or mask.shape != shape or not mask.numel() or mask.is_meta:
+        return False
+    mask = mask.bool()
+    everything, something = torch.stack([mask.all(), (mask[:, 0] if causal else mask.any(1)).all()]).tolist()
+    return None if everything else something and mask[:, None, None]
+
+
+def lean_arguments(stack: Any, arguments: dict[str, Any]) -> dict[str, Any] | None:
+    tokens = arguments.get("input_ids") if arguments.get("inputs_embeds") is None else arguments["inputs_embeds"]
+    if type(tokens) not in (Tensor, nn.Parameter) or tokens.dim() < 2:
+        return None
+    if tokens.is_cuda and torch.cuda.is_current_stream_capturing():
+        return None
+    cache, encoded = compat.cache_among(arguments), arguments.get("encoder_hidden_states")
+    past = cache.get_seq_length() if cache is not None and stack.is_decoder else 0
+    lengths = {"attention_mask": past + tokens.shape[1]}
+    if encoded is not None:
+        lengths["encoder_attention_mask"] = encoded.shape[1]
+    lean = {**arguments, LEAN: True}
+    for name, length in lengths.items():
+        mask = _lean_mask(arguments.get(name), (len(tokens), length), stack.is_decoder and name == "attention_mask")
+        if mask is False:
+            return None
+        # The stack builds its own for None, and passes on any that has four axes.
+        lean[name] = tokens.new_empty((0, 0, 0, 0), dtype=torch.bool) if mask is None else mask.to(tokens.device)
+    return lean
+
+
+@functools.cache
+def _parameter_names(stack_class: type[nn.Module]) -> list[str]:
+    return list(inspect.signature(stack_class.forward).parameters)[1:]
+
+
+def go_lean(stack: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The stack's forward pre-hook. Pickles name this function: keep its place and arguments."""
+    if is_compiling():
+        return None
+    arguments = dict(zip(_parameter_names(type(stack)), args, strict=False), **kwargs)
+    if len(arguments) != len(args) + len(kwargs) or not _can_go_lean(stack, arguments):
+        return None
+    lean = lean_arguments(stack, arguments)
+    return lean and ((), lean)
