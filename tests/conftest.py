@@ -5,6 +5,8 @@ import torch
 
 from fastpatch.ops import dispatch, library
 
+pytest.register_assert_rewrite("support")
+
 
 def pytest_configure(config):
     if "PYTEST_XDIST_WORKER" in os.environ:

@@ -22,7 +22,8 @@ def error(value, exact):
 def assert_as_accurate(ours, stock, exact, precision=None):
     """The accuracy rule: at most 1.25 times stock's relative L2 error, plus two eps."""
     assert (ours.shape, ours.dtype) == (stock.shape, stock.dtype)
-    assert error(ours, exact) <= 1.25 * error(stock, exact) + 2 * torch.finfo(precision or ours.dtype).eps
+    ours_error, bound = error(ours, exact), 1.25 * error(stock, exact) + 2 * torch.finfo(precision or ours.dtype).eps
+    assert ours_error <= bound
 
 
 def assert_rounded(ours, exact, precision=None, roundings=2):

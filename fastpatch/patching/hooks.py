@@ -6,6 +6,17 @@ from torch.nn.modules import module as torch_module
 from fastpatch.patching import compat
 from fastpatch.patching.swap import has_foreign_forward
 
+TWIN = "_fastpatch_twin"  # marks a probe's stand-in, which global hooks do not see
+
+
+def _has_global_hooks() -> bool:
+    return bool(
+        torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+    )
+
 
 def is_watched(module: nn.Module) -> bool:
     """Whether a hook of the user's sees the module's inputs or outputs."""
@@ -14,10 +25,7 @@ def is_watched(module: nn.Module) -> bool:
         or module._backward_hooks
         or module._backward_pre_hooks
         or (module._forward_hooks and not all(map(compat.is_output_recorder, module._forward_hooks.values())))
-        or torch_module._global_forward_hooks
-        or torch_module._global_forward_pre_hooks
-        or torch_module._global_backward_hooks
-        or torch_module._global_backward_pre_hooks
+        or (_has_global_hooks() and TWIN not in module.__dict__)
     )
 
 

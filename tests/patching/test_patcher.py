@@ -84,7 +84,8 @@ def test_kinds_include_and_exclude():
     assert not patched_names(patch_model(model, kinds="layer_norm"))
     patch_model(model, kinds=["rms_norm"], include="encoder", exclude=["*.block.1", "*final*"])
     assert patched_names(model) == [f"encoder.block.0.layer.{index}.layer_norm" for index in (0, 1)]
-    assert {entry.reason for entry in patch_report(model).skipped} == {"left out by include or exclude"}
+    reasons = {(entry.kind == "rms_norm", entry.reason) for entry in patch_report(model).skipped}
+    assert reasons == {(True, "left out by include or exclude"), (False, "its kind was not asked for")}
     assert len(patched_names(patch_model(model), "rms_norm")) == 12
 
 
@@ -215,7 +216,7 @@ def test_t5_loaded_in_fp16_keeps_its_fp32_stream(device, tmp_path):
 
 
 def test_the_report_prints_a_short_table():
-    lines = str(patch_report(patch_model(tiny("llama"), kinds="rms_norm", exclude="model.norm"))).splitlines()
-    assert lines[0].startswith("fastpatch: 4 patched, 1 skipped; backend torch (the weights are on cpu")
-    assert lines[1].split()[:4] == ["patched", "4", "rms_norm", "model.layers.*.input_layernorm,"]
-    assert len(lines) == 3 and "model.norm" in lines[2]
+    lines = str(patch_report(patch_model(tiny("llama"), exclude="model.norm"))).splitlines()
+    assert lines[0].startswith("fastpatch: 10 patched, 1 skipped; backend torch (the weights are on cpu")
+    assert lines[4].split()[:4] == ["patched", "4", "rms_norm", "model.layers.*.input_layernorm,"]
+    assert len(lines) == 6 and "model.norm" in lines[5]

@@ -12,6 +12,7 @@ from torch.distributed.tensor import Replicate, distribute_module, distribute_te
 
 import tiny_models
 from fastpatch import patch_model, patch_report, unpatch_model
+from fastpatch.ops.norm import normalize
 from fastpatch.patching import swap
 from support import assert_as_accurate, logits, tiny
 
@@ -25,7 +26,6 @@ def gradients(model, autocast=False):
     return {name: parameter.grad for name, parameter in model.named_parameters() if parameter.grad is not None}
 
 
-@pytest.mark.filterwarnings("ignore:fastpatch.*attention")
 @pytest.mark.parametrize(
     "model_type", ["t5", "mt5", "llama", "qwen3", "gemma3_text", "phi3", "olmo2", "gpt2", "cohere"]
 )
@@ -46,7 +46,6 @@ def test_every_gradient(device, model_type, mode):
     )
 
 
-@pytest.mark.filterwarnings("ignore:fastpatch.*attention")
 @pytest.mark.parametrize("model_type", ["t5", "mt5", "qwen3", "gemma2", "phi3"])
 @pytest.mark.parametrize("reentrant", [None, False, True])
 def test_training_with_dropout_and_checkpointing(device, model_type, reentrant):
@@ -71,7 +70,7 @@ def test_offloaded_weights(device, model_type, patch_first, monkeypatch):
     model = model if patch_first else patch_model(model)
     assert patch_report(model).backend == ("cuda" if device == "cuda" else "torch")
     seen, exact = [], logits(copy.deepcopy(stock).double(), padded=True)
-    monkeypatch.setattr("fastpatch.patching.rules.norm.check_operands", lambda *args: seen.append(1))
+    monkeypatch.setattr("fastpatch.patching.rules.norm.normalize", lambda *args: seen.append(1) or normalize(*args))
     with torch.no_grad():
         assert_as_accurate(model(**inputs).logits, stock(**inputs).logits, exact)
         assert len(seen) == sum(entry.kind == "rms_norm" for entry in patch_report(model).patched) > 0

@@ -10,7 +10,7 @@ import tiny_models
 from fastpatch import patch_model, patch_report
 from support import assert_as_accurate, logits
 
-pytestmark = [pytest.mark.sweep, pytest.mark.filterwarnings("ignore:fastpatch.*attention has none for torch.float32")]
+pytestmark = pytest.mark.sweep
 
 
 def cast(model, mode):
@@ -29,6 +29,17 @@ def run(model, mode):
     return out[mask] if out.shape[:2] == mask.shape else out  # what a pad token predicts is undefined
 
 
+def in_fp64(stock):
+    """None for the few models that squeeze fp64's mask value into fp32."""
+    precise = copy.deepcopy(stock).double()
+    precise.set_experts_implementation("eager")  # the grouped product has no fp64
+    try:
+        exact = run(precise, "fp64")
+    except RuntimeError:
+        return None
+    return exact if exact.isfinite().all() else None
+
+
 @pytest.mark.parametrize(("task", "model_type"), tiny_models.architectures())
 def test_logits_keep_their_accuracy(device, task, model_type):
     try:
@@ -37,18 +48,19 @@ def test_logits_keep_their_accuracy(device, task, model_type):
         pytest.skip(str(reason))
     patched = patch_model(copy.deepcopy(stock))
     assert all(entry.reason for entry in patch_report(patched).skipped)
-    precise = copy.deepcopy(stock).double()
-    precise.set_experts_implementation("eager")  # the grouped product has no fp64
-    exact = run(precise, "fp64")
+    exact = in_fp64(stock)
     for mode in ("fp32", "bf16", "mixed"):
         try:
             expected = run(cast(stock, mode), mode)
         except RuntimeError:
             assert mode != "fp32"
             continue  # stock itself does not run in this mix of dtypes
-        assert_as_accurate(
-            run(cast(patched, mode), mode), expected, exact, torch.float32 if mode == "fp32" else torch.bfloat16
-        )
+        ours = run(cast(patched, mode), mode)
+        if exact is None:
+            torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
+            exact = expected  # fp32 judges the half types
+        else:
+            assert_as_accurate(ours, expected, exact, torch.float32 if mode == "fp32" else torch.bfloat16)
 
 
 def is_rms_like(module):
@@ -68,7 +80,7 @@ def test_nine_in_ten_rms_classes_are_swapped_and_the_rest_have_a_reason():
         candidates = {name: type(module) for name, module in model.named_modules() if is_rms_like(module)}
         report = patch_report(patch_model(model, kinds=["rms_norm", "layer_norm"]))
         missed = candidates.keys() - {entry.name for entry in report.patched}
-        assert missed <= {entry.name for entry in report.skipped if entry.reason}
+        assert missed <= {entry.name for entry in report.skipped if entry.reason}, architecture
         classes.update(candidates.values())
         unswapped.update(map(candidates.get, missed))
     print(f"{built} architectures, {len(classes)} classes, unswapped: {sorted(cls.__name__ for cls in unswapped)}")

@@ -113,6 +113,8 @@ def norm_twin(norm: nn.Module, verdict: Verdict) -> nn.Module:
 
 
 def examine(module: nn.Module, findings: Findings) -> Verdict | None:
+    if type(module).__name__.endswith("RMSNorm") and module._modules and not looks_like_a_norm(module):
+        return Verdict("rms_norm", reason="it is made of other modules, which are judged one by one")
     if not looks_like_a_norm(module) or len(probe.parameters_of(module)) != 1:
         return None
     if issubclass(unswapped_class(type(module)), FastLayerNorm | FastRMSNorm | FastT5LayerNorm):

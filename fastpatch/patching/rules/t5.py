@@ -105,4 +105,4 @@ def _compare_with_stock(stack: Any, radius: int) -> None:
         swap(module, PatchedT5Attention, radius, "attention")
     ours = probe.run(twin, through=lambda twin: twin.forward(**lean_arguments(twin, arguments) or {}, **quiet))[0]
     if not probe.agree(ours, stock, torch.float16):
-        raise Unrecognised("the kernel would change its results")
+        raise Unrecognised("going by its is_causal flags and key masks would change its results")
