@@ -62,15 +62,16 @@ def _elementwise_cases() -> Iterator[tuple[str, Callable[..., Any], Shapes]]:
 
 @torch.no_grad()
 def elementwise() -> None:
-    """Bytes are those of the inputs and outputs. The copy moves as many."""
+    """Bytes are those of the inputs and outputs. The copy is of 256 MiB, scaled to as many."""
     rows = {}
     for name, call, shapes in _elementwise_cases():
         tensors = [noise(*shape) for shape in shapes]
         outputs = call(*tensors)
         moved = sum(x.nbytes for x in (*tensors, *([outputs] if isinstance(outputs, Tensor) else outputs)))
-        inputs = rotation(lambda shapes=shapes, moved=moved: [noise(moved // 4), *(noise(*s) for s in shapes)])
+        inputs = rotation(lambda shapes=shapes: [noise(2**27), *(noise(*shape) for shape in shapes)])
         calls = {"fastpatch": lambda _, *x, call=call: call(*x), "copy": lambda source, *_: source.clone()}
         times = replayed_us(calls, inputs, rounds=11)
+        times["copy"] *= moved / 2**29
         rows[name] = {**times, "of copy speed": f"{times['copy'] / times['fastpatch']:.1%}"}
     print_table("Element-wise kernels, µs", rows)
 
@@ -84,7 +85,9 @@ def attention() -> None:
         (32, 12, 512, 64, False),
         (8, 12, 2048, 64, True),
         (8, 32, 2048, 128, False),
+        (8, 32, 1024, 128, True),
         (1, 32, 8192, 128, True),
+        (1, 32, 8192, 64, True),
     ]:
         shape, scale = (batch, length, heads, size), size**-0.5
         calls = {

@@ -49,6 +49,7 @@ def forward() -> None:
     print_table("RMS norm, µs", rows)
 
 
+@torch.enable_grad()
 def backward() -> None:
     """A graph cannot hold a backward pass alone, so the forward pass is timed apart and subtracted."""
 

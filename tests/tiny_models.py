@@ -153,13 +153,13 @@ def build(task, model_type, **config_overrides):
     return model
 
 
-def inputs(model, padded=False):
+def inputs(model, padded=False, rows=2):
     """Seeded forward kwargs on the model's device. `padded` masks 5 tokens of the second row."""
     generator = torch.Generator().manual_seed(0)
     seq2seq = model.config.is_encoder_decoder  # some audio models listed as seq2seq are decoder-only
 
     def tokens(length):
-        return torch.randint(FIRST_TOKEN, LAST_TOKEN, (2, length), generator=generator)
+        return torch.randint(FIRST_TOKEN, LAST_TOKEN, (rows, length), generator=generator)
 
     kwargs = {"input_ids": tokens(16)}
     if seq2seq:

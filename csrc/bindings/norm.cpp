@@ -5,8 +5,8 @@
 namespace fastpatch {
 namespace {
 
-NormInputs inputs(Tensor x, const OptionalTensor& other, const OptionalTensor& weight, const OptionalTensor& bias, double eps,
-                  double weight_offset, bool center, bool clamp, int fusion, int gate) {
+NormInputs inputs(Tensor x, const OptionalTensor& other, const OptionalTensor& weight, const OptionalTensor& bias,
+                  double eps, double weight_offset, bool center, bool clamp, int fusion, int gate) {
   NormInputs in;
   in.x = array(x);
   in.other = array(other);
@@ -40,8 +40,8 @@ void forward(Tensor x, OptionalTensor other, OptionalTensor weight, OptionalTens
 }
 
 // The usual call, checked here because Python would take longer than the launch. Returns false for any other.
-bool try_forward(Tensor x, Tensor weight, OptionalTensor bias, Tensor out, double eps, double weight_offset, int rounding,
-                 bool center) {
+bool try_forward(Tensor x, Tensor weight, OptionalTensor bias, Tensor out, double eps, double weight_offset,
+                 int rounding, bool center) {
   const auto fits = [&](Tensor vector) {
     return vector.ndim() == 1 && vector.size(0) == x.size(-1) && vector.stride(0) == 1 && vector.dtype() == x.dtype() &&
            vector.device().device_type == kDLCUDA && vector.device().device_id == x.device().device_id;

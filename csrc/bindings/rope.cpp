@@ -21,7 +21,7 @@ void rotate(Tensor q, Tensor k, Tensor cos, Tensor sin, OptionalTensor q_weight,
   p.tokens = q.size(0) * q.size(1), p.table_rows = cos.size(0) * cos.size(1);
   p.head_size = q.size(3), p.rotated = cos.size(2);
   p.interleaved = interleaved, p.transposed = transposed;
-  p.eps = float(eps), p.weight_offset = float(weight_offset);
+  p.eps = float(eps), p.weight_offset = q_weight.has_value() ? float(weight_offset) : 1.f;
   p.rounds_before_weight = rounds_before_weight;
   launch_beside(q, "rope", [&](cudaStream_t stream) { return rope(p, stream); });
 }

@@ -12,8 +12,8 @@ struct ValueAndSlope {
 
 inline __device__ float sigmoid(float x) { return __fdividef(1.f, 1.f + __expf(-x)); }
 
-// The slope is dead code wherever only the value is used.
-template <Activation kActivation>
+// The slope is dead code wherever only the value is used. `kHalfPrecision` allows an error near 1e-7.
+template <Activation kActivation, bool kHalfPrecision>
 __device__ ValueAndSlope activate(float x) {
   if constexpr (kActivation == Activation::kSilu) {
     const float s = sigmoid(x);
@@ -27,8 +27,14 @@ __device__ ValueAndSlope activate(float x) {
     const float s = sigmoid(x * (kLinear + kCubic * x * x));
     return {x * s, s + x * s * (1.f - s) * (kLinear + 3.f * kCubic * x * x)};
   } else if constexpr (kActivation == Activation::kGelu) {
-    const float cdf = 0.5f + 0.5f * erff(x * 0.7071067811865476f);
-    return {x * cdf, cdf + x * 0.3989422804014327f * __expf(-0.5f * x * x)};
+    const float density = 0.3989422804014327f * __expf(-0.5f * x * x);
+    // Abramowitz and Stegun 26.2.17: erff would take longer than the memory access.
+    const float t = __fdividef(1.f, 1.f + 0.2316419f * fabsf(x));
+    const float tail =
+        density * t *
+        (0.319381530f + t * (-0.356563782f + t * (1.781477937f + t * (-1.821255978f + t * 1.330274429f))));
+    const float cdf = !kHalfPrecision ? 0.5f + 0.5f * erff(x * 0.7071067811865476f) : x < 0.f ? tail : 1.f - tail;
+    return {x * cdf, cdf + x * density};
   } else {
     return {x <= 0.f ? 0.f : x, x <= 0.f ? 0.f : 1.f};
   }
@@ -39,12 +45,12 @@ struct Activated {
   Floats<N> value, slope;
 };
 
-template <Activation kActivation, int N>
+template <Activation kActivation, bool kHalfPrecision = false, int N>
 __device__ Activated<N> activate(const Floats<N>& x) {
   Activated<N> result;
 #pragma unroll
   for (int i = 0; i < N; ++i) {
-    const ValueAndSlope point = activate<kActivation>(x[i]);
+    const ValueAndSlope point = activate<kActivation, kHalfPrecision>(x[i]);
     result.value[i] = point.value;
     result.slope[i] = point.slope;
   }

@@ -41,16 +41,21 @@ struct TransactionBarrier {
 inline __device__ void fence_barrier_init() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Copies the box at these coordinates, innermost first. What lies outside the tensor arrives as zeros.
-inline __device__ void copy_box(void* target, const CUtensorMap& map, TransactionBarrier& done, int x, int y, int z, int w) {
+inline __device__ void copy_box(void* target, const CUtensorMap& map, TransactionBarrier& done, int x, int y, int z,
+                                int w) {
   asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, %6}], [%2];" ::
-          "r"(shared_address(target)),
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, %6}], "
+      "[%2];" ::"r"(shared_address(target)),
       "l"(&map), "r"(shared_address(&done)), "r"(x), "r"(y), "r"(z), "r"(w)
       : "memory");
 }
 
-inline __device__ void barrier_sync(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
-inline __device__ void barrier_arrive(int id, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+inline __device__ void barrier_sync(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+inline __device__ void barrier_arrive(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
 
 template <int kRegisters>
 __device__ void give_up_registers() {
@@ -66,7 +71,8 @@ __device__ void claim_registers() {
 struct SlabDescriptor {
   uint32_t low;
 
-  __device__ SlabDescriptor(const void* start, int slab_bytes) : low((shared_address(start) & 0x3ffff) >> 4 | slab_bytes >> 4 << 16) {}
+  __device__ SlabDescriptor(const void* start, int slab_bytes)
+      : low((shared_address(start) & 0x3ffff) >> 4 | slab_bytes >> 4 << 16) {}
 
   __device__ uint64_t at(int byte_offset) const {
     constexpr uint64_t kEightRowStride = 8 * kSlabRowBytes >> 4, kSwizzle128 = 1;

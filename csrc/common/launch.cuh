@@ -71,7 +71,8 @@ cudaError_t launch_early(void (*kernel)(Parameters...), unsigned grid, int block
                          const Arguments&... arguments) {
   cudaLaunchAttribute early = {cudaLaunchAttributeProgrammaticStreamSerialization};
   early.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config = {dim3(grid), dim3(block), 0, stream, &early, can_launch_early() && knob("FP_EARLY", 1) ? 1u : 0u};
+  const cudaLaunchConfig_t config = {dim3(grid), dim3(block), 0,
+                                     stream,     &early,      can_launch_early() && knob("FP_EARLY", 1) ? 1u : 0u};
   cudaLaunchKernelEx(&config, kernel, arguments...);
   return cudaGetLastError();
 }

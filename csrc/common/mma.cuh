@@ -35,10 +35,10 @@ __device__ void load_matrices(uint32_t (&words)[4], const void* row) {
 // c[16 x 8] += a[16 x 16] b[16 x 8]
 template <class T>
 __device__ void mma(float* c, const uint32_t* a, const uint32_t* b) {
-#define FASTPATCH_MMA(type)                                                                     \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                    \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                    \
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                          \
+#define FASTPATCH_MMA(type)                                                  \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                       \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
   if constexpr (std::is_same_v<T, __half>) {
     FASTPATCH_MMA("f16");

@@ -81,6 +81,38 @@ __device__ Pack<T, N> load(const T* source) {
   return bit_cast<Pack<T, N>>(*reinterpret_cast<const Bits<sizeof(T) * N>*>(source));
 }
 
+// Zeros unless `wanted`. With a branch instead, the compiler moves a use of one load ahead of the next load, and they
+// wait in turn. Data that is read once stays out of L1, where weights and tables then remain.
+template <int N, bool kReadOnce = true, class T>
+__device__ Pack<T, N> load_if(bool wanted, const T* source) {
+  if constexpr (sizeof(T) * N == 16) {
+    uint4 bits = {};
+#define FASTPATCH_LOAD(hint)                                                                              \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global" hint ".v4.b32 {%0,%1,%2,%3}, [%4]; }" \
+               : "+r"(bits.x), "+r"(bits.y), "+r"(bits.z), "+r"(bits.w)                                   \
+               : "l"(source), "r"(int(wanted)))
+    if constexpr (kReadOnce) {
+      FASTPATCH_LOAD(".L1::no_allocate");
+    } else {
+      FASTPATCH_LOAD("");
+    }
+#undef FASTPATCH_LOAD
+    return bit_cast<Pack<T, N>>(bits);
+  } else {
+    return wanted ? load<N>(source) : Pack<T, N>{};
+  }
+}
+
+// Makes the compiler widen a pack again at its next use, where it would hold twice the registers to save that.
+template <class T, int N>
+__device__ void keep_narrow(Pack<T, N>& pack) {
+  if constexpr (sizeof(T) == 2 && N == 8) {
+    uint4 bits = bit_cast<uint4>(pack);
+    asm volatile("" : "+r"(bits.x), "+r"(bits.y), "+r"(bits.z), "+r"(bits.w));
+    pack = bit_cast<Pack<T, N>>(bits);
+  }
+}
+
 template <class T, int N>
 __device__ void store(T* target, const Pack<T, N>& pack) {
   *reinterpret_cast<Bits<sizeof(T) * N>*>(target) = bit_cast<Bits<sizeof(T) * N>>(pack);
@@ -135,25 +167,6 @@ template <class T>
 constexpr DType kDTypeOf = std::is_same_v<T, float>    ? DType::kFloat32
                            : std::is_same_v<T, __half> ? DType::kFloat16
                                                        : DType::kBFloat16;
-
-// Loaded but not yet converted, so that several loads can be in flight.
-template <int N>
-struct RawPack {
-  Bits<2 * N> halves[2] = {};
-
-  __device__ void load(Array array, int64_t index) {
-    const auto* source =
-        reinterpret_cast<const Bits<2 * N>*>(static_cast<const char*>(array.data) + index * size_of(array.dtype));
-    halves[0] = source[0];
-    if (array.dtype == DType::kFloat32) halves[1] = source[1];
-  }
-
-  __device__ Floats<N> widen(DType dtype) const {
-    if (dtype == DType::kBFloat16) return fastpatch::widen(bit_cast<Pack<__nv_bfloat16, N>>(halves[0]));
-    if (dtype == DType::kFloat16) return fastpatch::widen(bit_cast<Pack<__half, N>>(halves[0]));
-    return bit_cast<Floats<N>>(*this);
-  }
-};
 
 template <int N>
 __device__ Floats<N> load_floats(Array array, int64_t index) {

@@ -1,6 +1,5 @@
-#include "kernels/attention.h"
-
 #include "common/group.cuh"
+#include "kernels/attention.h"
 
 namespace fastpatch {
 namespace {
@@ -30,7 +29,12 @@ cudaError_t pack_key_mask(const uint8_t* mask, uint32_t* packed, int batch, int 
   return cudaGetLastError();
 }
 
-cudaError_t attention(const AttentionParams& params, bool portable, cudaStream_t stream) {
+cudaError_t attention(AttentionParams params, bool portable, cudaStream_t stream) {
+  const int64_t head_bytes = int64_t(params.keys) * params.head_size * 4;
+  const int64_t cached = std::max<int64_t>(device_attribute(cudaDevAttrL2CacheSize) / knob("FP_L2", 3) / head_bytes, 1);
+  params.section_heads =
+      params.causal ? std::min<int64_t>(cached * (params.heads / params.kv_heads), int64_t(params.heads) * params.batch)
+                    : 1;
 #ifdef FASTPATCH_HAS_SM90A
   if (!portable && device_attribute(cudaDevAttrComputeCapabilityMajor) == 9) return attention_wgmma(params, stream);
 #endif

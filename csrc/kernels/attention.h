@@ -30,10 +30,11 @@ struct AttentionParams {
   // Optional [heads, 2 * bias_radius + 1], by key position minus query position. Its ends serve all greater distances.
   Array bias;
   int bias_radius;
+  int section_heads;  // set by attention()
 };
 
 // Takes the wgmma path on Hopper, unless `portable`.
-cudaError_t attention(const AttentionParams& params, bool portable, cudaStream_t stream);
+cudaError_t attention(AttentionParams params, bool portable, cudaStream_t stream);
 
 cudaError_t attention_mma(const AttentionParams& params, cudaStream_t stream);
 cudaError_t attention_wgmma(const AttentionParams& params, cudaStream_t stream);

@@ -38,7 +38,8 @@ __global__ void __launch_bounds__(Tiling<kHeadSize>::kThreads, 2)
     for (int pass = 0; pass < rows; pass += Shape::kThreads / kPacks) {
       const int row = pass + threadIdx.x / kPacks;
       const bool valid = first + row < length && column < p.head_size;
-      copy_async(target + row * kPitch + column, valid ? start + (first + row) * source.token_stride + column : start, valid);
+      copy_async(target + row * kPitch + column, valid ? start + (first + row) * source.token_stride + column : start,
+                 valid);
     }
   };
   if (blocks.count) {

@@ -17,10 +17,13 @@ struct QueryTile {
 
   static unsigned count(const AttentionParams& p) { return grid_of(ceil_div(p.queries, kQueries) * p.heads * p.batch); }
 
-  // One head's tiles run together, to share its keys in L2. Late queries go first: causal ones take longest.
+  // A section is as many heads as share L2 without evicting each other's keys. In it, late queries go first: causal
+  // ones take longest, and short tiles at the end leave no multiprocessor waiting.
   __device__ QueryTile(const AttentionParams& p, unsigned index) {
-    const unsigned tiles = (p.queries + kQueries - 1) / kQueries, slab = index / tiles;
-    first_query = (tiles - 1 - index % tiles) * kQueries;
+    const unsigned tiles = (p.queries + kQueries - 1) / kQueries, section = p.section_heads;
+    const unsigned first_slab = index / (tiles * section) * section, within = index - first_slab * tiles;
+    const unsigned slabs = min(section, unsigned(p.heads) * p.batch - first_slab), slab = first_slab + within % slabs;
+    first_query = (tiles - 1 - within / slabs) * kQueries;
     head = slab % p.heads;
     batch = slab / p.heads;
     kv_head = head / (p.heads / p.kv_heads);
@@ -59,7 +62,13 @@ template <int kKeys>
 struct BiasTable {
   static constexpr int kMargin = kKeys + 16;
 
-  static int bytes(const AttentionParams& p) { return p.bias ? (2 * (p.bias_radius + kMargin) + 1) * 4 : 0; }
+  static __host__ __device__ int bytes(const AttentionParams& p) {
+    return p.bias ? (2 * (p.bias_radius + kMargin) + 1) * 4 : 0;
+  }
+
+  static __device__ const float* centre(const float* table, const AttentionParams& p) {
+    return p.bias ? table + p.bias_radius + kMargin : nullptr;
+  }
 
   static __device__ const float* fill(float* table, const AttentionParams& p, int head, int thread, int threads) {
     if (!p.bias) return nullptr;
@@ -68,7 +77,7 @@ struct BiasTable {
       const int index = head * (2 * radius + 1) + radius + max(-radius, min(distance, radius));
       table[reach + distance] = load_floats<1>(p.bias, index)[0] * kLog2E;
     }
-    return table + reach;
+    return centre(table, p);
   }
 };
 

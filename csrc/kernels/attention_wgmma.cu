@@ -1,8 +1,7 @@
 // The Hopper attention kernel. One thread feeds tiles through the copy engine. Each other warpgroup takes 64 queries,
-// and runs the softmax of one key block while the tensor cores work on its neighbours.
+// and runs the softmax of one key block while the tensor cores work on its neighbours. A block stays for many tiles,
+// so that the next one loads while the last is written.
 #include <cudaTypedefs.h>
-
-#include <cstdlib>
 
 #include "common/hopper.cuh"
 #include "kernels/attention_tile.cuh"
@@ -17,7 +16,7 @@ struct Tiling {
   static constexpr int kQueries = 64 * kConsumers, kKeys = kHeadSize == 256 ? 64 : 128;
   static constexpr int kStages = 2, kSlabs = kHeadSize / kSlabColumns;
   static constexpr int kThreads = (kConsumers + 1) * kWarpgroupSize;
-  static constexpr int kProducerRegisters = kConsumers == 3 ? 32 : 24, kConsumerRegisters = kConsumers == 3 ? 160 : 240;
+  static constexpr int kProducerRegisters = kConsumers == 3 ? 32 : 40, kConsumerRegisters = kConsumers == 3 ? 160 : 232;
 
   struct Ring {
     TransactionBarrier full[kStages], empty[kStages];
@@ -25,8 +24,8 @@ struct Tiling {
   struct Shared {
     char q[kSlabs][kQueries * kSlabRowBytes];
     char k[kStages][kSlabs][kKeys * kSlabRowBytes], v[kStages][kSlabs][kKeys * kSlabRowBytes];
-    TransactionBarrier q_full;
-    Ring k_ring, v_ring;
+    TransactionBarrier q_full, q_empty;
+    Ring k_ring, v_ring, bias_ring;
   };
 };
 
@@ -36,48 +35,77 @@ struct TensorMaps {
 
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL)
 
-template <class Shape>
-__device__ void produce(const AttentionParams& p, const TensorMaps& maps, typename Shape::Shared& shared) {
-  const QueryTile<Shape::kQueries> tile(p, blockIdx.x);
-  const KeyBlocks<Shape::kKeys> blocks(p, tile);
-  if (blocks.count == 0) return;
-  const auto fetch = [&](auto& slabs, const CUtensorMap& map, TransactionBarrier& full, int first_row, int head) {
-    full.arrive_expecting(sizeof(slabs));
-#pragma unroll
-    for (int slab = 0; slab < Shape::kSlabs; ++slab) {
-      copy_box(slabs[slab], map, full, slab * kSlabColumns, first_row, head, tile.batch);
-    }
-  };
-  const auto refill = [&](auto& stages, const CUtensorMap& map, typename Shape::Ring& ring, int step) {
-    const int stage = step % Shape::kStages;
-    if (step >= Shape::kStages) ring.empty[stage].wait(step / Shape::kStages - 1);
-    fetch(stages[stage], map, ring.full[stage], blocks.first_key(step), tile.kv_head);
-  };
-  fetch(shared.q, maps.q, shared.q_full, tile.first_query, tile.head);
-  refill(shared.k, maps.k, shared.k_ring, 0);
-  for (int step = 0; step < blocks.count; ++step) {  // in the order of use: keys run one step ahead
-    if (step + 1 < blocks.count) refill(shared.k, maps.k, shared.k_ring, step + 1);
-    refill(shared.v, maps.v, shared.v_ring, step);
+// Calls visit(tile, its key blocks) for each of this block's tiles. Rounds alternate in direction, which evens out
+// the lengths of causal tiles.
+template <class Shape, class Visitor>
+__device__ void for_each_tile(const AttentionParams& p, unsigned tiles, Visitor visit) {
+  for (unsigned round = 0; round * gridDim.x < tiles; ++round) {
+    const unsigned index = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+    if (index >= tiles) return;
+    const QueryTile<Shape::kQueries> tile(p, index);
+    visit(tile, KeyBlocks<Shape::kKeys>(p, tile));
   }
 }
 
+// The bias tables, one for each stage, follow the rest.
+template <class Shape>
+__device__ float* bias_stage(const AttentionParams& p, typename Shape::Shared& shared, int use) {
+  return reinterpret_cast<float*>(&shared + 1) + use % Shape::kStages * (BiasTable<Shape::kKeys>::bytes(p) / 4);
+}
+
+// Counts of tiles and of steps run on from tile to tile, and leave out tiles without keys.
+template <class Shape>
+__device__ void produce(const AttentionParams& p, const TensorMaps& maps, typename Shape::Shared& shared,
+                        unsigned tiles) {
+  int tiles_done = 0, steps_done = 0;
+  for_each_tile<Shape>(p, tiles, [&](const auto& tile, const auto& blocks) {
+    if (blocks.count == 0) return;
+    const auto fetch = [&](auto& slabs, const CUtensorMap& map, TransactionBarrier& full, int first_row, int head) {
+      full.arrive_expecting(sizeof(slabs));
+#pragma unroll
+      for (int slab = 0; slab < Shape::kSlabs; ++slab) {
+        copy_box(slabs[slab], map, full, slab * kSlabColumns, first_row, head, tile.batch);
+      }
+    };
+    const auto refill = [&](auto& stages, const CUtensorMap& map, typename Shape::Ring& ring, int step) {
+      const unsigned use = steps_done + step, stage = use % Shape::kStages;
+      if (use >= Shape::kStages) ring.empty[stage].wait(use / Shape::kStages - 1);
+      fetch(stages[stage], map, ring.full[stage], blocks.first_key(step), tile.kv_head);
+    };
+    refill(shared.k, maps.k, shared.k_ring, 0);
+    if (tiles_done) shared.q_empty.wait(tiles_done - 1);
+    fetch(shared.q, maps.q, shared.q_full, tile.first_query, tile.head);
+#pragma unroll 1
+    for (int step = 0; step < blocks.count; ++step) {  // in the order of use: keys run one step ahead
+      if (step + 1 < blocks.count) refill(shared.k, maps.k, shared.k_ring, step + 1);
+      refill(shared.v, maps.v, shared.v_ring, step);
+    }
+    ++tiles_done, steps_done += blocks.count;
+  });
+}
+
+template <class Shape>
+__device__ void produce_bias(const AttentionParams& p, typename Shape::Shared& shared, unsigned tiles, int thread,
+                             int threads) {
+  unsigned use = 0;
+  for_each_tile<Shape>(p, tiles, [&](const auto& tile, const auto& blocks) {
+    if (blocks.count == 0) return;
+    if (use >= Shape::kStages) shared.bias_ring.empty[use % Shape::kStages].wait(use / Shape::kStages - 1);
+    BiasTable<Shape::kKeys>::fill(bias_stage<Shape>(p, shared, use), p, tile.head, thread, threads);
+    shared.bias_ring.full[use++ % Shape::kStages].arrive();
+  });
+}
+
 template <class T, int kHeadSize>
-__device__ void consume(const AttentionParams& p, typename Tiling<kHeadSize>::Shared& shared, int consumer, int mode) {
+__device__ void consume(const AttentionParams& p, typename Tiling<kHeadSize>::Shared& shared, unsigned tiles,
+                        int consumer) {
   using Shape = Tiling<kHeadSize>;
   constexpr int kKeys = Shape::kKeys, kStages = Shape::kStages, kConsumers = Shape::kConsumers;
-  const QueryTile<Shape::kQueries> tile(p, blockIdx.x);
-  const KeyBlocks<kKeys> blocks(p, tile);
-  const int thread = threadIdx.x - kWarpgroupSize, warp = __shfl_sync(~0u, thread / kWarpSize, 0);
+  const int warp = __shfl_sync(~0u, threadIdx.x / kWarpSize, 0) - kWarpgroupSize / kWarpSize;
 
-  float* table = reinterpret_cast<float*>(&shared + 1);
-  Softmax<kKeys> softmax{p, key_mask_row(p, tile.batch),
-                         BiasTable<kKeys>::fill(table, p, tile.head, thread, kConsumers * kWarpgroupSize),
-                         tile.first_query + 16 * warp};
-  barrier_sync(1 + kConsumers, kConsumers * kWarpgroupSize);
-
-  float scores[kKeys / 2], out[kHeadSize / 2] = {};
+  float scores[kKeys / 2], out[kHeadSize / 2];
   uint32_t weights[kKeys / 4];
-  const auto start_scores = [&](int step) {
+  const auto start_scores = [&](unsigned step) {
     const SlabDescriptor q(shared.q[0] + consumer * 64 * kSlabRowBytes, 16), k(shared.k[step % kStages], 16);
     wgmma_begin();
 #pragma unroll
@@ -88,7 +116,7 @@ __device__ void consume(const AttentionParams& p, typename Tiling<kHeadSize>::Sh
     }
     wgmma_commit();
   };
-  const auto start_output = [&](int step) {
+  const auto start_output = [&](unsigned step) {
     constexpr int kColumns = kHeadSize == 64 ? 64 : 128, kSlabBytes = sizeof(shared.v[0][0]);
     const SlabDescriptor v(shared.v[step % kStages], kSlabBytes);
     shared.v_ring.full[step % kStages].wait(step / kStages);
@@ -104,65 +132,85 @@ __device__ void consume(const AttentionParams& p, typename Tiling<kHeadSize>::Sh
     }
     wgmma_commit();
   };
-  const auto release = [&](typename Shape::Ring& ring, int step) {
-    if (thread % kWarpSize == 0) ring.empty[step % kStages].arrive();
+  const auto release = [&](TransactionBarrier& empty) {
+    if (threadIdx.x % kWarpSize == 0) empty.arrive();
   };
   // Warpgroups take turns to start their products, so that one's softmax meets another's tensor-core time.
-  const auto take_turn = [&] { if (mode) barrier_sync(1 + consumer, 2 * kWarpgroupSize); };
-  const auto pass_turn = [&] { if (mode) barrier_arrive(1 + (consumer + 1) % kConsumers, 2 * kWarpgroupSize); };
+  const auto take_turn = [&] { barrier_sync(1 + consumer, 2 * kWarpgroupSize); };
+  const auto pass_turn = [&] { barrier_arrive(1 + (consumer + 1) % kConsumers, 2 * kWarpgroupSize); };
+  if (consumer == kConsumers - 1) pass_turn();
 
-  if (blocks.count) {
-    auto key_bits = softmax.load_key_bits(blocks.first_key(0));
-    shared.q_full.wait(0);
-    shared.k_ring.full[0].wait(0);
-    start_scores(0);
-    wgmma_wait<0>();
-    pin(scores);
-    release(shared.k_ring, 0);
-    softmax.update(scores, blocks.first_key(0), key_bits);
-    softmax.template to_operand<T>(scores, weights);
-    if (consumer == kConsumers - 1) pass_turn();
+  unsigned tiles_done = 0, use = 0;
+  for_each_tile<Shape>(p, tiles, [&](const auto& tile, const auto& blocks) {
+    const float* bias = BiasTable<kKeys>::centre(bias_stage<Shape>(p, shared, tiles_done), p);
+    Softmax<kKeys> softmax{p, key_mask_row(p, tile.batch), bias, tile.first_query + 16 * warp};
+#pragma unroll
+    for (float& element : out) element = 0.f;
+    if (blocks.count) {
+      const auto release_keys = [&](int step) {
+        release(shared.k_ring.empty[use % kStages]);
+        if (step + 1 == blocks.count) release(shared.q_empty);
+      };
+      auto key_bits = softmax.load_key_bits(blocks.first_key(0));
+      if (p.bias) shared.bias_ring.full[tiles_done % kStages].wait(tiles_done / kStages);
+      shared.q_full.wait(tiles_done);
+      shared.k_ring.full[use % kStages].wait(use / kStages);
+      start_scores(use);
+      wgmma_wait<0>();
+      pin(scores);
+      release_keys(0);
+      softmax.update(scores, blocks.first_key(0), key_bits);
+      softmax.template to_operand<T>(scores, weights);
 
-    for (int step = 1; step < blocks.count; ++step) {
-      key_bits = softmax.load_key_bits(blocks.first_key(step));
-      shared.k_ring.full[step % kStages].wait(step / kStages);
-      take_turn();
-      start_scores(step);
-      start_output(step - 1);
-      pass_turn();
-      wgmma_wait<1>();
-      pin(scores);
-      release(shared.k_ring, step);
-      softmax.update(scores, blocks.first_key(step), key_bits);
-      pin(scores);
+      for (int step = 1; step < blocks.count; ++step) {
+        ++use;
+        key_bits = softmax.load_key_bits(blocks.first_key(step));
+        shared.k_ring.full[use % kStages].wait(use / kStages);
+        take_turn();
+        start_scores(use);
+        start_output(use - 1);
+        pass_turn();
+        wgmma_wait<1>();
+        pin(scores);
+        release_keys(step);
+        softmax.update(scores, blocks.first_key(step), key_bits);
+        pin(scores);
+        wgmma_wait<0>();
+        pin(out), pin(weights);
+        release(shared.v_ring.empty[(use - 1) % kStages]);
+        softmax.correct(out);
+        softmax.template to_operand<T>(scores, weights);
+      }
+      start_output(use);
+      if (p.bias) shared.bias_ring.empty[tiles_done % kStages].arrive();
       wgmma_wait<0>();
       pin(out), pin(weights);
-      release(shared.v_ring, step - 1);
-      softmax.correct(out);
-      softmax.template to_operand<T>(scores, weights);
+      release(shared.v_ring.empty[use % kStages]);
+      ++use, ++tiles_done;
     }
-    start_output(blocks.count - 1);
-    wgmma_wait<0>();
-    pin(out), pin(weights);
-    if (consumer == 0) take_turn();  // the last turn that was passed on
-  }
-  softmax.template write<T>(out, tile.batch, tile.head);
+    softmax.template write<T>(out, tile.batch, tile.head);
+  });
+  if (consumer == 0) take_turn();  // the last turn that was passed on
 }
 
 #endif
 
 template <class T, int kHeadSize>
 __global__ void __launch_bounds__(Tiling<kHeadSize>::kThreads, 1)
-    attention_wgmma_kernel(const __grid_constant__ AttentionParams p, const __grid_constant__ TensorMaps maps, int mode) {
+    attention_wgmma_kernel(const __grid_constant__ AttentionParams p, const __grid_constant__ TensorMaps maps,
+                           unsigned tiles) {
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL)
   using Shape = Tiling<kHeadSize>;
+  constexpr int kBiasThreads = kWarpgroupSize - kWarpSize;
   extern __shared__ char memory[];
   auto& shared = *reinterpret_cast<typename Shape::Shared*>(memory + -shared_address(memory) % kSlabAlignment);
   if (threadIdx.x == 0) {
-    shared.q_full.init(1);
-    for (auto* ring : {&shared.k_ring, &shared.v_ring}) {
-      for (auto& barrier : ring->full) barrier.init(1);
-      for (auto& barrier : ring->empty) barrier.init(Shape::kConsumers * kWarpgroupSize / kWarpSize);
+    constexpr int kConsumerWarps = Shape::kConsumers * kWarpgroupSize / kWarpSize;
+    shared.q_full.init(1), shared.q_empty.init(kConsumerWarps);
+    for (int stage = 0; stage < Shape::kStages; ++stage) {
+      for (auto* ring : {&shared.k_ring, &shared.v_ring})
+        ring->full[stage].init(1), ring->empty[stage].init(kConsumerWarps);
+      shared.bias_ring.full[stage].init(kBiasThreads), shared.bias_ring.empty[stage].init(kConsumerWarps * kWarpSize);
     }
     fence_barrier_init();
   }
@@ -171,10 +219,12 @@ __global__ void __launch_bounds__(Tiling<kHeadSize>::kThreads, 1)
   const int warpgroup = __shfl_sync(~0u, threadIdx.x / kWarpgroupSize, 0);  // tells the compiler that it is uniform
   if (warpgroup == 0) {
     give_up_registers<Shape::kProducerRegisters>();
-    if (threadIdx.x == 0) produce<Shape>(p, maps, shared);
+    if (threadIdx.x == 0) produce<Shape>(p, maps, shared, tiles);
+    if (threadIdx.x >= kWarpSize && p.bias)
+      produce_bias<Shape>(p, shared, tiles, threadIdx.x - kWarpSize, kBiasThreads);
   } else {
     claim_registers<Shape::kConsumerRegisters>();
-    consume<T, kHeadSize>(p, shared, warpgroup - 1, mode);
+    consume<T, kHeadSize>(p, shared, tiles, warpgroup - 1);
   }
 #else
   __trap();
@@ -221,10 +271,12 @@ cudaError_t attention_wgmma(const AttentionParams& p, cudaStream_t stream) {
         !describe(maps.v, p, p.v, p.kv_heads, p.keys, Shape::kKeys)) {
       return cudaErrorInvalidValue;
     }
-    const int bytes = kSlabAlignment + sizeof(typename Shape::Shared) + BiasTable<Shape::kKeys>::bytes(p);
+    const int bytes =
+        kSlabAlignment + sizeof(typename Shape::Shared) + Shape::kStages * BiasTable<Shape::kKeys>::bytes(p);
+    const unsigned tiles = QueryTile<Shape::kQueries>::count(p);
     return launch_with_shared(attention_wgmma_kernel<typename decltype(tag)::type, decltype(head_size)::value>,
-                              QueryTile<Shape::kQueries>::count(p), Shape::kThreads, bytes, stream, p, maps,
-                              getenv("FP_TURNS") ? atoi(getenv("FP_TURNS")) : 1);
+                              std::min<unsigned>(tiles, knob("FP_GRID", multiprocessor_count())), Shape::kThreads,
+                              bytes, stream, p, maps, tiles);
   });
 }
 

@@ -6,6 +6,7 @@ namespace {
 
 constexpr int kBlockSize = 256;
 constexpr int kLoadsInFlight = 8;
+constexpr int kThreadsToFill = 64 * 1024;
 
 // A group takes one pack of columns of one block of tokens, and its members take turns down the tokens.
 struct PoolWalk {
@@ -98,11 +99,13 @@ cudaError_t launch(const PoolParams& p, bool backward, cudaStream_t stream) {
   walk.packs_per_head = p.head_size / N;
   walk.columns = p.batch * p.heads * walk.blocks * walk.packs_per_head;
   walk.heads_outermost = p.head_stride > p.token_stride;
-  // 16 packs are 256 contiguous bytes. Two rounds of loads a thread leave enough threads for short inputs.
-  walk.group.stride = knob("FP_PSTRIDE", 16);
-  walk.group.size = power_of_two_for(ceil_div(p.block_size, knob("FP_PROUNDS", 2) * kLoadsInFlight), kBlockSize / walk.group.stride);
+  // 16 packs are 256 contiguous bytes. Long walks are fastest, so a block of tokens is shared only to fill the GPU.
+  walk.group.stride = 16;
+  const int64_t sharers = std::min(ceil_div(kThreadsToFill, walk.columns), ceil_div(p.block_size, kLoadsInFlight));
+  walk.group.size = power_of_two_for(sharers, kBlockSize / walk.group.stride);
   const auto kernel = backward ? block_mean_pool_backward_kernel<T, N> : block_mean_pool_kernel<T, N>;
-  return launch_early(kernel, grid_of(ceil_div(walk.columns, kBlockSize / walk.group.size)), kBlockSize, stream, p, walk);
+  return launch_early(kernel, grid_of(ceil_div(walk.columns, kBlockSize / walk.group.size)), kBlockSize, stream, p,
+                      walk);
 }
 
 cudaError_t dispatch(const PoolParams& p, bool backward, cudaStream_t stream) {

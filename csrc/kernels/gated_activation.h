@@ -20,7 +20,7 @@ struct GatedParams {
 
 cudaError_t gated_activation(const GatedParams& params, RowArray out, cudaStream_t stream);
 
-cudaError_t gated_activation_backward(const GatedParams& params, RowArray grad_out, RowArray grad_gate, RowArray grad_up,
-                                      cudaStream_t stream);
+cudaError_t gated_activation_backward(const GatedParams& params, RowArray grad_out, RowArray grad_gate,
+                                      RowArray grad_up, cudaStream_t stream);
 
 }  // namespace fastpatch

@@ -7,21 +7,23 @@ __device__ void prefetch_to_l2(const void* address) { asm volatile("prefetch.glo
 
 // Each group walks every partial_rows-th row and keeps its share of the weight gradient in registers.
 // The statistics are recomputed: that costs no memory traffic, and the forward pass saves nothing.
-template <class T, int kPacks, NormVariant kVariant, bool kUniform>
+template <class Kind>
 __global__ void __launch_bounds__(kMaxNormBlock)
     norm_backward_kernel(NormInputs in, NormGradients grads, int group_size) {
-  using Slice = RowSlice<T, kPacks>;
+  using T = typename Kind::T;
+  using Slice = RowSlice<T, Kind::kPacks>;
   constexpr int N = Slice::N;
-  constexpr bool kFused = kVariant == NormVariant::kFused, kCentered = kVariant == NormVariant::kCentered;
+  constexpr bool kCentered = Kind::kCentered;
   using Moments = Floats<kCentered ? 4 : 2>;
   __shared__ float mean_scratch[scratch_size(kMaxNormBlock, 1)];
   __shared__ Moments moment_scratch[2][scratch_size(kMaxNormBlock, 1)];  // rows alternate, which saves a barrier
 
-  if constexpr (kUniform) assume_uniform<T>(in, grads.out);
+  Kind::assume(in, grads.out);
   const Group<> group{group_size};
   const int64_t partial_row = int64_t(blockIdx.x) * group.tiles_per_block() + group.tile();
-  const bool gate_before = kFused && in.fusion == NormFusion::kGateBefore;
-  const bool gate_after = kFused && in.fusion == NormFusion::kGateAfter;
+  const bool fused = in.fusion != NormFusion::kNone;
+  const bool gate_before = in.fusion == NormFusion::kGateBefore;
+  const bool gate_after = in.fusion == NormFusion::kGateAfter;
 
   Floats<N> weight_sums[Slice::kSlots] = {}, bias_sums[Slice::kSlots] = {};
   const auto write_partials = [&](int slot, auto column) {
@@ -44,21 +46,17 @@ __global__ void __launch_bounds__(kMaxNormBlock)
     const T* x_row = static_cast<const T*>(in.x.data) + row * in.x_stride;
     const T* other_row = static_cast<const T*>(in.other.data) + row * in.other_stride;
 
-    Pack<T, N> x[Slice::kSlots], other[Slice::kSlots];
-    RawPack<kPackSize<T>> incoming[Slice::kSlots];
-    const auto fetch = [&](int slot, auto column) {
-      x[slot] = load<N>(x_row + column);
-      if constexpr (kFused) other[slot] = load<N>(other_row + column);
-      if constexpr (Slice::kResident) incoming[slot].load(grads.out, row * in.width + column);
-    };
+    Pack<T, N> x[Slice::kSlots], other[Slice::kSlots], incoming[Slice::kSlots];
     const auto prefetch_next_row = [&](int, auto column) {
       prefetch_to_l2(x_row + grads.partial_rows * in.x_stride + column);
-      if constexpr (kFused) prefetch_to_l2(other_row + grads.partial_rows * in.other_stride + column);
+      if (fused) prefetch_to_l2(other_row + grads.partial_rows * in.other_stride + column);
       const int64_t index = (row + grads.partial_rows) * in.width + column;
       prefetch_to_l2(static_cast<const char*>(grads.out.data) + index * size_of(grads.out.dtype));
     };
     if constexpr (Slice::kResident) {
-      slice.for_each(fetch);
+      slice.fetch(x, x_row);
+      slice.fetch(other, other_row, fused);
+      if constexpr (Kind::kUniform) slice.fetch(incoming, static_cast<const T*>(grads.out.data) + row * in.width);
       if (row + grads.partial_rows < in.rows && (grads.prefetch)) slice.for_each(prefetch_next_row);
     }
 
@@ -66,17 +64,17 @@ __global__ void __launch_bounds__(kMaxNormBlock)
     // Calls visit(slot, column, the norm's centred input, the incoming gradient, the gate).
     const auto pass = [&](auto visit) {
       slice.for_each([&](int slot, auto column) {
-        Floats<N> grad;
-        if constexpr (Slice::kResident) {
-          grad = incoming[slot].widen(grads.out.dtype);
-        } else {
-          fetch(slot, column);
-          grad = load_floats<N>(grads.out, row * in.width + column);
+        if constexpr (!Slice::kResident) {
+          x[slot] = load<N>(x_row + column);
+          if (fused) other[slot] = load<N>(other_row + column);
         }
+        const Floats<N> grad =
+            Kind::kUniform ? widen(incoming[slot]) : load_floats<N>(grads.out, row * in.width + column);
         Floats<N> value = kCentered ? widen(x[slot]) + -mean : widen(x[slot]);
         Activated<N> gate = {};
         if (gate_before || gate_after) gate = open_gate(in, widen(other[slot]));
         visit(slot, column, gate_before ? value * gate.value : value, grad, gate);
+        if constexpr (Kind::kUniform) keep_narrow(x[slot]), keep_narrow(incoming[slot]);
       });
     };
 
@@ -111,7 +109,7 @@ __global__ void __launch_bounds__(kMaxNormBlock)
         store(grad_other, narrow<T>(grad_x * widen(x[slot]) * gate.slope));
         grad_x = grad_x * gate.value;
       }
-      if (kFused && in.fusion == NormFusion::kAddBefore) grad_x = grad_x + widen(other[slot]);
+      if (in.fusion == NormFusion::kAddBefore) grad_x = grad_x + widen(other[slot]);
       store(static_cast<T*>(grads.x.data) + index, narrow<T>(grad_x));
 
       if constexpr (!Slice::kResident) read_partials(slot, column);
@@ -123,7 +121,9 @@ __global__ void __launch_bounds__(kMaxNormBlock)
   if constexpr (Slice::kResident) Slice(group, in.width).for_each(write_partials);
 }
 
-RowShape backward_shape(int64_t width, DType dtype) { return row_shape(width, dtype, knob("FP_BPACKS", 2)); }
+RowShape backward_shape(int64_t width, DType dtype) {
+  return row_shape(width, dtype, knob("FP_BPACKS", width <= 256 ? 2 : 4));
+}
 
 }  // namespace
 
@@ -138,12 +138,14 @@ cudaError_t norm_backward(const NormInputs& in, const NormGradients& grads_, cud
   grads.prefetch = knob("FP_PREFETCH", 1);
   const RowShape shape = backward_shape(in.width, in.x.dtype);
   const bool resident = fits_in_registers(in) && is_vectorizable(grads.out);
-  return dispatch_norm(in, resident ? shape.packs : kStreamed, is_uniform(in, grads.out), [&](auto tag, auto packs, auto variant, auto same) {
-    norm_backward_kernel<typename decltype(tag)::type, decltype(packs)::value, decltype(variant)::value, decltype(same)::value>
-        <<<grid_of(grads.partial_rows / shape.rows_per_block()), shape.block_size(), 0, stream>>>(in, grads,
-                                                                                                  shape.group_size);
-    return cudaGetLastError();
-  });
+  using F = NormFusion;
+  return dispatch_norm<F::kAddBefore, F::kGateBefore, F::kGateAfter>(
+      in, resident ? shape.packs : kStreamed, is_uniform(in, grads.out), [&](auto kind) {
+        norm_backward_kernel<decltype(kind)>
+            <<<grid_of(grads.partial_rows / shape.rows_per_block()), shape.block_size(), 0, stream>>>(in, grads,
+                                                                                                      shape.group_size);
+        return cudaGetLastError();
+      });
 }
 
 }  // namespace fastpatch

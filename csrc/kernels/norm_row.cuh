@@ -7,8 +7,6 @@
 
 namespace fastpatch {
 
-enum class NormVariant { kRms, kCentered, kFused };
-
 // Rows of up to 32 KB stay in registers. Wider or unaligned ones are streamed: read once for each pass.
 constexpr int kMaxPacks = 4, kStreamed = 0;
 constexpr int kMinNormBlock = 128, kMaxNormBlock = 512;
@@ -42,25 +40,35 @@ inline bool is_uniform(const NormInputs& in, Array flowing) {
   return matches(in.weight) && matches(in.bias) && matches(flowing) && !in.clamp;
 }
 
-template <class T>
-__device__ void assume_uniform(NormInputs& in, Array& flowing) {
-  in.weight.dtype = in.bias.dtype = flowing.dtype = kDTypeOf<T>;
-  in.clamp = false;
-}
+// What a kernel knows at compile time. A general one takes any dtypes and any fusion.
+template <class Element, int kPacksEach, bool kIsCentered, bool kIsUniform, NormFusion kKnownFusion = NormFusion::kNone>
+struct NormKind {
+  using T = Element;
+  static constexpr int kPacks = kPacksEach;
+  static constexpr bool kCentered = kIsCentered, kUniform = kIsUniform;
 
-// Calls visit(type tag, packs, variant, uniform), the last three as compile-time constants. To save build time, mixed
-// dtypes share the kernel with the most packs.
-template <class Visitor>
+  static __device__ void assume(NormInputs& in, Array& flowing) {
+    if (kUniform || kCentered) in.fusion = kKnownFusion;
+    if constexpr (kUniform) in.weight.dtype = in.bias.dtype = flowing.dtype = kDTypeOf<T>, in.clamp = false;
+  }
+};
+
+// Calls visit(NormKind). To save build time, mixed dtypes share the kernels with the most packs.
+template <NormFusion... kFusions, class Visitor>
 cudaError_t dispatch_norm(const NormInputs& in, int packs, bool uniform, Visitor visit) {
-  using V = NormVariant;
-  const V variant = in.fusion != NormFusion::kNone ? V::kFused : in.center ? V::kCentered : V::kRms;
   return dispatch_float(in.x.dtype, [&](auto tag) {
-    return dispatch_value<V::kRms, V::kCentered, V::kFused>(variant, [&](auto kind) {
-      if (uniform && packs != kStreamed) {
-        return dispatch_value<1, 2, kMaxPacks>(packs, [&](auto n) { return visit(tag, n, kind, std::true_type{}); });
-      }
-      return dispatch_value<kStreamed, kMaxPacks>(packs == kStreamed ? kStreamed : kMaxPacks,
-                                                  [&](auto n) { return visit(tag, n, kind, std::false_type{}); });
+    using T = typename decltype(tag)::type;
+    if (!uniform || packs == kStreamed) {
+      return dispatch_value<kStreamed, kMaxPacks>(packs == kStreamed ? kStreamed : kMaxPacks, [&](auto count) {
+        constexpr int kPacks = decltype(count)::value;
+        return in.center ? visit(NormKind<T, kPacks, true, false>{}) : visit(NormKind<T, kPacks, false, false>{});
+      });
+    }
+    return dispatch_value<1, 2, kMaxPacks>(packs, [&](auto count) {
+      constexpr int kPacks = decltype(count)::value;
+      if (in.center) return visit(NormKind<T, kPacks, true, true>{});
+      return dispatch_value<NormFusion::kNone, kFusions...>(
+          in.fusion, [&](auto fusion) { return visit(NormKind<T, kPacks, false, true, decltype(fusion)::value>{}); });
     });
   });
 }
@@ -76,6 +84,16 @@ struct RowSlice {
   Column first, step, end;
 
   __device__ RowSlice(Group<> group, int64_t width) : first(group.rank() * N), step(group.size * N), end(width) {}
+
+  // Starts loading the whole share.
+  template <bool kReadOnce = true>
+  __device__ void fetch(Pack<T, N> (&packs)[kSlots], const void* row, bool present = true) const {
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot) {
+      const Column column = first + slot * step;
+      packs[slot] = load_if<N, kReadOnce>(present && column < end, static_cast<const T*>(row) + column);
+    }
+  }
 
   // Calls visit(register slot, column) for each pack.
   template <class Visitor>

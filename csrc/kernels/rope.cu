@@ -1,11 +1,10 @@
-#include "kernels/rope.h"
-
 #include "common/group.cuh"
+#include "kernels/rope.h"
 
 namespace fastpatch {
 namespace {
 
-constexpr int kMaxRopeBlock = 512;
+constexpr int kMaxRopeBlock = 384;
 constexpr int kHeadsInFlight = 2;
 
 // Rotates the pairs (a[i], b[i]). Each element has its own cosine and sine, as in the stock tables.
@@ -37,9 +36,11 @@ __device__ Floats<2> block_sum(Floats<2> value) {
 }
 
 // A block takes a token, and a group of threads two heads at a time. Of each head a thread holds two packs: partners
-// in the rotation, or else neighbours. Its cosines and sines serve all its heads.
+// in the rotation, or else neighbours. Its cosines and sines serve all its heads. The launch bounds give each variant
+// the fewest registers that it needs not to spill.
 template <class T, class Table, int N, bool kNormed, bool kInterleaved>
-__global__ void __launch_bounds__(kMaxRopeBlock, sizeof(Table) * N > 16 ? 1 : 2) rope_kernel(const __grid_constant__ RopeParams p, int group_size) {
+__global__ void __launch_bounds__(kNormed || kInterleaved ? kMaxRopeBlock : 512, sizeof(Table) * N > 16 ? 1 : 2)
+    rope_kernel(const __grid_constant__ RopeParams p, int group_size) {
   await_earlier_kernels();
   const int64_t token = blockIdx.x;
   const Group<> group{group_size};
@@ -49,33 +50,33 @@ __global__ void __launch_bounds__(kMaxRopeBlock, sizeof(Table) * N > 16 ? 1 : 2)
   const int columns[2] = {first_column, first_column + (apart ? p.rotated / 2 : N)};
   const DType out_dtype = std::is_same_v<T, Table> && sizeof(T) == 2 ? kDTypeOf<T> : p.q.out.dtype;
 
-  Pack<Table, N> cos[2] = {}, sin[2] = {};
-  if (rotates) {
-    const int64_t row = unsigned(token) % unsigned(p.table_rows) * int64_t(p.rotated);
+  const int64_t table_row = unsigned(token) % unsigned(p.table_rows) * int64_t(p.rotated);
+  Pack<Table, N> cos[2], sin[2];
 #pragma unroll
-    for (int side = 0; side < 2; ++side) {
-      cos[side] = load<N>(static_cast<const Table*>(p.cos.data) + row + columns[side]);
-      sin[side] = load<N>(static_cast<const Table*>(p.sin.data) + row + columns[side]);
-    }
+  for (int side = 0; side < 2; ++side) {
+    cos[side] = load_if<N, false>(rotates, static_cast<const Table*>(p.cos.data) + table_row + columns[side]);
+    sin[side] = load_if<N, false>(rotates, static_cast<const Table*>(p.sin.data) + table_row + columns[side]);
   }
 
 #pragma unroll 1
   for (int first = 0; first < heads; first += kHeadsInFlight * group.tiles_per_block()) {
     const auto head_of = [&](int slot) { return first + slot * group.tiles_per_block() + group.tile(); };
     const auto is_key = [&](int slot) { return head_of(slot) >= p.q.heads; };
-    // Calls visit(side, operand, offset within the token) for each pack that exists.
+    // Calls visit(side, whether that pack exists, operand, offset within the token).
     const auto for_packs_of = [&](int slot, auto visit) {
       const int start = (head_of(slot) - (is_key(slot) ? p.q.heads : 0)) * p.head_size;
 #pragma unroll
       for (int side = 0; side < 2; ++side) {
-        if (head_of(slot) < heads && columns[side] < p.head_size) visit(side, is_key(slot) ? p.k : p.q, start + columns[side]);
+        visit(side, head_of(slot) < heads && columns[side] < p.head_size, is_key(slot) ? p.k : p.q,
+              start + columns[side]);
       }
     };
-    Pack<T, N> packs[kHeadsInFlight][2] = {};
+    Pack<T, N> packs[kHeadsInFlight][2];
 #pragma unroll
     for (int slot = 0; slot < kHeadsInFlight; ++slot) {
-      for_packs_of(slot, [&](int side, const RopeOperand& operand, int offset) {
-        packs[slot][side] = load<N>(static_cast<const T*>(operand.x.data) + token * operand.token_stride + offset);
+      for_packs_of(slot, [&](int side, bool exists, const RopeOperand& operand, int offset) {
+        packs[slot][side] =
+            load_if<N>(exists, static_cast<const T*>(operand.x.data) + token * operand.token_stride + offset);
       });
     }
 
@@ -83,14 +84,15 @@ __global__ void __launch_bounds__(kMaxRopeBlock, sizeof(Table) * N > 16 ? 1 : 2)
     if constexpr (kNormed) {
 #pragma unroll
       for (int slot = 0; slot < kHeadsInFlight; ++slot) {
-        for (const auto& pack : packs[slot]) add_elements(mean_squares[slot], widen(pack) * widen(pack));
+        for (auto& pack : packs[slot]) add_elements(mean_squares[slot], widen(pack) * widen(pack)), keep_narrow(pack);
       }
       if (p.norm == RopeNorm::kEachHead) {
         mean_squares = group.reduce_in_warp(mean_squares, Sum{}) * p.q.per_column;
       } else {
         Floats<2> totals = {};
 #pragma unroll
-        for (int slot = 0; slot < kHeadsInFlight; ++slot) totals = totals + (is_key(slot) ? Floats<2>{0.f, mean_squares[slot]} : Floats<2>{mean_squares[slot], 0.f});
+        for (int slot = 0; slot < kHeadsInFlight; ++slot)
+          totals = totals + (is_key(slot) ? Floats<2>{0.f, mean_squares[slot]} : Floats<2>{mean_squares[slot], 0.f});
         totals = block_sum(totals) * Floats<2>{p.q.per_column, p.k.per_column};
 #pragma unroll
         for (int slot = 0; slot < kHeadsInFlight; ++slot) mean_squares[slot] = is_key(slot) ? totals[1] : totals[0];
@@ -102,15 +104,18 @@ __global__ void __launch_bounds__(kMaxRopeBlock, sizeof(Table) * N > 16 ? 1 : 2)
       Floats<N> x[2] = {widen(packs[slot][0]), widen(packs[slot][1])};
       if constexpr (kNormed) {
         const float inverse_rms = rsqrtf(mean_squares[slot] + p.eps);
-        for_packs_of(slot, [&](int side, const RopeOperand& operand, int offset) {
+        for_packs_of(slot, [&](int side, bool exists, const RopeOperand& operand, int offset) {
           x[side] = round_to(p.rounds_before_weight ? kDTypeOf<T> : DType::kFloat32, x[side] * inverse_rms);
           const int column = p.norm == RopeNorm::kEachHead ? columns[side] : offset;
-          if (operand.weight) x[side] = x[side] * (load_floats<N>(operand.weight, column) + p.weight_offset);
+          const T* weight = static_cast<const T*>(operand.weight.data);
+          x[side] = x[side] * (widen(load_if<N, false>(exists && weight, weight + column)) + p.weight_offset);
         });
       }
       if (rotates) {
+        for (int side = 0; side < 2; ++side) keep_narrow(cos[side]), keep_narrow(sin[side]);
         Floats<N> cosines[2] = {widen(cos[0]), widen(cos[1])}, sines[2] = {widen(sin[0]), widen(sin[1])};
-        if constexpr (kInterleaved) exchange(x[0], x[1]), exchange(cosines[0], cosines[1]), exchange(sines[0], sines[1]);
+        if constexpr (kInterleaved)
+          exchange(x[0], x[1]), exchange(cosines[0], cosines[1]), exchange(sines[0], sines[1]);
         if (!kNormed && p.transposed) {
           rotate<N>(x[0], x[1], cosines, {sines[1] * -1.f, sines[0] * -1.f});
         } else {
@@ -118,8 +123,9 @@ __global__ void __launch_bounds__(kMaxRopeBlock, sizeof(Table) * N > 16 ? 1 : 2)
         }
         if constexpr (kInterleaved) exchange(x[0], x[1]);
       }
-      for_packs_of(slot, [&](int side, const RopeOperand& operand, int offset) {
-        store_floats({operand.out.data, out_dtype}, token * (operand.heads * p.head_size) + offset, x[side]);
+      for_packs_of(slot, [&](int side, bool exists, const RopeOperand& operand, int offset) {
+        if (exists)
+          store_floats({operand.out.data, out_dtype}, token * (operand.heads * p.head_size) + offset, x[side]);
       });
     }
   }
@@ -127,16 +133,18 @@ __global__ void __launch_bounds__(kMaxRopeBlock, sizeof(Table) * N > 16 ? 1 : 2)
 
 template <class T, class Table, int N>
 cudaError_t launch(const RopeParams& p, cudaStream_t stream) {
-  const int group_size = power_of_two_for(ceil_div(p.head_size, 2 * N), kMaxRopeBlock);
+  const int group_size = power_of_two_for(ceil_div(p.head_size, 2 * N), 256);
   const int whole_token = ceil_div(ceil_div(p.q.heads + p.k.heads, kHeadsInFlight) * group_size, kWarpSize) * kWarpSize;
   const bool normed = p.norm != RopeNorm::kNone, together = p.norm == RopeNorm::kAllHeads;
-  if (normed && (N == 1 || (together ? whole_token > kMaxRopeBlock : group_size > kWarpSize))) return cudaErrorInvalidValue;
+  if (normed && (N == 1 || (together ? whole_token > kMaxRopeBlock : group_size > kWarpSize)))
+    return cudaErrorInvalidValue;
   // Few tokens want many threads each. Many want small blocks, whose threads load the tables once for several rounds.
-  const int wanted = together || p.tokens < 512 ? kMaxRopeBlock : knob("FP_ROPE", kWarpSize);
+  const int wanted = together ? kMaxRopeBlock : p.tokens < 512 ? 256 : knob("FP_ROPE", kWarpSize);
   const int block = std::max(std::min(whole_token, wanted), group_size);
   return dispatch_value<false, true>(p.interleaved, [&](auto interleaved) {
     constexpr bool kInterleaved = decltype(interleaved)::value;
-    const auto kernel = normed ? rope_kernel<T, Table, N, (N > 1), kInterleaved> : rope_kernel<T, Table, N, false, kInterleaved>;
+    const auto kernel =
+        normed ? rope_kernel<T, Table, N, (N > 1), kInterleaved> : rope_kernel<T, Table, N, false, kInterleaved>;
     return launch_early(kernel, grid_of(p.tokens), block, stream, p, group_size);
   });
 }
@@ -145,12 +153,14 @@ cudaError_t launch(const RopeParams& p, cudaStream_t stream) {
 
 cudaError_t rope(const RopeParams& p, cudaStream_t stream) {
   const auto aligned = [&](const RopeOperand& operand) {
-    return is_vectorizable(operand.x, operand.token_stride, p.head_size, p.rotated / 2) && is_vectorizable(operand.weight);
+    return is_vectorizable(operand.x, operand.token_stride, p.head_size, p.rotated / 2) &&
+           is_vectorizable(operand.weight);
   };
   const bool vectorizable = aligned(p.q) && aligned(p.k) && is_vectorizable(p.cos) && is_vectorizable(p.sin);
   return dispatch_float(p.q.x.dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;
-    if (p.cos.dtype == DType::kFloat32) return vectorizable ? launch<T, float, kPackSize<T>>(p, stream) : launch<T, float, 1>(p, stream);
+    if (p.cos.dtype == DType::kFloat32)
+      return vectorizable ? launch<T, float, kPackSize<T>>(p, stream) : launch<T, float, 1>(p, stream);
     return vectorizable ? launch<T, T, kPackSize<T>>(p, stream) : launch<T, T, 1>(p, stream);
   });
 }

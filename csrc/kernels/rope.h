@@ -11,19 +11,20 @@ struct RopeOperand {
   Array x;  // [tokens, heads, head_size], dense within a token
   int64_t token_stride;
   Array out;     // contiguous
-  Array weight;  // of the norm, optional
+  Array weight;  // of the norm, in x's dtype; without one, pass an offset of 1
   int heads;
   float per_column;  // 1 / the width of its norm
 };
 
 struct RopeParams {
   RopeOperand q, k;
-  Array cos, sin;  // contiguous [table_rows, rotated], in fp32, or in the dtype of both x and out; token t reads row t % table_rows
+  Array cos, sin;  // contiguous [table_rows, rotated], in fp32, or in the dtype of both x and out; token t reads row t
+                   // % table_rows
   int64_t tokens, table_rows;
   int head_size, rotated;  // both even, and head_size at most 512; features past `rotated` pass through
   bool interleaved;        // pairs are neighbours, not rotated / 2 apart
   bool transposed;         // the gradient
-  RopeNorm norm;  // needs 16-byte packs, and a head of at most 1 KB or, each padded to a power of two, heads of 32 KB
+  RopeNorm norm;  // needs 16-byte packs, and a head of at most 1 KB or, each padded to a power of two, heads of 24 KB
   float eps, weight_offset;
   bool rounds_before_weight;
 };

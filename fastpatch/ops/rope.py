@@ -26,7 +26,11 @@ def fits_kernel(head_size: int, rotated: int, span: int, heads: int, item_size: 
         return head_size <= 512 and head_size % 2 == rotated % 2 == 0
     # What one norm spans must fit in the registers of a warp, or of a block, as 16-byte packs.
     head_bytes = max(1 << (head_size * item_size - 1).bit_length(), 32)
-    return head_bytes <= 1024 and head_size % 8 == rotated % 16 == 0 and (span == EACH_HEAD or heads * head_bytes <= 2**15)
+    return (
+        head_bytes <= 1024
+        and head_size % 8 == rotated % 16 == 0
+        and (span == EACH_HEAD or heads * head_bytes <= 24 * 1024)
+    )
 
 
 def rope(
@@ -40,7 +44,7 @@ def rope(
     weights: tuple[Maybe, Maybe] = (None, None),
     recipe: Recipe | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Both results are contiguous and of `dtype`. `span` says over what the norm runs."""
+    """Both results are contiguous and of `dtype`. `span` says over what the norm runs; weights are in q's dtype."""
     norm = (0.0, 0.0, False) if recipe is None else (recipe.eps, recipe.offset, recipe.rounding != UNROUNDED)
     return _rope(q, k, cos, sin, *weights, dtype, interleaved, False, span, *norm)
 
@@ -99,7 +103,9 @@ def _launch(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, q_weight: Maybe, k_w
 def _gradient(saved: Sequence[Any], settings: Sequence[Any], grads: Sequence[Tensor], needs: Sequence[bool]) -> Any:
     *inputs, cos, sin, q_weight, k_weight = saved
     _, interleaved, transposed, span, eps, offset, _ = settings
-    unturned = _rope(*grads, cos, sin, None, None, grads[0].dtype, interleaved, not transposed, NO_NORM, 0.0, 0.0, False)
+    unturned = _rope(
+        *grads, cos, sin, None, None, grads[0].dtype, interleaved, not transposed, NO_NORM, 0.0, 0.0, False
+    )
     if not span:
         return *unturned, None, None, None, None
     input_grads, weight_grads = [], []

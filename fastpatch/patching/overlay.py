@@ -16,7 +16,8 @@ class Overlay:
     """Passes for `module`, except in the attributes given and, if `call` is, in what calling it does."""
 
     def __init__(self, module: nn.Module, call: Callable[..., Any] | None = None, /, **attributes: Any) -> None:
-        vars(self).update(attributes, _overlaid=module, _call=call)
+        attributes["_overlaid"], attributes["_call"] = module, call
+        self.__dict__.update(attributes)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._overlaid, name)

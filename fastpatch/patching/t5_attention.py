@@ -31,7 +31,9 @@ class BiasTable(NamedTuple):
     table: Tensor | None
 
 
-def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, *, scaling: float, position_bias: Any, **_: Any) -> Any:
+def _attend(
+    module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, *, scaling: float, position_bias: Any, **_: Any
+) -> Any:
     causal, key_mask = module.is_causal and q.shape[2] > 1, mask[:, 0, 0] if len(mask) else None
     if position_bias.table is None and key_mask is None and not causal:
         return F.scaled_dot_product_attention(q, k, v, scale=scaling).transpose(1, 2), None
@@ -61,9 +63,13 @@ class PatchedT5Attention(Patched):
         return BiasTable(self.compute_bias(1, 2 * radius + 1, device=device, past_seen_tokens=radius)[0, :, 0])
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if not kwargs.pop(LEAN, False):
+        lean = kwargs.pop(LEAN, None)
+        if lean is None:
             return super().forward(*args, **kwargs)
-        forward = with_globals(super().forward.__func__, (compat.ATTENTION_TABLE, _AlwaysOurs))  # type: ignore[attr-defined]
+        forward = super().forward.__func__  # type: ignore[attr-defined]
+        if not lean:
+            return forward(Overlay(self, compute_bias=super().compute_bias), *args, **kwargs)  # type: ignore[misc]
+        forward = with_globals(forward, (compat.ATTENTION_TABLE, _AlwaysOurs))
         # Claiming a bias keeps the forward from building one of zeros.
         overlay = Overlay(self, **self._modules, has_relative_attention_bias=True, compute_bias=self._bias_table)
         return forward(overlay, *args, **kwargs)
@@ -75,15 +81,25 @@ def is_attention(module: nn.Module) -> bool:
 
 def _attentions_ready(module: nn.Module) -> bool | None:
     """Whether all attentions from here down are ours, with no hook on the way to them. None if there are none."""
+    ready: bool | None
     if is_attention(module):
         bias = module._modules.get(BIAS_CHILD)
-        ready = isinstance(module, PatchedT5Attention) and not module.training and (bias is None or not is_watched(bias))
+        ready = (
+            isinstance(module, PatchedT5Attention) and not module.training and (bias is None or not is_watched(bias))
+        )
     else:
-        found = {_attentions_ready(child) for child in module._modules.values() if child is not None and child._modules}
-        if found <= {None}:
-            return None
-        ready = False not in found
+        ready = _children_ready(module)
     return ready and not is_watched(module) and not has_foreign_forward(module)
+
+
+def _children_ready(module: nn.Module) -> bool | None:
+    ready = None
+    for child in module._modules.values():
+        if child is not None and child._modules and (found := _attentions_ready(child)) is not None:
+            if not found:
+                return False
+            ready = True
+    return ready
 
 
 def _needs_gradient(stack: nn.Module, arguments: dict[str, Any]) -> bool:
@@ -104,19 +120,8 @@ def _can_go_lean(stack: Any, arguments: dict[str, Any]) -> bool:
         and not stack._forward_hooks_with_kwargs
         and not has_foreign_forward(stack)
         and not (is_transformed() or _needs_gradient(stack, arguments))
-        and {_attentions_ready(child) for child in stack.children()} - {None} == {True}
+        and bool(_children_ready(stack))
     )
-
-
-def _lean_mask(mask: Any, shape: tuple[int, int], causal: bool) -> Tensor | None | bool:
-    """False if stock must handle this mask: stock gives a query that sees no key the mean of all values."""
-    if mask is None:
-        return None
-    if type(mask) is not Tensor or mask.shape != shape or not mask.numel() or mask.is_meta:
-        return False
-    mask = mask.bool()
-    everything, something = torch.stack([mask.all(), (mask[:, 0] if causal else mask.any(1)).all()]).tolist()
-    return None if everything else something and mask[:, None, None]
 
 
 def lean_arguments(stack: Any, arguments: dict[str, Any]) -> dict[str, Any] | None:
@@ -132,11 +137,19 @@ def lean_arguments(stack: Any, arguments: dict[str, Any]) -> dict[str, Any] | No
         lengths["encoder_attention_mask"] = encoded.shape[1]
     lean = {**arguments, LEAN: True}
     for name, length in lengths.items():
-        mask = _lean_mask(arguments.get(name), (len(tokens), length), stack.is_decoder and name == "attention_mask")
-        if mask is False:
+        # The stack builds a mask for None, and passes on any that has four axes.
+        mask, lean[name] = arguments.get(name), tokens.new_empty((0, 0, 0, 0), dtype=torch.bool)
+        if mask is None:
+            continue
+        if type(mask) is not Tensor or mask.shape != (len(tokens), length) or not mask.numel() or mask.is_meta:
             return None
-        # The stack builds its own for None, and passes on any that has four axes.
-        lean[name] = tokens.new_empty((0, 0, 0, 0), dtype=torch.bool) if mask is None else mask.to(tokens.device)
+        mask = mask.bool()
+        sees_a_key = mask[:, 0] if stack.is_decoder and name == "attention_mask" else mask.any(1)
+        unpadded, defined = torch.stack([mask.all(), sees_a_key.all()]).tolist()
+        if not defined:  # what such a query gets depends on SDPA's kernel, so not even the bias may change
+            return {**arguments, LEAN: False}
+        if not unpadded:
+            lean[name] = mask[:, None, None].to(tokens.device)
     return lean
 
 

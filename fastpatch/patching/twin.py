@@ -101,7 +101,9 @@ class Twin:
 def required_arguments(module: nn.Module) -> dict[str, None]:
     """None for each argument, after the first, that the forward insists on."""
     parameters = probe.parameters_of(module)[1:]
-    return {p.name: None for p in parameters if p.default is p.empty and p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+    return {
+        p.name: None for p in parameters if p.default is p.empty and p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)
+    }
 
 
 def has_only_small_tensors(module: nn.Module) -> bool:

@@ -281,7 +281,9 @@ def test_which_masks_are_causal_with_padding():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("model_type", "overrides", "launches"), [("qwen3", {}, 2), ("mistral", {"sliding_window": 64}, 0)])
+@pytest.mark.parametrize(
+    ("model_type", "overrides", "launches"), [("qwen3", {}, 2), ("mistral", {"sliding_window": 64}, 0)]
+)
 def test_long_padded_prompts_leave_sdpa(model_type, overrides, launches):
     stock = tiny(model_type, "cuda", torch.bfloat16, **overrides)
     ours, exact = patch_model(copy.deepcopy(stock)), copy.deepcopy(stock).double()

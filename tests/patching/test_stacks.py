@@ -14,6 +14,7 @@ import tiny_models
 from fastpatch import patch_model, patch_report, unpatch_model
 from fastpatch.ops.norm import normalize
 from fastpatch.patching import swap
+from fastpatch.patching.t5_attention import is_attention
 from support import assert_as_accurate, logits, tiny
 
 
@@ -52,12 +53,14 @@ def test_training_with_dropout_and_checkpointing(device, model_type, reentrant):
     overrides = {"resid_pdrop": 0.1} if model_type == "phi3" else {}
     stock, ours = (tiny(model_type, device, **overrides).train() for _ in range(2))
     calls = []
-    for model in (stock, patch_model(ours)):
+    for model in (stock, ours):
+        for module in filter(is_attention, model.modules()):
+            module.dropout = 0.0  # each of SDPA's kernels draws its own mask
         if reentrant is not None:
             model.gradient_checkpointing_enable({"use_reentrant": reentrant})
         first = next(module for module in model.modules() if isinstance(module, torch.nn.Linear))
         first.register_forward_pre_hook(lambda *_, model=model: calls.append(model))
-    torch.testing.assert_close(gradients(ours), gradients(stock), atol=2e-3, rtol=2e-3)
+    torch.testing.assert_close(gradients(patch_model(ours)), gradients(stock), atol=2e-3, rtol=2e-3)
     assert calls.count(ours) == calls.count(stock) == (1 if reentrant is None else 2)
 
 

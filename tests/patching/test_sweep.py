@@ -8,7 +8,7 @@ import torch
 
 import tiny_models
 from fastpatch import patch_model, patch_report
-from support import assert_as_accurate, logits
+from support import assert_as_accurate
 
 pytestmark = pytest.mark.sweep
 
@@ -23,9 +23,12 @@ def cast(model, mode):
 
 
 def run(model, mode):
-    with torch.autocast(model.device.type, torch.bfloat16, enabled=mode == "mixed"):
-        out = logits(model, padded=True)
-    mask = tiny_models.inputs(model, padded=True)["attention_mask"].bool()
+    # Any rounding sends the odd token to another expert. With few tokens, one such token would decide the error.
+    routed = any(hasattr(module, "experts") for module in model.modules())
+    inputs = tiny_models.inputs(model, padded=True, rows=64 if routed else 2)
+    with torch.no_grad(), torch.autocast(model.device.type, torch.bfloat16, enabled=mode == "mixed"):
+        out = model(**inputs).logits
+    mask = inputs["attention_mask"].bool()
     return out[mask] if out.shape[:2] == mask.shape else out  # what a pad token predicts is undefined
 
 

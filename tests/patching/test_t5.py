@@ -90,7 +90,9 @@ def test_a_cache_fed_in_chunks(device, lean):
     lean.clear()
     for start, end in [(0, 70), (70, 71), (71, 150)]:
         chunk = {"decoder_input_ids": inputs["decoder_input_ids"][:, start:end], "past_key_values": cache}
-        out = ours(**inputs | chunk | {"decoder_attention_mask": inputs["decoder_attention_mask"][:, :end]}, use_cache=True)
+        out = ours(
+            **inputs | chunk | {"decoder_attention_mask": inputs["decoder_attention_mask"][:, :end]}, use_cache=True
+        )
         cache = out.past_key_values
         assert_same(out.logits, expected[:, start:end])
     assert len(lean) == 18
@@ -168,10 +170,17 @@ def test_neither_the_bias_nor_a_mask_is_built():
 @torch.no_grad()
 def test_pretrained_t5_in_half_types(device, lean, dtype):
     name = pretrained("google-t5/t5-small")
-    stock, exact = (transformers.AutoModelForSeq2SeqLM.from_pretrained(name, dtype=d).to(device) for d in (dtype, torch.float64))
+    stock, exact = (
+        transformers.AutoModelForSeq2SeqLM.from_pretrained(name, dtype=d).to(device) for d in (dtype, torch.float64)
+    )
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    texts = ["translate English to German: The house is wonderful.", "summarize: " + "The river rose in the night. " * 30]
-    inputs = tokenizer(texts, text_target=["Das Haus ist wunderbar.", "The river rose."], padding=True, return_tensors="pt")
+    texts = [
+        "translate English to German: The house is wonderful.",
+        "summarize: " + "The river rose in the night. " * 30,
+    ]
+    inputs = tokenizer(
+        texts, text_target=["Das Haus ist wunderbar.", "The river rose."], padding=True, return_tensors="pt"
+    )
     ours = patch_model(copy.deepcopy(stock))
     lean.clear()
     assert_as_accurate(*(model(**inputs.to(device)).logits for model in (ours, stock, exact)))

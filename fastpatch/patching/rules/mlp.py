@@ -49,7 +49,11 @@ class PatchedMlp(Patched):
     def obstacle(self) -> str | None:
         plan = self._fastpatch_plan
         child = self._modules.get(plan.child)
-        if child is None or type(child).__qualname__ != plan.class_name or not vars(child).items() >= set(plan.settings):
+        if (
+            child is None
+            or type(child).__qualname__ != plan.class_name
+            or not vars(child).items() >= set(plan.settings)
+        ):
             return "its activation changed after patching; call patch_model again"
         return None if is_bare(child) else "its activation has a hook"
 
@@ -61,7 +65,9 @@ class PatchedMlp(Patched):
 
 def _fused(forward: Any, plan: MlpPlan, module: Any, /, *args: Any, **kwargs: Any) -> Any:
     children = module._modules
-    return forward(Overlay(module, **{**children, plan.child: Overlay(children[plan.child], plan.defer)}), *args, **kwargs)
+    return forward(
+        Overlay(module, **{**children, plan.child: Overlay(children[plan.child], plan.defer)}), *args, **kwargs
+    )
 
 
 def examine(module: nn.Module, findings: Findings) -> Verdict | None:

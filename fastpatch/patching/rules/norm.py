@@ -83,7 +83,9 @@ def fusable_norm(norm: nn.Module, x: Tensor) -> tuple[Tensor | None, Recipe] | N
         return None
     plan = norm._fastpatch_plan
     weight = tensor_of(norm, plan.weight) if plan.weight else None
-    if weight is not None and (type(weight) not in PLAIN_TENSORS or weight.shape != x.shape[-1:] or weight.device != x.device):
+    if weight is not None and (
+        type(weight) not in PLAIN_TENSORS or weight.shape != x.shape[-1:] or weight.device != x.device
+    ):
         return None
     return (weight, plan.recipe) if norm.takes(x, weight) else None
 

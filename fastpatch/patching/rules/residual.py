@@ -19,6 +19,7 @@ from fastpatch.patching.swap import Patched
 from fastpatch.patching.twin import BATCH, LENGTH, Stub, Twin, has_only_small_tensors, required_arguments
 from fastpatch.patching.verdict import Findings, Unrecognised, Verdict
 
+_INDEXED = (nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 _MOST_SUBLAYERS = 4  # a longer list is a stack of layers, not the parts of one
 
 
@@ -62,7 +63,10 @@ class _AddedNorm(DeferredNorm):
 
 
 def _call_with_tensors(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    return module(*map(resolve, args), **{name: resolve(value) for name, value in kwargs.items()})
+    for name, value in kwargs.items():
+        if isinstance(value, (Deferred, tuple, list)):
+            kwargs[name] = resolve(value)
+    return module(*map(resolve, args), **kwargs)
 
 
 def _call_after_add(norm: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -83,8 +87,14 @@ def _overlay(module: nn.Module, plan: ResidualPlan, prefix: str = "") -> Overlay
         path = prefix + name
         if isinstance(child, nn.ModuleList):
             children[name] = [_sublayer(member, plan, f"{path}.{index}.") for index, member in enumerate(child)]
-        elif child is not None and not isinstance(child, nn.ModuleDict | nn.ParameterList | nn.ParameterDict):
-            call = _call_before_add if path in plan.added else _call_after_add if path in plan.norms else _call_with_tensors
+        elif child is not None and not isinstance(child, _INDEXED):
+            call = (
+                _call_before_add
+                if path in plan.added
+                else _call_after_add
+                if path in plan.norms
+                else _call_with_tensors
+            )
             children[name] = Overlay(child, call)
     return Overlay(module, **children)
 
@@ -93,7 +103,9 @@ def _sublayer(module: nn.Module, plan: ResidualPlan, prefix: str) -> Overlay:
     """T5 keeps each norm and add in a sublayer, so a sum made by one meets the norm of the next."""
     if isinstance(module, Patched) or not any(path.startswith(prefix) for path in plan.norms) or not is_bare(module):
         return Overlay(module, _call_with_tensors)
-    return Overlay(module, lambda _, *args, **kwargs: type(module).forward(_overlay(module, plan, prefix), *args, **kwargs))
+    return Overlay(
+        module, lambda _, *args, **kwargs: type(module).forward(_overlay(module, plan, prefix), *args, **kwargs)
+    )
 
 
 def _fused(forward: Any, plan: ResidualPlan, module: nn.Module, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
@@ -106,7 +118,11 @@ class PatchedLayer(Patched):
 
     def obstacle(self) -> str | None:
         norms = (module for path, module in self.named_modules() if path in self._fastpatch_plan.norms)
-        return None if any(isinstance(norm, Patched) and is_bare(norm) for norm in norms) else "its norms are stock or have hooks"
+        return (
+            None
+            if any(isinstance(norm, Patched) and is_bare(norm) for norm in norms)
+            else "its norms are stock or have hooks"
+        )
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if not args and (keyword := self._fastpatch_plan.keyword) in kwargs:

@@ -62,7 +62,11 @@ def _defer(norm: nn.Module, *args: Any, **kwargs: Any) -> Any:
 
 
 def _takes(rotation: rope_probe.Rotation, q: Any, k: Any, cos: Any, sin: Any, span: int) -> bool:
-    if not (is_plain(q) and is_plain(k) and is_plain(cos) and is_plain(sin)) or (q.dim(), k.dim(), cos.dim()) != (4, 4, 3):
+    if not (is_plain(q) and is_plain(k) and is_plain(cos) and is_plain(sin)) or (q.dim(), k.dim(), cos.dim()) != (
+        4,
+        4,
+        3,
+    ):
         return False
     (batch, heads, length, size), rotated = q.shape, rotation.rotated(cos.shape[2])
     return (
@@ -82,6 +86,8 @@ def _rotate_with_norms(rotation: rope_probe.Rotation, q: Any, k: Any, cos: Any, 
         return None
     q_norm, k_norm = q.fusable(), k.fusable()
     if not q_norm or not k_norm or q_norm[1] != k_norm[1]:
+        return None
+    if {getattr(weight, "dtype", None) for weight in (q_norm[0], k_norm[0])} not in ({None}, {q.x.dtype}):
         return None
     heads = q.moved(q.x), k.moved(k.x)
     span = q.span(heads[0]) if heads[0].dim() == heads[1].dim() == 4 else NO_NORM
@@ -107,7 +113,10 @@ def _origin(function: Any) -> str:
 @functools.lru_cache(maxsize=256)
 def _fused_forward(forward: Any, plan: RopePlan, stock: Any) -> Any:
     replacements: list[tuple[str, Any]] = [(plan.name, functools.partial(_rotate, plan.rotation, stock))]
-    if compat.ATTENTION_TABLE in (used := globals_used(forward)) and used[compat.ATTENTION_TABLE] is compat.attention_table():
+    if (
+        compat.ATTENTION_TABLE in (used := globals_used(forward))
+        and used[compat.ATTENTION_TABLE] is compat.attention_table()
+    ):
         replacements.append((compat.ATTENTION_TABLE, PADDED_ATTENTION))
     return _origin(stock) == plan.origin and with_globals(forward, *replacements)
 
@@ -148,7 +157,9 @@ def examine(module: nn.Module, findings: Findings) -> Verdict | None:
 
 def _rotary_functions(forward: Any) -> dict[str, Any]:
     used = globals_used(forward).items()
-    return {name: value for name, value in used if _ROTARY.search(name) and callable(value) and not inspect.isclass(value)}
+    return {
+        name: value for name, value in used if _ROTARY.search(name) and callable(value) and not inspect.isclass(value)
+    }
 
 
 class _Reached(Unrecognised):
