@@ -52,9 +52,9 @@ bool try_forward(Tensor x, Tensor weight, OptionalTensor bias, Tensor out, doubl
   return true;
 }
 
-int64_t partial_rows(Tensor x) {
+int64_t partial_rows(Tensor x, int fusion) {
   const tvm::ffi::CUDADeviceGuard guard(x.device().device_id);
-  return norm_partial_rows(x.numel() / x.size(-1), x.size(-1), dtype_of(x));
+  return norm_partial_rows(x.numel() / x.size(-1), x.size(-1), dtype_of(x), NormFusion(fusion));
 }
 
 void backward(Tensor grad_out, Tensor x, OptionalTensor other, OptionalTensor weight, Tensor grad_x,
@@ -63,7 +63,7 @@ void backward(Tensor grad_out, Tensor x, OptionalTensor other, OptionalTensor we
   const NormInputs in = inputs(x, other, weight, {}, eps, weight_offset, center, false, fusion, gate);
   const NormGradients grads{
       array(grad_out), array(grad_x), array(grad_other), pointer<float>(weight_partials), pointer<float>(bias_partials),
-      partial_rows(x)};
+      partial_rows(x, fusion)};
   launch_beside(x, "norm_backward", [&](cudaStream_t stream) { return norm_backward(in, grads, stream); });
 }
 

@@ -81,6 +81,9 @@ __device__ Pack<T, N> load(const T* source) {
   return bit_cast<Pack<T, N>>(*reinterpret_cast<const Bits<sizeof(T) * N>*>(source));
 }
 
+#ifndef FP_HINT
+#define FP_HINT ""
+#endif
 // Zeros unless `wanted`. With a branch instead, the compiler moves a use of one load ahead of the next load, and they
 // wait in turn. Data that is read once stays out of L1, where weights and tables then remain.
 template <int N, bool kReadOnce = true, class T>
@@ -92,7 +95,7 @@ __device__ Pack<T, N> load_if(bool wanted, const T* source) {
                : "+r"(bits.x), "+r"(bits.y), "+r"(bits.z), "+r"(bits.w)                                   \
                : "l"(source), "r"(int(wanted)))
     if constexpr (kReadOnce) {
-      FASTPATCH_LOAD(".L1::no_allocate");
+      FASTPATCH_LOAD(FP_HINT);
     } else {
       FASTPATCH_LOAD("");
     }

@@ -37,10 +37,9 @@ struct NormGradients {
   // [partial_rows, width] each, or null. Their column sums are the gradients: no atomics, so runs repeat exactly.
   float *weight_partials, *bias_partials;
   int64_t partial_rows;
-  int prefetch;  // TUNING
 };
 
-int64_t norm_partial_rows(int64_t rows, int64_t width, DType dtype);
+int64_t norm_partial_rows(int64_t rows, int64_t width, DType dtype, NormFusion fusion);
 
 // For kAddBefore, `x` is the sum and `other` is the sum's incoming gradient. kAddAfter needs only kNone.
 cudaError_t norm_backward(const NormInputs& inputs, const NormGradients& gradients, cudaStream_t stream);

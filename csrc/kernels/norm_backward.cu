@@ -57,7 +57,7 @@ __global__ void __launch_bounds__(kMaxNormBlock)
       slice.fetch(x, x_row);
       slice.fetch(other, other_row, fused);
       if constexpr (Kind::kUniform) slice.fetch(incoming, static_cast<const T*>(grads.out.data) + row * in.width);
-      if (row + grads.partial_rows < in.rows && (grads.prefetch)) slice.for_each(prefetch_next_row);
+      if (row + grads.partial_rows < in.rows) slice.for_each(prefetch_next_row);
     }
 
     float mean = 0.f;
@@ -121,22 +121,21 @@ __global__ void __launch_bounds__(kMaxNormBlock)
   if constexpr (Slice::kResident) Slice(group, in.width).for_each(write_partials);
 }
 
-RowShape backward_shape(int64_t width, DType dtype) {
-  return row_shape(width, dtype, knob("FP_BPACKS", width <= 256 ? 2 : 4));
+// Measured: narrow rows, and a third input with little arithmetic, do best with two packs a thread.
+RowShape backward_shape(int64_t width, DType dtype, NormFusion fusion) {
+  return row_shape(width, dtype, knob("FP_BPACKS", width <= 256 || fusion == NormFusion::kAddBefore ? 2 : 4));
 }
 
 }  // namespace
 
-int64_t norm_partial_rows(int64_t rows, int64_t width, DType dtype) {
-  const RowShape shape = backward_shape(width, dtype);
-  const int blocks = multiprocessor_count() * std::max(knob("FP_BTHREADS", 512) / shape.block_size(), 1);
+int64_t norm_partial_rows(int64_t rows, int64_t width, DType dtype, NormFusion fusion) {
+  const RowShape shape = backward_shape(width, dtype, fusion);
+  const int blocks = multiprocessor_count() * (kMaxNormBlock / shape.block_size());
   return std::min<int64_t>(ceil_div(rows, shape.rows_per_block()), blocks) * shape.rows_per_block();
 }
 
-cudaError_t norm_backward(const NormInputs& in, const NormGradients& grads_, cudaStream_t stream) {
-  NormGradients grads = grads_;
-  grads.prefetch = knob("FP_PREFETCH", 1);
-  const RowShape shape = backward_shape(in.width, in.x.dtype);
+cudaError_t norm_backward(const NormInputs& in, const NormGradients& grads, cudaStream_t stream) {
+  const RowShape shape = backward_shape(in.width, in.x.dtype, in.fusion);
   const bool resident = fits_in_registers(in) && is_vectorizable(grads.out);
   using F = NormFusion;
   return dispatch_norm<F::kAddBefore, F::kGateBefore, F::kGateAfter>(

@@ -118,7 +118,13 @@ __device__ Floats<N> load_scale(const NormInputs& in, int64_t column) {
 
 template <int N>
 __device__ Activated<N> open_gate(const NormInputs& in, const Floats<N>& gate) {
-  return in.gate == Activation::kSilu ? activate<Activation::kSilu>(gate) : activate<Activation::kSigmoid>(gate);
+  // One formula for both, so that a second pass can reuse the first's exponentials.
+  const float is_silu = in.gate == Activation::kSilu;
+  const Activated<N> logistic = activate<Activation::kSigmoid>(gate);
+  Floats<N> factor;
+#pragma unroll
+  for (int i = 0; i < N; ++i) factor[i] = is_silu ? gate[i] : 1.f;
+  return {logistic.value * factor, logistic.slope * factor + logistic.value * is_silu};
 }
 
 }  // namespace fastpatch

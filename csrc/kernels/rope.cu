@@ -5,7 +5,10 @@ namespace fastpatch {
 namespace {
 
 constexpr int kMaxRopeBlock = 384;
-constexpr int kHeadsInFlight = 2;
+#ifndef FP_HEADS
+#define FP_HEADS 2
+#endif
+constexpr int kHeadsInFlight = FP_HEADS;
 
 // Rotates the pairs (a[i], b[i]). Each element has its own cosine and sine, as in the stock tables.
 template <int N>
@@ -35,8 +38,8 @@ __device__ Floats<2> block_sum(Floats<2> value) {
   return warp.reduce_in_warp(warp.rank() < warp.tiles_per_block() ? parts[warp.rank()] : Floats<2>{}, Sum{});
 }
 
-// A block takes a token, and a group of threads two heads at a time. Of each head a thread holds two packs: partners
-// in the rotation, or else neighbours. Its cosines and sines serve all its heads. The launch bounds give each variant
+// A block takes a token, and a group of threads two heads at a time. Of each head a thread holds two packs, which
+// are partners in a half-split rotation. Its cosines and sines serve all its heads. The launch bounds give each variant
 // the fewest registers that it needs not to spill.
 template <class T, class Table, int N, bool kNormed, bool kInterleaved>
 __global__ void __launch_bounds__(kNormed || kInterleaved ? kMaxRopeBlock : 512, sizeof(Table) * N > 16 ? 1 : 2)
@@ -45,9 +48,13 @@ __global__ void __launch_bounds__(kNormed || kInterleaved ? kMaxRopeBlock : 512,
   const int64_t token = blockIdx.x;
   const Group<> group{group_size};
   const int heads = p.q.heads + p.k.heads;
-  const bool rotates = 2 * N * group.rank() < p.rotated, apart = rotates && !kInterleaved;
-  const int first_column = (apart ? 1 : 2) * N * group.rank();
-  const int columns[2] = {first_column, first_column + (apart ? p.rotated / 2 : N)};
+  const bool rotates = 2 * N * group.rank() < p.rotated;
+  // Neighbouring threads take neighbouring packs, of the two halves of the rotated features and then of the rest.
+  const int rest = (p.head_size - p.rotated + 2 * N - 1) / (2 * N) * N;
+  const bool takes_a_pair = kInterleaved && N == 1 && rotates;
+  const int first_column = takes_a_pair ? 2 * group.rank() : N * group.rank() + (rotates ? 0 : p.rotated / 2);
+  const int columns[2] = {first_column < p.rotated + rest ? first_column : p.head_size,
+                          first_column + (takes_a_pair ? 1 : rotates ? p.rotated / 2 : rest)};
   const DType out_dtype = std::is_same_v<T, Table> && sizeof(T) == 2 ? kDTypeOf<T> : p.q.out.dtype;
 
   const int64_t table_row = unsigned(token) % unsigned(p.table_rows) * int64_t(p.rotated);
@@ -139,7 +146,7 @@ cudaError_t launch(const RopeParams& p, cudaStream_t stream) {
   if (normed && (N == 1 || (together ? whole_token > kMaxRopeBlock : group_size > kWarpSize)))
     return cudaErrorInvalidValue;
   // Few tokens want many threads each. Many want small blocks, whose threads load the tables once for several rounds.
-  const int wanted = together ? kMaxRopeBlock : p.tokens < 512 ? 256 : knob("FP_ROPE", kWarpSize);
+  const int wanted = together ? kMaxRopeBlock : p.tokens < 512 ? 256 : knob("FP_ROPE", normed ? 32 : 64);
   const int block = std::max(std::min(whole_token, wanted), group_size);
   return dispatch_value<false, true>(p.interleaved, [&](auto interleaved) {
     constexpr bool kInterleaved = decltype(interleaved)::value;

@@ -42,6 +42,14 @@ def _has_tensor_cores(index: int) -> bool:
     return torch.cuda.get_device_capability(index) >= (8, 0)
 
 
+def _portable_is_forced() -> bool:
+    return os.environ.get("FASTPATCH_PORTABLE_ATTENTION") == "1"
+
+
+def runs_wgmma(index: int) -> bool:
+    return torch.cuda.get_device_capability(index)[0] == 9 and "sm_90a" in kernels.architectures() and not _portable_is_forced()
+
+
 def kernel_limit(q: Tensor, k: Tensor, v: Tensor, key_mask: Maybe, bias: Maybe, scale: float, *_: bool) -> str | None:
     """What about these CUDA tensors the kernel does not take."""
     if q.dtype not in HALF_TYPES or not q.dtype == k.dtype == v.dtype:
@@ -101,9 +109,8 @@ def _launch(q: Tensor, k: Tensor, v: Tensor, key_mask: Maybe, bias: Maybe, *sett
     packed = None
     if key_mask is not None:
         packed = q.new_empty(len(q), kernels.attention_mask_words(k.shape[2]), dtype=torch.int32)
-    portable = os.environ.get("FASTPATCH_PORTABLE_ATTENTION") == "1"
     inputs = aligned(q), aligned(k), aligned(v), contiguous(key_mask), packed, contiguous(bias)
-    kernels.attention(*inputs, out, log_sum_exp, *settings[:2], portable)
+    kernels.attention(*inputs, out, log_sum_exp, *settings[:2], _portable_is_forced())
     return out, log_sum_exp
 
 

@@ -29,13 +29,6 @@ def _reference(x: Tensor, other: Any, weight: Maybe, bias: Maybe, dtype: torch.d
     if center and rounding == UNROUNDED and not offset and all(t is None or t.dtype == x.dtype for t in (weight, bias)):
         return F.layer_norm(x, x.shape[-1:], weight, bias, eps).to(dtype)  # the same maths in one pass
     wide = torch.float64 if x.dtype == torch.float64 else torch.float32
-    if (
-        x.is_cpu
-        and x.dtype is dtype is wide is getattr(weight, "dtype", None)
-        and not (center or offset or fusion > ADD_BEFORE)
-    ):
-        y = torch.rms_norm(x, x.shape[-1:], weight, eps)  # nothing rounds, and one call is quicker than six
-        return (y, x) if fusion else y
     y = x.to(wide)
     if fusion == GATE_BEFORE:
         y = y * ACTIVATIONS[gate](other.to(wide))
@@ -91,7 +84,7 @@ def _allocate_backward(grad: Tensor, x: Tensor, other: Maybe, weight: Maybe, bia
 
 def _launch_backward(grad: Tensor, x: Tensor, other: Maybe, weight: Maybe, bias: Maybe, *settings: Any) -> list[Any]:
     grads = _empty_gradients(x, other, weight, bias, settings[3], settings[5])
-    shape = (1, kernels.norm_partial_rows(x), x.shape[-1])
+    shape = (1, kernels.norm_partial_rows(x, settings[3]), x.shape[-1])
     partials = [None if total is None else x.new_empty(shape, dtype=torch.float32) for total in grads[2:]]
     other = None if other is None else as_rows(other)
     kernels.norm_backward(

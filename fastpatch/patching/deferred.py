@@ -73,3 +73,9 @@ def is_plain(x: Any) -> bool:
 
 def is_like(other: Any, x: Tensor) -> bool:
     return is_plain(other) and other.dtype is x.dtype and other.shape == x.shape and other.device == x.device
+
+
+def is_cpu_step(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether a forward got a single token on the CPU, where a fusion saves nothing and its bookkeeping shows."""
+    x = args[0] if args else next(iter(kwargs.values()), None)
+    return type(x) is Tensor and x.is_cpu and x.dim() > 1 and not x.is_nested and x.shape[1] == 1

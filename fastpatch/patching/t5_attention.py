@@ -17,6 +17,7 @@ from torch.compiler import is_compiling
 from fastpatch.ops.attention import attention
 from fastpatch.ops.dispatch import is_transformed
 from fastpatch.patching import compat
+from fastpatch.patching.deferred import is_cpu_step
 from fastpatch.patching.hooks import is_watched
 from fastpatch.patching.overlay import Overlay, with_globals
 from fastpatch.patching.swap import Patched, has_foreign_forward
@@ -163,7 +164,9 @@ def go_lean(stack: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     if is_compiling():
         return None
     arguments = dict(zip(_parameter_names(type(stack)), args, strict=False), **kwargs)
-    if len(arguments) != len(args) + len(kwargs) or not _can_go_lean(stack, arguments):
+    if len(arguments) != len(args) + len(kwargs) or is_cpu_step((arguments.get("input_ids"),), {}):
+        return None
+    if not _can_go_lean(stack, arguments):
         return None
     lean = lean_arguments(stack, arguments)
     return lean and ((), lean)

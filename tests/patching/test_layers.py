@@ -14,9 +14,9 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 import tiny_models
 from fastpatch import patch_model, patch_report
 from fastpatch.ops import rope
-from fastpatch.patching import padded_attention, rope_probe
+from fastpatch.patching import causal_attention, rope_probe
 from fastpatch.patching.deferred import Deferred
-from fastpatch.patching.rules import mlp, residual
+from fastpatch.patching.rules import mlp, residual, t5_block
 from support import assert_as_accurate, launched_kernels, logits, tiny
 
 LLAMA = {"mlp": 2, "rope": 2, "add, norm": 2}
@@ -50,6 +50,8 @@ def fused(monkeypatch):
     spans = {(): "rope", (rope.EACH_HEAD,): "rope, each head", (rope.ALL_HEADS,): "rope, all heads"}
     spy(mlp, "gated_activation", lambda _: "mlp")
     spy(residual, "add_then_normalize", lambda _: "add, norm")
+    spy(t5_block, "gated_activation", lambda _: "mlp")
+    spy(t5_block, "add_then_normalize", lambda _: "add, norm")
     spy(residual, "normalize_then_add", lambda _: "norm, add")
     spy(rope_probe, "rope", lambda args: spans[args[6:7]])
     return counts
@@ -275,9 +277,9 @@ def test_another_rotation_under_the_same_name_stays_stock(monkeypatch, change):
 def test_which_masks_are_causal_with_padding():
     keys, causal = torch.rand(3, 9) < 0.7, torch.ones(6, 9, dtype=torch.bool).tril(3)
     mask = (causal & keys[:, None])[:, None]
-    assert torch.equal(padded_attention.causal_key_mask(mask), keys)
-    assert padded_attention.causal_key_mask(mask & causal.triu(1)) is None
-    assert padded_attention.causal_key_mask(keys[:, None, None].expand_as(mask)) is None
+    assert torch.equal(causal_attention.causal_key_mask(mask), keys)
+    assert causal_attention.causal_key_mask(mask & causal.triu(1)) is None
+    assert causal_attention.causal_key_mask(keys[:, None, None].expand_as(mask)) is None
 
 
 @pytest.mark.gpu
@@ -292,4 +294,16 @@ def test_long_padded_prompts_leave_sdpa(model_type, overrides, launches):
     with torch.no_grad(), launched_kernels() as names:
         results = [model(**inputs).logits[mask] for model in (ours, stock, exact)]
     assert sum(name.startswith("attention") for name in names) == launches
+    assert_as_accurate(*results)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("length", "causal"), [(2100, True), (2100, False), (600, True)])
+def test_long_unpadded_prompts_leave_sdpa_on_hopper(length, causal):
+    stock = tiny("llama", "cuda", torch.bfloat16, head_dim=64)
+    ours, exact = patch_model(copy.deepcopy(stock)), copy.deepcopy(stock).double()
+    tokens = torch.randint(10, 90, (1, length), device="cuda")
+    with torch.no_grad(), launched_kernels() as names:
+        results = [model(tokens, is_causal=causal).logits for model in (ours, stock, exact)]
+    assert names.count("attention_wgmma") == 2 * (causal and length > 2048 and torch.cuda.get_device_capability()[0] == 9)
     assert_as_accurate(*results)

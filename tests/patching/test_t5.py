@@ -10,14 +10,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import tiny_models
 from fastpatch import patch_model, patch_report
 from fastpatch.patching import t5_attention
+from fastpatch.patching.rules import t5_block
 from support import HALVES, assert_as_accurate, launched_kernels, logits, pretrained, tiny
 
 
 @pytest.fixture
 def lean(monkeypatch):
-    """The queries of each attention that went lean."""
-    calls, real = [], t5_attention._attend
-    monkeypatch.setattr(t5_attention, "_attend", lambda *args, **kwargs: calls.append(args[1]) or real(*args, **kwargs))
+    """An entry for each attention that went lean."""
+    calls, real, direct = [], t5_attention._attend, t5_block._direct
+    monkeypatch.setattr(t5_block, "_direct", lambda *args: calls.append("direct") or direct(*args))
+    monkeypatch.setattr(t5_attention, "_attend", lambda *args, **kwargs: calls.append("nested") or real(*args, **kwargs))
     return calls
 
 
@@ -95,7 +97,7 @@ def test_a_cache_fed_in_chunks(device, lean):
         )
         cache = out.past_key_values
         assert_same(out.logits, expected[:, start:end])
-    assert len(lean) == 18
+    assert len(lean) == (18 if device == "cuda" else 14)  # a single token on the CPU stays stock
 
 
 def custom_mask(inputs):
@@ -137,6 +139,20 @@ def test_one_stock_attention_keeps_its_stack_stock(device, lean):
     lean.clear()
     assert_same(logits(ours, padded=True), logits(stock, padded=True))
     assert len(lean) == 4
+
+
+@pytest.mark.parametrize("model_type", ["t5", "mt5"])
+def test_encoder_blocks_run_directly_until_something_inside_changes(device, lean, model_type):
+    models = pair(device, model_type)
+    lean.clear()
+    assert_same(*(logits(model, padded=True) for model in models))
+    assert lean.count("direct") == 2
+    for model in models:
+        model.encoder.block[0].layer[0].dropout = torch.nn.Tanh().eval()
+        model.encoder.block[1].layer[1].DenseReluDense.wo.register_forward_hook(lambda *args: 2 * args[2])
+    lean.clear()
+    assert_same(*(logits(model, padded=True) for model in models))
+    assert lean == ["nested"] * 6
 
 
 def test_the_stock_path_gets_a_contiguous_bias():

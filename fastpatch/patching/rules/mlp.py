@@ -7,7 +7,7 @@ from torch.compiler import is_compiling
 
 from fastpatch.ops.gated_activation import gated_activation
 from fastpatch.patching import probe
-from fastpatch.patching.deferred import Deferred, is_like
+from fastpatch.patching.deferred import Deferred, is_cpu_step, is_like
 from fastpatch.patching.hooks import is_bare
 from fastpatch.patching.overlay import Overlay
 from fastpatch.patching.rules import activation
@@ -58,7 +58,7 @@ class PatchedMlp(Patched):
         return None if is_bare(child) else "its activation has a hook"
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or self.obstacle():
+        if is_compiling() or is_cpu_step(args, kwargs) or self.obstacle():
             return super().forward(*args, **kwargs)
         return _fused(super().forward.__func__, self._fastpatch_plan, self, *args, **kwargs)  # type: ignore[attr-defined]
 

@@ -11,7 +11,7 @@ from torch.compiler import is_compiling
 
 from fastpatch.ops.norm import add_then_normalize, normalize_then_add
 from fastpatch.patching import compat, probe
-from fastpatch.patching.deferred import Deferred, is_like, is_plain, resolve
+from fastpatch.patching.deferred import Deferred, is_cpu_step, is_like, is_plain, resolve
 from fastpatch.patching.hooks import is_bare
 from fastpatch.patching.overlay import Overlay
 from fastpatch.patching.rules.norm import DeferredNorm, fusable_norm, is_rms_verdict, norm_twin
@@ -27,6 +27,7 @@ class ResidualPlan(NamedTuple):
     norms: frozenset[str]  # paths
     added: frozenset[str] = frozenset()  # the norms whose result is added to the residual
     keyword: str = ""  # of the layer's input
+    sublayers: tuple[str, ...] = ()  # the classes inside a T5 block that was verified as a whole
 
 
 class _Stream(Deferred):
@@ -127,7 +128,7 @@ class PatchedLayer(Patched):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if not args and (keyword := self._fastpatch_plan.keyword) in kwargs:
             args = (kwargs.pop(keyword),)
-        if is_compiling() or not args or not is_plain(args[0]) or not args[0].is_contiguous():
+        if is_compiling() or is_cpu_step(args, kwargs) or not args or not is_plain(args[0]) or not args[0].is_contiguous():
             return super().forward(*args, **kwargs)
         return _fused(super().forward.__func__, self._fastpatch_plan, self, *args, **kwargs)  # type: ignore[attr-defined]
 

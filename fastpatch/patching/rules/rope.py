@@ -10,9 +10,9 @@ from torch.compiler import is_compiling
 
 from fastpatch.ops.rope import ALL_HEADS, EACH_HEAD, NO_NORM, fits_kernel
 from fastpatch.patching import compat, probe, rope_probe
-from fastpatch.patching.deferred import is_plain, resolve
+from fastpatch.patching.deferred import is_cpu_step, is_plain, resolve
 from fastpatch.patching.overlay import Overlay, globals_used, with_globals
-from fastpatch.patching.padded_attention import PADDED_ATTENTION
+from fastpatch.patching.causal_attention import CAUSAL_ATTENTION
 from fastpatch.patching.rules.norm import DeferredNorm, is_rms_verdict, norm_twin
 from fastpatch.patching.swap import Patched, unswapped_class
 from fastpatch.patching.twin import BATCH, LENGTH, Twin, has_only_small_tensors, required_arguments
@@ -117,7 +117,7 @@ def _fused_forward(forward: Any, plan: RopePlan, stock: Any) -> Any:
         compat.ATTENTION_TABLE in (used := globals_used(forward))
         and used[compat.ATTENTION_TABLE] is compat.attention_table()
     ):
-        replacements.append((compat.ATTENTION_TABLE, PADDED_ATTENTION))
+        replacements.append((compat.ATTENTION_TABLE, CAUSAL_ATTENTION))
     return _origin(stock) == plan.origin and with_globals(forward, *replacements)
 
 
@@ -138,7 +138,7 @@ class PatchedRopeAttention(Patched):
         return None if self._fused() else "its rotary function was replaced after patching"
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or not (fused := self._fused()):
+        if is_compiling() or is_cpu_step(args, kwargs) or not (fused := self._fused()):
             return super().forward(*args, **kwargs)
         return fused(_with_deferred(self, self._fastpatch_plan.norms), *args, **kwargs)
 

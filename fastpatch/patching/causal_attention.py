@@ -1,4 +1,4 @@
-"""Takes padded causal attention from SDPA, which given a mask computes every score and copies shared keys."""
+"""Takes causal attention from SDPA where our kernel is faster. Given a mask, SDPA computes every score."""
 
 import threading
 import weakref
@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastpatch.ops.attention import attention, kernel_limit
+from fastpatch.ops.attention import attention, kernel_limit, runs_wgmma
 from fastpatch.ops.dispatch import is_bare_launch
 from fastpatch.patching import compat
 
 _FEWEST_QUERIES = 512  # below this, examining the mask costs more than the kernel saves
+_FEWEST_UNMASKED_QUERIES = 2048  # below this, cuDNN is as fast
 _last = threading.local()
 
 
@@ -33,23 +34,43 @@ def _remembered_key_mask(module: Any, mask: Tensor) -> Tensor | None:
     return key_mask
 
 
-def _sdpa_or_kernel(module: Any, q: Tensor, k: Tensor, v: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    mask, scale = args[0] if len(args) == 1 else None, kwargs.get("scaling") or q.shape[-1] ** -0.5
-    if (
+def _outruns_sdpa(module: Any, q: Tensor, k: Tensor, causal: bool | None) -> bool:
+    """Without a mask, only on long causal prompts on Hopper."""
+    return (
+        _FEWEST_UNMASKED_QUERIES <= q.shape[2] == k.shape[2]
+        and q.shape[3] in (64, 128)
+        and (getattr(module, "is_causal", True) if causal is None else causal)
+        and runs_wgmma(q.get_device())
+    )
+
+
+def _is_examinable(module: Any, mask: Any, q: Tensor, k: Tensor) -> bool:
+    return (
         type(mask) is Tensor
-        and mask.dtype is torch.bool
-        and _FEWEST_QUERIES <= q.shape[2] <= k.shape[2]
-        and mask.shape == (len(q), 1, q.shape[2], k.shape[2])
-        and len(q) == len(k)
-        and is_bare_launch(q, k, v)
-        and not kernel_limit(q, k, v, None, None, scale)
-        and not kwargs.get("dropout")
-        and all(kwargs.get(name) is None for name in ("position_bias", "softcap", "s_aux"))
+        and (mask.dtype, mask.device, mask.shape) == (torch.bool, q.device, (len(q), 1, q.shape[2], k.shape[2]))
         and isinstance(getattr(module, "layer_idx", None), int)
-        and not (torch.is_autocast_enabled("cuda") or torch.cuda.is_current_stream_capturing())
-        and (key_mask := _remembered_key_mask(module, mask)) is not None
+        and not torch.cuda.is_current_stream_capturing()
+    )
+
+
+def _sdpa_or_kernel(module: Any, q: Tensor, k: Tensor, v: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    scale = q.shape[-1] ** -0.5 if kwargs.get("scaling") is None else kwargs["scaling"]
+    if (
+        _FEWEST_QUERIES <= q.shape[2] <= k.shape[2]
+        and len(args) == 1
+        and is_bare_launch(q, k, v)
+        and len(q) == len(k)
+        and k.shape == v.shape
+        and q.shape[1] == k.shape[1] * getattr(module, "num_key_value_groups", 1)
+        and not kernel_limit(q, k, v, None, None, scale)
+        and not (kwargs.get("dropout") or torch.is_autocast_enabled("cuda"))
+        and all(kwargs.get(name) is None for name in ("position_bias", "softcap", "s_aux"))
     ):
-        return attention(q, k, v, scale, True, key_mask), None
+        (mask,) = args
+        if mask is None and _outruns_sdpa(module, q, k, kwargs.get("is_causal")):
+            return attention(q, k, v, scale, True), None
+        if _is_examinable(module, mask, q, k) and (key_mask := _remembered_key_mask(module, mask)) is not None:
+            return attention(q, k, v, scale, True, key_mask), None
     return compat.stock_sdpa()(module, q, k, v, *args, **kwargs)
 
 
@@ -67,4 +88,4 @@ class _Table:
         return _sdpa_or_kernel if function is compat.stock_sdpa() else function
 
 
-PADDED_ATTENTION = _Table()
+CAUSAL_ATTENTION = _Table()
