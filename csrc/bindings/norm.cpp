@@ -61,9 +61,12 @@ void backward(Tensor grad_out, Tensor x, OptionalTensor other, OptionalTensor we
               OptionalTensor grad_other, OptionalTensor weight_partials, OptionalTensor bias_partials, double eps,
               double weight_offset, bool center, int fusion, int gate) {
   const NormInputs in = inputs(x, other, weight, {}, eps, weight_offset, center, false, fusion, gate);
-  const NormGradients grads{
-      array(grad_out), array(grad_x), array(grad_other), pointer<float>(weight_partials), pointer<float>(bias_partials),
-      partial_rows(x, fusion)};
+  const NormGradients grads{array(grad_out),
+                            array(grad_x),
+                            array(grad_other),
+                            pointer<float>(weight_partials),
+                            pointer<float>(bias_partials),
+                            partial_rows(x, fusion)};
   launch_beside(x, "norm_backward", [&](cudaStream_t stream) { return norm_backward(in, grads, stream); });
 }
 

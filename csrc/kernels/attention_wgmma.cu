@@ -277,7 +277,8 @@ cudaError_t attention_wgmma(const AttentionParams& p, cudaStream_t stream) {
     // Fixed shares cannot even out causal tiles over several sections. The hardware's own queue does.
     const bool even = !p.causal || p.section_heads == int64_t(p.heads) * p.batch;
     return launch_with_shared(attention_wgmma_kernel<typename decltype(tag)::type, decltype(head_size)::value>,
-        even ? std::min<unsigned>(tiles, multiprocessor_count()) : tiles, Shape::kThreads, bytes, stream, p, maps, tiles);
+                              even ? std::min<unsigned>(tiles, multiprocessor_count()) : tiles, Shape::kThreads, bytes,
+                              stream, p, maps, tiles);
   });
 }
 

@@ -54,7 +54,9 @@ __global__ void __launch_bounds__(kNormed || kInterleaved ? kMaxRopeBlock : 512,
   const bool takes_a_pair = kInterleaved && N == 1 && rotates;
   const int first_column = takes_a_pair ? 2 * group.rank() : N * group.rank() + (rotates ? 0 : p.rotated / 2);
   const int columns[2] = {first_column < p.rotated + rest ? first_column : p.head_size,
-                          first_column + (takes_a_pair ? 1 : rotates ? p.rotated / 2 : rest)};
+                          first_column + (takes_a_pair ? 1
+                                          : rotates    ? p.rotated / 2
+                                                       : rest)};
   const DType out_dtype = std::is_same_v<T, Table> && sizeof(T) == 2 ? kDTypeOf<T> : p.q.out.dtype;
 
   const int64_t table_row = unsigned(token) % unsigned(p.table_rows) * int64_t(p.rotated);
@@ -87,7 +89,7 @@ __global__ void __launch_bounds__(kNormed || kInterleaved ? kMaxRopeBlock : 512,
       });
     }
 
-    Floats<kHeadsInFlight> mean_squares = {};
+    Floats<(kHeadsInFlight + 1) / 2 * 2> mean_squares = {};
     if constexpr (kNormed) {
 #pragma unroll
       for (int slot = 0; slot < kHeadsInFlight; ++slot) {

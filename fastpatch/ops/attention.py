@@ -1,8 +1,9 @@
 """Flash attention with a relative position bias that is looked up, never built.
 
 q is [batch, heads, queries, head_size]; k and v are [batch, kv_heads, keys, head_size]. The last query stands at the
-last key. `key_mask` is [batch, keys], true for real keys. `bias` is [heads, 2 * radius + 1], by key position minus query
-position, and its ends serve all greater distances. A query that sees no key gives zeros and a log-sum-exp of -inf.
+last key. `key_mask` is [batch, keys], true for real keys. `bias` is [heads, 2 * radius + 1], by key position minus
+query position, and its ends serve all greater distances. A query that sees no key gives zeros and a log-sum-exp of
+-inf.
 """
 
 import functools
@@ -47,7 +48,11 @@ def _portable_is_forced() -> bool:
 
 
 def runs_wgmma(index: int) -> bool:
-    return torch.cuda.get_device_capability(index)[0] == 9 and "sm_90a" in kernels.architectures() and not _portable_is_forced()
+    return (
+        torch.cuda.get_device_capability(index)[0] == 9
+        and "sm_90a" in kernels.architectures()
+        and not _portable_is_forced()
+    )
 
 
 def kernel_limit(q: Tensor, k: Tensor, v: Tensor, key_mask: Maybe, bias: Maybe, scale: float, *_: bool) -> str | None:

@@ -68,9 +68,9 @@ def define_op(
 ) -> Callable[..., Any]:
     """Returns the op as a function of its tensors (the first is never None), then its settings.
 
-    `reference`, `launch` and `allocate` all take those arguments; `allocate` returns empty outputs. `limit` takes them too,
-    and names what else the kernel refuses. `save(arguments, outputs)` picks what `gradient` needs: by default, the
-    tensors. An op without a gradient uses its reference whenever one is needed.
+    `reference`, `launch` and `allocate` all take those arguments; `allocate` returns empty outputs. `limit` takes
+    them too, and names what else the kernel refuses. `save(arguments, outputs)` picks what `gradient` needs: by
+    default, the tensors. An op without a gradient uses its reference whenever one is needed.
     """
     count = schema.partition("->")[0].count("Tensor")
 

@@ -51,9 +51,10 @@ def _widths(module: nn.Module) -> tuple[int, ...]:
         shapes = {shape}
     if not shapes:
         return _WIDTHS_WITHOUT_WEIGHT
-    if len(shapes) > 1 or len(shape := shapes.pop()) != 1 or shape[0] < 2:
+    only = shapes.pop()
+    if shapes or len(only) != 1 or only[0] < 2:
         raise Unrecognised("its weights are not one vector over the last axis")
-    return shape
+    return only
 
 
 def _rows(leading: tuple[int, ...], width: int, dtype: torch.dtype) -> Tensor:
@@ -120,7 +121,7 @@ class NormProbe:
             if outputs[1].requires_grad:
                 grads = [torch.autograd.grad(out, leaves, incoming, materialize_grads=True) for out in outputs]
                 # A narrow row's gradient cancels, so fp32's tolerance would be too tight.
-                if all(probe.agree(*pair, torch.float16) for pair in zip(*grads, strict=True)):
+                if all(probe.agree(mine, theirs, torch.float16) for mine, theirs in zip(*grads, strict=True)):
                     return
         raise Unrecognised("its gradient differs from that of a norm")
 

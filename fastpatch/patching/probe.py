@@ -15,12 +15,12 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastpatch.patching.hooks import TWIN
-from fastpatch.patching.swap import unswapped_class
+from fastpatch.patching.swap import stock_class
 from fastpatch.patching.verdict import Unrecognised, own_state
 
 MOVES = frozenset(
-    "_to_copy _unsafe_view alias cat clone expand flatten permute reshape select slice split split_with_sizes squeeze "
-    "stack t transpose unbind unsqueeze view".split()  # noqa: SIM905
+    {"_to_copy", "_unsafe_view", "alias", "cat", "clone", "expand", "flatten", "permute", "reshape", "select", "slice"}
+    | {"split", "split_with_sizes", "squeeze", "stack", "t", "transpose", "unbind", "unsqueeze", "view"}
 )
 _CONTAINERS = (list, dict, set)
 ARITHMETIC = MOVES | {"add", "sub", "rsub", "mul", "div", "neg"}
@@ -75,7 +75,7 @@ class OpLog(TorchDispatchMode):
 
 def stand_in(module: nn.Module, dtype: torch.dtype = torch.float32, training: bool = False) -> Any:
     """A stock twin with the module's settings, random CPU tensors, and no hooks or children."""
-    twin = object.__new__(unswapped_class(type(module)))
+    twin = object.__new__(stock_class(module))
     nn.Module.__init__(twin)
     for name, value in own_state(module).items():
         bound_here = getattr(value, "__self__", None) is module
@@ -125,4 +125,4 @@ def agree(ours: Any, stock: Any, precision: torch.dtype = torch.float32) -> bool
 
 def parameters_of(module: nn.Module) -> list[inspect.Parameter]:
     """The stock forward's parameters, without self."""
-    return list(inspect.signature(unswapped_class(type(module)).forward).parameters.values())[1:]
+    return list(inspect.signature(stock_class(module).forward).parameters.values())[1:]

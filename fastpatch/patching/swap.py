@@ -75,7 +75,7 @@ def _swapped_class(mixin: type, stock: type) -> type:
 
 
 @functools.cache
-def unswapped_class(cls: type) -> Any:
+def _unswapped_class(cls: type) -> Any:
     """`cls` without our swap. One made on top of ours, such as FSDP2's, is rebuilt on the stock class."""
     if not issubclass(cls, Patched):
         return cls
@@ -84,7 +84,12 @@ def unswapped_class(cls: type) -> Any:
     members = dict(vars(cls))
     if getattr(members.get("forward"), "__wrapped__", None) is getattr(super(cls, cls), "forward"):  # noqa: B009
         del members["forward"]  # a wrapper of our forward, which __init_subclass__ will make anew
-    return type(cls.__name__, tuple(map(unswapped_class, cls.__bases__)), members)
+    return type(cls.__name__, tuple(map(_unswapped_class, cls.__bases__)), members)
+
+
+def stock_class(module: Any) -> Any:
+    cls: Any = type(module)
+    return _unswapped_class(cls)
 
 
 def _is_own_forward(module: nn.Module, value: Any) -> bool:
@@ -113,7 +118,7 @@ def swap(module: nn.Module, mixin: type[Patched], plan: Any, kind: str) -> None:
 
 def restore(module: nn.Module) -> None:
     if isinstance(module, Patched):
-        _set_class(module, unswapped_class(type(module)))
+        _set_class(module, stock_class(module))
     for key, hook in list(module._forward_pre_hooks.items()):
         if getattr(hook, "__module__", "").startswith("fastpatch."):
             del module._forward_pre_hooks[key], module._forward_pre_hooks_with_kwargs[key]

@@ -1,12 +1,13 @@
 """T5 attention on the kernel, at run time.
 
-A hook on the stack decides for the whole call. If it goes lean, masks are [batch, 1, 1, keys] or empty, the position bias that
-layers hand on is its small table, and the LEAN keyword tells each attention so. Otherwise all is stock, but for a
-contiguous bias.
+A hook on the stack decides for the whole call. If it goes lean, masks are [batch, 1, 1, keys] or empty, the position
+bias that layers hand on is its small table, and the LEAN keyword tells each attention so. Otherwise all is stock, but
+for a contiguous bias.
 """
 
 import functools
 import inspect
+import weakref
 from typing import Any, NamedTuple
 
 import torch
@@ -20,10 +21,11 @@ from fastpatch.patching import compat
 from fastpatch.patching.deferred import is_cpu_step
 from fastpatch.patching.hooks import is_watched
 from fastpatch.patching.overlay import Overlay, with_globals
-from fastpatch.patching.swap import Patched, has_foreign_forward
+from fastpatch.patching.swap import Patched, has_foreign_forward, stock_class
 
 LEAN = "fastpatch_lean"
 BIAS_CHILD = "relative_attention_bias"
+_buckets: weakref.WeakKeyDictionary[nn.Module, dict[Any, Tensor]] = weakref.WeakKeyDictionary()
 
 
 class BiasTable(NamedTuple):
@@ -60,8 +62,18 @@ class PatchedT5Attention(Patched):
     def _bias_table(self, *_: Any, device: Any = None, **__: Any) -> BiasTable:
         if not self.has_relative_attention_bias:
             return BiasTable(None)
-        radius = self._fastpatch_plan
-        return BiasTable(self.compute_bias(1, 2 * radius + 1, device=device, past_seen_tokens=radius)[0, :, 0])
+        embedding: Any = self._modules[BIAS_CHILD]
+        known = _buckets.setdefault(self, {})
+        key = self._fastpatch_plan, device or embedding.weight.device
+        if key not in known:
+            # Stock's own buckets, as this device rounds them: its embedding is swapped for one that gives the index.
+            indexing: Any = Overlay(self, **{BIAS_CHILD: lambda buckets: buckets[..., None]})
+            buckets = type(self).compute_bias(indexing, 1, 2 * key[0] + 1, key[1], past_seen_tokens=key[0]).flatten()
+            if type(buckets) is not Tensor:  # a tracer's, which must not outlive it
+                return BiasTable(embedding(buckets).T.contiguous())
+            buckets.tolist()  # waits, so that other streams may read them
+            known[key] = buckets
+        return BiasTable(embedding(known[key]).T.contiguous())
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         lean = kwargs.pop(LEAN, None)
@@ -126,7 +138,7 @@ def _can_go_lean(stack: Any, arguments: dict[str, Any]) -> bool:
 
 
 def lean_arguments(stack: Any, arguments: dict[str, Any]) -> dict[str, Any] | None:
-    tokens = arguments.get("input_ids") if arguments.get("inputs_embeds") is None else arguments["inputs_embeds"]
+    tokens: Any = arguments.get("input_ids" if arguments.get("inputs_embeds") is None else "inputs_embeds")
     if type(tokens) not in (Tensor, nn.Parameter) or tokens.dim() < 2:
         return None
     if tokens.is_cuda and torch.cuda.is_current_stream_capturing():
@@ -155,7 +167,7 @@ def lean_arguments(stack: Any, arguments: dict[str, Any]) -> dict[str, Any] | No
 
 
 @functools.cache
-def _parameter_names(stack_class: type[nn.Module]) -> list[str]:
+def _parameter_names(stack_class: Any) -> list[str]:
     return list(inspect.signature(stack_class.forward).parameters)[1:]
 
 
@@ -163,7 +175,7 @@ def go_lean(stack: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     """The stack's forward pre-hook. Pickles name this function: keep its place and arguments."""
     if is_compiling():
         return None
-    arguments = dict(zip(_parameter_names(type(stack)), args, strict=False), **kwargs)
+    arguments = dict(zip(_parameter_names(stock_class(stack)), args, strict=False), **kwargs)
     if len(arguments) != len(args) + len(kwargs) or is_cpu_step((arguments.get("input_ids"),), {}):
         return None
     if not _can_go_lean(stack, arguments):

@@ -22,6 +22,8 @@ class Escaped(Unrecognised):
 class Stub(nn.Module):
     """In place of a child that a fusion leaves alone: some smooth function, with the child's output width."""
 
+    results: int  # how many it returns
+
     def __init__(self, name: str, real: nn.Module) -> None:
         super().__init__()
         vars(self).update(real=real, phase=zlib.crc32(name.encode()) % 100 / 10, results=1)
@@ -43,7 +45,7 @@ class Stub(nn.Module):
 
 
 class Twin:
-    """A module's stand-in, which notes the children it calls. They come from `make_child`, or are stubs if that gives None."""
+    """A stand-in that notes which children it calls. They come from `make_child`, or are stubs if that gives None."""
 
     def __init__(self, module: nn.Module, make_child: Callable[[str, nn.Module], nn.Module | None]) -> None:
         self.called: set[str] = set()
@@ -104,6 +106,10 @@ def required_arguments(module: nn.Module) -> dict[str, None]:
     return {
         p.name: None for p in parameters if p.default is p.empty and p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)
     }
+
+
+def input_width(module: Any) -> int:
+    return next((child.in_features for child in module.children() if hasattr(child, "in_features")), 8)
 
 
 def has_only_small_tensors(module: nn.Module) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from fastpatch.patching.swap import Patched, is_setting, unswapped_class
+from fastpatch.patching.swap import Patched, is_setting, stock_class
 
 
 class Unrecognised(Exception):
@@ -43,7 +43,7 @@ class Findings:
         if module not in self._likenesses:
             tensors = {**module._parameters, **module._buffers}
             self._likenesses[module] = (
-                unswapped_class(type(module)),
+                stock_class(module),
                 # A layer's number only picks its part of the cache.
                 tuple((name, _identity(value)) for name, value in own_state(module).items() if name != "layer_idx"),
                 tuple((name, None if tensor is None else tuple(tensor.shape)) for name, tensor in tensors.items()),

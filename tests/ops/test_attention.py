@@ -112,3 +112,13 @@ def test_the_path_that_runs(monkeypatch, portable):
 def test_more_heads_and_rows_than_a_grid_axis_holds(monkeypatch, portable):
     monkeypatch.setenv("FASTPATCH_PORTABLE_ATTENTION", portable)
     check(*operands("cuda", torch.bfloat16, 2, 3, 32, batch=70000, heads=1, kv_heads=1))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("head_size", [64, 128, 256])
+@pytest.mark.parametrize("heads", [24, 400])
+def test_blocks_that_take_many_tiles_some_without_keys(heads, head_size, causal):
+    key_mask = torch.arange(700, device="cuda") >= torch.tensor([[0], [700], [650], [300]], device="cuda")
+    tensors = operands("cuda", torch.bfloat16, 650, 700, head_size, 4, heads, heads // 2)
+    check(*tensors, causal, key_mask, torch.randn(heads, 61, device="cuda", dtype=torch.bfloat16))

@@ -305,5 +305,7 @@ def test_long_unpadded_prompts_leave_sdpa_on_hopper(length, causal):
     tokens = torch.randint(10, 90, (1, length), device="cuda")
     with torch.no_grad(), launched_kernels() as names:
         results = [model(tokens, is_causal=causal).logits for model in (ours, stock, exact)]
-    assert names.count("attention_wgmma") == 2 * (causal and length > 2048 and torch.cuda.get_device_capability()[0] == 9)
+    assert names.count("attention_wgmma") == 2 * (
+        causal and length > 2048 and torch.cuda.get_device_capability()[0] == 9
+    )
     assert_as_accurate(*results)

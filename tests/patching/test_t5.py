@@ -19,7 +19,9 @@ def lean(monkeypatch):
     """An entry for each attention that went lean."""
     calls, real, direct = [], t5_attention._attend, t5_block._direct
     monkeypatch.setattr(t5_block, "_direct", lambda *args: calls.append("direct") or direct(*args))
-    monkeypatch.setattr(t5_attention, "_attend", lambda *args, **kwargs: calls.append("nested") or real(*args, **kwargs))
+    monkeypatch.setattr(
+        t5_attention, "_attend", lambda *args, **kwargs: calls.append("nested") or real(*args, **kwargs)
+    )
     return calls
 
 

@@ -5,5 +5,14 @@ Each rule sees the whole model before the next does, so a later rule can build o
 
 from fastpatch.patching.rules import activation, gated_norm, mlp, norm, residual, rope, t5, t5_block
 
-RULES = (norm.examine, gated_norm.examine, activation.examine, mlp.examine, t5.examine, t5_block.examine, rope.examine, residual.examine)
+RULES = (
+    norm.examine,
+    gated_norm.examine,
+    activation.examine,
+    mlp.examine,
+    t5.examine,
+    t5_block.examine,
+    rope.examine,
+    residual.examine,
+)
 KINDS = ("rms_norm", "layer_norm", "activation", "mlp", "attention", "residual")

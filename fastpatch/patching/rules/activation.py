@@ -64,9 +64,8 @@ def _identify(module: nn.Module) -> Activation | None:
     for code in (SILU, GELU, GELU_TANH, RELU):
         expected = ACTIVATIONS[code](x)
         if all(out.shape == x.shape and torch.allclose(out, expected, 1e-5, 1e-6) for out in outputs):
-            slopes = (_slope(function, x) for function in (twin.forward, ACTIVATIONS[code]))
-            if torch.allclose(*slopes, 1e-3, 1e-3):  # type: ignore[call-overload]
-                return Activation(code, len(log.names), "pow" in log.names)
+            same_slope = torch.allclose(_slope(twin.forward, x), _slope(ACTIVATIONS[code], x), 1e-3, 1e-3)
+            return Activation(code, len(log.names), "pow" in log.names) if same_slope else None
     return None
 
 

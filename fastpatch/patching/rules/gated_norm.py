@@ -12,7 +12,7 @@ from fastpatch.ops.norm_kernel import GATE_AFTER, GATE_BEFORE, TO_INPUT, UNROUND
 from fastpatch.patching import probe
 from fastpatch.patching.hooks import is_bare
 from fastpatch.patching.norm_probe import DtypePairs, NormProbe, dtype_pairs, looks_like_a_norm
-from fastpatch.patching.swap import Patched, unswapped_class
+from fastpatch.patching.swap import Patched, stock_class
 from fastpatch.patching.verdict import Findings, Unrecognised, Verdict
 
 
@@ -61,7 +61,7 @@ def _compute(plan: GatedNormPlan, module: nn.Module, x: Tensor, gate: Tensor) ->
 
 
 def examine(module: nn.Module, findings: Findings) -> Verdict | None:
-    if not looks_like_a_norm(module) or unswapped_class(type(module)).forward is nn.Module.forward:
+    if not looks_like_a_norm(module) or stock_class(module).forward is nn.Module.forward:
         return None
     return findings.remember(module, _judge) if len(probe.parameters_of(module)) > 1 else None
 

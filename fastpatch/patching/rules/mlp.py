@@ -12,7 +12,7 @@ from fastpatch.patching.hooks import is_bare
 from fastpatch.patching.overlay import Overlay
 from fastpatch.patching.rules import activation
 from fastpatch.patching.swap import Patched
-from fastpatch.patching.twin import BATCH, LENGTH, Escaped, Twin, has_only_small_tensors
+from fastpatch.patching.twin import BATCH, LENGTH, Escaped, Twin, has_only_small_tensors, input_width
 from fastpatch.patching.verdict import Findings, Unrecognised, Verdict, settings
 
 
@@ -86,7 +86,7 @@ def _judge(module: nn.Module, findings: Findings) -> Verdict | None:
     child = module.get_submodule(name)
     plan = MlpPlan(name, kind, type(child).__qualname__, tuple(settings(child).items()))
     twin = Twin(module, lambda path, real: probe.stand_in(real) if path == name else None)
-    width = next((child.in_features for child in module.children() if hasattr(child, "in_features")), 8)
+    width = input_width(module)
     try:
         skipped = twin.stepped_over(
             lambda root, x: _fused(type(root).forward, plan, root, x), probe.noise(BATCH, LENGTH, width)

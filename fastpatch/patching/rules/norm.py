@@ -15,7 +15,7 @@ from fastpatch.patching import probe
 from fastpatch.patching.deferred import Deferred
 from fastpatch.patching.hooks import is_bare
 from fastpatch.patching.norm_probe import DtypePairs, NormProbe, dtype_pairs, looks_like_a_norm
-from fastpatch.patching.swap import Patched, swap, unswapped_class
+from fastpatch.patching.swap import Patched, stock_class, swap
 from fastpatch.patching.verdict import Findings, Unrecognised, Verdict
 
 
@@ -34,7 +34,7 @@ class PatchedNorm(Patched):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         plan = self._fastpatch_plan
-        x = kwargs.get(plan.keyword) if kwargs else args[0] if args else None
+        x: Any = kwargs.get(plan.keyword) if kwargs else args[0] if args else None
         weight = plan.weight and tensor_of(self, plan.weight)
         if len(args) + len(kwargs) != 1 or not self.takes(x, weight):
             return super().forward(*args, **kwargs)
@@ -119,7 +119,7 @@ def examine(module: nn.Module, findings: Findings) -> Verdict | None:
         return Verdict("rms_norm", reason="it is made of other modules, which are judged one by one")
     if not looks_like_a_norm(module) or len(probe.parameters_of(module)) != 1:
         return None
-    if issubclass(unswapped_class(type(module)), FastLayerNorm | FastRMSNorm | FastT5LayerNorm):
+    if issubclass(stock_class(module), FastLayerNorm | FastRMSNorm | FastT5LayerNorm):
         return None
     return findings.remember(module, _judge)
 
@@ -155,7 +155,7 @@ def _judge(module: nn.Module) -> Verdict:
         centred = isinstance(module, nn.LayerNorm) or isinstance(getattr(module, "bias", None), Tensor)
         return Verdict("layer_norm" if centred else "rms_norm", reason=str(error))
 
-    is_torch_layer_norm = unswapped_class(type(module)).forward is nn.LayerNorm.forward
+    is_torch_layer_norm = stock_class(module).forward is nn.LayerNorm.forward
     with _SpotsTorchNorm() as spotter:
         probe.run(cases[0].twin, *cases[0].inputs)
     plan = plan._replace(

@@ -128,7 +128,13 @@ class PatchedLayer(Patched):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if not args and (keyword := self._fastpatch_plan.keyword) in kwargs:
             args = (kwargs.pop(keyword),)
-        if is_compiling() or is_cpu_step(args, kwargs) or not args or not is_plain(args[0]) or not args[0].is_contiguous():
+        if (
+            is_compiling()
+            or is_cpu_step(args, kwargs)
+            or not args
+            or not is_plain(args[0])
+            or not args[0].is_contiguous()
+        ):
             return super().forward(*args, **kwargs)
         return _fused(super().forward.__func__, self._fastpatch_plan, self, *args, **kwargs)  # type: ignore[attr-defined]
 

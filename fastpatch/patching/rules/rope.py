@@ -10,12 +10,12 @@ from torch.compiler import is_compiling
 
 from fastpatch.ops.rope import ALL_HEADS, EACH_HEAD, NO_NORM, fits_kernel
 from fastpatch.patching import compat, probe, rope_probe
+from fastpatch.patching.causal_attention import CAUSAL_ATTENTION
 from fastpatch.patching.deferred import is_cpu_step, is_plain, resolve
 from fastpatch.patching.overlay import Overlay, globals_used, with_globals
-from fastpatch.patching.causal_attention import CAUSAL_ATTENTION
 from fastpatch.patching.rules.norm import DeferredNorm, is_rms_verdict, norm_twin
-from fastpatch.patching.swap import Patched, unswapped_class
-from fastpatch.patching.twin import BATCH, LENGTH, Twin, has_only_small_tensors, required_arguments
+from fastpatch.patching.swap import Patched, stock_class
+from fastpatch.patching.twin import BATCH, LENGTH, Twin, has_only_small_tensors, input_width, required_arguments
 from fastpatch.patching.verdict import Findings, Unrecognised, Verdict
 
 _ROTARY = re.compile("rotary|rope")
@@ -150,7 +150,7 @@ def _with_deferred(module: nn.Module, norms: tuple[str, ...]) -> Any:
 
 
 def examine(module: nn.Module, findings: Findings) -> Verdict | None:
-    if not module._modules or compat.is_model(module) or not _rotary_functions(unswapped_class(type(module)).forward):
+    if not module._modules or compat.is_model(module) or not _rotary_functions(stock_class(module).forward):
         return None
     return findings.remember(module, _judge, findings) if has_only_small_tensors(module) else None
 
@@ -173,7 +173,7 @@ def _reach(name: str, /, *args: Any, **kwargs: Any) -> None:
 def _call_to_rotary(twin: Twin, norms: tuple[str, ...]) -> tuple[str, Any, Any]:
     module, forward = twin.root, type(twin.root).forward
     spies = [(name, functools.partial(_reach, name)) for name in _rotary_functions(forward)]
-    width = next((child.in_features for child in module.children() if hasattr(child, "in_features")), 8)
+    width = input_width(module)
     tables = tuple(probe.noise(2, BATCH, LENGTH, getattr(module, "head_dim", 8)))
     arguments = {**required_arguments(module), "position_embeddings": tables}
 

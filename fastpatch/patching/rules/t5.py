@@ -9,7 +9,7 @@ from torch import nn
 from fastpatch.ops.attention import MAX_BIAS_RADIUS
 from fastpatch.patching import compat, probe
 from fastpatch.patching.overlay import globals_used
-from fastpatch.patching.swap import swap, unswapped_class
+from fastpatch.patching.swap import stock_class, swap
 from fastpatch.patching.t5_attention import BIAS_CHILD, PatchedT5Attention, go_lean, is_attention, lean_arguments
 from fastpatch.patching.twin import BATCH, Twin
 from fastpatch.patching.verdict import Findings, Unrecognised, Verdict
@@ -35,13 +35,13 @@ def examine(module: Any, findings: Findings) -> Verdict | None:
     return Verdict("attention", pre_hook=go_lean)
 
 
-def _bias_twin(attention: nn.Module) -> nn.Module:
+def _bias_twin(attention: Any) -> nn.Module:
     """An embedding, also where the real one is wrapped or offloaded."""
-    return nn.Embedding.from_pretrained(probe.noise(*attention.get_submodule(BIAS_CHILD).weight.shape))  # type: ignore[union-attr]
+    return nn.Embedding.from_pretrained(probe.noise(*attention.get_submodule(BIAS_CHILD).weight.shape))
 
 
 def _radius(attention: Any) -> int:
-    used = globals_used(unswapped_class(type(attention)).forward)
+    used = globals_used(stock_class(attention).forward)
     if compat.ATTENTION_TABLE not in used or compat.EAGER_ATTENTION not in used:
         raise Unrecognised("it does not go through transformers' attention interface")
     twin = Twin(attention, lambda path, _: _bias_twin(attention) if path == BIAS_CHILD else None).root
@@ -95,11 +95,14 @@ def _compare_with_stock(stack: Any, radius: int) -> None:
             vars(module)["config"] = config
 
     width = getattr(config, "hidden_size", 16)
-    arguments = {"inputs_embeds": probe.noise(BATCH, 7, width), "attention_mask": torch.ones(BATCH, 7).triu().flip(1)}
+    arguments: dict[str, Any] = {
+        "inputs_embeds": probe.noise(BATCH, 7, width),
+        "attention_mask": torch.ones(BATCH, 7).triu().flip(1),
+    }
     if getattr(stack, "is_decoder", False):
         arguments["encoder_hidden_states"] = probe.noise(BATCH, 6, width)
         arguments["encoder_attention_mask"] = torch.ones(BATCH, 6).triu()
-    quiet = {"use_cache": False, "output_attentions": False, "output_hidden_states": False}
+    quiet: dict[str, Any] = {"use_cache": False, "output_attentions": False, "output_hidden_states": False}
     stock = probe.run(twin, **arguments, **quiet)[0]
     for module in filter(is_attention, twin.modules()):
         swap(module, PatchedT5Attention, radius, "attention")

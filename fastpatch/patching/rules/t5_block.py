@@ -47,7 +47,13 @@ def _classes(parts: _Parts) -> tuple[str, ...]:
 
 
 def _all_bare(module: nn.Module) -> bool:
-    return all(c is None or (is_bare(c) and not c.training and _all_bare(c)) for c in module._modules.values())
+    """The stack has ruled out global hooks, and a lean call has no backward pass."""
+    for child in module._modules.values():
+        if child is not None:
+            hooked = child._forward_hooks or child._forward_pre_hooks or "forward" in child.__dict__
+            if child.training or (hooked and not is_bare(child)) or (child._modules and not _all_bare(child)):
+                return False
+    return True
 
 
 def _direct(parts: _Parts, x: Tensor, mask: Tensor, bias: BiasTable | None) -> Any:
@@ -89,7 +95,11 @@ class PatchedT5Block(residual.PatchedLayer):
         gated = isinstance(parts.mlp, PatchedMlp) and not parts.mlp.obstacle()
         uncast = all(getattr(m, "weight", x).dtype is x.dtype for m in (parts.second_norm, mlp["wo"]))
         verified = _classes(parts) == self._fastpatch_plan.sublayers
-        return parts if not parts.attention.is_causal and verified and (gated or "wi" in mlp) and uncast and _all_bare(self) else None
+        return (
+            parts
+            if not parts.attention.is_causal and verified and (gated or "wi" in mlp) and uncast and _all_bare(self)
+            else None
+        )
 
 
 def examine(module: Any, findings: Findings) -> Verdict | None:
@@ -97,7 +107,10 @@ def examine(module: Any, findings: Findings) -> Verdict | None:
         parts = _parts(module)
     except (KeyError, IndexError):
         return None
-    if getattr(module, "is_decoder", True) or getattr(findings.verdicts.get(parts.attention), "mixin", None) is not PatchedT5Attention:
+    if (
+        getattr(module, "is_decoder", True)
+        or getattr(findings.verdicts.get(parts.attention), "mixin", None) is not PatchedT5Attention
+    ):
         return None
     verdict = residual.examine(module, findings)
     if not verdict or not verdict.mixin or not findings.remember(module, _runs_directly, findings):
@@ -120,7 +133,7 @@ def _runs_directly(block: nn.Module, findings: Findings) -> bool:
     mask = torch.ones(BATCH, 1, 1, LENGTH, dtype=torch.bool)
     bias = BiasTable(probe.noise(parts.attention.n_heads, 5))
     try:
-        stock = probe.run(twin, x, mask, bias, **{LEAN: True})
+        stock = probe.run(twin, through=lambda twin: twin.forward(x, mask, bias, **{LEAN: True}))
         ours = probe.run(twin, through=lambda _: _direct(parts, x, mask, bias))
         # With the attention out of the way, the operators show any step that these numbers would not.
         vars(parts.attention)["forward"] = lambda hidden, **_: (hidden, bias, None)

@@ -1,0 +1,78 @@
+"""Launches every kernel variant on small, ragged inputs, for compute-sanitizer. docs/development.md has the command."""
+
+import itertools
+import os
+
+import torch
+
+from fastpatch import ops
+from fastpatch.ops import norm, norm_kernel, rope
+from fastpatch.ops.attention import attention
+from fastpatch.ops.gated_activation import gated_activation
+
+
+def noise(*shape, dtype=torch.bfloat16):
+    # Made on the CPU: the sanitizer slows each GPU kernel, torch's too.
+    return torch.randn(shape).to(dtype).cuda().requires_grad_()
+
+
+def both_ways(result):
+    outputs = result if isinstance(result, tuple) else (result,)
+    torch.autograd.backward(outputs, [output.detach() for output in outputs])
+
+
+def norms():
+    recipe = norm.Recipe(1e-6)
+    for (rows, width), dtype in itertools.product(
+        [(5, 72), (3, 1001), (7, 768), (3, 5120), (2, 12288), (2, 20000), (1400, 776)], [torch.bfloat16, torch.float32]
+    ):
+        x, other, weight = noise(rows, width), noise(rows, width), noise(width, dtype=dtype)
+        both_ways(ops.rms_norm(x, weight))
+        both_ways(ops.layer_norm(x, weight, weight))
+        both_ways(norm.add_then_normalize(x, other, weight, recipe))
+        both_ways(norm.normalize_then_add(x, other, weight, recipe))
+        for fusion in (norm_kernel.GATE_BEFORE, norm_kernel.GATE_AFTER):
+            both_ways(norm.gated_normalize(x, other, weight, x.dtype, recipe, fusion, 0))
+
+
+def axes_and_pools():
+    for shape, dim in itertools.product([(3, 1001, 5), (2, 70, 136), (1, 9, 20001)], range(3)):
+        both_ways(ops.reduce(noise(*shape), "sum", dim))
+        both_ways(ops.cumsum(noise(*shape), dim))
+    for size, block, masked in itertools.product([20, 96], [8, 48, 128], [False, True]):
+        mask = (torch.rand(2, 301) < 0.8).cuda() if masked else None
+        both_ways(ops.block_mean_pool(noise(2, 301, 3, size), block, noise(2, 3, size), mask))
+
+
+def elementwise():
+    for width in (33, 264):
+        both_ways(gated_activation(*noise(7, 2 * width).chunk(2, -1), 0))
+        both_ways(gated_activation(noise(7, width), None, 3))
+    for (size, rotated), interleaved, span in itertools.product(
+        [(128, 128), (72, 32), (22, 6)], [False, True], range(3)
+    ):
+        if rope.fits_kernel(size, rotated, span, 9, 2):
+            weights = [noise(size * (heads if span == rope.ALL_HEADS else 1)) if span else None for heads in (7, 2)]
+            q, k, tables = noise(2, 5, 7, size), noise(2, 5, 2, size), noise(2, 1, 5, rotated).detach()
+            both_ways(rope.rope(q, k, *tables, q.dtype, interleaved, span, weights, norm.Recipe(1e-6)))
+
+
+@torch.no_grad()
+def attentions():
+    for portable, size, causal in itertools.product("01", [40, 128, 256], [False, True]):
+        os.environ["FASTPATCH_PORTABLE_ATTENTION"] = portable
+        mask = (torch.arange(333) >= torch.tensor([[0], [150], [333]])).cuda()
+        attention(
+            noise(3, 2, 201, size), noise(3, 1, 333, size), noise(3, 1, 333, size), 0.1, causal, mask, noise(2, 41)
+        )
+    os.environ["FASTPATCH_PORTABLE_ATTENTION"] = (
+        "0"  # more tiles than multiprocessors, so that each block takes several
+    )
+    attention(*noise(3, 1, 420, 130, 64), 0.1, False, None, noise(420, 41))
+
+
+if __name__ == "__main__":
+    for launch in (norms, axes_and_pools, elementwise, attentions):
+        launch()
+        torch.cuda.synchronize()
+        print(launch.__name__, "done", flush=True)
