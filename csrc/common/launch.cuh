@@ -12,11 +12,6 @@
 
 namespace fastpatch {
 
-inline int knob(const char* name, int fallback) {  // TUNING
-  const char* text = getenv(name);
-  return text ? atoi(text) : fallback;
-}
-
 constexpr int kWarpSize = 32;
 constexpr int kMaxBlockSize = 1024;
 
@@ -71,8 +66,7 @@ cudaError_t launch_early(void (*kernel)(Parameters...), unsigned grid, int block
                          const Arguments&... arguments) {
   cudaLaunchAttribute early = {cudaLaunchAttributeProgrammaticStreamSerialization};
   early.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config = {dim3(grid), dim3(block), 0,
-                                     stream,     &early,      can_launch_early() && knob("FP_EARLY", 1) ? 1u : 0u};
+  const cudaLaunchConfig_t config = {dim3(grid), dim3(block), 0, stream, &early, can_launch_early() ? 1u : 0u};
   cudaLaunchKernelEx(&config, kernel, arguments...);
   return cudaGetLastError();
 }

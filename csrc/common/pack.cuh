@@ -81,25 +81,15 @@ __device__ Pack<T, N> load(const T* source) {
   return bit_cast<Pack<T, N>>(*reinterpret_cast<const Bits<sizeof(T) * N>*>(source));
 }
 
-#ifndef FP_HINT
-#define FP_HINT ""
-#endif
 // Zeros unless `wanted`. With a branch instead, the compiler moves a use of one load ahead of the next load, and they
-// wait in turn. Data that is read once stays out of L1, where weights and tables then remain.
-template <int N, bool kReadOnce = true, class T>
+// wait in turn. There is no cache hint: on an H200, no_allocate and evict_first each cost about 5%.
+template <int N, class T>
 __device__ Pack<T, N> load_if(bool wanted, const T* source) {
   if constexpr (sizeof(T) * N == 16) {
     uint4 bits = {};
-#define FASTPATCH_LOAD(hint)                                                                              \
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global" hint ".v4.b32 {%0,%1,%2,%3}, [%4]; }" \
-               : "+r"(bits.x), "+r"(bits.y), "+r"(bits.z), "+r"(bits.w)                                   \
-               : "l"(source), "r"(int(wanted)))
-    if constexpr (kReadOnce) {
-      FASTPATCH_LOAD(FP_HINT);
-    } else {
-      FASTPATCH_LOAD("");
-    }
-#undef FASTPATCH_LOAD
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.v4.b32 {%0,%1,%2,%3}, [%4]; }"
+                 : "+r"(bits.x), "+r"(bits.y), "+r"(bits.z), "+r"(bits.w)
+                 : "l"(source), "r"(int(wanted)));
     return bit_cast<Pack<T, N>>(bits);
   } else {
     return wanted ? load<N>(source) : Pack<T, N>{};

@@ -16,10 +16,6 @@ __global__ void __launch_bounds__(kMaxNormBlock)
   using T = typename Kind::T;
   using Slice = RowSlice<T, Kind::kPacks>;
   constexpr int N = Slice::N;
-#ifndef FP_EARLY
-#define FP_EARLY 4
-#endif
-  constexpr bool kEarlyWeight = Kind::kUniform && Kind::kPacks <= FP_EARLY;
   __shared__ float scratch[2][scratch_size(kMaxNormBlock, 1)];
 
   Kind::assume(in, out);
@@ -45,7 +41,7 @@ __global__ void __launch_bounds__(kMaxNormBlock)
   if constexpr (Slice::kResident) {
     slice.fetch(x, x_row);
     slice.fetch(other, other_row, fused);
-    if constexpr (kEarlyWeight) slice.template fetch<false>(weight, in.weight.data, bool(in.weight));
+    if constexpr (Kind::kUniform) slice.fetch(weight, in.weight.data, bool(in.weight));
     slice.for_each(prepare);
   }
   float mean = 0.f, squares = 0.f;
@@ -75,7 +71,7 @@ __global__ void __launch_bounds__(kMaxNormBlock)
 
   pass([&](int slot, auto column, auto value) {
     Floats<N> y = round_to(rounding, value * inverse_rms);
-    y = y * (kEarlyWeight ? widen(weight[slot]) + in.weight_offset : load_scale<N>(in, column));
+    y = y * (Kind::kUniform ? widen(weight[slot]) + in.weight_offset : load_scale<N>(in, column));
     if (Kind::kCentered && in.bias) y = y + load_floats<N>(in.bias, column);
     if (in.fusion == NormFusion::kAddAfter) y = round_to(out.dtype, y) + widen(other[slot]);
     if (in.fusion == NormFusion::kGateAfter) y = y * gate_of(slot);
@@ -86,7 +82,7 @@ __global__ void __launch_bounds__(kMaxNormBlock)
 // Few rows are bound by latency and want many threads; many rows want several loads in flight for each thread.
 int wanted_packs(const NormInputs& in) {
   const int64_t packs = in.rows * in.width * size_of(in.x.dtype) / 16;
-  return knob("FP_PACKS", packs <= 128 * 1024 ? 1 : in.width <= 256 || in.other ? 2 : 4);
+  return packs <= 128 * 1024 ? 1 : in.width <= 256 ? 2 : 4;
 }
 
 }  // namespace

@@ -123,7 +123,7 @@ __global__ void __launch_bounds__(kMaxNormBlock)
 
 // Measured: narrow rows, and a third input with little arithmetic, do best with two packs a thread.
 RowShape backward_shape(int64_t width, DType dtype, NormFusion fusion) {
-  return row_shape(width, dtype, knob("FP_BPACKS", width <= 256 || fusion == NormFusion::kAddBefore ? 2 : 4));
+  return row_shape(width, dtype, width <= 256 || fusion == NormFusion::kAddBefore ? 2 : 4);
 }
 
 }  // namespace

@@ -86,12 +86,11 @@ struct RowSlice {
   __device__ RowSlice(Group<> group, int64_t width) : first(group.rank() * N), step(group.size * N), end(width) {}
 
   // Starts loading the whole share.
-  template <bool kReadOnce = true>
   __device__ void fetch(Pack<T, N> (&packs)[kSlots], const void* row, bool present = true) const {
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot) {
       const Column column = first + slot * step;
-      packs[slot] = load_if<N, kReadOnce>(present && column < end, static_cast<const T*>(row) + column);
+      packs[slot] = load_if<N>(present && column < end, static_cast<const T*>(row) + column);
     }
   }
 
@@ -118,13 +117,7 @@ __device__ Floats<N> load_scale(const NormInputs& in, int64_t column) {
 
 template <int N>
 __device__ Activated<N> open_gate(const NormInputs& in, const Floats<N>& gate) {
-  // One formula for both, so that a second pass can reuse the first's exponentials.
-  const float is_silu = in.gate == Activation::kSilu;
-  const Activated<N> logistic = activate<Activation::kSigmoid>(gate);
-  Floats<N> factor;
-#pragma unroll
-  for (int i = 0; i < N; ++i) factor[i] = is_silu ? gate[i] : 1.f;
-  return {logistic.value * factor, logistic.slope * factor + logistic.value * is_silu};
+  return in.gate == Activation::kSilu ? activate<Activation::kSilu>(gate) : activate<Activation::kSigmoid>(gate);
 }
 
 }  // namespace fastpatch

@@ -5,10 +5,7 @@ namespace fastpatch {
 namespace {
 
 constexpr int kMaxRopeBlock = 384;
-#ifndef FP_HEADS
-#define FP_HEADS 2
-#endif
-constexpr int kHeadsInFlight = FP_HEADS;
+constexpr int kHeadsInFlight = 2;
 
 // Rotates the pairs (a[i], b[i]). Each element has its own cosine and sine, as in the stock tables.
 template <int N>
@@ -63,8 +60,8 @@ __global__ void __launch_bounds__(kNormed || kInterleaved ? kMaxRopeBlock : 512,
   Pack<Table, N> cos[2], sin[2];
 #pragma unroll
   for (int side = 0; side < 2; ++side) {
-    cos[side] = load_if<N, false>(rotates, static_cast<const Table*>(p.cos.data) + table_row + columns[side]);
-    sin[side] = load_if<N, false>(rotates, static_cast<const Table*>(p.sin.data) + table_row + columns[side]);
+    cos[side] = load_if<N>(rotates, static_cast<const Table*>(p.cos.data) + table_row + columns[side]);
+    sin[side] = load_if<N>(rotates, static_cast<const Table*>(p.sin.data) + table_row + columns[side]);
   }
 
 #pragma unroll 1
@@ -89,7 +86,7 @@ __global__ void __launch_bounds__(kNormed || kInterleaved ? kMaxRopeBlock : 512,
       });
     }
 
-    Floats<(kHeadsInFlight + 1) / 2 * 2> mean_squares = {};
+    Floats<kHeadsInFlight> mean_squares = {};
     if constexpr (kNormed) {
 #pragma unroll
       for (int slot = 0; slot < kHeadsInFlight; ++slot) {
@@ -117,7 +114,7 @@ __global__ void __launch_bounds__(kNormed || kInterleaved ? kMaxRopeBlock : 512,
           x[side] = round_to(p.rounds_before_weight ? kDTypeOf<T> : DType::kFloat32, x[side] * inverse_rms);
           const int column = p.norm == RopeNorm::kEachHead ? columns[side] : offset;
           const T* weight = static_cast<const T*>(operand.weight.data);
-          x[side] = x[side] * (widen(load_if<N, false>(exists && weight, weight + column)) + p.weight_offset);
+          x[side] = x[side] * (widen(load_if<N>(exists && weight, weight + column)) + p.weight_offset);
         });
       }
       if (rotates) {
@@ -148,7 +145,7 @@ cudaError_t launch(const RopeParams& p, cudaStream_t stream) {
   if (normed && (N == 1 || (together ? whole_token > kMaxRopeBlock : group_size > kWarpSize)))
     return cudaErrorInvalidValue;
   // Few tokens want many threads each. Many want small blocks, whose threads load the tables once for several rounds.
-  const int wanted = together ? kMaxRopeBlock : p.tokens < 512 ? 256 : knob("FP_ROPE", normed ? 32 : 64);
+  const int wanted = together ? kMaxRopeBlock : p.tokens < 512 ? 256 : normed ? 32 : 64;
   const int block = std::max(std::min(whole_token, wanted), group_size);
   return dispatch_value<false, true>(p.interleaved, [&](auto interleaved) {
     constexpr bool kInterleaved = decltype(interleaved)::value;

@@ -111,7 +111,7 @@ def _set_class(module: nn.Module, cls: type) -> None:
         vars(module)[name] = MethodType(type(module).forward, module)
 
 
-def swap(module: nn.Module, mixin: type[Patched], plan: Any, kind: str) -> None:
+def swap(module: Any, mixin: type[Patched], plan: Any, kind: str) -> None:
     vars(module).update({PLAN: plan, ENTRY: (kind, None)})
     _set_class(module, _swapped_class(mixin, type(module)))
 

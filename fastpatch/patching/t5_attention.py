@@ -16,9 +16,8 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from fastpatch.ops.attention import attention
-from fastpatch.ops.dispatch import is_transformed
+from fastpatch.ops.dispatch import HALF_TYPES, is_transformed
 from fastpatch.patching import compat
-from fastpatch.patching.deferred import is_cpu_step
 from fastpatch.patching.hooks import is_watched
 from fastpatch.patching.overlay import Overlay, with_globals
 from fastpatch.patching.swap import Patched, has_foreign_forward, stock_class
@@ -121,6 +120,11 @@ def _needs_gradient(stack: nn.Module, arguments: dict[str, Any]) -> bool:
     return any(getattr(value, "requires_grad", False) for value in (*arguments.values(), *stack.parameters()))
 
 
+def _is_step_without_kernel(stack: Any, tokens: Any) -> bool:
+    """Stock builds one token's bias once for all layers, which the reference cannot better."""
+    return type(tokens) is Tensor and tokens.shape[1:] == (1,) and not (tokens.is_cuda and stack.dtype in HALF_TYPES)
+
+
 def _can_go_lean(stack: Any, arguments: dict[str, Any]) -> bool:
     given = {name for name, value in arguments.items() if value is not None}
     return (
@@ -176,7 +180,7 @@ def go_lean(stack: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     if is_compiling():
         return None
     arguments = dict(zip(_parameter_names(stock_class(stack)), args, strict=False), **kwargs)
-    if len(arguments) != len(args) + len(kwargs) or is_cpu_step((arguments.get("input_ids"),), {}):
+    if len(arguments) != len(args) + len(kwargs) or _is_step_without_kernel(stack, arguments.get("input_ids")):
         return None
     if not _can_go_lean(stack, arguments):
         return None

@@ -69,7 +69,7 @@ def settings(module: nn.Module) -> dict[str, Any]:
     return {name: value for name, value in own_state(module).items() if is_setting(name, value)}
 
 
-def _identity(value: Any) -> Hashable:
+def _identity(value: Any) -> Any:
     if isinstance(value, tuple | list):
         return tuple(map(_identity, value))
     if isinstance(value, bool | int | float | str):

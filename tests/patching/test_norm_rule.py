@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from transformers.models.mamba2.modeling_mamba2 import MambaRMSNormGated
+from transformers.models.bamba.modeling_bamba import BambaRMSNormGated
 from transformers.models.qwen3_next.modeling_qwen3_next import Qwen3NextRMSNormGated
 
 from fastpatch import FastRMSNorm, patch_model, patch_report
@@ -121,7 +121,7 @@ def test_a_patched_norm_refuses_a_wrong_width(device):
         patch_model(nn.LayerNorm(8, device=device))(torch.randn(2, 9, device=device))
 
 
-@pytest.mark.parametrize("cls", [MambaRMSNormGated, Qwen3NextRMSNormGated])
+@pytest.mark.parametrize("cls", [BambaRMSNormGated, Qwen3NextRMSNormGated])
 @pytest.mark.parametrize("width", [128, 100, 5120])
 @pytest.mark.parametrize(("dtype", "gate_dtype"), [*zip(FLOATS, FLOATS, strict=True), (torch.float32, torch.bfloat16)])
 def test_gated_norms_forward_and_backward(device, cls, width, dtype, gate_dtype):

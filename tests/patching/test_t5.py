@@ -99,7 +99,23 @@ def test_a_cache_fed_in_chunks(device, lean):
         )
         cache = out.past_key_values
         assert_same(out.logits, expected[:, start:end])
-    assert len(lean) == (18 if device == "cuda" else 14)  # a single token on the CPU stays stock
+    assert len(lean) == 14  # a single token in fp32 stays stock
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_single_tokens_on_the_kernel(lean):
+    stock, inputs = tiny("t5", "cuda", torch.bfloat16), long_inputs("cuda", decoder_length=40)
+    ours, tokens = patch_model(copy.deepcopy(stock)), inputs.pop("decoder_input_ids")
+    del inputs["decoder_attention_mask"]
+    lean.clear()
+    steps, cache = [], None
+    for token in tokens.split(1, 1):
+        out = ours(**inputs, decoder_input_ids=token, past_key_values=cache, use_cache=True)
+        steps, cache = [*steps, out.logits], out.past_key_values
+    assert len(lean) == 6 * 40
+    others = (model(**inputs, decoder_input_ids=tokens).logits for model in (stock, copy.deepcopy(stock).double()))
+    assert_as_accurate(torch.cat(steps, 1), *others)
 
 
 def custom_mask(inputs):

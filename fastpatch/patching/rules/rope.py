@@ -12,6 +12,7 @@ from fastpatch.ops.rope import ALL_HEADS, EACH_HEAD, NO_NORM, fits_kernel
 from fastpatch.patching import compat, probe, rope_probe
 from fastpatch.patching.causal_attention import CAUSAL_ATTENTION
 from fastpatch.patching.deferred import is_cpu_step, is_plain, resolve
+from fastpatch.patching.hooks import is_bare
 from fastpatch.patching.overlay import Overlay, globals_used, with_globals
 from fastpatch.patching.rules.norm import DeferredNorm, is_rms_verdict, norm_twin
 from fastpatch.patching.swap import Patched, stock_class
@@ -132,10 +133,12 @@ class PatchedRopeAttention(Patched):
 
     def _fused(self) -> Any:
         forward, plan = super().forward.__func__, self._fastpatch_plan  # type: ignore[attr-defined]
-        return _fused_forward(forward, plan, _scope(forward).get(plan.name))
+        stock = _scope(forward).get(plan.name)
+        # Newer transformers wraps the function in a module, which hooks and hub kernels can change.
+        return (not isinstance(stock, nn.Module) or is_bare(stock)) and _fused_forward(forward, plan, stock)
 
     def obstacle(self) -> str | None:
-        return None if self._fused() else "its rotary function was replaced after patching"
+        return None if self._fused() else "its rotary function was replaced or has a hook"
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if is_compiling() or is_cpu_step(args, kwargs) or not (fused := self._fused()):
@@ -199,7 +202,7 @@ def _judge(module: nn.Module, findings: Findings) -> Verdict:
     try:
         name, args, kwargs = _call_to_rotary(twin, ())
         function = _scope(type(twin.root).forward)[name]
-        rotation = rope_probe.identify(function)
+        rotation = rope_probe.identify(function.forward if isinstance(function, nn.Module) else function)
         if kwargs or len(args) != 4 or not all(is_plain(x) and x.dim() == 4 for x in args[:2]):
             raise Unrecognised("it does not call its rotary function with just q, k, cos and sin")
     except Unrecognised as error:
