@@ -61,7 +61,8 @@ def revive(stock: type[nn.Module], stamp: str, kind: str, patch: bytes) -> nn.Mo
     """Pickles name this function: keep its place and arguments. A patch verified by other versions is dropped."""
     module = object.__new__(stock)
     if stamp == _stamp():
-        swap(module, *pickle.loads(patch), kind)
+        mixin, plan = pickle.loads(patch)
+        swap(module, mixin, plan, kind)
     else:
         vars(module)[ENTRY] = kind, f"it was pickled with {stamp}; call patch_model again"
     return module
@@ -111,9 +112,9 @@ def _set_class(module: nn.Module, cls: type) -> None:
         vars(module)[name] = MethodType(type(module).forward, module)
 
 
-def swap(module: Any, mixin: type[Patched], plan: Any, kind: str) -> None:
+def swap(module: nn.Module, mixin: type[Patched], plan: Any, kind: str) -> None:
     vars(module).update({PLAN: plan, ENTRY: (kind, None)})
-    _set_class(module, _swapped_class(mixin, type(module)))
+    _set_class(module, _swapped_class(mixin, type(module)))  # type: ignore[arg-type]
 
 
 def restore(module: nn.Module) -> None:

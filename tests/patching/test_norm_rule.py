@@ -1,6 +1,7 @@
 """Behaviour decides: look-alikes stay stock, and unfamiliar spellings are swapped."""
 
 import copy
+import inspect
 
 import pytest
 import torch
@@ -125,7 +126,8 @@ def test_a_patched_norm_refuses_a_wrong_width(device):
 @pytest.mark.parametrize("width", [128, 100, 5120])
 @pytest.mark.parametrize(("dtype", "gate_dtype"), [*zip(FLOATS, FLOATS, strict=True), (torch.float32, torch.bfloat16)])
 def test_gated_norms_forward_and_backward(device, cls, width, dtype, gate_dtype):
-    stock = cls(width).to(device, gate_dtype)
+    one_group = {"group_size": width} if "group_size" in inspect.signature(cls).parameters else {}
+    stock = cls(width, **one_group).to(device, gate_dtype)
     nn.init.normal_(stock.weight)
     ours, exact = patch_model(copy.deepcopy(stock)), copy.deepcopy(stock).double()
     assert patch_report(ours).patched
