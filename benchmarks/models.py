@@ -97,24 +97,6 @@ def prefill() -> None:
         del stock, models, calls
 
 
-def decode() -> None:
-    rows = {}
-    for name, auto_class, config in [
-        (
-            "flan-t5-base",
-            transformers.AutoModelForSeq2SeqLM,
-            transformers.T5Config(**T5_BASE, decoder_start_token_id=0),
-        ),
-        ("llama-1b", transformers.AutoModelForCausalLM, transformers.LlamaConfig(**LLAMAS["llama-1b"])),
-    ]:
-        stock = build(auto_class, config)
-        models = {"stock": stock, "fastpatch": fastpatch.patch_model(sharing_weights(stock), strict=True)}
-        options = {"inputs": tokens(1, 128), "min_new_tokens": 24, "max_new_tokens": 24}
-        calls = {label: partial(device_ms, partial(model.generate, **options)) for label, model in models.items()}
-        rows[name] = {label: 24_000 / ms for label, ms in interleaved(calls, rounds=3).items()}
-    print_table("generate, 128 in, 24 out, tokens/s", rows)
-
-
 def patch_time() -> None:
     """Needs no GPU: patching never reads a weight. Run it first, to count what is done once for each process."""
     times = {}
@@ -147,4 +129,4 @@ def on_cpu() -> None:
 
 if __name__ == "__main__":
     with torch.no_grad():
-        main(__doc__, [patch_time, t5_encoder, prefill, decode, on_cpu])
+        main(__doc__, [patch_time, t5_encoder, prefill, on_cpu])

@@ -146,6 +146,8 @@ def build(task, model_type, **config_overrides):
             torch.default_generator.manual_seed(0)
             model = TASKS[task][1].from_config(config, dtype=torch.float32).eval()
             _redraw(model)
+            if model.config.is_encoder_decoder and model.generation_config.decoder_start_token_id is None:
+                model.generation_config.decoder_start_token_id = 0
             if not model(**inputs(model)).logits.isfinite().all():
                 raise ValueError("logits are not finite")
     except Exception as error:

@@ -44,10 +44,14 @@ def _outruns_sdpa(module: Any, q: Tensor, k: Tensor, causal: bool | None) -> boo
     )
 
 
+def _is_plain_mask(mask: Any, q: Tensor, k: Tensor) -> bool:
+    expected = torch.bool, q.device, (len(q), 1, q.shape[2], k.shape[2])
+    return type(mask) is Tensor and (mask.dtype, mask.device, mask.shape) == expected
+
+
 def _is_examinable(module: Any, mask: Any, q: Tensor, k: Tensor) -> bool:
     return (
-        type(mask) is Tensor
-        and (mask.dtype, mask.device, mask.shape) == (torch.bool, q.device, (len(q), 1, q.shape[2], k.shape[2]))
+        _is_plain_mask(mask, q, k)
         and isinstance(getattr(module, "layer_idx", None), int)
         and not torch.cuda.is_current_stream_capturing()
     )
@@ -56,8 +60,8 @@ def _is_examinable(module: Any, mask: Any, q: Tensor, k: Tensor) -> bool:
 def _sdpa_or_kernel(module: Any, q: Tensor, k: Tensor, v: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     scale = q.shape[-1] ** -0.5 if kwargs.get("scaling") is None else kwargs["scaling"]
     if (
-        _FEWEST_QUERIES <= q.shape[2] <= k.shape[2]
-        and len(args) == 1
+        len(args) == 1
+        and (_FEWEST_QUERIES <= q.shape[2] <= k.shape[2] or (q.shape[2] == 1 and _is_plain_mask(args[0], q, k)))
         and is_bare_launch(q, k, v)
         and len(q) == len(k)
         and k.shape == v.shape
@@ -67,6 +71,10 @@ def _sdpa_or_kernel(module: Any, q: Tensor, k: Tensor, v: Tensor, /, *args: Any,
         and all(kwargs.get(name) is None for name in ("position_bias", "softcap", "s_aux"))
     ):
         (mask,) = args
+        if q.shape[2] == 1:
+            # Heads that share keys go as the queries of one, and the unfilled end of a static cache is never read.
+            out = attention(q.reshape(len(q), k.shape[1], -1, q.shape[3]), k, v, scale, False, mask[:, 0, 0])
+            return out.transpose(1, 2).reshape(len(q), 1, -1, q.shape[3]), None
         if mask is None and _outruns_sdpa(module, q, k, kwargs.get("is_causal")):
             return attention(q, k, v, scale, True), None
         if _is_examinable(module, mask, q, k) and (key_mask := _remembered_key_mask(module, mask)) is not None:

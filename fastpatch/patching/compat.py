@@ -12,11 +12,11 @@ from typing import Any
 # Globals of every modelling file.
 ATTENTION_TABLE, EAGER_ATTENTION = "ALL_ATTENTION_FUNCTIONS", "eager_attention_forward"
 
-_CACHE_KEYWORDS = ("past_key_values", "cache")  # renamed after 5.17
+CACHE_KEYWORDS = ("past_key_values", "cache")  # renamed after 5.17
 T5_STACK_ARGUMENTS = frozenset(
     "input_ids inputs_embeds attention_mask encoder_hidden_states encoder_attention_mask use_cache cache_position "  # noqa: SIM905
     "return_dict output_attentions output_hidden_states num_items_in_batch".split()
-).union(_CACHE_KEYWORDS)
+).union(CACHE_KEYWORDS)
 
 
 def _is_instance(value: Any, module: str, name: str) -> bool:
@@ -52,8 +52,14 @@ def eager_copy(config: Any) -> Any:
     return config
 
 
+def encoder_output(hidden_states: Any) -> Any:
+    from transformers.modeling_outputs import BaseModelOutput
+
+    return BaseModelOutput(last_hidden_state=hidden_states)
+
+
 def cache_among(arguments: dict[str, Any]) -> Any:
-    return next((arguments[name] for name in _CACHE_KEYWORDS if arguments.get(name) is not None), None)
+    return next((arguments[name] for name in CACHE_KEYWORDS if arguments.get(name) is not None), None)
 
 
 def holds_just_the_past(cache: Any) -> bool:

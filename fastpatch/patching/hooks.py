@@ -9,7 +9,7 @@ from fastpatch.patching.swap import has_foreign_forward
 TWIN = "_fastpatch_twin"  # marks a probe's stand-in, which global hooks do not see
 
 
-def _has_global_hooks() -> bool:
+def has_global_hooks() -> bool:
     return bool(
         torch_module._global_forward_hooks
         or torch_module._global_forward_pre_hooks
@@ -25,7 +25,7 @@ def is_watched(module: nn.Module) -> bool:
         or module._backward_hooks
         or module._backward_pre_hooks
         or (module._forward_hooks and not all(map(compat.is_output_recorder, module._forward_hooks.values())))
-        or (_has_global_hooks() and TWIN not in module.__dict__)
+        or (has_global_hooks() and TWIN not in module.__dict__)
     )
 
 

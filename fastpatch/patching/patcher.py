@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
+from fastpatch.generation import entry
 from fastpatch.ops.checks import check_bool, check_choice
 from fastpatch.patching import probe
 from fastpatch.patching.report import check_module, gpu_problem
@@ -21,13 +22,20 @@ Names = str | Iterable[str] | None
 
 
 def patch_model(
-    model: Model, *, kinds: Names = None, include: Names = None, exclude: Names = None, strict: bool = False
+    model: Model,
+    *,
+    kinds: Names = None,
+    include: Names = None,
+    exclude: Names = None,
+    cuda_graphs: bool = True,
+    strict: bool = False,
 ) -> Model:
     """Swaps, in place, each module that is shown to compute what one of ours does. Returns `model`.
 
     `kinds` limits the kinds of patch. `include` and `exclude` are globs over module names, and cover a matching
-    module's descendants. `strict=True` raises RuntimeError if the CUDA library, or a GPU that it supports, is missing.
-    A second call replaces the first. If this raises, the model is as it was.
+    module's descendants. `cuda_graphs=False` keeps `generate` from replaying its decode steps. `strict=True` raises
+    RuntimeError if the CUDA library, or a GPU that it supports, is missing. A second call replaces the first.
+    If this raises, the model is as it was.
     """
     check_module(model)
     chosen_kinds = KINDS if kinds is None else _strings("kinds", kinds)
@@ -35,6 +43,7 @@ def patch_model(
         check_choice("kinds", kind, KINDS)
     included = set(model.modules()) if include is None else _matching(model, "include", include)
     selected = included - _matching(model, "exclude", () if exclude is None else exclude)
+    check_bool("cuda_graphs", cuda_graphs)
     check_bool("strict", strict)
     if strict and (problem := gpu_problem(range(torch.cuda.device_count()))):
         raise RuntimeError(f"strict=True, but fastpatch cannot run its kernels: {problem}")
@@ -49,6 +58,9 @@ def patch_model(
             vars(module)[ENTRY] = verdict.kind, verdict.reason
         else:
             swap(module, verdict.mixin, verdict.plan, verdict.kind)
+    if cuda_graphs:
+        for module in model.modules():
+            entry.install(module)
     return model
 
 
@@ -57,6 +69,7 @@ def unpatch_model(model: Model) -> Model:
     check_module(model)
     for module in model.modules():
         restore(module)
+        entry.uninstall(module)
     return model
 
 

@@ -8,8 +8,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from fastpatch.generation.entry import NOT_CALLED, installed_on
 from fastpatch.ops import library
 from fastpatch.patching.swap import ENTRY, Patched, has_foreign_forward
+
+_OFF = "cuda_graphs is off, or the model has no stock generate"
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,8 @@ class PatchReport:
     skipped: list[Entry]
     backend: str  # "cuda" or "torch"
     backend_reason: str
+    replayed: bool  # whether the last generate call replayed any steps
+    replay_reason: str
 
     def __repr__(self) -> str:
         rows = [*_grouped("patched", self.patched), *_grouped("skipped", self.skipped)]
@@ -32,6 +37,8 @@ class PatchReport:
         lines = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) for row in rows]
         title = f"fastpatch: {len(self.patched)} patched, {len(self.skipped)} skipped"
         title += f"; backend {self.backend} ({self.backend_reason})"
+        if self.replay_reason not in (NOT_CALLED, _OFF):
+            lines.append(f"last generate: {'' if self.replayed else 'not replayed: '}{self.replay_reason}")
         return "\n  ".join([title, *(line.rstrip() for line in lines)])
 
 
@@ -59,7 +66,9 @@ def patch_report(model: nn.Module) -> PatchReport:
             skipped.append(Entry(name, kind, reason))
         else:
             patched.append(Entry(name, kind, f"runs as {module._get_name()}"))
-    return PatchReport(patched, skipped, *_backend(model))
+    generate = next(filter(None, map(installed_on, model.modules())), None)
+    replay = (generate.replayed, generate.reason) if generate else (False, _OFF)
+    return PatchReport(patched, skipped, *_backend(model), *replay)
 
 
 def check_module(model: Any) -> None:

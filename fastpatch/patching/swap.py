@@ -117,11 +117,15 @@ def swap(module: nn.Module, mixin: type[Patched], plan: Any, kind: str) -> None:
     _set_class(module, _swapped_class(mixin, type(module)))  # type: ignore[arg-type]
 
 
+def is_our_hook(hook: Any) -> bool:
+    return (getattr(hook, "__module__", None) or "").startswith("fastpatch.")
+
+
 def restore(module: nn.Module) -> None:
     if isinstance(module, Patched):
         _set_class(module, stock_class(module))
     for key, hook in list(module._forward_pre_hooks.items()):
-        if getattr(hook, "__module__", "").startswith("fastpatch."):
+        if is_our_hook(hook):
             del module._forward_pre_hooks[key], module._forward_pre_hooks_with_kwargs[key]
     vars(module).pop(PLAN, None)
     vars(module).pop(ENTRY, None)

@@ -129,7 +129,9 @@ def test_generation(device, model_type, options):
     stock = tiny(model_type, device)
     inputs = {name: x for name, x in tiny_models.inputs(stock, padded=True).items() if name != "decoder_input_ids"}
     options = {"max_new_tokens": 6, "do_sample": False, "disable_compile": True, **inputs, **options}
-    assert torch.equal(patch_model(copy.deepcopy(stock)).generate(**options), stock.generate(**options))
+    assert torch.equal(
+        patch_model(copy.deepcopy(stock), cuda_graphs=False).generate(**options), stock.generate(**options)
+    )
 
 
 @pytest.mark.parametrize("model_type", ["qwen3", "mt5"])

@@ -175,8 +175,8 @@ def test_a_pickle_from_other_versions_opens_as_stock(monkeypatch, model_type):
 
 
 @families
-def test_a_dropped_model_is_freed_at_once(model_type):
-    model = patch_model(tiny(model_type))
+def test_without_graphs_a_dropped_model_is_freed_at_once(model_type):
+    model = patch_model(tiny(model_type), cuda_graphs=False)
     logits(model, padded=True)
     gc.collect()
     weights = [weakref.ref(parameter) for parameter in model.parameters()]

@@ -1,0 +1,48 @@
+"""The `generate` that patch_model puts on a model. Imports no transformers until it is called."""
+
+import functools
+import threading
+from collections import OrderedDict
+from typing import Any
+
+from torch import nn
+
+NOT_CALLED = "generate has not been called"
+
+
+class Generate:
+    """Holds the model's graphs. Pickles name this class: keep its place and its argument."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model: Any = model
+        self.lock = threading.Lock()  # held by the one call that may use the graphs
+        self.steps: OrderedDict[Any, Any] = OrderedDict()  # by signature, the least recently used first
+        self.state: Any = None  # of the model when they were recorded
+        self.refusal: str | None = None  # why a model in that state cannot be replayed
+        self.replayed, self.reason = False, NOT_CALLED
+        functools.update_wrapper(self, type(model).generate, ("__name__", "__doc__"), ())  # type: ignore
+        self.__wrapped__ = type(model).generate.__get__(model)  # type: ignore[attr-defined]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        from fastpatch.generation.loop import generate
+
+        return generate(self, *args, **kwargs)
+
+    def __reduce__(self) -> Any:
+        return Generate, (self.model,)  # a copy records its own graphs
+
+
+def installed_on(module: nn.Module) -> Generate | None:
+    found = vars(module).get("generate")
+    return found if isinstance(found, Generate) else None
+
+
+def install(module: nn.Module) -> None:
+    if "generate" not in vars(module) and hasattr(type(module), "generate") and hasattr(type(module), "_sample"):
+        vars(module)["generate"] = Generate(module)
+
+
+def uninstall(module: nn.Module) -> None:
+    if generate := installed_on(module):
+        generate.steps = OrderedDict()
+        del vars(module)["generate"]

@@ -1,0 +1,160 @@
+"""One decode step at one size: its fixed inputs, its graph, and the checks that earn it trust."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastpatch.generation import recording
+from fastpatch.generation.cache import Store, layout_of, parts_of, static_cache
+from fastpatch.generation.eligibility import NotReplayable
+from fastpatch.patching import compat
+
+_SMALLEST_CAPACITY = 256
+_LARGEST_CAPACITY = 32768  # attention does not split its keys, so beyond this stock's catches up
+# How far the logits of the static cache may lie from the stock cache's: another attention kernel rounds otherwise.
+_TOLERANCES = {torch.float16: 2e-2, torch.bfloat16: 1e-1}
+_FP32_TOLERANCE, _TF32_TOLERANCE = 1e-4, 2e-2
+
+
+def _capacities(model: Any, parts: list[Any]) -> list[int]:
+    """Powers of two with room for one more token. Models with a table of positions may not see past its end."""
+    limit = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None)
+    lengths = [part.get_seq_length() for part in parts]
+    capacities = [max(1 << length.bit_length(), _SMALLEST_CAPACITY) for length in lengths]
+    if max(capacities) > _LARGEST_CAPACITY:
+        raise NotReplayable(f"the text has reached {_LARGEST_CAPACITY} tokens")
+    if isinstance(limit, int) and lengths[0] < limit:
+        capacities[0] = min(capacities[0], limit)
+    return capacities
+
+
+def _tensors(model: Any, inputs: dict[str, Any], parts: list[Any]) -> dict[str, tuple[Tensor, int | None]]:
+    """Each tensor input, with the part of the cache whose length its second axis has. None means one token."""
+    batch = len(parts[0].layers[0].keys)
+    lengths = [parts[0].get_seq_length() + 1, parts[-1].get_seq_length()]
+    masks = ["decoder_attention_mask", "attention_mask"] if model.config.is_encoder_decoder else ["attention_mask"]
+    if len(masks) != len(parts):
+        raise NotReplayable("its cross-attention cache is not what its config suggests")
+    found: dict[str, tuple[Tensor, int | None]] = {}
+    for name, value in inputs.items():
+        part = masks.index(name) if name in masks else None
+        if name == "encoder_outputs":
+            value, part = value[0], 1
+        if isinstance(value, Tensor):
+            rank = 3 if name == "encoder_outputs" else 2
+            if value.dim() != rank or value.shape[:2] != (batch, 1 if part is None else lengths[part]):
+                raise NotReplayable(f"its {name} has a shape that a step does not")
+            found[name] = value, part
+        elif not (value is None or isinstance(value, bool | int | float | str) or name in compat.CACHE_KEYWORDS):
+            raise NotReplayable(f"its {name} is a {type(value).__name__}")
+    if len(masks) == 2 and "attention_mask" not in found:  # the spare room after the encoder's output needs one
+        found["attention_mask"] = torch.ones(batch, lengths[1], dtype=torch.bool, device=model.device), 1
+    return found
+
+
+def signature_of(model: Any, inputs: dict[str, Any]) -> tuple[Any, ...]:
+    """Equal for the steps that one graph can serve. Raises if none can."""
+    if (cache := compat.cache_among(inputs)) is None:
+        raise NotReplayable("it keeps no key-value cache")
+    parts = parts_of(cache)
+    layouts, tensors = tuple(map(layout_of, parts)), _tensors(model, inputs, parts)
+    return (
+        type(cache),
+        layouts,
+        tuple(_capacities(model, parts)),
+        tuple((name, x.dtype, x.shape[2:]) for name, (x, _) in tensors.items()),
+        tuple((name, value) for name, value in inputs.items() if isinstance(value, bool | int | float | str)),
+    )
+
+
+def _require_free_memory(size: int, device: torch.device) -> None:
+    if device.type == "cuda":
+        idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        if torch.cuda.mem_get_info(device)[0] + idle < size:
+            raise torch.OutOfMemoryError
+
+
+def _distance(ours: Tensor, expected: Tensor) -> float:
+    """The worst row's relative error. Some models rule tokens out with an infinite or huge logit."""
+    ordinary = expected.abs() < 1e4
+    difference, expected = ((x.float()).where(ordinary, 0).norm(dim=-1) for x in (ours - expected, expected))
+    return (difference / expected).max().item()
+
+
+class Step:
+    def __init__(self, model: Any, inputs: dict[str, Any]) -> None:
+        cache = compat.cache_among(inputs)
+        parts = parts_of(cache)
+        if parts[0].layers[0].keys.dtype in _TOLERANCES and not model._can_compile_fullgraph:
+            # In fp32 the comparison settles it. Here, rounding could hide a small fault.
+            raise NotReplayable("its class does not claim to work with a static cache")
+        self.model, self.has_encoder = model, parts[0] is not cache
+        self.stores = [Store(part, size) for part, size in zip(parts, _capacities(model, parts), strict=True)]
+        _require_free_memory(self.bytes, model.device)  # to hand the cache back, which must not fail
+        self.position = torch.zeros((), dtype=torch.long, device=model.device)
+        self.cache_keyword = next(name for name in compat.CACHE_KEYWORDS if inputs.get(name) is cache)
+        self.settings = {name: x for name, x in inputs.items() if x is None or isinstance(x, bool | int | float | str)}
+        self.fixed: dict[str, Tensor] = {}
+        self.changing: list[tuple[str, int | None]] = []
+        for name, (x, part) in _tensors(model, inputs, parts).items():
+            length = 1 if part is None else self.stores[part].capacity
+            self.fixed[name] = x.new_zeros(len(x), length, *x.shape[2:], device=model.device)
+            if part != 1:
+                self.changing.append((name, part))
+        length = parts[0].get_seq_length()
+        # The most tokens that the cache may hold after a step.
+        self.limit = min(
+            [self.stores[0].capacity, *(size for size in self.stores[0].windows if size and size > length)]
+        )
+        self.replay: recording.Replay | None = None
+        self.recorded_at, self.is_trusted = 0, False
+        self.output: Any = None  # the class of the model's
+
+    @property
+    def bytes(self) -> int:
+        return sum(store.keys.nbytes + store.values.nbytes for store in self.stores)
+
+    def load(self, inputs: dict[str, Any]) -> None:
+        """Takes on a call's cache, and all else that stays the same from step to step."""
+        parts = parts_of(compat.cache_among(inputs))
+        for store, part in zip(self.stores, parts, strict=True):
+            store.load(part)
+        for name, (x, _) in _tensors(self.model, inputs, parts).items():
+            self.fixed[name].zero_()[:, : x.shape[1]] = x
+        self.position.fill_(self.stores[0].length)
+
+    def advance(self, inputs: dict[str, Any]) -> Tensor:
+        assert self.replay
+        store = self.stores[0]
+        for name, part in self.changing:
+            (self.fixed[name] if part is None else self.fixed[name][:, : store.length + 1]).copy_(inputs[name])
+        self.position.fill_(store.length)
+        logits = self.replay()
+        store.length += 1
+        return logits
+
+    def _forward(self) -> Tensor:
+        inputs = {**self.settings, **self.fixed}
+        inputs[self.cache_keyword] = static_cache(self.stores, self.position, self.has_encoder)
+        if "encoder_outputs" in inputs:
+            inputs["encoder_outputs"] = compat.encoder_output(inputs["encoder_outputs"])
+        return self.model(**inputs).logits
+
+    def verify(self, stock: Any, beside: recording.Replay | None) -> None:
+        """Given the stock result of the loaded step. One call records, and one at another position earns trust."""
+        if extra := set(stock) - {"logits", "encoder_last_hidden_state", *compat.CACHE_KEYWORDS}:
+            raise NotReplayable(f"its steps also return {min(extra)}")
+        static, dtype = self._forward(), self.stores[0].keys.dtype
+        exact_products = torch.backends.cuda.matmul.fp32_precision != "tf32"
+        tolerance = _TOLERANCES.get(dtype, _FP32_TOLERANCE if exact_products else _TF32_TOLERANCE)
+        if static.shape != stock.logits.shape or not _distance(static, stock.logits) <= tolerance:
+            raise NotReplayable("a static cache changes its logits")
+        if self.replay is None:
+            self.replay = recording.record(self._forward, self.position.device, beside)
+            self.recorded_at, self.output = self.stores[0].length, type(stock)
+        elif self.stores[0].length != self.recorded_at:
+            # The same kernels run, so anything that the graph froze shows, however little it moves the logits.
+            if not _distance(self.replay(), static) <= 1e-5:
+                raise NotReplayable("a replayed step differs from an eager one")
+            self.is_trusted = True

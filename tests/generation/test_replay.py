@@ -1,0 +1,364 @@
+"""generate() with replayed steps, against stock."""
+
+import copy
+import gc
+import inspect
+import pickle
+import threading
+import weakref
+
+import peft
+import pytest
+import torch
+import transformers
+
+import tiny_models
+from fastpatch import patch_model, patch_report, unpatch_model
+from fastpatch.generation import recording, session, step
+from support import HALVES, assert_as_accurate, pretrained, tiny
+
+families = pytest.mark.parametrize("model_type", ["llama", "t5"])
+LOGITS = {"return_dict_in_generate": True, "output_logits": True}
+
+
+def pair(device, model_type="llama", dtype=torch.float32, **overrides):
+    stock = tiny(model_type, device, dtype, **overrides)
+    return patch_model(copy.deepcopy(stock)), stock
+
+
+def generate(model, new=10, rows=2, cut=0, **options):
+    inputs = tiny_models.inputs(model, padded=True, rows=rows)
+    inputs = {name: x[:, cut:] for name, x in inputs.items() if name != "decoder_input_ids"}
+    torch.manual_seed(1)
+    return model.generate(**inputs | {"max_new_tokens": new, "min_new_tokens": new, "do_sample": False} | options)
+
+
+def assert_same(ours, stock, replayed=True, **options):
+    results = [generate(model, **LOGITS, **options) for model in (ours, stock)]
+    assert patch_report(ours).replayed == replayed, patch_report(ours).replay_reason
+    assert torch.equal(*(result.sequences for result in results))
+    torch.testing.assert_close(*(result.logits for result in results), atol=1e-3, rtol=1e-3)
+    return results
+
+
+def cache_tensors(cache):
+    parts = [cache.self_attention_cache, cache.cross_attention_cache] if hasattr(cache, "is_updated") else [cache]
+    return [(layer.keys, layer.values, layer.get_seq_length()) for part in parts for layer in part.layers]
+
+
+@pytest.mark.parametrize("model_type", ["llama", "t5", "gpt2", "qwen3"])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"do_sample": True, "top_k": 20, "top_p": 0.9}, {"num_beams": 3, "repetition_penalty": 1.3}],
+    ids=str,
+)
+def test_results_and_returned_caches_are_stocks_and_stay_so(device, model_type, options):
+    ours, stock = pair(device, model_type)
+    first, expected = assert_same(ours, stock, **options)
+    assert_same(ours, stock, cut=3, **options)
+    assert patch_report(ours).replay_reason == "9 steps were replayed"
+    torch.testing.assert_close(first.logits, expected.logits, atol=1e-3, rtol=1e-3)
+    caches = [result.past_key_values for result in (first, expected)]
+    torch.testing.assert_close(*map(cache_tensors, caches), atol=1e-3, rtol=1e-3)
+
+
+@families
+@pytest.mark.parametrize("do_sample", [False, True])
+def test_stopping_early_leaves_stocks_tokens_and_rng(device, model_type, do_sample):
+    ours, stock = pair(device, model_type)
+    ends = generate(stock, do_sample=do_sample)[:, -3].tolist()
+    options = {"new": 10**9, "min_new_tokens": 0, "do_sample": do_sample, "eos_token_id": ends, "pad_token_id": 0}
+    generate(ours)
+    results = [(generate(model, **options), torch.rand(3, device=device)) for model in (ours, stock)]
+    torch.testing.assert_close(*results)
+
+
+@families
+def test_the_cache_grows_with_the_text_and_graphs_are_bounded(device, model_type, monkeypatch):
+    monkeypatch.setattr(step, "_SMALLEST_CAPACITY", 4)
+    monkeypatch.setattr(session, "MOST_GRAPHS", 2)
+    ours, stock = pair(device, model_type)
+    assert_same(ours, stock, new=60)
+    assert len(ours.generate.steps) == 2
+
+
+@pytest.mark.parametrize("model_type", ["mistral", "gemma2"])
+@pytest.mark.parametrize("beams", [1, 2])
+def test_a_sliding_window_before_and_after_it_fills(device, model_type, beams):
+    ours, stock = pair(device, model_type, sliding_window=26)
+    assert_same(ours, stock, new=20, num_beams=beams)
+    results = assert_same(ours, stock, new=30, num_beams=beams)
+    assert patch_report(ours).replay_reason == "29 steps were replayed"
+    torch.testing.assert_close(*(cache_tensors(result.past_key_values) for result in results), atol=1e-3, rtol=1e-3)
+
+
+def test_a_window_that_only_the_cache_applies_is_caught(device):
+    ours, _ = pair(device, dtype=torch.bfloat16, sliding_window=26)  # Llama's mask knows no window
+    generate(ours, new=20)
+    assert patch_report(ours).replay_reason == "8 steps were replayed, until a static cache changes its logits"
+
+
+def test_a_second_turn_on_a_kept_cache(device):
+    results = []
+    for model in pair(device):
+        cache = transformers.DynamicCache(config=model.config)
+        text = generate(model, past_key_values=cache)
+        text = torch.cat([text, text[:, 6:9]], 1)
+        mask = torch.ones_like(text)
+        mask[1, :5] = 0
+        results.append(
+            (generate(model, input_ids=text, attention_mask=mask, past_key_values=cache), cache_tensors(cache))
+        )
+    torch.testing.assert_close(*results, atol=1e-3, rtol=1e-3)
+
+
+class Listener:
+    def __init__(self):
+        self.heard = []
+
+    def put(self, tokens):
+        self.heard.append(tokens.tolist())
+
+    def end(self):
+        self.heard.append("end")
+
+    def __call__(self, tokens, scores):
+        self.heard.append(tokens.tolist())
+        return scores.roll(1, -1)
+
+
+def test_streamers_and_processors_see_what_they_would_in_stock(device):
+    models, listeners = pair(device), [Listener(), Listener()]
+    for model, listener in zip(models, listeners, strict=True):
+        generate(model, streamer=listener, logits_processor=[listener])
+    assert patch_report(models[0]).replayed and listeners[0].heard == listeners[1].heard
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.lm_head.weight.data.neg_(),
+        lambda model: setattr(model.lm_head.weight, "data", -model.lm_head.weight.data),
+        lambda model: setattr(model.model.layers[0].self_attn, "scaling", 0.01),
+        lambda model: setattr(model.config, "num_hidden_layers", 2) or model.model.norm.weight.data.neg_(),
+        lambda model: setattr(model.model.layers[1].mlp, "act_fn", torch.nn.Tanh().eval()),
+        lambda model: model.half().float(),
+    ],
+)
+def test_no_change_leaves_a_stale_graph(device, change):
+    ours, stock = pair(device)
+    generate(ours)
+    change(ours), change(stock)
+    assert_same(ours, stock)
+
+
+def test_a_switched_adapter(device):
+    def adapted(model):
+        torch.manual_seed(0)
+        config = peft.LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+        model = peft.get_peft_model(model, config)
+        model.add_adapter("second", config)
+        return model.eval()
+
+    ours, stock = map(adapted, pair(device))
+    assert_same(ours, stock)
+    ours.set_adapter("second"), stock.set_adapter("second")
+    assert_same(ours, stock)
+    with ours.disable_adapter(), stock.disable_adapter():
+        assert_same(ours, stock)
+
+
+def with_head(model, forward):
+    model.lm_head.__class__ = type("Head", (torch.nn.Linear,), {"forward": forward})
+
+
+def counting(self, x):
+    self.calls = getattr(self, "calls", 0) + 1
+    return torch.nn.Linear.forward(self, x).roll(self.calls, -1)
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "reason"),
+    [
+        (lambda model: model.train(), {}, "training mode"),
+        (lambda model: model.model.norm.register_forward_hook(lambda *args: -args[2]), {}, "model.norm has a hook"),
+        (lambda model: with_head(model, counting), {}, "keep state on the model"),
+        (lambda model: with_head(model, lambda m, x: x @ m.weight.T * x.std().item()), {}, "cannot be recorded"),
+        (lambda model: None, {"output_hidden_states": True}, "hidden states"),
+        (lambda model: None, {"use_cache": False}, "no key-value cache"),
+        (lambda model: None, {"cache_implementation": "static", "disable_compile": True}, "a StaticCache"),
+    ],
+)
+def test_what_cannot_be_replayed_runs_eagerly_and_says_why(device, change, options, reason):
+    ours, stock = pair(device)
+    change(ours), change(stock)
+    for _ in range(2):
+        assert_same(ours, stock, replayed=False, do_sample=True, **options)
+        assert reason in patch_report(ours).replay_reason and reason in str(patch_report(ours))
+    if device == "cuda":
+        torch.cuda.empty_cache()  # which an unfinished capture would make raise
+    assert_same(*pair(device))
+
+
+def test_rope_that_rescales_on_the_host_runs_eagerly_and_other_graphs_survive(device):
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    plain, rescaling = pair(device), pair(device, rope_parameters=rope, max_position_embeddings=22)
+    assert_same(*plain)
+    assert_same(*rescaling, replayed=False, do_sample=True)
+    assert_same(*plain, do_sample=True)
+
+
+def test_assisted_decoding_runs_eagerly(device):
+    ours, stock = pair(device)
+    tokens = torch.arange(10, 18, device=device).repeat(2)[None]
+    results = [model.generate(tokens, max_new_tokens=8, prompt_lookup_num_tokens=3) for model in (ours, stock)]
+    assert torch.equal(*results) and "assisted" in patch_report(ours).replay_reason
+
+
+def test_a_value_that_the_graph_froze_is_caught(device):
+    ours, drift = pair(device)[0], [0]
+    with_head(ours, lambda m, x: x @ m.weight.T * (1 + 0.01 * drift[0]))
+    generate(ours, logits_processor=[lambda tokens, scores: drift.__setitem__(0, tokens.shape[1]) or scores])
+    assert patch_report(ours).replay_reason == "a replayed step differs from an eager one"
+
+
+def test_running_out_of_memory_falls_back_for_that_call(device, monkeypatch):
+    ours, stock = pair(device)
+    real, runs = recording.record, []
+
+    def record(function, *others):
+        def failing():
+            runs.append(function())
+            if len(runs) == 2:
+                raise torch.OutOfMemoryError
+            return runs[-1]
+
+        return real(failing, *others)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(recording, "record", record)
+        assert_same(ours, stock, replayed=False, do_sample=True)
+    assert "no memory" in patch_report(ours).replay_reason
+    assert_same(ours, stock)
+
+
+def test_an_interrupt_leaves_the_model_and_a_passed_cache_usable(device):
+    def interrupt(tokens, scores):
+        if tokens.shape[1] == 22:
+            raise KeyboardInterrupt
+        return scores
+
+    models, caches = pair(device), [transformers.DynamicCache(), transformers.DynamicCache()]
+    for model, cache in zip(models, caches, strict=True):
+        with pytest.raises(KeyboardInterrupt):
+            generate(model, logits_processor=[interrupt], past_key_values=cache)
+    assert_same(*models, cut=2)
+    torch.testing.assert_close(*map(cache_tensors, caches), atol=1e-3, rtol=1e-3)
+
+
+def test_two_threads_each_get_their_own_answer(device):
+    ours, stock = pair(device)
+    generate(ours)
+    results, together = {}, threading.Barrier(2, timeout=60)
+
+    def work(cut):
+        results[cut] = generate(ours, cut=cut, logits_processor=[lambda _, scores: (together.wait(), scores)[1]])
+
+    threads = [threading.Thread(target=work, args=(cut,)) for cut in (0, 2)]
+    [thread.start() for thread in threads]
+    [thread.join() for thread in threads]
+    torch.testing.assert_close(results, {cut: generate(stock, cut=cut) for cut in (0, 2)})
+
+
+def test_graphs_made_in_inference_mode_serve_calls_outside_it(device):
+    ours, stock = pair(device)
+    with torch.inference_mode():
+        assert_same(ours, stock)
+    assert_same(ours, stock)
+
+
+def test_copies_replay_on_their_own_and_unpatching_frees_the_graphs(device):
+    ours, stock = pair(device)
+    generate(ours)
+    assert inspect.signature(ours.generate) == inspect.signature(stock.generate)
+    copies = copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))
+    keys = weakref.ref(next(iter(ours.generate.steps.values())).stores[0].keys)
+    unpatch_model(ours).lm_head.weight.data.zero_()
+    gc.collect()
+    assert keys() is None and "generate" not in vars(ours)
+    for twin in copies:
+        assert_same(twin, stock)
+
+
+def test_cuda_graphs_false(device):
+    ours, stock = pair(device)
+    assert_same(patch_model(ours, cuda_graphs=False), stock, replayed=False)
+
+
+def forced(model, tokens, **inputs):
+    """The step logits along given tokens."""
+
+    def force(so_far, scores):
+        return torch.full_like(scores, -1e9).scatter(1, tokens[:, so_far.shape[1], None], 0)
+
+    options = {"max_length": tokens.shape[1], "eos_token_id": None, "do_sample": False, "logits_processor": [force]}
+    return torch.stack(model.generate(**inputs, **options, **LOGITS).logits)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen3", "t5"])
+@pytest.mark.parametrize("dtype", HALVES)
+def test_step_logits_in_half_types(device, model_type, dtype):
+    ours, stock = pair(device, model_type, dtype)
+    inputs = {name: x for name, x in tiny_models.inputs(stock, padded=True).items() if name != "decoder_input_ids"}
+    tokens = torch.randint(10, 90, (2, 40), device=device)
+    assert_as_accurate(*(forced(m, tokens, **inputs) for m in (ours, stock, copy.deepcopy(stock).float())), dtype)
+    assert patch_report(ours).replayed, patch_report(ours).replay_reason
+
+
+@pytest.mark.hub
+@pytest.mark.gpu
+def test_pretrained_t5():
+    name = pretrained("google-t5/t5-small")
+    texts = [
+        "translate English to German: The house is wonderful, and the garden is full of flowers.",
+        "summarize: " + "The river rose in the night. " * 20,
+    ]
+    inputs = transformers.AutoTokenizer.from_pretrained(name)(texts, padding=True, return_tensors="pt").to("cuda")
+    exact = transformers.AutoModelForSeq2SeqLM.from_pretrained(name, dtype=torch.float32).cuda()
+    ours = patch_model(copy.deepcopy(exact))
+    for beams in (4, 1):
+        tokens, expected = (model.generate(**inputs, max_new_tokens=30, num_beams=beams) for model in (ours, exact))
+        assert torch.equal(tokens, expected) and patch_report(ours).replayed
+    for dtype in HALVES:
+        stock = transformers.AutoModelForSeq2SeqLM.from_pretrained(name, dtype=dtype).cuda()
+        ours = patch_model(copy.deepcopy(stock))
+        assert_as_accurate(*(forced(model, tokens, **inputs) for model in (ours, stock, exact)), dtype)
+        assert patch_report(ours).replayed, patch_report(ours).replay_reason
+
+
+@pytest.mark.gpu
+def test_memory_levels_off():
+    ours, peaks = pair("cuda")[0], []
+    for _ in range(3):
+        for rows in range(2, 14):
+            generate(ours, new=5, rows=rows)
+        gc.collect()
+        peaks.append(torch.cuda.memory_stats()["requested_bytes.all.current"])
+    assert peaks[2] <= peaks[1]
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(("task", "model_type"), tiny_models.architectures())
+def test_every_architecture_replays_rightly_or_not_at_all(device, task, model_type, record_property):
+    try:
+        stock = tiny_models.build(task, model_type).to(device)
+        expected = generate(stock, new=7, **LOGITS)
+    except Exception as reason:
+        pytest.skip(f"stock does not generate: {reason}")
+    ours = patch_model(copy.deepcopy(stock))
+    results = generate(ours, new=7, **LOGITS), expected
+    torch.testing.assert_close(*((result.sequences, result.logits) for result in results), atol=1e-3, rtol=1e-3)
+    record_property("replay", patch_report(ours).replay_reason)
+    record_property("in half types too", stock._can_compile_fullgraph)
+    if patch_report(ours).replayed:  # the same graph, on other lengths
+        assert_same(ours, stock, new=4, cut=3)
