@@ -12,7 +12,7 @@ import fastpatch
 from models import LLAMAS, T5_BASE, build, sharing_weights, tokens
 from timing import interleaved, main, print_table
 
-NEW_TOKENS = 256
+NEW_TOKENS, STOCK_TOKENS = 256, 32
 SAMPLING = {"do_sample": True, "temperature": 0.8, "top_k": 50, "top_p": 0.9}
 
 
@@ -24,14 +24,14 @@ def seconds(call: Callable[[], Any]) -> float:
 
 
 def compare(name: str, stock: Any, cases: dict[str, tuple[int, dict[str, Any]]]) -> None:
-    """Stock takes long, so it is timed once, after a short warm-up, and for batch 1 alone."""
+    """Stock is slow and even, so it is timed on fewer tokens. The same call comes first, as cuDNN plans each length."""
     ours, rows = fastpatch.patch_model(sharing_weights(stock), strict=True), {}
     for label, (batch, options) in cases.items():
         options = {"inputs": tokens(batch, 128), "eos_token_id": None, "max_new_tokens": NEW_TOKENS, **options}
         row: dict[str, float | str] = {}
         if batch == 1 and not options.get("do_sample"):
-            stock.generate(**options | {"max_new_tokens": 4})
-            row["stock"] = NEW_TOKENS / seconds(partial(stock.generate, **options))
+            shorter = partial(seconds, partial(stock.generate, **options | {"max_new_tokens": STOCK_TOKENS}))
+            row["stock"] = STOCK_TOKENS / interleaved({"": shorter}, rounds=1)[""]
         call = partial(seconds, partial(ours.generate, **options))
         first, later = call(), interleaved({"": call}, rounds=3)[""]
         row |= {"fastpatch": batch * NEW_TOKENS / later, "first call, extra s": first - later}

@@ -9,6 +9,7 @@ from fastpatch import ops
 from fastpatch.ops import norm, norm_kernel, rope
 from fastpatch.ops.attention import attention
 from fastpatch.ops.gated_activation import gated_activation
+from fastpatch.ops.matvec import matvec
 
 
 def noise(*shape, dtype=torch.bfloat16):
@@ -58,6 +59,12 @@ def elementwise():
 
 
 @torch.no_grad()
+def matvecs():
+    for rows, inputs, outputs in [(1, 72, 101), (3, 2056, 17), (4, 5000, 8)]:
+        matvec(noise(rows, inputs), noise(outputs, inputs), noise(outputs))
+
+
+@torch.no_grad()
 def attentions():
     for portable, size, causal in itertools.product("01", [40, 128, 256], [False, True]):
         os.environ["FASTPATCH_PORTABLE_ATTENTION"] = portable
@@ -72,7 +79,7 @@ def attentions():
 
 
 if __name__ == "__main__":
-    for launch in (norms, axes_and_pools, elementwise, attentions):
+    for launch in (norms, axes_and_pools, elementwise, matvecs, attentions):
         launch()
         torch.cuda.synchronize()
         print(launch.__name__, "done", flush=True)

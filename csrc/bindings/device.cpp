@@ -22,6 +22,11 @@ tvm::ffi::String device_error(int index) {
 
 tvm::ffi::String architectures() { return FASTPATCH_ARCHITECTURES; }
 
+int code_version_on(int index) {
+  const tvm::ffi::CUDADeviceGuard guard(index);
+  return code_version();
+}
+
 int cuda_version() { return CUDART_VERSION; }
 
 }  // namespace
@@ -29,4 +34,5 @@ int cuda_version() { return CUDART_VERSION; }
 
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(device_error, fastpatch::device_error);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(architectures, fastpatch::architectures);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(code_version, fastpatch::code_version_on);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(cuda_version, fastpatch::cuda_version);

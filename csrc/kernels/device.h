@@ -7,6 +7,9 @@ namespace fastpatch {
 // Whether the driver is new enough, and the library holds code, for the current GPU.
 cudaError_t check_device();
 
+// The compute capability, times ten, that the current GPU's code was written for.
+int code_version();
+
 // Whether kernels on the current GPU may start while the one before them drains. That takes code built for Hopper or
 // later, which alone can wait for it, and a CUDA that can capture such a launch in a graph.
 bool can_launch_early();

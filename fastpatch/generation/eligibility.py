@@ -54,7 +54,7 @@ def _summary(value: Any, seen: set[int]) -> Any:
     kind = type(value)
     if kind in _SCALARS:
         return value
-    if isinstance(value, Tensor):
+    if kind in PLAIN_TENSORS and value.layout is torch.strided:
         # A graph reads GPU memory afresh, but holds the value that a CPU tensor had.
         frozen = value.is_cpu and kind is Tensor and value.numel() <= 64 and value.tolist()
         return value.data_ptr(), value.shape, value.stride(), value.dtype, repr(frozen)
@@ -90,6 +90,10 @@ def state_of(model: nn.Module) -> list[Any]:
     return [flags, torch.are_deterministic_algorithms_enabled(), *_states(model, set())]
 
 
-def buffer_versions(model: nn.Module) -> list[int]:
-    held = (value for module in model.modules() for value in (*module._buffers.values(), *vars(module).values()))
+def tensor_versions(model: nn.Module) -> list[int]:
+    held = (
+        value
+        for module in model.modules()
+        for value in (*module._parameters.values(), *module._buffers.values(), *vars(module).values())
+    )
     return [value._version for value in held if isinstance(value, Tensor) and not value.is_inference()]

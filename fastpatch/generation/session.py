@@ -95,12 +95,12 @@ class Session:
         with self._giving_up_on_failure(signature):
             step = step or Step(self.model, inputs)
             step.load(inputs)
-        versions = eligibility.buffer_versions(self.model)
+        versions = eligibility.tensor_versions(self.model)
         stock = self.model(**inputs)
         if self.reason or step is None:
             return stock
         with self._giving_up_on_failure(signature):
-            if (eligibility.state_of(self.model), eligibility.buffer_versions(self.model)) != (
+            if (eligibility.state_of(self.model), eligibility.tensor_versions(self.model)) != (
                 self.owner.state,
                 versions,
             ):

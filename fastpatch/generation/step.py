@@ -8,6 +8,7 @@ from torch import Tensor
 from fastpatch.generation import recording
 from fastpatch.generation.cache import Store, layout_of, parts_of, static_cache
 from fastpatch.generation.eligibility import NotReplayable
+from fastpatch.generation.products import DecodeProducts
 from fastpatch.patching import compat
 
 _SMALLEST_CAPACITY = 256
@@ -139,7 +140,8 @@ class Step:
         inputs[self.cache_keyword] = static_cache(self.stores, self.position, self.has_encoder)
         if "encoder_outputs" in inputs:
             inputs["encoder_outputs"] = compat.encoder_output(inputs["encoder_outputs"])
-        return self.model(**inputs).logits
+        with DecodeProducts():
+            return self.model(**inputs).logits
 
     def verify(self, stock: Any, beside: recording.Replay | None) -> None:
         """Given the stock result of the loaded step. One call records, and one at another position earns trust."""

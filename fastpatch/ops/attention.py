@@ -6,7 +6,6 @@ query position, and its ends serve all greater distances. A query that sees no k
 -inf.
 """
 
-import functools
 import math
 import os
 from typing import Any
@@ -17,7 +16,7 @@ from torch import Tensor
 
 from fastpatch.ops.dispatch import HALF_TYPES, define_op
 from fastpatch.ops.layout import aligned, contiguous
-from fastpatch.ops.library import kernels
+from fastpatch.ops.library import has_tensor_cores, kernels
 
 MAX_BIAS_RADIUS = 1024  # the table must fit in shared memory
 _REFERENCE_SCORES = 2**28  # the most that the reference holds at once
@@ -36,11 +35,6 @@ def attention_with_log_sum_exp(
 ) -> tuple[Tensor, Tensor]:
     """Also returns the log-sum-exp of each query's scores, [batch, heads, queries] in fp32."""
     return _attention(q, k, v, key_mask, bias, scale, causal, True)
-
-
-@functools.cache
-def _has_tensor_cores(index: int) -> bool:
-    return torch.cuda.get_device_capability(index) >= (8, 0)
 
 
 def _portable_is_forced() -> bool:
@@ -65,7 +59,7 @@ def kernel_limit(q: Tensor, k: Tensor, v: Tensor, key_mask: Maybe, bias: Maybe, 
         return "a scale that is not positive, or no keys"
     if bias is not None and bias.shape[1] > 2 * MAX_BIAS_RADIUS + 1:
         return f"a bias that reaches past {MAX_BIAS_RADIUS} tokens"
-    return None if _has_tensor_cores(q.get_device()) else "GPUs before compute capability 8.0"
+    return None if has_tensor_cores(q.get_device()) else "GPUs, or builds, before compute capability 8.0"
 
 
 def _additive_mask(q: Tensor, keys: int, last_position: int, causal: bool, key_mask: Maybe, bias: Maybe) -> Maybe:

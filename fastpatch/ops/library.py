@@ -64,3 +64,9 @@ def device_problem(index: int) -> str | None:
             f"set TORCH_CUDA_ARCH_LIST={major}.{minor} and run {_REINSTALL}"
         )
     return f"CUDA reports {error} for GPU {index}; check it with nvidia-smi"
+
+
+@functools.cache
+def has_tensor_cores(index: int) -> bool:
+    """Whether the code that this GPU runs has sm_80's instructions. PTX for 7.5 lacks them on any GPU."""
+    return not device_problem(index) and kernels.code_version(index) >= 80

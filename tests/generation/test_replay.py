@@ -15,7 +15,7 @@ import transformers
 import tiny_models
 from fastpatch import patch_model, patch_report, unpatch_model
 from fastpatch.generation import recording, session, step
-from support import HALVES, assert_as_accurate, pretrained, tiny
+from support import HALVES, assert_as_accurate, launched_kernels, pretrained, tiny
 
 families = pytest.mark.parametrize("model_type", ["llama", "t5"])
 LOGITS = {"return_dict_in_generate": True, "output_logits": True}
@@ -337,6 +337,15 @@ def test_pretrained_t5():
 
 
 @pytest.mark.gpu
+def test_the_profiler_sees_a_replayed_step_on_our_kernels():
+    ours = pair("cuda", "qwen2", torch.bfloat16)[0]
+    generate(ours)
+    with launched_kernels() as names:
+        next(iter(ours.generate.steps.values())).replay()
+    assert names.count("matvec") == 2 * 7 + 1 and sum(name.startswith("attention") for name in names) == 2
+
+
+@pytest.mark.gpu
 def test_memory_levels_off():
     ours, peaks = pair("cuda")[0], []
     for _ in range(3):
@@ -362,3 +371,14 @@ def test_every_architecture_replays_rightly_or_not_at_all(device, task, model_ty
     record_property("in half types too", stock._can_compile_fullgraph)
     if patch_report(ours).replayed:  # the same graph, on other lengths
         assert_same(ours, stock, new=4, cut=3)
+
+
+@pytest.mark.hub
+def test_a_pipeline(device):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(pretrained("google-t5/t5-small"))
+    models = pair(device, vocab_size=len(tokenizer))
+    pipelines = [
+        transformers.pipeline("text-generation", model, tokenizer=tokenizer, device=device) for model in models
+    ]
+    ours, stock = (pipeline("The house is", max_new_tokens=8, do_sample=False) for pipeline in pipelines)
+    assert ours == stock and patch_report(models[0]).replayed
