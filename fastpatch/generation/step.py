@@ -60,6 +60,8 @@ def signature_of(model: Any, inputs: dict[str, Any]) -> tuple[Any, ...]:
         raise NotReplayable("it keeps no key-value cache")
     parts = parts_of(cache)
     layouts, tensors = tuple(map(layout_of, parts)), _tensors(model, inputs, parts)
+    if len(parts) == 2 and not tensors["attention_mask"][0].any(1).all():
+        raise NotReplayable("a row of its encoder's mask hides every token")  # so the spare room would count
     return (
         type(cache),
         layouts,

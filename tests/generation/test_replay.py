@@ -208,6 +208,13 @@ def test_rope_that_rescales_on_the_host_runs_eagerly_and_other_graphs_survive(de
     assert_same(*plain, do_sample=True)
 
 
+def test_an_encoder_row_with_no_token_runs_eagerly(device):
+    ours, stock = pair(device, "t5")
+    generate(ours)
+    mask = tiny_models.inputs(stock, padded=True)["attention_mask"] * torch.tensor([[1], [0]], device=device)
+    assert_same(ours, stock, replayed=False, attention_mask=mask)
+
+
 def test_assisted_decoding_runs_eagerly(device):
     ours, stock = pair(device)
     tokens = torch.arange(10, 18, device=device).repeat(2)[None]
