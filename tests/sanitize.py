@@ -8,6 +8,8 @@ import torch
 from fastpatch import ops
 from fastpatch.ops import norm, norm_kernel, rope
 from fastpatch.ops.attention import attention
+from fastpatch.ops.cache_write import cache_write
+from fastpatch.ops.decode_attention import decode_attention
 from fastpatch.ops.gated_activation import gated_activation
 from fastpatch.ops.matvec import matvec
 
@@ -60,8 +62,20 @@ def elementwise():
 
 @torch.no_grad()
 def matvecs():
-    for rows, inputs, outputs in [(1, 72, 101), (3, 2056, 17), (4, 5000, 8)]:
-        matvec(noise(rows, inputs), noise(outputs, inputs), noise(outputs))
+    for rows, inputs, outputs in [(1, 72, 101), (3, 2056, 17), (4, 5000, 8), (2, 264, 13)]:
+        matvec(
+            noise(rows, inputs),
+            [(noise(outputs + more, inputs), noise(outputs + more)) for more in range(rows % 3 + 1)],
+        )
+
+
+@torch.no_grad()
+def decode_steps():
+    for size, keys in itertools.product([40, 128, 256], [77, 601]):
+        k, v = noise(2, 3, 2, keys, size)
+        cache_write(k, v, *noise(2, 3, 2, 1, size), torch.tensor(keys - 1).cuda())
+        mask = (torch.arange(keys) >= torch.tensor([[0], [50], [keys]])).cuda()
+        decode_attention(noise(3, 18, 1, size), k, v, mask, noise(1, 18, 1, keys), 0.1)
 
 
 @torch.no_grad()
@@ -79,7 +93,7 @@ def attentions():
 
 
 if __name__ == "__main__":
-    for launch in (norms, axes_and_pools, elementwise, matvecs, attentions):
+    for launch in (matvecs, decode_steps, norms, axes_and_pools, elementwise, attentions):
         launch()
         torch.cuda.synchronize()
         print(launch.__name__, "done", flush=True)

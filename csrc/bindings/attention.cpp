@@ -5,8 +5,6 @@
 namespace fastpatch {
 namespace {
 
-HeadArray heads_of(Tensor x) { return {pointer<void>(x), stride(x, 0), stride(x, 1), stride(x, 2)}; }
-
 int64_t mask_words(int keys) { return key_mask_words(keys); }
 
 // `out` is [batch, queries, heads, head_size]. `packed_mask` is scratch space, [batch, mask_words(keys)].

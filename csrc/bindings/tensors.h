@@ -8,6 +8,7 @@
 #include <tvm/ffi/optional.h>
 
 #include "common/dtype.h"
+#include "common/heads.h"
 
 namespace fastpatch {
 
@@ -40,6 +41,8 @@ inline Array array(const OptionalTensor& tensor) { return tensor.has_value() ? a
 
 // An axis of one element may have any stride, which must not count against alignment.
 inline int64_t stride(Tensor tensor, int axis) { return tensor.size(axis) > 1 ? tensor.stride(axis) : 0; }
+
+inline HeadArray heads_of(Tensor x) { return {pointer<void>(x), stride(x, 0), stride(x, 1), stride(x, 2)}; }
 
 // Of a tensor that is contiguous, or a matrix with strided rows.
 inline int64_t row_stride(Tensor x) { return x.ndim() == 2 ? stride(x, 0) : x.size(-1); }

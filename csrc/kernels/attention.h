@@ -2,14 +2,9 @@
 #pragma once
 
 #include "common/dtype.h"
+#include "common/heads.h"
 
 namespace fastpatch {
-
-// [batch, heads, length, head_size] with a dense last axis. Rows start on 16 bytes.
-struct HeadArray {
-  void* data;
-  int64_t batch_stride, head_stride, token_stride;
-};
 
 // A key mask as kernels read it. Each batch row holds its first real key, one past its last, two unused words, and
 // then a bit for each key, padded with zeros to a multiple of 128.

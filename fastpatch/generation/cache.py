@@ -14,6 +14,8 @@ from transformers.cache_utils import (
 )
 
 from fastpatch.generation.eligibility import NotReplayable
+from fastpatch.ops.cache_write import cache_write
+from fastpatch.patching.t5_attention import REPLAYED_CACHE
 
 # Fills the slots that a mask must hide: zero times this is zero, and verification cannot miss any other weight.
 _GLARING = 1e4
@@ -131,7 +133,8 @@ class _StaticLayer(CacheLayerMixin):
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         self.is_written = True
-        return self.keys.index_copy_(2, self.length[None], keys), self.values.index_copy_(2, self.length[None], values)
+        cache_write(self.keys, self.values, keys, values, self.length)
+        return self.keys, self.values
 
     def get_mask_sizes(self, *_: Any) -> tuple[int, int]:
         return self.max_cache_len, 0
@@ -149,4 +152,6 @@ def static_cache(stores: list[Store], position: Tensor, has_encoder: bool) -> An
         Cache(layers=[_StaticLayer(store, index, length) for index in range(len(store.windows))])
         for store, length in zip(stores, lengths, strict=False)
     ]
-    return EncoderDecoderCache(*[*parts, DynamicCache()][:2]) if has_encoder else parts[0]
+    cache = EncoderDecoderCache(*[*parts, DynamicCache()][:2]) if has_encoder else parts[0]
+    setattr(cache, REPLAYED_CACHE, True)
+    return cache

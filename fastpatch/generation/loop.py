@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from transformers.generation import utils
 
+from fastpatch.generation import choice, sprint
 from fastpatch.generation.eligibility import NotReplayable
 from fastpatch.generation.entry import Generate
 from fastpatch.generation.session import Session, generating
@@ -79,13 +80,42 @@ def _decode(name: str, stand_in: Any, input_ids: torch.Tensor, /, **arguments: A
         owner.lock.release()
 
 
+class _Finished(Exception):
+    """Carries the whole text out of transformers' loop."""
+
+
+def _sample_then_sprint(session: Session, prompt: torch.Tensor, arguments: dict[str, Any]) -> Any:
+    """transformers' loop runs until a graph does. The rest happens within its next step, under its settings."""
+    text = prompt
+
+    def prepare(input_ids: torch.Tensor, **kwargs: Any) -> Any:
+        nonlocal text
+        text = input_ids
+        return session.model.prepare_inputs_for_generation(input_ids, **kwargs)
+
+    def step(model: Any, /, **inputs: Any) -> Any:
+        if not sprint.can_feed(session.running):
+            return session.step(model, **inputs)
+        transcript = choice.Transcript(text, prompt.shape[1], arguments)
+        raise _Finished(sprint.finish(session, inputs, choice.Choice(arguments), transcript))
+
+    try:
+        stand_in: Any = Overlay(session.model, step, prepare_inputs_for_generation=prepare)
+        return utils.GenerationMixin._sample(stand_in, prompt, **arguments)
+    except _Finished as finished:
+        return finished.args[0]
+
+
 def _replay(session: Session, name: str, input_ids: torch.Tensor, arguments: dict[str, Any]) -> Any:
     owner, loop = session.owner, getattr(utils.GenerationMixin, name)
     passed_in = getattr(compat.cache_among(arguments), "_is_user_defined", False)
     keeps_cache = passed_in or arguments["generation_config"].return_dict_in_generate
-    if name == "_sample" and input_ids.is_cuda and not keeps_cache and _is_unobserved(arguments):
-        loop = with_globals(loop, ("DeferredStopCheck", _LateStopCheck))
+    may_overrun = name == "_sample" and not keeps_cache
     try:
+        if may_overrun and choice.is_plain(arguments) and sprint.has_plain_inputs(owner.model):
+            return _sample_then_sprint(session, input_ids, arguments)
+        if may_overrun and input_ids.is_cuda and _is_unobserved(arguments):
+            loop = with_globals(loop, ("DeferredStopCheck", _LateStopCheck))
         return loop(Overlay(owner.model, session.step), input_ids, **arguments)
     finally:
         session.close(keeps_cache)

@@ -34,6 +34,13 @@ def generating() -> Iterator[None]:
                 _generating[thread] = calls
 
 
+@contextlib.contextmanager
+def sole_generator() -> Iterator[bool]:
+    """Whether this thread may record, as no other is generating. None starts meanwhile."""
+    with _roster:
+        yield len(_generating) == 1
+
+
 class Session:
     def __init__(self, owner: Generate) -> None:
         self.owner, self.model = owner, owner.model
@@ -43,7 +50,7 @@ class Session:
             raise NotReplayable(owner.refusal)
         self.replays, self.reason = 0, ""
         self._is_first_step = True
-        self._running: Step | None = None
+        self.running: Step | None = None
         self._lent: tuple[Any, list[Any]] | None = None
 
     def _follow_model(self) -> None:
@@ -52,9 +59,10 @@ class Session:
             self.owner.state, self.owner.refusal = state, None
 
     def step(self, _: Any, /, **inputs: Any) -> Any:
-        running = self._running
+        running = self.running
         if running and running.stores[0].length < running.limit and inputs.keys() == self._names:
-            self._output.logits = running.advance(inputs)
+            running.set_inputs(inputs)
+            self._output.logits = running.run()
             self.replays += 1
             return self._output
         self.give_cache_back()
@@ -70,8 +78,8 @@ class Session:
             self._follow_model()
         step = self.owner.steps.get(signature)
         if step is None or not step.is_trusted:
-            with _roster:
-                if len(_generating) == 1:
+            with sole_generator() as is_sole:
+                if is_sole:
                     return self._step_and_verify(signature, step, inputs)
             return self.model(**inputs)
         self.owner.steps.move_to_end(signature)
@@ -83,12 +91,12 @@ class Session:
         cache = inputs[step.cache_keyword]
         self._names, self._output = set(inputs), step.output(logits=step.position, **{step.cache_keyword: cache})
         part = parts_of(cache)[0]
-        self._running, self._lent = step, (part, step.stores[0].lend(part))
+        self.running, self._lent = step, (part, step.stores[0].lend(part))
 
     def give_cache_back(self) -> None:
-        if self._running and self._lent:
-            self._running.stores[0].take_back(*self._lent)
-        self._running = self._lent = None
+        if self.running and self._lent:
+            self.running.stores[0].take_back(*self._lent)
+        self.running = self._lent = None
 
     def _step_and_verify(self, signature: Any, step: Step | None, inputs: dict[str, Any]) -> Any:
         """Returns the stock step's result, whatever becomes of the graph."""

@@ -8,11 +8,11 @@ from torch import Tensor
 from fastpatch.generation import recording
 from fastpatch.generation.cache import Store, layout_of, parts_of, static_cache
 from fastpatch.generation.eligibility import NotReplayable
-from fastpatch.generation.products import DecodeProducts
+from fastpatch.generation.products import DecodeProducts, Followers
 from fastpatch.patching import compat
 
 _SMALLEST_CAPACITY = 256
-_LARGEST_CAPACITY = 32768  # attention does not split its keys, so beyond this stock's catches up
+_LARGEST_CAPACITY = 32768  # beyond this, a second cache of up to twice the text costs more than replay gains
 # How far the logits of the static cache may lie from the stock cache's: another attention kernel rounds otherwise.
 _TOLERANCES = {torch.float16: 2e-2, torch.bfloat16: 1e-1}
 _FP32_TOLERANCE, _TF32_TOLERANCE = 1e-4, 2e-2
@@ -111,6 +111,9 @@ class Step:
             [self.stores[0].capacity, *(size for size in self.stores[0].windows if size and size > length)]
         )
         self.replay: recording.Replay | None = None
+        self.feeder: recording.Replay | None = None  # turns its logits into the next inputs
+        self.feeder_settings: Any = None
+        self._followers: Followers = {}
         self.recorded_at, self.is_trusted = 0, False
         self.output: Any = None  # the class of the model's
 
@@ -127,14 +130,16 @@ class Step:
             self.fixed[name].zero_()[:, : x.shape[1]] = x
         self.position.fill_(self.stores[0].length)
 
-    def advance(self, inputs: dict[str, Any]) -> Tensor:
-        assert self.replay
+    def set_inputs(self, inputs: dict[str, Any]) -> None:
         store = self.stores[0]
         for name, part in self.changing:
             (self.fixed[name] if part is None else self.fixed[name][:, : store.length + 1]).copy_(inputs[name])
         self.position.fill_(store.length)
+
+    def run(self) -> Tensor:
+        assert self.replay
         logits = self.replay()
-        store.length += 1
+        self.stores[0].length += 1
         return logits
 
     def _forward(self) -> Tensor:
@@ -142,7 +147,7 @@ class Step:
         inputs[self.cache_keyword] = static_cache(self.stores, self.position, self.has_encoder)
         if "encoder_outputs" in inputs:
             inputs["encoder_outputs"] = compat.encoder_output(inputs["encoder_outputs"])
-        with DecodeProducts():
+        with DecodeProducts(self._followers):
             return self.model(**inputs).logits
 
     def verify(self, stock: Any, beside: recording.Replay | None) -> None:
@@ -162,3 +167,4 @@ class Step:
             if not _distance(self.replay(), static) <= 1e-5:
                 raise NotReplayable("a replayed step differs from an eager one")
             self.is_trusted = True
+            self._followers.clear()  # they would keep replaced weights alive

@@ -1,4 +1,4 @@
-"""Takes causal attention from SDPA where our kernel is faster. Given a mask, SDPA computes every score."""
+"""Takes causal attention from SDPA where our kernels are faster. Given a mask, SDPA computes every score."""
 
 import threading
 import weakref
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fastpatch.ops.attention import attention, kernel_limit, runs_wgmma
+from fastpatch.ops.decode_attention import decode_attention
 from fastpatch.ops.dispatch import is_bare_launch
 from fastpatch.patching import compat
 
@@ -57,8 +58,18 @@ def _is_examinable(module: Any, mask: Any, q: Tensor, k: Tensor) -> bool:
     )
 
 
+def _is_step_bias(bias: Any, q: Tensor, k: Tensor) -> bool:
+    return (
+        q.shape[2] == 1
+        and is_bare_launch(bias, q, None)
+        and (bias.dtype, bias.device, bias.shape[1:]) == (q.dtype, q.device, (q.shape[1], 1, k.shape[2]))
+        and len(bias) in (1, len(q))
+    )
+
+
 def _sdpa_or_kernel(module: Any, q: Tensor, k: Tensor, v: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     scale = q.shape[-1] ** -0.5 if kwargs.get("scaling") is None else kwargs["scaling"]
+    bias = kwargs.get("position_bias")
     if (
         len(args) == 1
         and (_FEWEST_QUERIES <= q.shape[2] <= k.shape[2] or (q.shape[2] == 1 and _is_plain_mask(args[0], q, k)))
@@ -68,13 +79,12 @@ def _sdpa_or_kernel(module: Any, q: Tensor, k: Tensor, v: Tensor, /, *args: Any,
         and q.shape[1] == k.shape[1] * getattr(module, "num_key_value_groups", 1)
         and not kernel_limit(q, k, v, None, None, scale)
         and not (kwargs.get("dropout") or torch.is_autocast_enabled("cuda"))
-        and all(kwargs.get(name) is None for name in ("position_bias", "softcap", "s_aux"))
+        and all(kwargs.get(name) is None for name in ("softcap", "s_aux"))
+        and (bias is None or _is_step_bias(bias, q, k))
     ):
         (mask,) = args
         if q.shape[2] == 1:
-            # Heads that share keys go as the queries of one, and the unfilled end of a static cache is never read.
-            out = attention(q.reshape(len(q), k.shape[1], -1, q.shape[3]), k, v, scale, False, mask[:, 0, 0])
-            return out.transpose(1, 2).reshape(len(q), 1, -1, q.shape[3]), None
+            return decode_attention(q, k, v, mask[:, 0, 0], bias, scale), None
         if mask is None and _outruns_sdpa(module, q, k, kwargs.get("is_causal")):
             return attention(q, k, v, scale, True), None
         if _is_examinable(module, mask, q, k) and (key_mask := _remembered_key_mask(module, mask)) is not None:

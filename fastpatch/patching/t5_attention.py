@@ -2,7 +2,7 @@
 
 A hook on the stack decides for the whole call. If it goes lean, masks are [batch, 1, 1, keys] or empty, the position
 bias that layers hand on is its small table, and the LEAN keyword tells each attention so. Otherwise all is stock, but
-for a contiguous bias.
+for a contiguous bias and, in a recorded decode step, the kernel for those.
 """
 
 import functools
@@ -18,11 +18,13 @@ from torch.compiler import is_compiling
 from fastpatch.ops.attention import attention
 from fastpatch.ops.dispatch import HALF_TYPES, is_transformed
 from fastpatch.patching import compat
+from fastpatch.patching.causal_attention import CAUSAL_ATTENTION
 from fastpatch.patching.hooks import is_watched
 from fastpatch.patching.overlay import Overlay, with_globals
 from fastpatch.patching.swap import Patched, has_foreign_forward, stock_class
 
 LEAN = "fastpatch_lean"
+REPLAYED_CACHE = "_fastpatch_replayed"  # marks the cache of a recorded step, in which every query sees a key
 BIAS_CHILD = "relative_attention_bias"
 _buckets: weakref.WeakKeyDictionary[nn.Module, dict[Any, Tensor]] = weakref.WeakKeyDictionary()
 
@@ -76,9 +78,11 @@ class PatchedT5Attention(Patched):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         lean = kwargs.pop(LEAN, None)
-        if lean is None:
+        if lean is None and not hasattr(compat.cache_among(kwargs), REPLAYED_CACHE):
             return super().forward(*args, **kwargs)
         forward = super().forward.__func__  # type: ignore[attr-defined]
+        if lean is None:
+            return with_globals(forward, (compat.ATTENTION_TABLE, CAUSAL_ATTENTION))(self, *args, **kwargs)
         if not lean:
             return forward(Overlay(self, compute_bias=super().compute_bias), *args, **kwargs)  # type: ignore[misc]
         forward = with_globals(forward, (compat.ATTENTION_TABLE, _AlwaysOurs))

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -16,7 +18,7 @@ def replay_on_cpu(monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
             traced, result = make_fx(lambda: function())(), function()
-        return lambda: result.copy_(traced())
+        return recording.Replay(SimpleNamespace(replay=lambda: result.copy_(traced())), result)
 
     monkeypatch.setattr(recording, "record", record)
     monkeypatch.setattr(eligibility, "DEVICE_TYPES", ("cuda", "cpu"))

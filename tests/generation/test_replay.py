@@ -13,32 +13,10 @@ import torch
 import transformers
 
 import tiny_models
+from calls import LOGITS, Listener, assert_same, families, generate, pair
 from fastpatch import patch_model, patch_report, unpatch_model
 from fastpatch.generation import recording, session, step
-from support import HALVES, assert_as_accurate, launched_kernels, pretrained, tiny
-
-families = pytest.mark.parametrize("model_type", ["llama", "t5"])
-LOGITS = {"return_dict_in_generate": True, "output_logits": True}
-
-
-def pair(device, model_type="llama", dtype=torch.float32, **overrides):
-    stock = tiny(model_type, device, dtype, **overrides)
-    return patch_model(copy.deepcopy(stock)), stock
-
-
-def generate(model, new=10, rows=2, cut=0, **options):
-    inputs = tiny_models.inputs(model, padded=True, rows=rows)
-    inputs = {name: x[:, cut:] for name, x in inputs.items() if name != "decoder_input_ids"}
-    torch.manual_seed(1)
-    return model.generate(**inputs | {"max_new_tokens": new, "min_new_tokens": new, "do_sample": False} | options)
-
-
-def assert_same(ours, stock, replayed=True, **options):
-    results = [generate(model, **LOGITS, **options) for model in (ours, stock)]
-    assert patch_report(ours).replayed == replayed, patch_report(ours).replay_reason
-    assert torch.equal(*(result.sequences for result in results))
-    torch.testing.assert_close(*(result.logits for result in results), atol=1e-3, rtol=1e-3)
-    return results
+from support import HALVES, assert_as_accurate, launched_kernels, pretrained
 
 
 def cache_tensors(cache):
@@ -110,21 +88,6 @@ def test_a_second_turn_on_a_kept_cache(device):
             (generate(model, input_ids=text, attention_mask=mask, past_key_values=cache), cache_tensors(cache))
         )
     torch.testing.assert_close(*results, atol=1e-3, rtol=1e-3)
-
-
-class Listener:
-    def __init__(self):
-        self.heard = []
-
-    def put(self, tokens):
-        self.heard.append(tokens.tolist())
-
-    def end(self):
-        self.heard.append("end")
-
-    def __call__(self, tokens, scores):
-        self.heard.append(tokens.tolist())
-        return scores.roll(1, -1)
 
 
 def test_streamers_and_processors_see_what_they_would_in_stock(device):
@@ -344,23 +307,26 @@ def test_pretrained_t5():
 
 
 @pytest.mark.gpu
-def test_the_profiler_sees_a_replayed_step_on_our_kernels():
-    ours = pair("cuda", "qwen2", torch.bfloat16)[0]
+@pytest.mark.parametrize(("model_type", "products", "attentions"), [("qwen2", 4, 1), ("mt5", 6, 2)])
+def test_the_profiler_sees_a_replayed_step_on_our_kernels(model_type, products, attentions):
+    ours = pair("cuda", model_type, torch.bfloat16)[0]
     generate(ours)
     with launched_kernels() as names:
         next(iter(ours.generate.steps.values())).replay()
-    assert names.count("matvec") == 2 * 7 + 1 and sum(name.startswith("attention") for name in names) == 2
+    counts = [names.count(name) for name in ("matvec", "decode_attention", "cache_write")]
+    assert counts == [2 * products + 1, 2 * attentions, 2]  # in two layers and the head
 
 
 @pytest.mark.gpu
 def test_memory_levels_off():
     ours, peaks = pair("cuda")[0], []
-    for _ in range(3):
-        for rows in range(2, 14):
-            generate(ours, new=5, rows=rows)
+    calls = [(rows, *torch.randint(5, 9, (2,)).tolist()) for rows in torch.randint(2, 11, (50,)).tolist()]
+    for _ in range(4):
+        for rows, new, cut in calls:
+            generate(ours, new=new, rows=rows, cut=cut, min_new_tokens=None, eos_token_id=None)
         gc.collect()
         peaks.append(torch.cuda.memory_stats()["requested_bytes.all.current"])
-    assert peaks[2] <= peaks[1]
+    assert peaks[3] <= peaks[2] <= peaks[1]
 
 
 @pytest.mark.sweep
@@ -378,6 +344,7 @@ def test_every_architecture_replays_rightly_or_not_at_all(device, task, model_ty
     record_property("in half types too", stock._can_compile_fullgraph)
     if patch_report(ours).replayed:  # the same graph, on other lengths
         assert_same(ours, stock, new=4, cut=3)
+        assert torch.equal(generate(ours, new=7, min_new_tokens=None), generate(stock, new=7, min_new_tokens=None))
 
 
 @pytest.mark.hub

@@ -14,8 +14,18 @@ from support import HALVES, assert_rounded, doubled, laid_out
 def test_values(device, dtype, rows, biased, inputs, outputs):
     shapes = (rows, 1, inputs), (outputs, inputs), (outputs,)
     x, weight, bias = (torch.randn(shape, device=device, dtype=dtype) for shape in shapes)
-    operands = x, weight, bias if biased else None
-    assert_rounded(matvec(*operands), F.linear(*doubled(operands)))
+    layer = weight, bias if biased else None
+    assert_rounded(matvec(x, [layer])[0], F.linear(*doubled((x, *layer))))
+
+
+@pytest.mark.parametrize("outputs", [(64, 16), (13, 1, 30), (4096, 512, 512)], ids=str)
+def test_layers_that_share_a_launch(device, outputs):
+    def noise(*shape):
+        return torch.randn(shape, device=device).half()
+
+    x, layers = noise(2, 1288), [(noise(size, 1288), noise(size) if i % 2 else None) for i, size in enumerate(outputs)]
+    for out, layer in zip(matvec(x, layers), layers, strict=True):
+        assert_rounded(out, F.linear(*doubled((x, *layer))))
 
 
 @pytest.mark.gpu
@@ -24,7 +34,7 @@ def test_a_chain_in_a_graph_waits_for_each_input():
     graph, steps = torch.cuda.CUDAGraph(), [x]
     with torch.cuda.graph(graph):
         for weight in weights:
-            steps.append(matvec(steps[-1], weight, None))
+            steps += matvec(steps[-1], [(weight, None)])
     for _ in range(3):
         x.normal_()
         graph.replay()

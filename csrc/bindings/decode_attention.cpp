@@ -1,0 +1,33 @@
+#include "kernels/decode_attention.h"
+
+#include "bindings/tensors.h"
+
+namespace fastpatch {
+namespace {
+
+int64_t splits(Tensor q, Tensor k) {
+  const tvm::ffi::CUDADeviceGuard guard(q.device().device_id);
+  return decode_attention_splits(q.size(0), q.size(1), k.size(1), k.size(2));
+}
+
+// `partial` is scratch space, [batch, heads, splits(q, k), head_size + 1].
+void forward(Tensor q, Tensor k, Tensor v, Tensor key_mask, OptionalTensor bias, Tensor partial, Tensor out,
+             double scale) {
+  DecodeAttentionParams p;
+  p.q = heads_of(q), p.k = heads_of(k), p.v = heads_of(v);
+  p.out = pointer<void>(out);
+  p.dtype = dtype_of(q);
+  p.batch = q.size(0), p.heads = q.size(1), p.head_size = q.size(3);
+  p.kv_heads = k.size(1), p.keys = k.size(2);
+  p.scale = float(scale);
+  p.key_mask = pointer<uint8_t>(key_mask), p.mask_stride = stride(key_mask, 0);
+  p.bias = bias.has_value() ? heads_of(bias.value()) : HeadArray{};
+  p.splits = partial.size(2), p.partial = pointer<float>(partial);
+  launch_beside(q, "decode_attention", [&](cudaStream_t stream) { return decode_attention(p, stream); });
+}
+
+}  // namespace
+}  // namespace fastpatch
+
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(decode_attention, fastpatch::forward);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(decode_attention_splits, fastpatch::splits);

@@ -1,0 +1,48 @@
+"""What the generation tests share."""
+
+import copy
+
+import pytest
+import torch
+
+import tiny_models
+from fastpatch import patch_model, patch_report
+from support import tiny
+
+families = pytest.mark.parametrize("model_type", ["llama", "t5"])
+LOGITS = {"return_dict_in_generate": True, "output_logits": True}
+
+
+def pair(device, model_type="llama", dtype=torch.float32, **overrides):
+    stock = tiny(model_type, device, dtype, **overrides)
+    return patch_model(copy.deepcopy(stock)), stock
+
+
+def generate(model, new=10, rows=2, cut=0, **options):
+    inputs = tiny_models.inputs(model, padded=True, rows=rows)
+    inputs = {name: x[:, cut:] for name, x in inputs.items() if name != "decoder_input_ids"}
+    torch.manual_seed(1)
+    return model.generate(**inputs | {"max_new_tokens": new, "min_new_tokens": new, "do_sample": False} | options)
+
+
+def assert_same(ours, stock, replayed=True, **options):
+    results = [generate(model, **LOGITS, **options) for model in (ours, stock)]
+    assert patch_report(ours).replayed == replayed, patch_report(ours).replay_reason
+    assert torch.equal(*(result.sequences for result in results))
+    torch.testing.assert_close(*(result.logits for result in results), atol=1e-3, rtol=1e-3)
+    return results
+
+
+class Listener:
+    def __init__(self):
+        self.heard = []
+
+    def put(self, tokens):
+        self.heard.append(tokens.tolist())
+
+    def end(self):
+        self.heard.append("end")
+
+    def __call__(self, tokens, scores):
+        self.heard.append(tokens.tolist())
+        return scores.roll(1, -1)
