@@ -62,7 +62,7 @@ def t5_encoder() -> None:
     print_table("flan-t5-base encoder, 8 x 2048", time_and_memory(calls, rounds=9))
 
 
-def under_liger(model: nn.Module) -> Callable[..., Any]:
+def under_liger(model: nn.Module, method: str = "__call__") -> Callable[..., Any]:
     """Liger also swaps globals of the Llama module, which must be in force for its own calls alone."""
     from liger_kernel.transformers import apply_liger_kernel_to_llama
 
@@ -75,7 +75,7 @@ def under_liger(model: nn.Module) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         vars(modeling_llama).update(swapped)
         try:
-            return model(*args, **kwargs)
+            return getattr(model, method)(*args, **kwargs)
         finally:
             vars(modeling_llama).update(stock)
 

@@ -31,6 +31,14 @@ def device_ms(call: Call) -> float:
     return start.elapsed_time(end)
 
 
+def seconds(call: Call) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    call()
+    torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
 def host_us(call: Call, repeats: int) -> float:
     """Time on the host alone: `repeats` must stay below what the launch queue holds."""
     start = time.perf_counter()

@@ -6,12 +6,12 @@ import os
 import torch
 
 from fastpatch import ops
-from fastpatch.ops import norm, norm_kernel, rope
+from fastpatch.ops import matvec, norm, norm_kernel, rope
 from fastpatch.ops.attention import attention
 from fastpatch.ops.cache_write import cache_write
 from fastpatch.ops.decode_attention import decode_attention
 from fastpatch.ops.gated_activation import gated_activation
-from fastpatch.ops.matvec import matvec
+from fastpatch.ops.sample import sample
 
 
 def noise(*shape, dtype=torch.bfloat16):
@@ -62,11 +62,24 @@ def elementwise():
 
 @torch.no_grad()
 def matvecs():
-    for rows, inputs, outputs in [(1, 72, 101), (3, 2056, 17), (4, 5000, 8), (2, 264, 13)]:
-        matvec(
-            noise(rows, inputs),
-            [(noise(outputs + more, inputs), noise(outputs + more)) for more in range(rows % 3 + 1)],
-        )
+    for (rows, inputs, outputs), normed in itertools.product(
+        [(1, 72, 9000), (3, 2056, 24), (13, 5000, 72)], [False, True]
+    ):
+        x, other, tables = noise(rows, inputs), noise(rows, outputs), tuple(noise(2, rows, 12))
+        before = matvec.Norm(noise(inputs), noise(rows, inputs), 1e-6, 0.0, 0) if normed else None
+        layers = [matvec.Layer(noise(outputs, inputs), noise(outputs), *noise(2, rows, outputs)) for _ in range(3)]
+        matvec.Matvec(x, before, layers[:1], matvec.ADD, other).run(layers[1].weight)
+        layers[1].result = None
+        matvec.Matvec(x, before, layers[:2], matvec.GATE).run()
+        layers[2].cache = noise(rows, outputs // 24, 5, 24)
+        rotation = {"tables": tables, "head_size": 24, "position": torch.tensor(4).cuda()}
+        matvec.Matvec(x, before, layers, matvec.ROTATE, **rotation).run()
+
+
+@torch.no_grad()
+def samples():
+    for tokens in (97, 9001):
+        sample(noise(3, tokens).round(), noise(3, tokens, dtype=torch.float32).abs(), 0.8, 50, 0.9, 0.01)
 
 
 @torch.no_grad()
@@ -93,7 +106,7 @@ def attentions():
 
 
 if __name__ == "__main__":
-    for launch in (matvecs, decode_steps, norms, axes_and_pools, elementwise, attentions):
+    for launch in (matvecs, samples, decode_steps, norms, axes_and_pools, elementwise, attentions):
         launch()
         torch.cuda.synchronize()
         print(launch.__name__, "done", flush=True)

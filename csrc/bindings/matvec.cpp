@@ -1,23 +1,39 @@
 #include "kernels/matvec.h"
 
+#include <tvm/ffi/container/array.h>
+
 #include "bindings/tensors.h"
 
 namespace fastpatch {
 namespace {
 
-MatvecLayer layer(const OptionalTensor& weight, const OptionalTensor& bias, const OptionalTensor& out) {
-  const int outputs = weight.has_value() ? weight.value().size(0) : 0;
-  return {pointer<void>(weight), pointer<void>(bias), pointer<void>(out), outputs};
+// weight, bias, out, result, cache
+using LayerTensors = tvm::ffi::Array<tvm::ffi::Optional<tvm::ffi::Tensor>>;
+
+MatvecLayer layer_of(const LayerTensors& tensors) {
+  const auto data = [&](int index) -> void* {
+    if (!tensors[index].has_value()) return nullptr;
+    const tvm::ffi::Tensor tensor = tensors[index].value();
+    return pointer<void>(Tensor(tensor));
+  };
+  const tvm::ffi::Tensor out = tensors[2].value(), stored = tensors[4].value_or(out);
+  const HeadArray cache = data(4) ? heads_of(stored) : HeadArray{};
+  return {data(0), data(1), data(2), stride(out, 0), data(3), cache, int(out.size(1))};
 }
 
-void forward(Tensor x, OptionalTensor weight0, OptionalTensor bias0, OptionalTensor out0, OptionalTensor weight1,
-             OptionalTensor bias1, OptionalTensor out1, OptionalTensor weight2, OptionalTensor bias2,
-             OptionalTensor out2) {
-  const int inputs = x.size(-1);
-  const MatvecParams p{array(x),
-                       int(x.numel() / inputs),
-                       inputs,
-                       {layer(weight0, bias0, out0), layer(weight1, bias1, out1), layer(weight2, bias2, out2)}};
+// `operand` is the residual or the cosines.
+void forward(Tensor x, OptionalTensor norm_weight, OptionalTensor normed, double eps, double weight_offset,
+             bool rounds_before_weight, tvm::ffi::Array<LayerTensors> layers, int epilogue, OptionalTensor operand,
+             OptionalTensor sin, int activation, bool interleaved, int head_size, OptionalTensor position,
+             OptionalTensor upcoming) {
+  MatvecParams p = {array(x), int(x.size(0)), int(x.size(1))};
+  p.norm = {pointer<void>(norm_weight), pointer<void>(normed), float(eps), float(weight_offset), rounds_before_weight};
+  for (size_t i = 0; i < layers.size(); ++i) p.layers[i] = layer_of(layers[i]);
+  p.epilogue = Epilogue(epilogue), p.activation = Activation(activation);
+  p.residual = p.cos = pointer<void>(operand), p.sin = pointer<void>(sin);
+  if (sin.has_value()) p.table_stride = stride(sin.value(), 0), p.rotated = sin.value().size(-1);
+  p.interleaved = interleaved, p.head_size = head_size, p.position = pointer<int64_t>(position);
+  if (upcoming.has_value()) p.upcoming = pointer<void>(upcoming), p.upcoming_bytes = 2 * upcoming.value().numel();
   launch_beside(x, "matvec", [&](cudaStream_t stream) { return matvec(p, stream); });
 }
 
@@ -25,3 +41,4 @@ void forward(Tensor x, OptionalTensor weight0, OptionalTensor bias0, OptionalTen
 }  // namespace fastpatch
 
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(matvec, fastpatch::forward);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(matvec_takes_norm, fastpatch::matvec_takes_norm);

@@ -42,13 +42,18 @@ inline int device_attribute(cudaDeviceAttr attribute) {
 
 inline int multiprocessor_count() { return device_attribute(cudaDevAttrMultiProcessorCount); }
 
-// Launches with dynamic shared memory, which past 48 KB a kernel must ask for on each GPU. It asks for all there is,
-// so that another thread's smaller launch cannot lower the limit under this one.
+// Past 48 KB a kernel must ask for dynamic shared memory, on each GPU. It asks for all there is, so that another
+// thread's smaller launch cannot lower the limit under this one.
+template <class Kernel>
+void allow_all_shared(Kernel kernel) {
+  cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                       device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin));
+}
+
 template <class... Parameters, class... Arguments>
 cudaError_t launch_with_shared(void (*kernel)(Parameters...), unsigned grid, int block, int bytes, cudaStream_t stream,
                                const Arguments&... arguments) {
-  cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                       device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin));
+  allow_all_shared(kernel);
   kernel<<<grid, block, bytes, stream>>>(arguments...);
   return cudaGetLastError();
 }
@@ -62,13 +67,19 @@ inline __device__ void await_earlier_kernels() {
 
 // Hides the latency of the launch behind the previous kernel.
 template <class... Parameters, class... Arguments>
-cudaError_t launch_early(void (*kernel)(Parameters...), unsigned grid, int block, cudaStream_t stream,
-                         const Arguments&... arguments) {
+cudaError_t launch_early_with_shared(void (*kernel)(Parameters...), unsigned grid, int block, size_t bytes,
+                                     cudaStream_t stream, const Arguments&... arguments) {
+  if (bytes > 48 * 1024) allow_all_shared(kernel);
   cudaLaunchAttribute early = {cudaLaunchAttributeProgrammaticStreamSerialization};
   early.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config = {dim3(grid), dim3(block), 0, stream, &early, can_launch_early() ? 1u : 0u};
+  const cudaLaunchConfig_t config = {dim3(grid), dim3(block), bytes, stream, &early, can_launch_early() ? 1u : 0u};
   cudaLaunchKernelEx(&config, kernel, arguments...);
   return cudaGetLastError();
+}
+
+template <class Kernel, class... Arguments>
+cudaError_t launch_early(Kernel kernel, unsigned grid, int block, cudaStream_t stream, const Arguments&... arguments) {
+  return launch_early_with_shared(kernel, grid, block, 0, stream, arguments...);
 }
 
 template <class T>

@@ -16,6 +16,13 @@ inline __device__ void copy_async(void* target, const void* source, bool valid) 
 
 inline __device__ void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+// Asks for a range in L2, on Hopper and later. Both arguments are multiples of 16.
+inline __device__ void prefetch(const void* start, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
+#endif
+}
+
 // Loads four 8 x 8 matrices. Lanes 8i to 8i + 7 give the rows of matrix i.
 template <bool kTransposed>
 __device__ void load_matrices(uint32_t (&words)[4], const void* row) {

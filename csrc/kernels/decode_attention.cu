@@ -1,3 +1,5 @@
+#include <cstdlib>
+
 #include "common/launch.cuh"
 #include "common/mma.cuh"
 #include "kernels/decode_attention.h"
@@ -8,7 +10,12 @@ namespace {
 constexpr int kHeads = 8;                    // that share a block and its keys: the upper rows of one mma
 constexpr int kKeys = 16;                    // that a warp takes at a time
 [[maybe_unused]] constexpr int kSlice = 64;  // dimensions of a value that a warp loads at once
-constexpr int kMaxWarps = 8;
+template <int kSize>
+constexpr int kMaxWarps = kSize == 256 ? 8 : 16;
+int knob(const char* name, int fallback) {
+  const char* text = getenv(name);
+  return text ? atoi(text) : fallback;
+}
 constexpr int kMaxSplits = 32;
 constexpr int kMaxHeadSize = 256;
 
@@ -29,9 +36,9 @@ __device__ void add_product(Floats<2>& sums, uint32_t a0, uint32_t a1, uint32_t 
 // Lane 4g + t works for head g. Operands go from global memory straight into fragments, 16 bytes at a time, which
 // permutes the dimensions: alike in q and k, and in v so that the lane ends up with 16t to 16t + 15 of each slice.
 template <class T, int kSize>
-__global__ void __launch_bounds__(kMaxWarps* kWarpSize) decode_attention_kernel(DecodeAttentionParams p) {
+__global__ void __launch_bounds__(kMaxWarps<kSize>* kWarpSize) decode_attention_kernel(DecodeAttentionParams p, int ahead) {
 #if __CUDA_ARCH__ >= 800
-  __shared__ float maxima[kMaxWarps][kHeads], totals[kMaxWarps][kHeads], shares[kMaxWarps][kHeads][kSlice + 1];
+  __shared__ float maxima[kMaxWarps<kSize>][kHeads], totals[kMaxWarps<kSize>][kHeads], shares[kMaxWarps<kSize>][kHeads][kSlice + 1];
   const int lane = threadIdx.x % kWarpSize, warp = threadIdx.x / kWarpSize, warps = blockDim.x / kWarpSize;
   const int g = lane / 4, t = lane % 4;
   const int group = p.heads / p.kv_heads, tiles = (group + kHeads - 1) / kHeads;
@@ -50,15 +57,22 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize) decode_attention_kernel(
     return lane < kKeys && first + lane < p.keys && p.key_mask[batch * p.mask_stride + first + lane];
   };
   const T *k = head_of(p.k, kv_head), *v = head_of(p.v, kv_head), *bias = head_of(p.bias, first_head + g);
+  // Splits take turns along the row, so that they stay even however much of it is filled.
+  const int stride = p.splits * warps * kKeys;
+  int first = (split * warps + warp) * kKeys;
+  // A hint, so the mask need not be final yet. L2 follows what earlier kernels still write.
+  if (const int key = first + lane / 2 * stride; lane / 2 < ahead && key + kKeys <= p.keys) {
+    const HeadArray& array = lane % 2 ? p.v : p.k;
+    if (array.token_stride == p.head_size && __ldcg(p.key_mask + batch * p.mask_stride + key)) {
+      prefetch((lane % 2 ? v : k) + key * array.token_stride, kKeys * p.head_size * sizeof(T));
+    }
+  }
   await_earlier_kernels();
 
   Words query[kSize / 32];
 #pragma unroll
   for (int i = 0; i < kSize / 32; ++i) query[i] = fetch(g < heads, head_of(p.q, first_head + g), 32 * i + 8 * t);
 
-  // Splits take turns along the row, so that they stay even however much of it is filled.
-  const int stride = p.splits * warps * kKeys;
-  int first = (split * warps + warp) * kKeys;
   float maximum = -INFINITY, total = 0.f;
   Floats<2> sums[kSize / kSlice][8] = {};
   for (bool sees = is_visible(first); first < p.keys; first += stride) {
@@ -184,8 +198,8 @@ int64_t tile_count(int batch, int heads, int kv_heads) {
 }  // namespace
 
 int decode_attention_splits(int batch, int heads, int kv_heads, int keys) {
-  const int64_t rounds = ceil_div(keys, kMaxWarps * kKeys);
-  if (rounds <= 2) return 1;  // merging takes about as long as a round
+  const int64_t rounds = ceil_div(keys, knob("FP_AW", 16) * kKeys);
+  if (rounds <= knob("FP_AR", 2)) return 1;  // merging takes about as long as a round
   return std::clamp<int64_t>(multiprocessor_count() / tile_count(batch, heads, kv_heads), 1,
                              std::min<int64_t>(rounds, kMaxSplits));
 }
@@ -193,13 +207,13 @@ int decode_attention_splits(int batch, int heads, int kv_heads, int keys) {
 cudaError_t decode_attention(const DecodeAttentionParams& p, cudaStream_t stream) {
   const int64_t blocks = tile_count(p.batch, p.heads, p.kv_heads) * p.splits;
   // Where blocks must queue, several small ones on a multiprocessor cover each other's waits.
-  const int warps = blocks > multiprocessor_count() ? kMaxWarps / 2 : kMaxWarps;
+  const int warps = blocks > multiprocessor_count() ? knob("FP_AQ", 4) : p.head_size > 128 ? 8 : knob("FP_AW", 16);
   return dispatch_half(p.dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;
     const auto kernel = p.head_size <= 64    ? decode_attention_kernel<T, 64>
                         : p.head_size <= 128 ? decode_attention_kernel<T, 128>
                                              : decode_attention_kernel<T, kMaxHeadSize>;
-    const cudaError_t status = launch_early(kernel, grid_of(blocks), warps * kWarpSize, stream, p);
+    const cudaError_t status = launch_early(kernel, grid_of(blocks), warps * kWarpSize, stream, p, knob("FP_AH", 2));
     if (status != cudaSuccess || p.splits == 1) return status;
     return launch_early(merge_splits_kernel<T>, grid_of(int64_t(p.batch) * p.heads), p.head_size, stream, p);
   });

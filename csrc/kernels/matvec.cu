@@ -1,90 +1,225 @@
-#include "common/launch.cuh"
+#include <cstdlib>
+
+#include "common/group.cuh"
 #include "common/mma.cuh"
-#include "kernels/matvec.h"
+#include "kernels/matvec_epilogue.cuh"
 
 namespace fastpatch {
 namespace {
 
-constexpr int kOutputs = 8;         // for each block: the columns of one mma
-constexpr int kMaxWarps = 8;        // which share the inputs
-constexpr int kResidentBlocks = 3;  // of that size, on each multiprocessor
-constexpr int kLoadsInFlight = 8;   // of weights, for each thread
-constexpr int kStep = 32;           // inputs that four lanes load at once
-constexpr int kRun = kLoadsInFlight * kStep;
+constexpr int kMinWarps = kMostMatvecRows * kTilePairs / kWarpSize, kMaxWarps = 16;  // which share the inputs
+constexpr int kSteps = 4;  // in flight, each with a load from both weight rows of a pair
+constexpr int kStep = 32;  // inputs that four lanes load at once
+constexpr int kRun = kSteps * kStep;
+constexpr int kMostNormedBytes = 43 * 1024;
 
-// Lane 4g + t holds eight inputs of weight row g and of x's row g. They are not the eight that mma expects there, but
-// both operands are permuted alike, which leaves the sum the same. The launch bounds allow the registers for all
-// of x's loads to be in flight too.
+using Words = Pack<uint32_t, 4>;
+
+enum class Input { kNormed, kEightRows, kSixteenRows };
+
+// In elements. Neighbouring rows fall in different banks.
+__host__ __device__ constexpr int normed_pitch(int inputs) { return (inputs + 63) / 64 * 64 + 32; }
+__host__ __device__ constexpr int normed_bytes(int rows, int inputs) { return (rows + 1) * normed_pitch(inputs) * 2; }
+
+template <int kHint>
+__device__ Words load_weights(bool wanted, const void* source) {
+  Words bits = {};
+#define LOAD(text) asm volatile("{ .reg .pred p; .reg .b64 policy; setp.ne.b32 p, %5, 0; " text " }" : "+r"(bits[0]), "+r"(bits[1]), "+r"(bits[2]), "+r"(bits[3]) : "l"(source), "r"(int(wanted)))
+  if constexpr (kHint == 0) LOAD("@p ld.global.v4.b32 {%0,%1,%2,%3}, [%4];");
+  if constexpr (kHint == 1) LOAD("@p ld.global.nc.L1::no_allocate.L2::256B.v4.b32 {%0,%1,%2,%3}, [%4];");
+  if constexpr (kHint == 2) LOAD("createpolicy.fractional.L2::evict_first.b64 policy, 1.0; @p ld.global.nc.L1::no_allocate.L2::cache_hint.L2::256B.v4.b32 {%0,%1,%2,%3}, [%4], policy;");
+  if constexpr (kHint == 3) LOAD("createpolicy.fractional.L2::evict_first.b64 policy, 1.0; @p ld.global.L2::cache_hint.v4.b32 {%0,%1,%2,%3}, [%4], policy;");
+  return bits;
+}
+
+// Leaves the normalised rows in `normed`, after which the norm's weight is on its way already.
 template <class T>
-__global__ void __launch_bounds__(kMaxWarps* kWarpSize, kResidentBlocks)
-    matvec_kernel(const __grid_constant__ MatvecParams p) {
+__device__ void normalize_rows(const MatvecParams& p, T* normed, float* scratch) {
+  const int pitch = normed_pitch(p.inputs), warps = blockDim.x / kWarpSize;
+  const auto for_own_packs = [&](auto visit) {
+#pragma unroll 2
+    for (int input = threadIdx.x * 8; input < p.inputs; input += blockDim.x * 8) visit(input);
+  };
+  for (int row = 0; row < p.rows; ++row) {
+    const T* x = static_cast<const T*>(p.x.data) + row * p.inputs;
+    for_own_packs([&](int input) { copy_async(normed + row * pitch + input, x + input, true); });
+  }
+  wait_for_copies();
+  const Group<> warp{kWarpSize};
+  for (int row = 0; row < p.rows; ++row) {
+    float squares = 0.f;
+    for_own_packs([&](int input) {
+      const Floats<8> x = widen(load<8>(normed + row * pitch + input));
+      add_elements(squares, x * x);
+    });
+    squares = warp.reduce_in_warp(squares, Sum{});
+    if (warp.rank() == 0) scratch[row * warps + warp.tile()] = squares;
+  }
+  __syncthreads();
+  for (int row = 0; row < p.rows; ++row) {
+    float squares = 0.f;
+#pragma unroll 4
+    for (int part = 0; part < warps; ++part) squares += scratch[row * warps + part];
+    const float inverse_rms = rsqrtf(__fdividef(squares, p.inputs) + p.norm.eps);
+    for_own_packs([&](int input) {
+      const Floats<8> x = widen(load<8>(normed + row * pitch + input)) * inverse_rms;
+      const Floats<8> scale = widen(load<8>(normed + p.rows * pitch + input)) + p.norm.weight_offset;
+      const auto y = narrow<T>(round_to(p.norm.rounds_before_weight ? kDTypeOf<T> : DType::kFloat32, x) * scale);
+      store(normed + row * pitch + input, y);
+      if (blockIdx.x == 0) store(static_cast<T*>(p.norm.out) + row * p.inputs + input, y);
+    });
+  }
+  __syncthreads();
+}
+
+// A block takes tiles of eight output pairs. Lane 4g + t holds eight inputs of pair g's weight rows and of x's row g.
+// They are not the eight that mma expects there, but both operands are permuted alike, which leaves the sum the same.
+template <class T, Input kInput, int kHint>
+__global__ void __launch_bounds__(kInput == Input::kSixteenRows ? 512 : 768, 1)
+    matvec_kernel(const __grid_constant__ MatvecParams p, int tiles, int own_bytes) {
 #if __CUDA_ARCH__ >= 800
-  __shared__ Floats<2> partial[kMaxWarps][kWarpSize];
-  const int lane = threadIdx.x % kWarpSize, warp = threadIdx.x / kWarpSize, warps = blockDim.x / kWarpSize;
-  const int row = lane / 4;
-  static_assert(kMostMatvecLayers == 3);
-  const MatvecLayer& layer =
-      p.layers[(blockIdx.x >= p.layers[1].first_block) + (blockIdx.x >= p.layers[2].first_block)];
-  const int first_output = (blockIdx.x - layer.first_block) * kOutputs;
-  const T* weight = static_cast<const T*>(layer.weight) + int64_t(first_output + row) * p.inputs;
-  const T* x = static_cast<const T*>(p.x.data) + int64_t(row) * p.inputs;
-  const auto fetch = [&](const T* source, bool exists, int input) {
-    return bit_cast<Pack<uint32_t, 4>>(load_if<8>(exists && input < p.inputs, source + input));
+  constexpr bool kNormed = kInput == Input::kNormed;
+  constexpr int kHalves = kInput == Input::kSixteenRows ? 2 : 1;
+  extern __shared__ __align__(16) char shared[];
+  T* normed = reinterpret_cast<T*>(shared);
+  // Two turns of [warps, rows, kTilePairs], so that one barrier a tile is enough.
+  Floats<2>* partials = reinterpret_cast<Floats<2>*>(shared + (kNormed ? normed_bytes(p.rows, p.inputs) : 0));
+  const int warp = threadIdx.x / kWarpSize, warps = blockDim.x / kWarpSize, span = warps * kRun;
+  const int g = threadIdx.x % kWarpSize / 4, t = threadIdx.x % 4, own = warp * kRun + 8 * t;
+  const int finishers = p.rows * kTilePairs;
+
+  const T* weight_rows[2];
+  const auto aim_at = [&](int tile) {
+    const OutputPair pair(p, tile, g);
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+      const MatvecLayer& layer = p.layers[pair.layers[side]];
+      const int output = min(pair.outputs[side], layer.outputs - 1);
+      weight_rows[side] = static_cast<const T*>(layer.weight) + int64_t(output) * p.inputs;
+    }
+  };
+  Words weights[kSteps][2], values[kSteps][kHalves];
+  const auto fetch_weights = [&](int step, int first) {
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+      weights[step][side] = load_weights<kHint>(first < p.inputs - step * kStep, weight_rows[side] + first + step * kStep);
+    }
+  };
+  const auto fetch_values = [&](int step, int first) {
+#pragma unroll
+    for (int half = 0; half < kHalves; ++half) {
+      const bool exists = g + 8 * half < p.rows && first < p.inputs - step * kStep;
+      const T* row = kNormed ? normed + g * normed_pitch(p.inputs)
+                             : static_cast<const T*>(p.x.data) + (g + 8 * half) * p.inputs;
+      const T* source = row + first + step * kStep;
+      values[step][half] = bit_cast<Words>(!kNormed ? load_if<8>(exists, source) : exists ? load<8>(source) : Pack<T, 8>{});
+    }
   };
 
-  const bool has_output = first_output + row < layer.outputs;
-  const int own = lane % 4 * 8;
-  Pack<uint32_t, 4> weights[kLoadsInFlight];
+  aim_at(blockIdx.x);
 #pragma unroll
-  for (int i = 0; i < kLoadsInFlight; ++i) weights[i] = fetch(weight, has_output, warp * kRun + i * kStep + own);
-  await_earlier_kernels();
-
-  float sums[2][4] = {};
-  for (int first = warp * kRun; first < p.inputs; first += warps * kRun) {
-    Pack<uint32_t, 4> values[kLoadsInFlight];
-#pragma unroll
-    for (int i = 0; i < kLoadsInFlight; ++i) values[i] = fetch(x, row < p.rows, first + i * kStep + own);
-#pragma unroll
-    for (int i = 0; i < kLoadsInFlight; ++i) {
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const uint32_t a[4] = {values[i][2 * half], 0, values[i][2 * half + 1], 0};
-        mma<T>(sums[half], a, &weights[i][2 * half]);
-      }
-      weights[i] = fetch(weight, has_output, first + warps * kRun + i * kStep + own);
+  for (int step = 0; step < kSteps; ++step) fetch_weights(step, own);
+  if (const int bytes = min(own_bytes, 2 * (p.inputs - span)); bytes > 0 && warp == 0 && t < 2) {
+    prefetch((t ? weight_rows[1] : weight_rows[0]) + span, bytes);
+  }
+  if constexpr (kNormed) {
+    for (int input = threadIdx.x * 8; input < p.inputs; input += blockDim.x * 8) {
+      copy_async(normed + p.rows * normed_pitch(p.inputs) + input, static_cast<const T*>(p.norm.weight) + input, true);
     }
   }
-
-  partial[warp][lane] = {sums[0][0] + sums[1][0], sums[0][1] + sums[1][1]};
-  __syncthreads();
-  if (warp != 0 || row >= p.rows) return;
-  Floats<2> total = {};
-  for (int part = 0; part < warps; ++part) total = total + partial[part][lane];
+  await_earlier_kernels();
+  if constexpr (kNormed) {
+    normalize_rows(p, normed, reinterpret_cast<float*>(partials));
+  } else {
 #pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    const int output = first_output + lane % 4 * 2 + i;
-    if (output >= layer.outputs) break;
-    const float bias = layer.bias ? float(static_cast<const T*>(layer.bias)[output]) : 0.f;
-    static_cast<T*>(layer.out)[int64_t(row) * layer.outputs + output] = T(total[i] + bias);
+    for (int step = 0; step < kSteps; ++step) fetch_values(step, own);
+  }
+
+  for (int tile = blockIdx.x, turn = 0; tile < tiles; tile += gridDim.x, turn ^= 1) {
+    PairEpilogue<T> epilogue;
+    if (threadIdx.x < finishers) epilogue.load(p, {p, tile, int(threadIdx.x % kTilePairs)}, threadIdx.x / kTilePairs);
+    float sums[2][4] = {};
+#pragma unroll 1
+    for (int start = 0; start < p.inputs; start += span) {
+      int next = start + span + own;
+      if (start + span >= p.inputs) {
+        if (tile + gridDim.x < tiles) {
+          next = own, aim_at(tile + gridDim.x);
+        } else if (p.upcoming_bytes && threadIdx.x == blockDim.x - 1) {
+          prefetch(static_cast<const char*>(p.upcoming) + blockIdx.x * p.upcoming_bytes, p.upcoming_bytes);
+        }
+      }
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) {
+        if constexpr (kNormed) fetch_values(step, start + own);
+#pragma unroll
+        for (int word = 0; word < 4; word += 2) {
+          const Words &low = values[step][0], high = kHalves == 2 ? values[step][kHalves - 1] : Words{};
+          const uint32_t a[4] = {low[word], high[word], low[word + 1], high[word + 1]};
+          mma<T>(sums[0], a, &weights[step][0][word]);
+          mma<T>(sums[1], a, &weights[step][1][word]);
+        }
+        fetch_weights(step, next);
+        if constexpr (!kNormed) fetch_values(step, next);
+      }
+    }
+
+    Floats<2>* parts = partials + turn * warps * finishers;
+#pragma unroll
+    for (int i = 0; i < 2 * kHalves; ++i) {
+      const int row = g + i / 2 * 8;
+      if (row < p.rows) parts[warp * finishers + row * kTilePairs + 2 * t + i % 2] = {sums[0][i], sums[1][i]};
+    }
+    __syncthreads();
+    if (threadIdx.x < finishers) {
+      Floats<2> total = {};
+#pragma unroll 4
+      for (int part = 0; part < warps; ++part) total = total + parts[part * finishers + threadIdx.x];
+      epilogue.finish(p, {p, tile, int(threadIdx.x % kTilePairs)}, threadIdx.x / kTilePairs, total);
+    }
   }
 #else
   __trap();
 #endif
 }
 
+int knob(const char* name, int fallback) {
+  const char* text = getenv(name);
+  return text ? atoi(text) : fallback;
+}
+
 }  // namespace
 
+bool matvec_takes_norm(int rows, int inputs) {
+  return rows <= knob("FP_NORM_ROWS", 8) && inputs < kMostNormedBytes && normed_bytes(rows, inputs) <= kMostNormedBytes;
+}
+
 cudaError_t matvec(MatvecParams p, cudaStream_t stream) {
-  int64_t blocks = 0;
+  int tiles = 0;
+  const bool gated = p.epilogue == Epilogue::kGate;
   for (MatvecLayer& layer : p.layers) {
-    layer.first_block = blocks;
-    blocks += ceil_div(layer.outputs, kOutputs);
+    layer.first_tile = tiles;
+    if (!gated || &layer == p.layers) tiles += ceil_div(layer.outputs, gated ? kTilePairs : 2 * kTilePairs);
   }
-  // Smaller blocks that all run at once, instead of a second wave that is mostly empty.
-  const bool two_waves = ceil_div(blocks, kResidentBlocks * multiprocessor_count()) == 2;
-  const int warps = std::min<int64_t>(ceil_div(p.inputs, kRun), two_waves ? kMaxWarps / 2 : kMaxWarps);
+  const Input input = p.norm.weight ? Input::kNormed : p.rows <= 8 ? Input::kEightRows : Input::kSixteenRows;
+  const int multiprocessors = multiprocessor_count();
+  const int wanted = tiles <= multiprocessors       ? knob("FP_W1", 16)
+                     : tiles <= 2 * multiprocessors ? knob("FP_W2", 8)
+                     : tiles <= 3 * multiprocessors ? knob("FP_W3", 8)
+                                                    : knob("FP_W4", 8);
+  const int warps = std::max<int>(ceil_div(p.inputs, kRun * ceil_div(p.inputs, kRun * wanted)), kMinWarps);
+  const int resident = multiprocessors * std::max(std::min(knob("FP_RES", 24), input == Input::kSixteenRows ? 16 : 9999) / warps, 1);
+  const int blocks = ceil_div(tiles, ceil_div(tiles, resident));
+  p.upcoming_bytes = std::min<int64_t>(p.upcoming_bytes, knob("FP_NEXT", 0) << 20) / blocks / 128 * 128;
+  const int own_bytes = (knob("FP_OWN", 0) << 20) / (blocks * 16) / 128 * 128;
+  const int bytes = (p.norm.weight ? normed_bytes(p.rows, p.inputs) : 0) + 2 * warps * p.rows * kTilePairs * 8;
   return dispatch_half(p.x.dtype, [&](auto tag) {
-    return launch_early(matvec_kernel<typename decltype(tag)::type>, grid_of(blocks), warps * kWarpSize, stream, p);
+    return dispatch_value<Input::kNormed, Input::kEightRows, Input::kSixteenRows>(input, [&](auto kind) {
+     return dispatch_value<0, 1, 2, 3>(knob("FP_HINT", 0), [&](auto hint) {
+      return launch_early_with_shared(matvec_kernel<typename decltype(tag)::type, decltype(kind)::value, decltype(hint)::value>, blocks,
+                                      warps * kWarpSize, bytes, stream, p, tiles, own_bytes);
+     });
+    });
   });
 }
 

@@ -123,31 +123,38 @@ class _StaticLayer(CacheLayerMixin):
 
     is_compileable = is_initialized = True
 
-    def __init__(self, store: Store, index: int, length: Any) -> None:
+    def __init__(self, store: Store, index: int, lengths: tuple[Any, Any]) -> None:
         self.keys, self.values, self.sliding_window = store.keys[index], store.values[index], store.windows[index]
         self.is_sliding = self.sliding_window is not None
-        self.max_cache_len, self.length, self.is_written = store.capacity, length, False
+        self.max_cache_len, self.lengths, self.is_written = store.capacity, lengths, False  # before and after a write
 
     def lazy_initialization(self, *_: Tensor) -> None:
         """The store is there already."""
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         self.is_written = True
-        cache_write(self.keys, self.values, keys, values, self.length)
+        cache_write(self.keys, self.values, keys, values, self.lengths[0])
         return self.keys, self.values
 
     def get_mask_sizes(self, *_: Any) -> tuple[int, int]:
         return self.max_cache_len, 0
 
     def get_seq_length(self) -> Any:
-        return self.length + 1 if self.is_written else self.length
+        return self.lengths[self.is_written]
 
     def get_max_length(self) -> int:
         return self.max_cache_len
 
 
+def _uncloned(length: Tensor) -> Tensor:
+    """T5 clones the length in each attention, lest a write advance it. None does here, and a clone is a launch."""
+    view = length.view(())
+    vars(view)["clone"] = lambda: length
+    return view
+
+
 def static_cache(stores: list[Store], position: Tensor, has_encoder: bool) -> Any:
-    lengths = position, stores[-1].capacity
+    lengths = (_uncloned(position), _uncloned(position + 1)), (stores[-1].capacity,) * 2
     parts = [
         Cache(layers=[_StaticLayer(store, index, length) for index in range(len(store.windows))])
         for store, length in zip(stores, lengths, strict=False)

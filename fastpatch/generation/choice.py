@@ -1,18 +1,22 @@
 """Plain greedy decoding and sampling, as a rule that a graph can hold and a transcript that the host keeps."""
 
+import math
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
 
-# They keep no state, read no earlier tokens, and never wait for the GPU.
-_WARPERS = (
-    transformers.TemperatureLogitsWarper,
-    transformers.TopKLogitsWarper,
-    transformers.TopPLogitsWarper,
-    transformers.MinPLogitsWarper,
-)
+from fastpatch.ops.dispatch import HALF_TYPES, is_bare_launch
+from fastpatch.ops.sample import sample
+
+# They keep no state, read no earlier tokens, and never wait for the GPU. Each has its setting, and a value for "off".
+_WARPERS = {
+    transformers.TemperatureLogitsWarper: ("temperature", 1.0),
+    transformers.TopKLogitsWarper: ("top_k", 2**31 - 1),
+    transformers.TopPLogitsWarper: ("top_p", 1.0),
+    transformers.MinPLogitsWarper: ("min_p", 0.0),
+}
 _LENGTH, _END = transformers.MaxLengthCriteria, transformers.EosTokenCriteria
 
 
@@ -23,15 +27,33 @@ def is_plain(arguments: dict[str, Any]) -> bool:
     ] in ([_LENGTH], [_LENGTH, _END])
 
 
+def _kernel_settings(warpers: list[Any]) -> list[Any] | None:
+    """None unless the warpers come in the kernel's order, and with its defaults."""
+    given = {type(warper): vars(warper) for warper in warpers}
+    if list(map(type, warpers)) != [kind for kind in _WARPERS if kind in given] or any(
+        (state.get("filter_value", -math.inf), state.get("min_tokens_to_keep", 1)) != (-math.inf, 1)
+        for state in given.values()
+    ):
+        return None
+    return [given[kind][name] if kind in given else off for kind, (name, off) in _WARPERS.items()]
+
+
 class Choice:
-    """From logits to [batch, 1] tokens, by the operations that stock uses, so that seeds give the same text."""
+    """From logits to [batch, 1] tokens. It draws the random numbers that stock does, so seeds give the same text."""
 
     def __init__(self, arguments: dict[str, Any]) -> None:
         self._warpers, self._samples = list(arguments["logits_processor"]), arguments["generation_config"].do_sample
         self.settings = self._samples, [(type(warper), dict(vars(warper))) for warper in self._warpers]
 
     def __call__(self, logits: Tensor) -> Tensor:
-        scores = logits[:, -1].float()
+        scores = logits[:, -1]
+        if not (self._samples or self._warpers):
+            return scores.argmax(-1, keepdim=True)
+        has_kernel = self._samples and scores.dtype in HALF_TYPES and is_bare_launch(scores, scores, None)
+        if has_kernel and (settings := _kernel_settings(self._warpers)):
+            noise = scores.new_empty(scores.shape, dtype=torch.float32).exponential_()
+            return sample(scores, noise, *settings)
+        scores = scores.float()
         for warper in self._warpers:
             scores = warper(None, scores)
         return torch.multinomial(scores.softmax(-1), 1) if self._samples else scores.argmax(-1, keepdim=True)
@@ -54,8 +76,10 @@ class Transcript:
         return 0 if all(self._has_ended) else self._length.max_length - self._text.shape[1] - len(self._columns)
 
     def add(self, tokens: Tensor) -> None:
-        rows = zip(tokens.tolist(), self._has_ended, strict=True)
+        rows = zip(chosen := tokens.tolist(), self._has_ended, strict=True)
         column = [self._pad if ended else token for (token,), ended in rows]
+        if any(token < 0 for (token,) in chosen):
+            raise RuntimeError("generate cannot sample a token: the model's logits hold NaN or inf")
         self._has_ended = [ended or token in self._ends for token, ended in zip(column, self._has_ended, strict=True)]
         self._columns.append(column)
         if self._streamer is not None:

@@ -14,7 +14,7 @@ from fastpatch.generation.entry import Generate
 from fastpatch.generation.step import Step, signature_of
 from fastpatch.patching import compat
 
-MOST_GRAPHS = 8
+MOST_GRAPHS = 32
 IDLE_MEMORY_SHARE = 0.1  # of the GPU's, for the caches that wait between calls
 
 _generating: dict[int, int] = {}  # calls under way, by thread

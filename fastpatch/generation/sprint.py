@@ -39,7 +39,9 @@ def _feed(step: Step, choice: Choice) -> Tensor:
         positions.add_(1)
     if mask is not None:
         mask.index_fill_(1, step.position.view(1), 1)
-    return tokens.copy_(choice(step.replay.result))
+    chosen = choice(step.replay.result)
+    tokens.copy_(chosen.clamp(min=0))  # the next step is queued before the host sees that there was no token
+    return chosen
 
 
 def _generator_of(device: torch.device) -> Any:

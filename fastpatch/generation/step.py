@@ -8,10 +8,10 @@ from torch import Tensor
 from fastpatch.generation import recording
 from fastpatch.generation.cache import Store, layout_of, parts_of, static_cache
 from fastpatch.generation.eligibility import NotReplayable
-from fastpatch.generation.products import DecodeProducts, Followers
+from fastpatch.generation.fusion import DecodeFusion
 from fastpatch.patching import compat
 
-_SMALLEST_CAPACITY = 256
+_SMALLEST_CAPACITY = 512
 _LARGEST_CAPACITY = 32768  # beyond this, a second cache of up to twice the text costs more than replay gains
 # How far the logits of the static cache may lie from the stock cache's: another attention kernel rounds otherwise.
 _TOLERANCES = {torch.float16: 2e-2, torch.bfloat16: 1e-1}
@@ -113,7 +113,7 @@ class Step:
         self.replay: recording.Replay | None = None
         self.feeder: recording.Replay | None = None  # turns its logits into the next inputs
         self.feeder_settings: Any = None
-        self._followers: Followers = {}
+        self._weight_order: list[Tensor] = []
         self.recorded_at, self.is_trusted = 0, False
         self.output: Any = None  # the class of the model's
 
@@ -142,19 +142,21 @@ class Step:
         self.stores[0].length += 1
         return logits
 
-    def _forward(self) -> Tensor:
+    def _forward(self, poisons: bool = False) -> Tensor:
         inputs = {**self.settings, **self.fixed}
         inputs[self.cache_keyword] = static_cache(self.stores, self.position, self.has_encoder)
         if "encoder_outputs" in inputs:
             inputs["encoder_outputs"] = compat.encoder_output(inputs["encoder_outputs"])
-        with DecodeProducts(self._followers):
+        with DecodeFusion(self.model, self._weight_order, poisons):
             return self.model(**inputs).logits
 
     def verify(self, stock: Any, beside: recording.Replay | None) -> None:
         """Given the stock result of the loaded step. One call records, and one at another position earns trust."""
         if extra := set(stock) - {"logits", "encoder_last_hidden_state", *compat.CACHE_KEYWORDS}:
             raise NotReplayable(f"its steps also return {min(extra)}")
-        static, dtype = self._forward(), self.stores[0].keys.dtype
+        static, dtype = self._forward(poisons=True), self.stores[0].keys.dtype
+        if self.position != self.stores[0].length:
+            raise NotReplayable("its steps advance the cache's length in place")
         exact_products = torch.backends.cuda.matmul.fp32_precision != "tf32"
         tolerance = _TOLERANCES.get(dtype, _FP32_TOLERANCE if exact_products else _TF32_TOLERANCE)
         if static.shape != stock.logits.shape or not _distance(static, stock.logits) <= tolerance:
@@ -167,4 +169,4 @@ class Step:
             if not _distance(self.replay(), static) <= 1e-5:
                 raise NotReplayable("a replayed step differs from an eager one")
             self.is_trusted = True
-            self._followers.clear()  # they would keep replaced weights alive
+            self._weight_order.clear()  # it would keep replaced weights alive

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from fastpatch.ops.dispatch import is_bare_launch
+from fastpatch.ops.dispatch import hand_over, is_bare_launch, is_intercepted
 from fastpatch.ops.layout import aligned
 from fastpatch.ops.library import kernels
 
@@ -20,7 +20,9 @@ def _fits_kernel(cache: Tensor, new: Tensor) -> bool:
 def cache_write(keys: Tensor, values: Tensor, new_keys: Tensor, new_values: Tensor, position: Tensor) -> None:
     """`position` is one int64 beside the cache, below its capacity."""
     alike = keys.dtype is values.dtype and keys.shape[:2] == values.shape[:2]
-    if alike and _fits_kernel(keys, new_keys) and _fits_kernel(values, new_values):
+    if is_intercepted():
+        hand_over(cache_write, keys, values, new_keys, new_values, position)
+    elif alike and _fits_kernel(keys, new_keys) and _fits_kernel(values, new_values):
         kernels.cache_write(keys, values, aligned(new_keys), aligned(new_values), position.view(1))
     else:
         keys.index_copy_(2, position.view(1), new_keys)

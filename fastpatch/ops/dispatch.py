@@ -9,6 +9,7 @@ from torch import Tensor, is_grad_enabled
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode, _pop_mode_temporarily
 
 from fastpatch.ops.library import device_problem
 
@@ -54,6 +55,19 @@ def is_bare_launch(x: Any, weight: Any, bias: Any) -> bool:
     )
 
 
+class Interceptor(TorchDispatchMode):
+    """A mode that is handed our ops whole, on any device, as it is torch's. Their functions stand for them."""
+
+
+def is_intercepted() -> bool:
+    return bool(_len_torch_dispatch_stack()) and isinstance(_get_current_dispatch_mode(), Interceptor)
+
+
+def hand_over(op: Callable[..., Any], *args: Any) -> Any:
+    with _pop_mode_temporarily() as interceptor:
+        return interceptor.__torch_dispatch__(op, (), args)
+
+
 def define_op(
     name: str,
     schema: str,
@@ -95,10 +109,11 @@ def define_op(
         traceable.register_autograd(backward, setup_context=setup_context)
 
     def call(*args: Any) -> Any:
-        first = args[0]
+        first, compiling = args[0], is_compiling()
+        if not compiling and is_intercepted():
+            return hand_over(call, *args)
         if not first.is_cuda or first.numel() == 0:
             return reference(*args)
-        compiling = is_compiling()
         traced = compiling or _len_torch_dispatch_stack()
         needs_grad = False
         obstacle = _device_problem(first.get_device())

@@ -1,43 +1,112 @@
-"""F.linear for the few rows of a decode step. Weights are read early, so no kernel still in flight may write them."""
+"""Linear layers on the few rows of a decode step, in one launch with the steps before and after them.
 
-import math
-from collections.abc import Sequence
+A `Matvec` is filled in step by step, and `run` then writes every step's output. Its tensors are matrices of one dtype
+and device, and contiguous, but that `Layer.out` may have strided rows. Weights are read early, so no kernel still in
+flight may write them.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastpatch.ops.dispatch import HALF_TYPES, is_bare_launch
+from fastpatch.ops import norm_kernel
+from fastpatch.ops.dispatch import HALF_TYPES
+from fastpatch.ops.gated_activation import gated_activation
 from fastpatch.ops.library import has_tensor_cores, kernels
+from fastpatch.ops.rope import rope
 
-MOST_LAYERS = 3
-_MOST_ROWS = 4  # each block reads all of x, which with more rows rivals its share of the weight
-Layer = tuple[Tensor, Tensor | None]  # weight and bias
+MOST_LAYERS, MOST_ROWS = 3, 16
+NONE, ADD, ACTIVATE, GATE, ROTATE = range(5)  # the kernel's Epilogue
 
 
-def fits_kernel(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+class Norm(NamedTuple):
+    """An RMS norm of x, which the layers then take in its place."""
+
+    weight: Tensor
+    out: Tensor
+    eps: float
+    offset: float
+    rounding: int
+
+
+@dataclass(eq=False)
+class Layer:
+    weight: Tensor
+    bias: Tensor | None
+    out: Tensor
+    result: Tensor | None = None  # of the epilogue. A gate's is the first layer's.
+    cache: Tensor | None = None  # [rows, heads, capacity, head_size]: takes the result, or else `out`
+
+
+def takes(x: Tensor, *operands: Tensor | None) -> bool:
+    """Whether these can be the input and other operands of a launch. Any other product is cuBLAS's by design."""
     return (
-        is_bare_launch(x, weight, bias)
-        and x.dtype in HALF_TYPES
+        (not x.is_cuda or (x.dtype in HALF_TYPES and has_tensor_cores(x.get_device())))
+        and x.dim() > 0
+        and 0 < x.numel() <= MOST_ROWS * x.shape[-1]
+        and x.shape[-1] % 8 == 0
         and all(
-            t.dtype is x.dtype and t.device == x.device and t.is_contiguous()
-            for t in (x, weight, bias)
-            if t is not None
+            t is None
+            or (
+                (t.dtype, t.device) == (x.dtype, x.device)
+                and t.is_contiguous()
+                and t.data_ptr() % 16 == 0
+                and 0 < min(t.shape, default=0) <= max(t.shape) < 2**26
+            )
+            for t in (x, *operands)
         )
-        and weight.dim() == 2
-        and x.shape[-1:] == weight.shape[1:]
-        and (bias is None or bias.shape == weight.shape[:1])
-        and 0 < math.prod(x.shape[:-1]) <= _MOST_ROWS
-        and 0 < min(weight.shape) <= max(weight.shape) < 2**29
-        and weight.shape[1] % 8 == x.data_ptr() % 16 == weight.data_ptr() % 16 == 0
-        and has_tensor_cores(x.get_device())
     )
 
 
-def matvec(x: Tensor, layers: Sequence[Layer]) -> list[Tensor]:
-    """Applies up to MOST_LAYERS layers to `x` in one launch. What the kernel does not take is cuBLAS's by design."""
-    if not all(fits_kernel(x, *layer) for layer in layers):
-        return [F.linear(x, *layer) for layer in layers]
-    outputs = [x.new_empty(*x.shape[:-1], len(weight)) for weight, _ in layers]
-    operands = [tensor for layer, out in zip(layers, outputs, strict=True) for tensor in (*layer, out)]
-    kernels.matvec(x, *operands, *[None] * (3 * MOST_LAYERS - len(operands)))
-    return outputs
+@dataclass
+class Matvec:
+    x: Tensor
+    norm: Norm | None = None
+    layers: list[Layer] = field(default_factory=list)
+    epilogue: int = NONE
+    residual: Tensor | None = None
+    activation: int = 0
+    tables: tuple[Tensor, Tensor] | None = None  # cos and sin, [rows or 1, rotated]
+    interleaved: bool = False
+    head_size: int = 1  # of every layer, if any is rotated or cached; a multiple of the rotated features
+    position: Tensor | None = None  # in the caches
+
+    def run(self, upcoming: Tensor | None = None) -> None:
+        """`upcoming` is the weight that the next launch is likely to read."""
+        x, norm = self.x, self.norm
+        if norm and not (self.layers and x.is_cuda and kernels.matvec_takes_norm(*x.shape)):
+            x, norm = _normalize(x, norm), None
+        if not x.is_cuda:
+            self._reference(x)
+        elif self.layers:
+            prologue = (*norm[:4], norm.rounding != norm_kernel.UNROUNDED) if norm else (None, None, 0.0, 0.0, False)
+            layers = [[layer.weight, layer.bias, layer.out, layer.result, layer.cache] for layer in self.layers]
+            operands = self.tables or (self.residual, None)
+            settings = self.activation, self.interleaved, self.head_size
+            kernels.matvec(x, *prologue, layers, self.epilogue, *operands, *settings, self.position, upcoming)
+
+    def _reference(self, x: Tensor) -> None:
+        for layer in self.layers:
+            layer.out.copy_(F.linear(x, layer.weight, layer.bias))
+        for layer in self.layers:
+            last = layer.out if layer.result is None else layer.result.copy_(self._finished(layer.out))
+            if layer.cache is not None and self.position is not None:
+                layer.cache.index_copy_(2, self.position.view(1), last.view(len(x), -1, 1, self.head_size))
+
+    def _finished(self, out: Tensor) -> Tensor:
+        if self.residual is not None:
+            return out + self.residual
+        if self.tables is None:
+            return gated_activation(out, self.layers[1].out if self.epilogue == GATE else None, self.activation)
+        heads, (cos, sin) = out.view(len(out), 1, -1, self.head_size), self.tables
+        return rope(heads, heads, cos[:, None], sin[:, None], out.dtype, self.interleaved)[0].flatten(1)
+
+
+def _normalize(x: Tensor, norm: Norm) -> Tensor:
+    settings: Any = *norm[2:], False, False, norm_kernel.ALONE, 0
+    if x.is_cuda:
+        kernels.norm(x, None, norm.weight, None, norm.out, None, *settings)
+        return norm.out
+    return norm.out.copy_(norm_kernel.norm(x, None, norm.weight, None, x.dtype, *settings))

@@ -46,7 +46,7 @@ def rope(
 ) -> tuple[Tensor, Tensor]:
     """Both results are contiguous and of `dtype`. `span` says over what the norm runs; weights are in q's dtype."""
     norm = (0.0, 0.0, False) if recipe is None else (recipe.eps, recipe.offset, recipe.rounding != UNROUNDED)
-    return _rope(q, k, cos, sin, *weights, dtype, interleaved, False, span, *norm)
+    return rope_op(q, k, cos, sin, *weights, dtype, interleaved, False, span, *norm)
 
 
 def _as_norm_rows(x: Tensor, span: int) -> Tensor:
@@ -103,7 +103,7 @@ def _launch(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, q_weight: Maybe, k_w
 def _gradient(saved: Sequence[Any], settings: Sequence[Any], grads: Sequence[Tensor], needs: Sequence[bool]) -> Any:
     *inputs, cos, sin, q_weight, k_weight = saved
     _, interleaved, transposed, span, eps, offset, _ = settings
-    unturned = _rope(
+    unturned = rope_op(
         *grads, cos, sin, None, None, grads[0].dtype, interleaved, not transposed, NO_NORM, 0.0, 0.0, False
     )
     if not span:
@@ -117,7 +117,7 @@ def _gradient(saved: Sequence[Any], settings: Sequence[Any], grads: Sequence[Ten
     return *input_grads, None, None, *weight_grads
 
 
-_rope = define_op(
+rope_op = define_op(
     "rope",
     "(Tensor q, Tensor k, Tensor cos, Tensor sin, Tensor? q_weight, Tensor? k_weight, ScalarType dtype, "
     "bool interleaved, bool transposed, int span, float eps, float offset, bool rounds) -> (Tensor, Tensor)",

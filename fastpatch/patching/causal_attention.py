@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fastpatch.ops.attention import attention, kernel_limit, runs_wgmma
 from fastpatch.ops.decode_attention import decode_attention
-from fastpatch.ops.dispatch import is_bare_launch
+from fastpatch.ops.dispatch import is_bare_launch, is_intercepted
 from fastpatch.patching import compat
 
 _FEWEST_QUERIES = 512  # below this, examining the mask costs more than the kernel saves
@@ -58,10 +58,15 @@ def _is_examinable(module: Any, mask: Any, q: Tensor, k: Tensor) -> bool:
     )
 
 
+def _reaches_kernel(x: Any, y: Any, z: Any) -> bool:
+    """A recorded step needs no gradient, and its interceptor passes our ops on."""
+    return is_bare_launch(x, y, z) or (is_intercepted() and type(x) is Tensor and x.is_cuda)
+
+
 def _is_step_bias(bias: Any, q: Tensor, k: Tensor) -> bool:
     return (
         q.shape[2] == 1
-        and is_bare_launch(bias, q, None)
+        and _reaches_kernel(bias, q, None)
         and (bias.dtype, bias.device, bias.shape[1:]) == (q.dtype, q.device, (q.shape[1], 1, k.shape[2]))
         and len(bias) in (1, len(q))
     )
@@ -73,7 +78,7 @@ def _sdpa_or_kernel(module: Any, q: Tensor, k: Tensor, v: Tensor, /, *args: Any,
     if (
         len(args) == 1
         and (_FEWEST_QUERIES <= q.shape[2] <= k.shape[2] or (q.shape[2] == 1 and _is_plain_mask(args[0], q, k)))
-        and is_bare_launch(q, k, v)
+        and _reaches_kernel(q, k, v)
         and len(q) == len(k)
         and k.shape == v.shape
         and q.shape[1] == k.shape[1] * getattr(module, "num_key_value_groups", 1)

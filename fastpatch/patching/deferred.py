@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from fastpatch.ops.dispatch import FLOAT_TYPES
+from fastpatch.ops.dispatch import FLOAT_TYPES, is_intercepted
 
 
 class Deferred:
@@ -78,4 +78,5 @@ def is_like(other: Any, x: Tensor) -> bool:
 def is_cpu_step(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether a forward got a single token on the CPU, where a fusion saves nothing and its bookkeeping shows."""
     x = args[0] if args else next(iter(kwargs.values()), None)
-    return type(x) is Tensor and x.is_cpu and x.dim() > 1 and not x.is_nested and x.shape[1] == 1
+    is_step = type(x) is Tensor and x.is_cpu and x.dim() > 1 and not x.is_nested and x.shape[1] == 1
+    return is_step and not is_intercepted()

@@ -18,9 +18,23 @@ def pair(device, model_type="llama", dtype=torch.float32, **overrides):
     return patch_model(copy.deepcopy(stock)), stock
 
 
-def generate(model, new=10, rows=2, cut=0, **options):
+def prompts(model, rows=2, cut=0):
     inputs = tiny_models.inputs(model, padded=True, rows=rows)
-    inputs = {name: x[:, cut:] for name, x in inputs.items() if name != "decoder_input_ids"}
+    return {name: x[:, cut:] for name, x in inputs.items() if name != "decoder_input_ids"}
+
+
+def forced(model, tokens, **inputs):
+    """The step logits along given tokens."""
+
+    def force(so_far, scores):
+        return torch.full_like(scores, -1e9).scatter(1, tokens[:, so_far.shape[1], None], 0)
+
+    options = {"max_length": tokens.shape[1], "eos_token_id": None, "do_sample": False, "logits_processor": [force]}
+    return torch.stack(model.generate(**inputs, **options, **LOGITS).logits)
+
+
+def generate(model, new=10, rows=2, cut=0, **options):
+    inputs = prompts(model, rows, cut)
     torch.manual_seed(1)
     return model.generate(**inputs | {"max_new_tokens": new, "min_new_tokens": new, "do_sample": False} | options)
 

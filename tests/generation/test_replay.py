@@ -6,6 +6,7 @@ import inspect
 import pickle
 import threading
 import weakref
+from collections import Counter
 
 import peft
 import pytest
@@ -13,7 +14,7 @@ import torch
 import transformers
 
 import tiny_models
-from calls import LOGITS, Listener, assert_same, families, generate, pair
+from calls import LOGITS, Listener, assert_same, families, forced, generate, pair, prompts
 from fastpatch import patch_model, patch_report, unpatch_model
 from fastpatch.generation import recording, session, step
 from support import HALVES, assert_as_accurate, launched_kernels, pretrained
@@ -265,21 +266,11 @@ def test_cuda_graphs_false(device):
     assert_same(patch_model(ours, cuda_graphs=False), stock, replayed=False)
 
 
-def forced(model, tokens, **inputs):
-    """The step logits along given tokens."""
-
-    def force(so_far, scores):
-        return torch.full_like(scores, -1e9).scatter(1, tokens[:, so_far.shape[1], None], 0)
-
-    options = {"max_length": tokens.shape[1], "eos_token_id": None, "do_sample": False, "logits_processor": [force]}
-    return torch.stack(model.generate(**inputs, **options, **LOGITS).logits)
-
-
-@pytest.mark.parametrize("model_type", ["llama", "qwen3", "t5"])
+@pytest.mark.parametrize("model_type", ["llama", "qwen3", "phi3", "gemma2", "t5", "mt5"])
 @pytest.mark.parametrize("dtype", HALVES)
 def test_step_logits_in_half_types(device, model_type, dtype):
     ours, stock = pair(device, model_type, dtype)
-    inputs = {name: x for name, x in tiny_models.inputs(stock, padded=True).items() if name != "decoder_input_ids"}
+    inputs = prompts(stock)
     tokens = torch.randint(10, 90, (2, 40), device=device)
     assert_as_accurate(*(forced(m, tokens, **inputs) for m in (ours, stock, copy.deepcopy(stock).float())), dtype)
     assert patch_report(ours).replayed, patch_report(ours).replay_reason
@@ -308,17 +299,17 @@ def test_pretrained_t5():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("model_type", "products", "attentions"), [("qwen2", 4, 1), ("mt5", 6, 2)])
-def test_the_profiler_sees_a_replayed_step_on_our_kernels(model_type, products, attentions):
+def test_the_profiler_sees_a_replayed_step_on_the_decode_kernels(model_type, products, attentions):
     ours = pair("cuda", model_type, torch.bfloat16)[0]
     generate(ours)
     with launched_kernels() as names:
         next(iter(ours.generate.steps.values())).replay()
-    counts = [names.count(name) for name in ("matvec", "decode_attention", "cache_write")]
-    assert counts == [2 * products + 1, 2 * attentions, 2]  # in two layers and the head
+    assert Counter(names) == {"matvec": 2 * products + 1, "decode_attention": 2 * attentions}  # two layers, the head
 
 
 @pytest.mark.gpu
-def test_memory_levels_off():
+def test_memory_levels_off(monkeypatch):
+    monkeypatch.setattr(session, "MOST_GRAPHS", 6)
     ours, peaks = pair("cuda")[0], []
     calls = [(rows, *torch.randint(5, 9, (2,)).tolist()) for rows in torch.randint(2, 11, (50,)).tolist()]
     for _ in range(4):

@@ -5,7 +5,8 @@ import torch
 
 from calls import Listener, families, generate, pair
 from fastpatch import patch_report
-from fastpatch.generation import recording, sprint, step
+from fastpatch.generation import choice, recording, sprint, step
+from support import HALVES, launched_kernels
 
 SAMPLING = {"do_sample": True, "temperature": 1.3, "top_k": 20, "top_p": 0.9}
 choices = pytest.mark.parametrize("options", [{}, SAMPLING], ids=["greedy", "sampling"])
@@ -103,3 +104,34 @@ def test_other_calls_stay_in_transformers_loop(device, options, monkeypatch):
     options = {"input_ids": torch.tensor([[11, 12, 13]]), "attention_mask": torch.ones(1, 3).long(), **options}
     options = {name: x.to(device) if isinstance(x, torch.Tensor) else x for name, x in options.items()}
     assert plain(ours, **options) == plain(stock, **options) and patch_report(ours).replayed
+
+
+@pytest.mark.gpu
+@families
+@pytest.mark.parametrize("dtype", HALVES)
+def test_the_sampling_kernel_gives_the_text_of_stocks_warpers(model_type, dtype, monkeypatch):
+    ours, options = pair("cuda", model_type, dtype)[0], SAMPLING | {"min_p": 0.02, "new": 40}
+    plain(ours, **options)
+    with launched_kernels() as names:
+        results = plain(ours, **options)
+    monkeypatch.setattr(choice, "is_plain", lambda _: False)
+    assert results == plain(ours, **options) and "sample" in names
+
+
+@pytest.mark.gpu
+def test_sampling_from_nan_raises_and_leaves_the_gpu_usable():
+    ours = pair("cuda", dtype=torch.bfloat16)[0]
+    plain(ours, **SAMPLING)
+    expected, weight = plain(ours, **SAMPLING), ours.model.norm.weight.data
+    original = weight.clone()
+
+    class Spoiling(Listener):
+        def put(self, tokens):
+            super().put(tokens)
+            if len(self.heard) == 5:
+                weight.fill_(torch.nan)
+
+    with pytest.raises(RuntimeError, match="NaN or inf"):
+        plain(ours, streamer=Spoiling(), **SAMPLING)
+    weight.copy_(original)
+    assert plain(ours, **SAMPLING) == expected
