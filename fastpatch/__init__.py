@@ -3,6 +3,7 @@
 from fastpatch import ops
 from fastpatch.modules.norm import FastLayerNorm, FastRMSNorm, FastT5LayerNorm
 from fastpatch.modules.pool import BlockMeanPool
+from fastpatch.ops.sparse_config import SparseAttentionConfig
 from fastpatch.patching.patcher import patch_model, unpatch_model
 from fastpatch.patching.report import patch_report
 from fastpatch.version import __version__ as __version__
@@ -12,6 +13,7 @@ __all__ = [
     "FastLayerNorm",
     "FastRMSNorm",
     "FastT5LayerNorm",
+    "SparseAttentionConfig",
     "ops",
     "patch_model",
     "patch_report",

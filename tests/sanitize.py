@@ -2,10 +2,11 @@
 
 import itertools
 import os
+import sys
 
 import torch
 
-from fastpatch import ops
+from fastpatch import SparseAttentionConfig, ops
 from fastpatch.ops import matvec, norm, norm_kernel, rope
 from fastpatch.ops.attention import attention
 from fastpatch.ops.cache_write import cache_write
@@ -63,12 +64,12 @@ def elementwise():
 @torch.no_grad()
 def matvecs():
     for (rows, inputs, outputs), normed in itertools.product(
-        [(1, 72, 9000), (3, 2056, 24), (13, 5000, 72)], [False, True]
+        [(1, 72, 9000), (2, 2056, 24), (13, 5000, 72)], [False, True]
     ):
         x, other, tables = noise(rows, inputs), noise(rows, outputs), tuple(noise(2, rows, 12))
         before = matvec.Norm(noise(inputs), noise(rows, inputs), 1e-6, 0.0, 0) if normed else None
         layers = [matvec.Layer(noise(outputs, inputs), noise(outputs), *noise(2, rows, outputs)) for _ in range(3)]
-        matvec.Matvec(x, before, layers[:1], matvec.ADD, other).run(layers[1].weight)
+        matvec.Matvec(x, before, layers[:1], matvec.ADD, other).run()
         layers[1].result = None
         matvec.Matvec(x, before, layers[:2], matvec.GATE).run()
         layers[2].cache = noise(rows, outputs // 24, 5, 24)
@@ -105,8 +106,20 @@ def attentions():
     attention(*noise(3, 1, 420, 130, 64), 0.1, False, None, noise(420, 41))
 
 
+@torch.no_grad()
+def sparse_attentions():
+    config = SparseAttentionConfig(max_density=0.7, min_length=0)
+    for portable, size, queries in itertools.product("01", [40, 128, 256], [1, 301]):
+        os.environ["FASTPATCH_PORTABLE_ATTENTION"] = portable
+        mask = (torch.arange(901) >= torch.tensor([[0], [150], [901]])).cuda()
+        heads = 9 if queries == 1 else 1
+        ops.sparse_attention(noise(3, heads, queries, size), *noise(2, 3, 1, 901, size), config, mask=mask)
+
+
 if __name__ == "__main__":
-    for launch in (matvecs, samples, decode_steps, norms, axes_and_pools, elementwise, attentions):
+    for launch in (matvecs, samples, decode_steps, norms, axes_and_pools, elementwise, attentions, sparse_attentions):
+        if launch.__name__ not in (sys.argv[1:] or [launch.__name__]):
+            continue
         launch()
         torch.cuda.synchronize()
         print(launch.__name__, "done", flush=True)

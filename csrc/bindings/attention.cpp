@@ -9,7 +9,7 @@ int64_t mask_words(int keys) { return key_mask_words(keys); }
 
 // `out` is [batch, queries, heads, head_size]. `packed_mask` is scratch space, [batch, mask_words(keys)].
 void forward(Tensor q, Tensor k, Tensor v, OptionalTensor key_mask, OptionalTensor packed_mask, OptionalTensor bias,
-             Tensor out, Tensor log_sum_exp, double scale, bool causal, bool portable) {
+             OptionalTensor lists, Tensor out, Tensor log_sum_exp, double scale, bool causal, bool portable) {
   AttentionParams p;
   p.q = heads_of(q), p.k = heads_of(k), p.v = heads_of(v);
   p.out = {pointer<void>(out), stride(out, 0), stride(out, 2), stride(out, 1)};
@@ -20,6 +20,7 @@ void forward(Tensor q, Tensor k, Tensor v, OptionalTensor key_mask, OptionalTens
   p.scale = float(scale);
   p.causal = causal;
   p.key_mask = pointer<uint32_t>(packed_mask);
+  p.lists = lists_of(lists);
   p.bias = array(bias);
   p.bias_radius = bias.has_value() ? bias.value().size(1) / 2 : 0;
   launch_beside(q, "attention", [&](cudaStream_t stream) {

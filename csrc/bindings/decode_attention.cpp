@@ -7,12 +7,12 @@ namespace {
 
 int64_t splits(Tensor q, Tensor k) {
   const tvm::ffi::CUDADeviceGuard guard(q.device().device_id);
-  return decode_attention_splits(q.size(0), q.size(1), k.size(1), k.size(2));
+  return decode_attention_splits(q.size(0), q.size(1), k.size(1), k.size(2), q.size(3));
 }
 
 // `partial` is scratch space, [batch, heads, splits(q, k), head_size + 1].
-void forward(Tensor q, Tensor k, Tensor v, Tensor key_mask, OptionalTensor bias, Tensor partial, Tensor out,
-             double scale) {
+void forward(Tensor q, Tensor k, Tensor v, Tensor key_mask, OptionalTensor bias, OptionalTensor lists, Tensor partial,
+             Tensor out, double scale) {
   DecodeAttentionParams p;
   p.q = heads_of(q), p.k = heads_of(k), p.v = heads_of(v);
   p.out = pointer<void>(out);
@@ -22,6 +22,7 @@ void forward(Tensor q, Tensor k, Tensor v, Tensor key_mask, OptionalTensor bias,
   p.scale = float(scale);
   p.key_mask = pointer<uint8_t>(key_mask), p.mask_stride = stride(key_mask, 0);
   p.bias = bias.has_value() ? heads_of(bias.value()) : HeadArray{};
+  p.lists = lists_of(lists);
   p.splits = partial.size(2), p.partial = pointer<float>(partial);
   launch_beside(q, "decode_attention", [&](cudaStream_t stream) { return decode_attention(p, stream); });
 }

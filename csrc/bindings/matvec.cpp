@@ -24,8 +24,7 @@ MatvecLayer layer_of(const LayerTensors& tensors) {
 // `operand` is the residual or the cosines.
 void forward(Tensor x, OptionalTensor norm_weight, OptionalTensor normed, double eps, double weight_offset,
              bool rounds_before_weight, tvm::ffi::Array<LayerTensors> layers, int epilogue, OptionalTensor operand,
-             OptionalTensor sin, int activation, bool interleaved, int head_size, OptionalTensor position,
-             OptionalTensor upcoming) {
+             OptionalTensor sin, int activation, bool interleaved, int head_size, OptionalTensor position) {
   MatvecParams p = {array(x), int(x.size(0)), int(x.size(1))};
   p.norm = {pointer<void>(norm_weight), pointer<void>(normed), float(eps), float(weight_offset), rounds_before_weight};
   for (size_t i = 0; i < layers.size(); ++i) p.layers[i] = layer_of(layers[i]);
@@ -33,7 +32,6 @@ void forward(Tensor x, OptionalTensor norm_weight, OptionalTensor normed, double
   p.residual = p.cos = pointer<void>(operand), p.sin = pointer<void>(sin);
   if (sin.has_value()) p.table_stride = stride(sin.value(), 0), p.rotated = sin.value().size(-1);
   p.interleaved = interleaved, p.head_size = head_size, p.position = pointer<int64_t>(position);
-  if (upcoming.has_value()) p.upcoming = pointer<void>(upcoming), p.upcoming_bytes = 2 * upcoming.value().numel();
   launch_beside(x, "matvec", [&](cudaStream_t stream) { return matvec(p, stream); });
 }
 

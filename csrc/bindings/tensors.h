@@ -9,6 +9,7 @@
 
 #include "common/dtype.h"
 #include "common/heads.h"
+#include "kernels/block_list.h"
 
 namespace fastpatch {
 
@@ -43,6 +44,11 @@ inline Array array(const OptionalTensor& tensor) { return tensor.has_value() ? a
 inline int64_t stride(Tensor tensor, int axis) { return tensor.size(axis) > 1 ? tensor.stride(axis) : 0; }
 
 inline HeadArray heads_of(Tensor x) { return {pointer<void>(x), stride(x, 0), stride(x, 1), stride(x, 2)}; }
+
+inline BlockLists lists_of(Tensor lists) { return {pointer<int>(lists), int(lists.size(3))}; }
+inline BlockLists lists_of(const OptionalTensor& lists) {
+  return lists.has_value() ? lists_of(lists.value()) : BlockLists{};
+}
 
 // Of a tensor that is contiguous, or a matrix with strided rows.
 inline int64_t row_stride(Tensor x) { return x.ndim() == 2 ? stride(x, 0) : x.size(-1); }

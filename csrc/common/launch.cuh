@@ -46,8 +46,10 @@ inline int multiprocessor_count() { return device_attribute(cudaDevAttrMultiProc
 // thread's smaller launch cannot lower the limit under this one.
 template <class Kernel>
 void allow_all_shared(Kernel kernel) {
+  cudaFuncAttributes attributes = {};
+  cudaFuncGetAttributes(&attributes, kernel);
   cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                       device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin));
+                       device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - attributes.sharedSizeBytes);
 }
 
 template <class... Parameters, class... Arguments>
@@ -69,7 +71,7 @@ inline __device__ void await_earlier_kernels() {
 template <class... Parameters, class... Arguments>
 cudaError_t launch_early_with_shared(void (*kernel)(Parameters...), unsigned grid, int block, size_t bytes,
                                      cudaStream_t stream, const Arguments&... arguments) {
-  if (bytes > 48 * 1024) allow_all_shared(kernel);
+  if (bytes > 44 * 1024) allow_all_shared(kernel);  // static shared memory counts too
   cudaLaunchAttribute early = {cudaLaunchAttributeProgrammaticStreamSerialization};
   early.val.programmaticStreamSerializationAllowed = 1;
   const cudaLaunchConfig_t config = {dim3(grid), dim3(block), bytes, stream, &early, can_launch_early() ? 1u : 0u};

@@ -3,6 +3,7 @@
 
 #include "common/dtype.h"
 #include "common/heads.h"
+#include "kernels/block_list.h"
 
 namespace fastpatch {
 
@@ -25,6 +26,7 @@ struct AttentionParams {
   // Optional [heads, 2 * bias_radius + 1], by key position minus query position. Its ends serve all greater distances.
   Array bias;
   int bias_radius;
+  BlockLists lists;   // optional [batch, heads, tiles], for causal attention without a bias
   int section_heads;  // set by attention()
 };
 

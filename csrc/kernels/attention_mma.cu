@@ -15,7 +15,7 @@ struct Tiling {
   static constexpr int kTileBytes = (kQueries + 2 * kKeys) * kPitch * 2;
 };
 
-template <class T, int kHeadSize>
+template <class T, int kHeadSize, bool kListed>
 __global__ void __launch_bounds__(Tiling<kHeadSize>::kThreads, 2)
     attention_mma_kernel(const __grid_constant__ AttentionParams p) {
 #if __CUDA_ARCH__ >= 800
@@ -27,7 +27,7 @@ __global__ void __launch_bounds__(Tiling<kHeadSize>::kThreads, 2)
   T* v_tile = k_tile + kKeys * kPitch;
 
   const QueryTile<Shape::kQueries> tile(p, blockIdx.x);
-  const KeyBlocks<kKeys> blocks(p, tile);
+  const KeyBlocks<kKeys, kListed> blocks(p, tile);
   const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
 
   const auto fetch = [&](T* target, const HeadArray& source, int head, int first, int rows, int length) {
@@ -44,23 +44,23 @@ __global__ void __launch_bounds__(Tiling<kHeadSize>::kThreads, 2)
   };
   if (blocks.count) {
     fetch(q_tile, p.q, tile.head, tile.first_query, Shape::kQueries, p.queries);
-    fetch(k_tile, p.k, tile.kv_head, blocks.first_key(0), kKeys, p.keys);
+    fetch(k_tile, p.k, tile.kv_head, blocks.span(0).first, kKeys, p.keys);
   }
   float* table = reinterpret_cast<float*>(shared + Shape::kTileBytes);
-  Softmax<kKeys> softmax{p, key_mask_row(p, tile.batch),
-                         BiasTable<kKeys>::fill(table, p, tile.head, threadIdx.x, Shape::kThreads),
-                         tile.first_query + 16 * warp};
+  Softmax<kKeys, kListed> softmax{p, key_mask_row(p, tile.batch),
+                                  BiasTable<kKeys>::fill(table, p, tile.head, threadIdx.x, Shape::kThreads),
+                                  tile.first_query + 16 * warp};
 
   const T* q_rows = q_tile + (16 * warp + lane % 16) * kPitch + lane / 16 * 8;
   const T* k_rows = k_tile + (lane / 16 * 8 + lane % 8) * kPitch + lane / 8 % 2 * 8;
   const T* v_rows = v_tile + lane % 16 * kPitch + lane / 16 * 8;
   float out[kHeadSize / 2] = {};
   for (int step = 0; step < blocks.count; ++step) {
-    const int first_key = blocks.first_key(step);
-    const auto key_bits = softmax.load_key_bits(first_key);
+    const KeySpan span = blocks.span(step);
+    const auto key_bits = softmax.load_key_bits(span);
     wait_for_copies();
     __syncthreads();
-    fetch(v_tile, p.v, tile.kv_head, first_key, kKeys, p.keys);
+    fetch(v_tile, p.v, tile.kv_head, span.first, kKeys, p.keys);
 
     float scores[kKeys / 2] = {};
     uint32_t a[4], b[4];
@@ -76,10 +76,10 @@ __global__ void __launch_bounds__(Tiling<kHeadSize>::kThreads, 2)
     }
     wait_for_copies();
     __syncthreads();
-    if (step + 1 < blocks.count) fetch(k_tile, p.k, tile.kv_head, blocks.first_key(step + 1), kKeys, p.keys);
+    if (step + 1 < blocks.count) fetch(k_tile, p.k, tile.kv_head, blocks.span(step + 1).first, kKeys, p.keys);
 
     uint32_t weights[kKeys / 4];
-    softmax.update(scores, first_key, key_bits);
+    softmax.update(scores, span, key_bits);
     softmax.correct(out);
     softmax.template to_operand<T>(scores, weights);
 #pragma unroll
@@ -102,10 +102,13 @@ __global__ void __launch_bounds__(Tiling<kHeadSize>::kThreads, 2)
 
 cudaError_t attention_mma(const AttentionParams& p, cudaStream_t stream) {
   return dispatch_attention(p, [&](auto tag, auto head_size) {
-    using Shape = Tiling<decltype(head_size)::value>;
-    return launch_with_shared(attention_mma_kernel<typename decltype(tag)::type, decltype(head_size)::value>,
-                              QueryTile<Shape::kQueries>::count(p), Shape::kThreads,
-                              Shape::kTileBytes + BiasTable<Shape::kKeys>::bytes(p), stream, p);
+    using T = typename decltype(tag)::type;
+    constexpr int kHeadSize = decltype(head_size)::value;
+    using Shape = Tiling<kHeadSize>;
+    return launch_with_shared(
+        p.lists.data ? attention_mma_kernel<T, kHeadSize, true> : attention_mma_kernel<T, kHeadSize, false>,
+        QueryTile<Shape::kQueries>::count(p), Shape::kThreads, Shape::kTileBytes + BiasTable<Shape::kKeys>::bytes(p),
+        stream, p);
   });
 }
 

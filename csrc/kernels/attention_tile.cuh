@@ -39,8 +39,15 @@ inline __device__ const uint32_t* key_mask_row(const AttentionParams& p, int bat
   return p.key_mask ? p.key_mask + int64_t(batch) * key_mask_words(p.keys) : nullptr;
 }
 
-// The blocks of keys that a tile visits. Kernels know only `count` and first_key(), so any list can stand here.
-template <int kKeys>
+// The keys of one step: up to 64 from `first`, and any more from `second`.
+struct KeySpan {
+  int first, second;
+
+  __device__ int key_at(int offset) const { return offset < kListKeys ? first + offset : second + offset - kListKeys; }
+};
+
+// The keys that a tile visits: all that it can see, or those of its list. Kernels know only `count` and span().
+template <int kKeys, bool kListed>
 struct KeyBlocks {
   int first, count;
 
@@ -54,7 +61,28 @@ struct KeyBlocks {
     count = end > begin ? (end + kKeys - 1) / kKeys - first : 0;
   }
 
-  __device__ int first_key(int step) const { return (first + step) * kKeys; }
+  __device__ KeySpan span(int step) const { return {(first + step) * kKeys, (first + step) * kKeys + kListKeys}; }
+};
+
+template <int kKeys>
+struct KeyBlocks<kKeys, true> {
+  const int* entries;
+  int listed, count, past_all_keys;
+
+  template <int kQueries>
+  __device__ KeyBlocks(const AttentionParams& p, const QueryTile<kQueries>& tile) {
+    static_assert(kListQueries % kQueries == 0);
+    const int tiles = (p.queries + kListQueries - 1) / kListQueries;
+    const int* list = p.lists[(int64_t(tile.batch) * p.heads + tile.head) * tiles + tile.first_query / kListQueries];
+    entries = list + BlockLists::kHeader, listed = list[0], count = (listed * kListKeys + kKeys - 1) / kKeys;
+    past_all_keys = p.lists.room() * kListKeys;
+  }
+
+  __device__ KeySpan span(int step) const {
+    if constexpr (kKeys <= kListKeys) return {entries[step * kKeys / kListKeys] * kListKeys + step * kKeys % kListKeys};
+    const Pack<int, 2> pair = load<2>(entries + 2 * step);
+    return {pair[0] * kListKeys, 2 * step + 1 < listed ? pair[1] * kListKeys : past_all_keys};
+  }
 };
 
 // A head's bias in shared memory, in units of log2. Its ends are repeated, so that a lookup needs no clamp.
@@ -88,7 +116,7 @@ inline __device__ float fast_exp2(float x) {
 }
 
 // The online softmax of one warp's 16 queries, in base 2.
-template <int kKeys>
+template <int kKeys, bool kListed>
 struct Softmax {
   static constexpr int kScores = kKeys / 2;  // for each thread
   using KeyBits = Pack<uint32_t, kKeys / 32>;
@@ -103,19 +131,22 @@ struct Softmax {
   static __device__ int column() { return threadIdx.x % 4 * 2; }
 
   // Apart from update(), so that the load can be in flight beside the product.
-  __device__ KeyBits load_key_bits(int first_key) const {
+  __device__ KeyBits load_key_bits(KeySpan span) const {
     KeyBits bits;
-    if (key_mask) return load<kKeys / 32>(key_mask + kKeyMaskHeader + first_key / 32);
+    if (key_mask && !kListed) return load<kKeys / 32>(key_mask + kKeyMaskHeader + span.first / 32);
 #pragma unroll
-    for (int i = 0; i < kKeys / 32; ++i) bits[i] = ~0u;
+    for (int i = 0; i < kKeys / 32; ++i) {
+      const int key = span.key_at(32 * i);
+      bits[i] = kListed && key_mask && key < p.keys ? key_mask[kKeyMaskHeader + key / 32] : ~0u;
+    }
     return bits;
   }
 
   // Turns raw scores into unnormalised probabilities, and sets the correction that earlier output needs.
-  __device__ void update(float (&scores)[kScores], int first_key, const KeyBits& bits) {
-    const int distance = first_key - (first_query + p.keys - p.queries);  // at the block's corner
+  __device__ void update(float (&scores)[kScores], KeySpan span, const KeyBits& bits) {
+    const int position = first_query + p.keys - p.queries, distance = span.first - position;  // at the block's corner
     float factor = p.scale * kLog2E, shift = 0.f;
-    if (bias) {
+    if (!kListed && bias) {
       // Away from the diagonal the bias is one number, which folds into the exponent for free.
       if (distance - 15 >= p.bias_radius) {
         shift = bias[p.bias_radius];
@@ -128,7 +159,7 @@ struct Softmax {
         factor = 1.f;
       }
     }
-    hide_keys(scores, first_key, distance, bits);
+    hide_keys(scores, span, position, bits);
 
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -186,17 +217,18 @@ struct Softmax {
   static __device__ constexpr int half_of(int i) { return i / 2 % 2; }
 
   // Padding, the ragged tail and the future. Most blocks have none of them.
-  __device__ void hide_keys(float (&scores)[kScores], int first_key, int distance, const KeyBits& bits) const {
+  __device__ void hide_keys(float (&scores)[kScores], KeySpan span, int position, const KeyBits& bits) const {
     uint32_t all = ~0u;
 #pragma unroll
     for (int i = 0; i < kKeys / 32; ++i) all &= bits[i];
-    if (all == ~0u && first_key + kKeys <= p.keys && !(p.causal && distance + kKeys > 1)) return;
+    if (const int last = span.key_at(kKeys - 1); all == ~0u && last < p.keys && !(p.causal && last > position)) return;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int visible = min(p.keys - first_key, p.causal ? row() + 8 * half - distance + 1 : kKeys);
+      const int end = p.causal ? min(p.keys, position + row() + 8 * half + 1) : p.keys;
 #pragma unroll
       for (int word = 0; word < kKeys / 32; ++word) {
-        const uint32_t seen = (bits[word] & __funnelshift_lc(~0u, 0u, max(visible - 32 * word, 0))) >> column();
+        const uint32_t seen =
+            (bits[word] & __funnelshift_lc(~0u, 0u, max(end - span.key_at(32 * word), 0))) >> column();
 #pragma unroll
         for (int i = 16 * word; i < 16 * word + 16; ++i) {
           if (half_of(i) == half && !(seen >> key_of(i) % 32 & 1)) scores[i] = -INFINITY;
@@ -207,8 +239,8 @@ struct Softmax {
 };
 
 // Calls visit(type tag, the head size rounded up to one that has a kernel).
-template <class Visitor>
-cudaError_t dispatch_attention(const AttentionParams& p, Visitor visit) {
+template <class Params, class Visitor>
+cudaError_t dispatch_attention(const Params& p, Visitor visit) {
   return dispatch_half(p.dtype, [&](auto tag) {
     return dispatch_value<64, 128, 256>(std::max(power_of_two_for(p.head_size, 512), 64),
                                         [&](auto head_size) { return visit(tag, head_size); });

@@ -9,11 +9,14 @@
 namespace fastpatch {
 namespace {
 
-template <int kHeadSize>
+template <int kHeadSizeOf, bool kIsListed>
 struct Tiling {
-  // Small heads are bound by the softmax, which a third warpgroup hides better.
-  static constexpr int kConsumers = kHeadSize == 64 ? 3 : 2;
+  static constexpr int kHeadSize = kHeadSizeOf;
+  static constexpr bool kListed = kIsListed;
+  // Small heads are bound by the softmax, which a third warpgroup hides better. A list serves only two.
+  static constexpr int kConsumers = kHeadSize == 64 && !kListed ? 3 : 2;
   static constexpr int kQueries = 64 * kConsumers, kKeys = kHeadSize == 256 ? 64 : 128;
+  static constexpr int kKeysInBox = kListed ? kListKeys : kKeys;
   static constexpr int kStages = 2, kSlabs = kHeadSize / kSlabColumns;
   static constexpr int kThreads = (kConsumers + 1) * kWarpgroupSize;
   static constexpr int kProducerRegisters = kConsumers == 3 ? 32 : 40, kConsumerRegisters = kConsumers == 3 ? 160 : 232;
@@ -43,7 +46,7 @@ __device__ void for_each_tile(const AttentionParams& p, unsigned tiles, Visitor 
     const unsigned index = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
     if (index >= tiles) return;
     const QueryTile<Shape::kQueries> tile(p, index);
-    visit(tile, KeyBlocks<Shape::kKeys>(p, tile));
+    visit(tile, KeyBlocks<Shape::kKeys, Shape::kListed>(p, tile));
   }
 }
 
@@ -60,21 +63,27 @@ __device__ void produce(const AttentionParams& p, const TensorMaps& maps, typena
   int tiles_done = 0, steps_done = 0;
   for_each_tile<Shape>(p, tiles, [&](const auto& tile, const auto& blocks) {
     if (blocks.count == 0) return;
-    const auto fetch = [&](auto& slabs, const CUtensorMap& map, TransactionBarrier& full, int first_row, int head) {
-      full.arrive_expecting(sizeof(slabs));
+    const auto fetch = [&](auto& slabs, int into, const CUtensorMap& map, TransactionBarrier& full, int from,
+                           int head) {
 #pragma unroll
       for (int slab = 0; slab < Shape::kSlabs; ++slab) {
-        copy_box(slabs[slab], map, full, slab * kSlabColumns, first_row, head, tile.batch);
+        copy_box(slabs[slab] + into * kSlabRowBytes, map, full, slab * kSlabColumns, from, head, tile.batch);
       }
     };
     const auto refill = [&](auto& stages, const CUtensorMap& map, typename Shape::Ring& ring, int step) {
       const unsigned use = steps_done + step, stage = use % Shape::kStages;
+      const KeySpan span = blocks.span(step);
       if (use >= Shape::kStages) ring.empty[stage].wait(use / Shape::kStages - 1);
-      fetch(stages[stage], map, ring.full[stage], blocks.first_key(step), tile.kv_head);
+      ring.full[stage].arrive_expecting(sizeof(stages[stage]));
+#pragma unroll
+      for (int key = 0; key < Shape::kKeys; key += Shape::kKeysInBox) {
+        fetch(stages[stage], key, map, ring.full[stage], span.key_at(key), tile.kv_head);
+      }
     };
     refill(shared.k, maps.k, shared.k_ring, 0);
     if (tiles_done) shared.q_empty.wait(tiles_done - 1);
-    fetch(shared.q, maps.q, shared.q_full, tile.first_query, tile.head);
+    shared.q_full.arrive_expecting(sizeof(shared.q));
+    fetch(shared.q, 0, maps.q, shared.q_full, tile.first_query, tile.head);
 #pragma unroll 1
     for (int step = 0; step < blocks.count; ++step) {  // in the order of use: keys run one step ahead
       if (step + 1 < blocks.count) refill(shared.k, maps.k, shared.k_ring, step + 1);
@@ -96,11 +105,10 @@ __device__ void produce_bias(const AttentionParams& p, typename Shape::Shared& s
   });
 }
 
-template <class T, int kHeadSize>
-__device__ void consume(const AttentionParams& p, typename Tiling<kHeadSize>::Shared& shared, unsigned tiles,
-                        int consumer) {
-  using Shape = Tiling<kHeadSize>;
-  constexpr int kKeys = Shape::kKeys, kStages = Shape::kStages, kConsumers = Shape::kConsumers;
+template <class T, class Shape>
+__device__ void consume(const AttentionParams& p, typename Shape::Shared& shared, unsigned tiles, int consumer) {
+  constexpr int kHeadSize = Shape::kHeadSize, kKeys = Shape::kKeys, kStages = Shape::kStages,
+                kConsumers = Shape::kConsumers;
   const int warp = __shfl_sync(~0u, threadIdx.x / kWarpSize, 0) - kWarpgroupSize / kWarpSize;
 
   float scores[kKeys / 2], out[kHeadSize / 2];
@@ -143,7 +151,7 @@ __device__ void consume(const AttentionParams& p, typename Tiling<kHeadSize>::Sh
   unsigned tiles_done = 0, use = 0;
   for_each_tile<Shape>(p, tiles, [&](const auto& tile, const auto& blocks) {
     const float* bias = BiasTable<kKeys>::centre(bias_stage<Shape>(p, shared, tiles_done), p);
-    Softmax<kKeys> softmax{p, key_mask_row(p, tile.batch), bias, tile.first_query + 16 * warp};
+    Softmax<kKeys, Shape::kListed> softmax{p, key_mask_row(p, tile.batch), bias, tile.first_query + 16 * warp};
 #pragma unroll
     for (float& element : out) element = 0.f;
     if (blocks.count) {
@@ -151,7 +159,8 @@ __device__ void consume(const AttentionParams& p, typename Tiling<kHeadSize>::Sh
         release(shared.k_ring.empty[use % kStages]);
         if (step + 1 == blocks.count) release(shared.q_empty);
       };
-      auto key_bits = softmax.load_key_bits(blocks.first_key(0));
+      KeySpan span = blocks.span(0);
+      auto key_bits = softmax.load_key_bits(span);
       if (p.bias) shared.bias_ring.full[tiles_done % kStages].wait(tiles_done / kStages);
       shared.q_full.wait(tiles_done);
       shared.k_ring.full[use % kStages].wait(use / kStages);
@@ -159,12 +168,12 @@ __device__ void consume(const AttentionParams& p, typename Tiling<kHeadSize>::Sh
       wgmma_wait<0>();
       pin(scores);
       release_keys(0);
-      softmax.update(scores, blocks.first_key(0), key_bits);
+      softmax.update(scores, span, key_bits);
       softmax.template to_operand<T>(scores, weights);
 
       for (int step = 1; step < blocks.count; ++step) {
         ++use;
-        key_bits = softmax.load_key_bits(blocks.first_key(step));
+        span = blocks.span(step), key_bits = softmax.load_key_bits(span);
         shared.k_ring.full[use % kStages].wait(use / kStages);
         take_turn();
         start_scores(use);
@@ -173,7 +182,7 @@ __device__ void consume(const AttentionParams& p, typename Tiling<kHeadSize>::Sh
         wgmma_wait<1>();
         pin(scores);
         release_keys(step);
-        softmax.update(scores, blocks.first_key(step), key_bits);
+        softmax.update(scores, span, key_bits);
         pin(scores);
         wgmma_wait<0>();
         pin(out), pin(weights);
@@ -195,12 +204,11 @@ __device__ void consume(const AttentionParams& p, typename Tiling<kHeadSize>::Sh
 
 #endif
 
-template <class T, int kHeadSize>
-__global__ void __launch_bounds__(Tiling<kHeadSize>::kThreads, 1)
+template <class T, class Shape>
+__global__ void __launch_bounds__(Shape::kThreads, 1)
     attention_wgmma_kernel(const __grid_constant__ AttentionParams p, const __grid_constant__ TensorMaps maps,
                            unsigned tiles) {
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL)
-  using Shape = Tiling<kHeadSize>;
   constexpr int kBiasThreads = kWarpgroupSize - kWarpSize;
   extern __shared__ char memory[];
   auto& shared = *reinterpret_cast<typename Shape::Shared*>(memory + -shared_address(memory) % kSlabAlignment);
@@ -220,11 +228,11 @@ __global__ void __launch_bounds__(Tiling<kHeadSize>::kThreads, 1)
   if (warpgroup == 0) {
     give_up_registers<Shape::kProducerRegisters>();
     if (threadIdx.x == 0) produce<Shape>(p, maps, shared, tiles);
-    if (threadIdx.x >= kWarpSize && p.bias)
+    if (!Shape::kListed && threadIdx.x >= kWarpSize && p.bias)
       produce_bias<Shape>(p, shared, tiles, threadIdx.x - kWarpSize, kBiasThreads);
   } else {
     claim_registers<Shape::kConsumerRegisters>();
-    consume<T, kHeadSize>(p, shared, tiles, warpgroup - 1);
+    consume<T, Shape>(p, shared, tiles, warpgroup - 1);
   }
 #else
   __trap();
@@ -256,6 +264,24 @@ bool describe(CUtensorMap& map, const AttentionParams& p, const HeadArray& array
                           CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
 }
 
+template <class T, class Shape>
+cudaError_t launch(const AttentionParams& p, cudaStream_t stream) {
+  TensorMaps maps;
+  if (!describe(maps.q, p, p.q, p.heads, p.queries, Shape::kQueries) ||
+      !describe(maps.k, p, p.k, p.kv_heads, p.keys, Shape::kKeysInBox) ||
+      !describe(maps.v, p, p.v, p.kv_heads, p.keys, Shape::kKeysInBox)) {
+    return cudaErrorInvalidValue;
+  }
+  const int bytes =
+      kSlabAlignment + sizeof(typename Shape::Shared) + Shape::kStages * BiasTable<Shape::kKeys>::bytes(p);
+  const unsigned tiles = QueryTile<Shape::kQueries>::count(p);
+  // Fixed shares cannot even out lists, or causal tiles over several sections. The hardware's own queue does.
+  const bool even = !Shape::kListed && (!p.causal || p.section_heads == int64_t(p.heads) * p.batch);
+  return launch_with_shared(attention_wgmma_kernel<T, Shape>,
+                            even ? std::min<unsigned>(tiles, multiprocessor_count()) : tiles, Shape::kThreads, bytes,
+                            stream, p, maps, tiles);
+}
+
 }  // namespace
 
 cudaError_t attention_wgmma(const AttentionParams& p, cudaStream_t stream) {
@@ -264,21 +290,10 @@ cudaError_t attention_wgmma(const AttentionParams& p, cudaStream_t stream) {
   cudaGetDevice(&device);
   cudaSetDevice(device);
   return dispatch_attention(p, [&](auto tag, auto head_size) {
-    using Shape = Tiling<decltype(head_size)::value>;
-    TensorMaps maps;
-    if (!describe(maps.q, p, p.q, p.heads, p.queries, Shape::kQueries) ||
-        !describe(maps.k, p, p.k, p.kv_heads, p.keys, Shape::kKeys) ||
-        !describe(maps.v, p, p.v, p.kv_heads, p.keys, Shape::kKeys)) {
-      return cudaErrorInvalidValue;
-    }
-    const int bytes =
-        kSlabAlignment + sizeof(typename Shape::Shared) + Shape::kStages * BiasTable<Shape::kKeys>::bytes(p);
-    const unsigned tiles = QueryTile<Shape::kQueries>::count(p);
-    // Fixed shares cannot even out causal tiles over several sections. The hardware's own queue does.
-    const bool even = !p.causal || p.section_heads == int64_t(p.heads) * p.batch;
-    return launch_with_shared(attention_wgmma_kernel<typename decltype(tag)::type, decltype(head_size)::value>,
-                              even ? std::min<unsigned>(tiles, multiprocessor_count()) : tiles, Shape::kThreads, bytes,
-                              stream, p, maps, tiles);
+    using T = typename decltype(tag)::type;
+    constexpr int kHeadSize = decltype(head_size)::value;
+    return p.lists.data ? launch<T, Tiling<kHeadSize, true>>(p, stream)
+                        : launch<T, Tiling<kHeadSize, false>>(p, stream);
   });
 }
 

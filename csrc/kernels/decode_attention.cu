@@ -1,5 +1,3 @@
-#include <cstdlib>
-
 #include "common/launch.cuh"
 #include "common/mma.cuh"
 #include "kernels/decode_attention.h"
@@ -12,10 +10,6 @@ constexpr int kKeys = 16;                    // that a warp takes at a time
 [[maybe_unused]] constexpr int kSlice = 64;  // dimensions of a value that a warp loads at once
 template <int kSize>
 constexpr int kMaxWarps = kSize == 256 ? 8 : 16;
-int knob(const char* name, int fallback) {
-  const char* text = getenv(name);
-  return text ? atoi(text) : fallback;
-}
 constexpr int kMaxSplits = 32;
 constexpr int kMaxHeadSize = 256;
 
@@ -36,9 +30,10 @@ __device__ void add_product(Floats<2>& sums, uint32_t a0, uint32_t a1, uint32_t 
 // Lane 4g + t works for head g. Operands go from global memory straight into fragments, 16 bytes at a time, which
 // permutes the dimensions: alike in q and k, and in v so that the lane ends up with 16t to 16t + 15 of each slice.
 template <class T, int kSize>
-__global__ void __launch_bounds__(kMaxWarps<kSize>* kWarpSize) decode_attention_kernel(DecodeAttentionParams p, int ahead) {
+__global__ void __launch_bounds__(kMaxWarps<kSize>* kWarpSize) decode_attention_kernel(DecodeAttentionParams p) {
 #if __CUDA_ARCH__ >= 800
-  __shared__ float maxima[kMaxWarps<kSize>][kHeads], totals[kMaxWarps<kSize>][kHeads], shares[kMaxWarps<kSize>][kHeads][kSlice + 1];
+  __shared__ float maxima[kMaxWarps<kSize>][kHeads], totals[kMaxWarps<kSize>][kHeads],
+      shares[kMaxWarps<kSize>][kHeads][kSlice + 1];
   const int lane = threadIdx.x % kWarpSize, warp = threadIdx.x / kWarpSize, warps = blockDim.x / kWarpSize;
   const int g = lane / 4, t = lane % 4;
   const int group = p.heads / p.kv_heads, tiles = (group + kHeads - 1) / kHeads;
@@ -57,17 +52,24 @@ __global__ void __launch_bounds__(kMaxWarps<kSize>* kWarpSize) decode_attention_
     return lane < kKeys && first + lane < p.keys && p.key_mask[batch * p.mask_stride + first + lane];
   };
   const T *k = head_of(p.k, kv_head), *v = head_of(p.v, kv_head), *bias = head_of(p.bias, first_head + g);
-  // Splits take turns along the row, so that they stay even however much of it is filled.
+  // Splits take turns along the row, or its list, so that they stay even however much of it is filled.
   const int stride = p.splits * warps * kKeys;
-  int first = (split * warps + warp) * kKeys;
-  // A hint, so the mask need not be final yet. L2 follows what earlier kernels still write.
-  if (const int key = first + lane / 2 * stride; lane / 2 < ahead && key + kKeys <= p.keys) {
-    const HeadArray& array = lane % 2 ? p.v : p.k;
-    if (array.token_stride == p.head_size && __ldcg(p.key_mask + batch * p.mask_stride + key)) {
-      prefetch((lane % 2 ? v : k) + key * array.token_stride, kKeys * p.head_size * sizeof(T));
+  int place = (split * warps + warp) * kKeys;
+  // Only a hint, so the mask need not be final yet. L2 follows what earlier kernels still write.
+  if (const int key = place + lane / 2 * stride; lane < 4 && !p.lists.data && key + kKeys <= p.keys) {
+    const int64_t token_stride = lane % 2 ? p.v.token_stride : p.k.token_stride;
+    if (token_stride == p.head_size && __ldcg(p.key_mask + batch * p.mask_stride + key)) {
+      prefetch((lane % 2 ? v : k) + key * token_stride, kKeys * p.head_size * sizeof(T));
     }
   }
   await_earlier_kernels();
+
+  const int* list = p.lists.data ? p.lists[int64_t(batch) * p.kv_heads + kv_head] : nullptr;
+  const int end = list ? list[0] * kListKeys : p.keys;
+  const auto key_at = [&](int place) {
+    if (!list) return place;
+    return place < end ? list[BlockLists::kHeader + place / kListKeys] * kListKeys + place % kListKeys : p.keys;
+  };
 
   Words query[kSize / 32];
 #pragma unroll
@@ -75,9 +77,11 @@ __global__ void __launch_bounds__(kMaxWarps<kSize>* kWarpSize) decode_attention_
 
   float maximum = -INFINITY, total = 0.f;
   Floats<2> sums[kSize / kSlice][8] = {};
-  for (bool sees = is_visible(first); first < p.keys; first += stride) {
+  int upcoming[2] = {key_at(place), key_at(place + stride)};
+  for (bool sees = is_visible(upcoming[0]); place < end; place += stride) {
     const uint32_t visible = __ballot_sync(~0u, sees);
-    sees = is_visible(first + stride);
+    const int first = upcoming[0];
+    sees = is_visible(upcoming[0] = upcoming[1]), upcoming[1] = key_at(place + 2 * stride);
     if (!visible) continue;
 
     Words keys[2][kSize / 32], values[4][kSize / kSlice];
@@ -195,25 +199,31 @@ int64_t tile_count(int batch, int heads, int kv_heads) {
   return int64_t(batch) * kv_heads * ceil_div(heads / kv_heads, kHeads);
 }
 
+// Where blocks must queue, several small ones on a multiprocessor cover each other's waits. A short row of a few wide
+// heads is read sooner by twice the blocks.
+int warps_for(int64_t tiles, int keys, int head_size) {
+  if (tiles > multiprocessor_count()) return 4;
+  return head_size > 128 || (head_size > 64 && tiles <= 32 && keys <= 2048) ? 8 : 16;
+}
+
 }  // namespace
 
-int decode_attention_splits(int batch, int heads, int kv_heads, int keys) {
-  const int64_t rounds = ceil_div(keys, knob("FP_AW", 16) * kKeys);
-  if (rounds <= knob("FP_AR", 2)) return 1;  // merging takes about as long as a round
-  return std::clamp<int64_t>(multiprocessor_count() / tile_count(batch, heads, kv_heads), 1,
-                             std::min<int64_t>(rounds, kMaxSplits));
+int decode_attention_splits(int batch, int heads, int kv_heads, int keys, int head_size) {
+  const int64_t tiles = tile_count(batch, heads, kv_heads),
+                rounds = ceil_div(keys, warps_for(tiles, keys, head_size) * kKeys);
+  if (rounds <= 2) return 1;  // merging takes about as long as a round
+  return std::clamp<int64_t>(multiprocessor_count() / tiles, 1, std::min<int64_t>(rounds, kMaxSplits));
 }
 
 cudaError_t decode_attention(const DecodeAttentionParams& p, cudaStream_t stream) {
-  const int64_t blocks = tile_count(p.batch, p.heads, p.kv_heads) * p.splits;
-  // Where blocks must queue, several small ones on a multiprocessor cover each other's waits.
-  const int warps = blocks > multiprocessor_count() ? knob("FP_AQ", 4) : p.head_size > 128 ? 8 : knob("FP_AW", 16);
+  const int64_t tiles = tile_count(p.batch, p.heads, p.kv_heads), blocks = tiles * p.splits;
+  const int warps = warps_for(tiles, p.keys, p.head_size);
   return dispatch_half(p.dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;
     const auto kernel = p.head_size <= 64    ? decode_attention_kernel<T, 64>
                         : p.head_size <= 128 ? decode_attention_kernel<T, 128>
                                              : decode_attention_kernel<T, kMaxHeadSize>;
-    const cudaError_t status = launch_early(kernel, grid_of(blocks), warps * kWarpSize, stream, p, knob("FP_AH", 2));
+    const cudaError_t status = launch_early(kernel, grid_of(blocks), warps * kWarpSize, stream, p);
     if (status != cudaSuccess || p.splits == 1) return status;
     return launch_early(merge_splits_kernel<T>, grid_of(int64_t(p.batch) * p.heads), p.head_size, stream, p);
   });

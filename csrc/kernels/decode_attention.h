@@ -3,6 +3,7 @@
 
 #include "common/dtype.h"
 #include "common/heads.h"
+#include "kernels/block_list.h"
 
 namespace fastpatch {
 
@@ -15,12 +16,13 @@ struct DecodeAttentionParams {
   float scale;
   const uint8_t* key_mask;  // [batch, keys]
   int64_t mask_stride;
-  HeadArray bias;  // optional [batch, heads, 1, keys] in `dtype`, at any alignment
+  HeadArray bias;    // optional [batch, heads, 1, keys] in `dtype`, at any alignment
+  BlockLists lists;  // optional [batch, kv_heads]
   int splits;
   float* partial;  // scratch for several splits: [batch, heads, splits, head_size + 1], the log-sum-exp last
 };
 
-int decode_attention_splits(int batch, int heads, int kv_heads, int keys);
+int decode_attention_splits(int batch, int heads, int kv_heads, int keys, int head_size);
 cudaError_t decode_attention(const DecodeAttentionParams& params, cudaStream_t stream);
 
 }  // namespace fastpatch

@@ -1,5 +1,3 @@
-#include <cstdlib>
-
 #include "common/group.cuh"
 #include "common/mma.cuh"
 #include "kernels/matvec_epilogue.cuh"
@@ -7,32 +5,37 @@
 namespace fastpatch {
 namespace {
 
-constexpr int kMinWarps = kMostMatvecRows * kTilePairs / kWarpSize, kMaxWarps = 16;  // which share the inputs
+constexpr int kMinWarps = kMostMatvecRows * kTilePairs / kWarpSize;  // for a thread to each output pair
 constexpr int kSteps = 4;  // in flight, each with a load from both weight rows of a pair
 constexpr int kStep = 32;  // inputs that four lanes load at once
 constexpr int kRun = kSteps * kStep;
-constexpr int kMostNormedBytes = 43 * 1024;
+constexpr int kMostNormedRows = 2, kMostNormedBytes = 40 * 1024;
 
 using Words = Pack<uint32_t, 4>;
 
 enum class Input { kNormed, kEightRows, kSixteenRows };
 
+// On one multiprocessor, as its registers allow.
+constexpr int resident_warps(Input input) { return input == Input::kSixteenRows ? 16 : 24; }
+
 // In elements. Neighbouring rows fall in different banks.
 __host__ __device__ constexpr int normed_pitch(int inputs) { return (inputs + 63) / 64 * 64 + 32; }
 __host__ __device__ constexpr int normed_bytes(int rows, int inputs) { return (rows + 1) * normed_pitch(inputs) * 2; }
 
-template <int kHint>
+// Zeros unless `wanted`. Evicting weights first leaves activations in L2, which gains 1 to 2% on an H200.
 __device__ Words load_weights(bool wanted, const void* source) {
   Words bits = {};
-#define LOAD(text) asm volatile("{ .reg .pred p; .reg .b64 policy; setp.ne.b32 p, %5, 0; " text " }" : "+r"(bits[0]), "+r"(bits[1]), "+r"(bits[2]), "+r"(bits[3]) : "l"(source), "r"(int(wanted)))
-  if constexpr (kHint == 0) LOAD("@p ld.global.v4.b32 {%0,%1,%2,%3}, [%4];");
-  if constexpr (kHint == 1) LOAD("@p ld.global.nc.L1::no_allocate.L2::256B.v4.b32 {%0,%1,%2,%3}, [%4];");
-  if constexpr (kHint == 2) LOAD("createpolicy.fractional.L2::evict_first.b64 policy, 1.0; @p ld.global.nc.L1::no_allocate.L2::cache_hint.L2::256B.v4.b32 {%0,%1,%2,%3}, [%4], policy;");
-  if constexpr (kHint == 3) LOAD("createpolicy.fractional.L2::evict_first.b64 policy, 1.0; @p ld.global.L2::cache_hint.v4.b32 {%0,%1,%2,%3}, [%4], policy;");
+#if __CUDA_ARCH__ >= 800
+  asm volatile(
+      "{ .reg .pred p; .reg .b64 policy; setp.ne.b32 p, %5, 0; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
+      "@p ld.global.L2::cache_hint.v4.b32 {%0,%1,%2,%3}, [%4], policy; }"
+      : "+r"(bits[0]), "+r"(bits[1]), "+r"(bits[2]), "+r"(bits[3])
+      : "l"(source), "r"(int(wanted)));
+#endif
   return bits;
 }
 
-// Leaves the normalised rows in `normed`, after which the norm's weight is on its way already.
+// Leaves the normalised rows in `normed`. The norm's weight is already on its way to the row after them.
 template <class T>
 __device__ void normalize_rows(const MatvecParams& p, T* normed, float* scratch) {
   const int pitch = normed_pitch(p.inputs), warps = blockDim.x / kWarpSize;
@@ -74,9 +77,9 @@ __device__ void normalize_rows(const MatvecParams& p, T* normed, float* scratch)
 
 // A block takes tiles of eight output pairs. Lane 4g + t holds eight inputs of pair g's weight rows and of x's row g.
 // They are not the eight that mma expects there, but both operands are permuted alike, which leaves the sum the same.
-template <class T, Input kInput, int kHint>
-__global__ void __launch_bounds__(kInput == Input::kSixteenRows ? 512 : 768, 1)
-    matvec_kernel(const __grid_constant__ MatvecParams p, int tiles, int own_bytes) {
+template <class T, Input kInput>
+__global__ void __launch_bounds__(resident_warps(kInput) * kWarpSize, 1)
+    matvec_kernel(const __grid_constant__ MatvecParams p, int tiles) {
 #if __CUDA_ARCH__ >= 800
   constexpr bool kNormed = kInput == Input::kNormed;
   constexpr int kHalves = kInput == Input::kSixteenRows ? 2 : 1;
@@ -102,26 +105,25 @@ __global__ void __launch_bounds__(kInput == Input::kSixteenRows ? 512 : 768, 1)
   const auto fetch_weights = [&](int step, int first) {
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
-      weights[step][side] = load_weights<kHint>(first < p.inputs - step * kStep, weight_rows[side] + first + step * kStep);
+      weights[step][side] = load_weights(first < p.inputs - step * kStep, weight_rows[side] + first + step * kStep);
     }
   };
   const auto fetch_values = [&](int step, int first) {
 #pragma unroll
     for (int half = 0; half < kHalves; ++half) {
       const bool exists = g + 8 * half < p.rows && first < p.inputs - step * kStep;
-      const T* row = kNormed ? normed + g * normed_pitch(p.inputs)
-                             : static_cast<const T*>(p.x.data) + (g + 8 * half) * p.inputs;
+      const T* row =
+          kNormed ? normed + g * normed_pitch(p.inputs) : static_cast<const T*>(p.x.data) + (g + 8 * half) * p.inputs;
       const T* source = row + first + step * kStep;
-      values[step][half] = bit_cast<Words>(!kNormed ? load_if<8>(exists, source) : exists ? load<8>(source) : Pack<T, 8>{});
+      values[step][half] = bit_cast<Words>(!kNormed ? load_if<8>(exists, source)
+                                           : exists ? load<8>(source)
+                                                    : Pack<T, 8>{});
     }
   };
 
   aim_at(blockIdx.x);
 #pragma unroll
   for (int step = 0; step < kSteps; ++step) fetch_weights(step, own);
-  if (const int bytes = min(own_bytes, 2 * (p.inputs - span)); bytes > 0 && warp == 0 && t < 2) {
-    prefetch((t ? weight_rows[1] : weight_rows[0]) + span, bytes);
-  }
   if constexpr (kNormed) {
     for (int input = threadIdx.x * 8; input < p.inputs; input += blockDim.x * 8) {
       copy_async(normed + p.rows * normed_pitch(p.inputs) + input, static_cast<const T*>(p.norm.weight) + input, true);
@@ -142,13 +144,7 @@ __global__ void __launch_bounds__(kInput == Input::kSixteenRows ? 512 : 768, 1)
 #pragma unroll 1
     for (int start = 0; start < p.inputs; start += span) {
       int next = start + span + own;
-      if (start + span >= p.inputs) {
-        if (tile + gridDim.x < tiles) {
-          next = own, aim_at(tile + gridDim.x);
-        } else if (p.upcoming_bytes && threadIdx.x == blockDim.x - 1) {
-          prefetch(static_cast<const char*>(p.upcoming) + blockIdx.x * p.upcoming_bytes, p.upcoming_bytes);
-        }
-      }
+      if (start + span >= p.inputs && tile + gridDim.x < tiles) next = own, aim_at(tile + gridDim.x);
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
         if constexpr (kNormed) fetch_values(step, start + own);
@@ -183,15 +179,18 @@ __global__ void __launch_bounds__(kInput == Input::kSixteenRows ? 512 : 768, 1)
 #endif
 }
 
-int knob(const char* name, int fallback) {
-  const char* text = getenv(name);
-  return text ? atoi(text) : fallback;
+// The warps of a block share the inputs. Blocks are as large as lets them all be resident, but for those with many
+// tiles each, where two to a multiprocessor cover each other's epilogues.
+int warps_for(int tiles, int inputs, Input input) {
+  const int64_t each = ceil_div(tiles, multiprocessor_count());
+  const int most = resident_warps(input) / (each <= 3 ? each : input == Input::kEightRows ? 3 : 2);
+  return std::max<int>(ceil_div(inputs, kRun * ceil_div(inputs, kRun * most)), kMinWarps);
 }
 
 }  // namespace
 
 bool matvec_takes_norm(int rows, int inputs) {
-  return rows <= knob("FP_NORM_ROWS", 8) && inputs < kMostNormedBytes && normed_bytes(rows, inputs) <= kMostNormedBytes;
+  return rows <= kMostNormedRows && inputs < kMostNormedBytes && normed_bytes(rows, inputs) <= kMostNormedBytes;
 }
 
 cudaError_t matvec(MatvecParams p, cudaStream_t stream) {
@@ -202,23 +201,14 @@ cudaError_t matvec(MatvecParams p, cudaStream_t stream) {
     if (!gated || &layer == p.layers) tiles += ceil_div(layer.outputs, gated ? kTilePairs : 2 * kTilePairs);
   }
   const Input input = p.norm.weight ? Input::kNormed : p.rows <= 8 ? Input::kEightRows : Input::kSixteenRows;
-  const int multiprocessors = multiprocessor_count();
-  const int wanted = tiles <= multiprocessors       ? knob("FP_W1", 16)
-                     : tiles <= 2 * multiprocessors ? knob("FP_W2", 8)
-                     : tiles <= 3 * multiprocessors ? knob("FP_W3", 8)
-                                                    : knob("FP_W4", 8);
-  const int warps = std::max<int>(ceil_div(p.inputs, kRun * ceil_div(p.inputs, kRun * wanted)), kMinWarps);
-  const int resident = multiprocessors * std::max(std::min(knob("FP_RES", 24), input == Input::kSixteenRows ? 16 : 9999) / warps, 1);
+  const int warps = warps_for(tiles, p.inputs, input);
+  const int resident = multiprocessor_count() * (resident_warps(input) / warps);
   const int blocks = ceil_div(tiles, ceil_div(tiles, resident));
-  p.upcoming_bytes = std::min<int64_t>(p.upcoming_bytes, knob("FP_NEXT", 0) << 20) / blocks / 128 * 128;
-  const int own_bytes = (knob("FP_OWN", 0) << 20) / (blocks * 16) / 128 * 128;
   const int bytes = (p.norm.weight ? normed_bytes(p.rows, p.inputs) : 0) + 2 * warps * p.rows * kTilePairs * 8;
   return dispatch_half(p.x.dtype, [&](auto tag) {
     return dispatch_value<Input::kNormed, Input::kEightRows, Input::kSixteenRows>(input, [&](auto kind) {
-     return dispatch_value<0, 1, 2, 3>(knob("FP_HINT", 0), [&](auto hint) {
-      return launch_early_with_shared(matvec_kernel<typename decltype(tag)::type, decltype(kind)::value, decltype(hint)::value>, blocks,
-                                      warps * kWarpSize, bytes, stream, p, tiles, own_bytes);
-     });
+      return launch_early_with_shared(matvec_kernel<typename decltype(tag)::type, decltype(kind)::value>, blocks,
+                                      warps * kWarpSize, bytes, stream, p, tiles);
     });
   });
 }

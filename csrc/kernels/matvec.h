@@ -51,9 +51,6 @@ struct MatvecParams {
   int head_size, rotated;
   bool interleaved;
   const int64_t* position;
-  // Optional: the weight that the next launch reads, of which this one brings the start into L2.
-  const void* upcoming;
-  int64_t upcoming_bytes;
 };
 
 // Each block normalises all of x for itself, which pays only while x is small.

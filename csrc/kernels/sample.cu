@@ -132,7 +132,8 @@ __global__ void __launch_bounds__(kMaxBlockSize) sample_kernel(SampleParams p) {
     for (int i = 0; i < 8; ++i) {
       if (!(values[i] >= least) || (values[i] == least && own_to_drop-- > 0)) continue;
       const float weight = weight_of(values[i]);
-      if (weight >= p.min_p) best = max(best, int64_t(__float_as_int(weight / draws[i])) << 32 | (INT32_MAX - first - i));
+      if (weight >= p.min_p)
+        best = max(best, int64_t(__float_as_int(weight / draws[i])) << 32 | (INT32_MAX - first - i));
     }
   }
   best = block.all_reduce(best, Max{}, winners);

@@ -1,5 +1,6 @@
 """The static cache, and how a stock cache moves into it and back."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,7 +15,10 @@ from transformers.cache_utils import (
 )
 
 from fastpatch.generation.eligibility import NotReplayable
+from fastpatch.ops.block_selection import KEY_GROUP, summarize
 from fastpatch.ops.cache_write import cache_write
+from fastpatch.ops.sparse import KeptSummaries
+from fastpatch.patching.sparse_attention import SUMMARIES
 from fastpatch.patching.t5_attention import REPLAYED_CACHE
 
 # Fills the slots that a mask must hide: zero times this is zero, and verification cannot miss any other weight.
@@ -59,10 +63,14 @@ def _first_held(length: int, window: int | None) -> int:
 class Store:
     """Keys and values of all layers, each [layers, batch, heads, capacity, size]. Sliding layers keep all too."""
 
-    def __init__(self, part: Any, capacity: int) -> None:
+    def __init__(self, part: Any, capacity: int, keeps_summaries: bool) -> None:
         first, count = part.layers[0], len(part.layers)
         self.keys, self.values = (
             x.new_empty(count, *x.shape[:2], capacity, x.shape[3]) for x in (first.keys, first.values)
+        )
+        groups = -(-capacity // KEY_GROUP)
+        self.summaries = (
+            self.keys.new_zeros(*self.keys.shape[:3], groups, self.keys.shape[4]) if keeps_summaries else None
         )
         self.windows: tuple[int | None, ...] = layout_of(part)[0]
         self.capacity, self.length = capacity, 0
@@ -76,12 +84,17 @@ class Store:
             held = [layer[:, :, start : self.length] for layer, start in zip(stored, starts, strict=True)]
             torch._foreach_copy_(held, [getattr(layer, name) for layer in part.layers])
 
-    def lend(self, part: Any) -> list[Any]:
-        """Puts views of this store in place of the cache's layers. Returns those, emptied, for `take_back`."""
-        own, part.layers = part.layers, [_LentLayer(self, index) for index in range(len(part.layers))]
-        for layer in own:
-            layer.keys = layer.values = None
-        return own
+    def summarize(self, mask: Tensor | None) -> None:
+        """For sparse attention, whose steps keep the summaries up from here on."""
+        if self.summaries is not None:
+            for summaries, keys in zip(self.summaries, self.keys, strict=True):
+                summaries.copy_(summarize(keys, mask))
+
+    def reorder(self, rows: Tensor) -> None:
+        """In place: the graph holds these addresses."""
+        filled = [x[..., : self.length, :] for x in (self.keys, self.values)]
+        for x in filled if self.summaries is None else [*filled, self.summaries]:
+            x.copy_(x.index_select(1, rows.to(x.device)))
 
     def take_back(self, part: Any, own: list[Any]) -> None:
         for index, (layer, window) in enumerate(zip(own, self.windows, strict=True)):
@@ -90,6 +103,23 @@ class Store:
             if layer.is_sliding:
                 layer.cumulative_length = self.length
         part.layers = own
+
+
+def lend(cache: Any, store: Store) -> Callable[[], None]:
+    """Puts views of `store` in place of the cache's self-attention layers. Returns the function that undoes it."""
+    part, *crossed = parts_of(cache)
+    own, part.layers = part.layers, [_LentLayer(store, index) for index in range(len(part.layers))]
+    for layer in own:
+        layer.keys = layer.values = None
+    for other in crossed:  # the beams of one input share its encoding
+        other.reorder_cache = lambda _: None
+
+    def give_back() -> None:
+        for other in crossed:
+            del other.reorder_cache
+        store.take_back(part, own)
+
+    return give_back
 
 
 class _LentLayer(DynamicLayer):
@@ -112,10 +142,8 @@ class _LentLayer(DynamicLayer):
         return self.store.length
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
-        if self.index == 0:  # for all layers at once, and in place: the graph holds these addresses
-            for stored in (self.store.keys, self.store.values):
-                filled = stored[..., : self.store.length, :]
-                filled.copy_(filled.index_select(1, beam_idx.to(stored.device)))
+        if self.index == 0:  # for all layers at once
+            self.store.reorder(beam_idx)
 
 
 class _StaticLayer(CacheLayerMixin):
@@ -127,6 +155,8 @@ class _StaticLayer(CacheLayerMixin):
         self.keys, self.values, self.sliding_window = store.keys[index], store.values[index], store.windows[index]
         self.is_sliding = self.sliding_window is not None
         self.max_cache_len, self.lengths, self.is_written = store.capacity, lengths, False  # before and after a write
+        if store.summaries is not None:
+            setattr(self.keys, SUMMARIES, KeptSummaries(store.summaries[index], lengths[0].view(1)))
 
     def lazy_initialization(self, *_: Tensor) -> None:
         """The store is there already."""

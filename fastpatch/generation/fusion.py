@@ -65,15 +65,14 @@ def _carve(layers: list[Layer], views: list[Tensor]) -> list[Layer] | None:
 class DecodeFusion(Interceptor):
     """Watches one run of a step. Each `_join_*` gives the op's result, or None if the op must run by itself.
 
-    `order` lists the first weight of each launch, and is kept from run to run: a launch prefetches the next one's.
     With `poisons`, an unwritten output holds NaN, which exposes a reader that bypasses torch's ops.
     """
 
-    def __init__(self, model: nn.Module, order: list[Tensor], poisons: bool) -> None:
+    def __init__(self, model: nn.Module, poisons: bool) -> None:
         super().__init__()
         # A parameter, unlike a weight that the step has just computed, is safe to read early.
         self._parameters = set(map(_storage, model.parameters()))
-        self._order, self._launches, self._poisons = order, 0, poisons
+        self._poisons = poisons
         self._open: Matvec | None = None
 
     def __exit__(self, *failure: Any) -> None:
@@ -92,11 +91,8 @@ class DecodeFusion(Interceptor):
 
     def _send(self) -> None:
         launch, self._open = self._open, None
-        if launch and launch.layers:
-            self._order[self._launches : self._launches + 1] = [launch.layers[0].weight]
-            self._launches += 1
         if launch:
-            launch.run(*self._order[self._launches : self._launches + 1])
+            launch.run()
 
     def _unwritten(self, like: Tensor, shape: Any) -> Tensor:
         return like.new_full(shape, math.nan) if self._poisons else like.new_empty(shape)

@@ -42,13 +42,18 @@ def _capture(function: Callable[[], Tensor], device: torch.device, pool: Any) ->
             raise
 
 
-def record(function: Callable[[], Tensor], device: torch.device, beside: Replay | None) -> Replay:
-    """The graph shares its scratch memory with `beside`, so a result lasts only until either is replayed."""
+def record(
+    function: Callable[[], Tensor], device: torch.device, beside: Replay | None, warm_up: Callable[[], Any]
+) -> Replay:
+    """The graph shares its scratch memory with `beside`, so a result lasts only until either is replayed.
+
+    `warm_up` does what `function` does: libraries set themselves up for a stream on first use, which a capture forbids.
+    """
     current, side = torch.cuda.current_stream(device), _side_stream(device)
     side.wait_stream(current)
     try:
         with torch.cuda.device(device), torch.cuda.stream(side):
-            function()  # libraries set themselves up for a stream on first use, which a capture forbids
+            warm_up()
             try:
                 return _capture(function, device, beside.graph.pool() if beside else torch.cuda.graph_pool_handle())
             except BaseException:

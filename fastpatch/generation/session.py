@@ -2,17 +2,18 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from fastpatch.generation import eligibility
-from fastpatch.generation.cache import parts_of
+from fastpatch.generation.cache import lend
 from fastpatch.generation.eligibility import NotReplayable
 from fastpatch.generation.entry import Generate
 from fastpatch.generation.step import Step, signature_of
 from fastpatch.patching import compat
+from fastpatch.patching.sparse_attention import sharing_selections
 
 MOST_GRAPHS = 32
 IDLE_MEMORY_SHARE = 0.1  # of the GPU's, for the caches that wait between calls
@@ -51,7 +52,7 @@ class Session:
         self.replays, self.reason = 0, ""
         self._is_first_step = True
         self.running: Step | None = None
-        self._lent: tuple[Any, list[Any]] | None = None
+        self._give_back: Callable[[], None] | None = None
 
     def _follow_model(self) -> None:
         if (state := eligibility.state_of(self.model)) != self.owner.state:
@@ -90,13 +91,12 @@ class Session:
         step.load(inputs)
         cache = inputs[step.cache_keyword]
         self._names, self._output = set(inputs), step.output(logits=step.position, **{step.cache_keyword: cache})
-        part = parts_of(cache)[0]
-        self.running, self._lent = step, (part, step.stores[0].lend(part))
+        self.running, self._give_back = step, lend(cache, step.stores[0])
 
     def give_cache_back(self) -> None:
-        if self.running and self._lent:
-            self.running.stores[0].take_back(*self._lent)
-        self.running = self._lent = None
+        if self._give_back:
+            self._give_back()
+        self.running = self._give_back = None
 
     def _step_and_verify(self, signature: Any, step: Step | None, inputs: dict[str, Any]) -> Any:
         """Returns the stock step's result, whatever becomes of the graph."""
@@ -104,7 +104,9 @@ class Session:
             step = step or Step(self.model, inputs)
             step.load(inputs)
         versions = eligibility.tensor_versions(self.model)
-        stock = self.model(**inputs)
+        selections: list[torch.Tensor] = []
+        with sharing_selections(selections, follows=False):
+            stock = self.model(**inputs)
         if self.reason or step is None:
             return stock
         with self._giving_up_on_failure(signature):
@@ -115,7 +117,7 @@ class Session:
                 raise NotReplayable("its steps keep state on the model")
             if compat.cache_among(stock) is not compat.cache_among(inputs):
                 raise NotReplayable("its steps replace the cache")
-            step.verify(stock, next((other.replay for other in self.owner.steps.values()), None))
+            step.verify(stock, selections, next((other.replay for other in self.owner.steps.values()), None))
             self.owner.steps[signature] = step
             while len(self.owner.steps) > MOST_GRAPHS:
                 self.owner.steps.popitem(last=False)

@@ -62,7 +62,7 @@ def _feeder(step: Step, choice: Choice) -> Any:
             with contextlib.suppress(RuntimeError), torch.inference_mode(False), torch.no_grad():
                 step.position.zero_()
                 step.replay.result.zero_()
-                step.feeder = recording.record(eager, device, step.replay)
+                step.feeder = recording.record(eager, device, step.replay, eager)
             generator.set_state(state)
             step.feeder_settings = choice.settings
     return step.feeder or eager

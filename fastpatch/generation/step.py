@@ -1,5 +1,6 @@
 """One decode step at one size: its fixed inputs, its graph, and the checks that earn it trust."""
 
+import functools
 from typing import Any
 
 import torch
@@ -9,22 +10,31 @@ from fastpatch.generation import recording
 from fastpatch.generation.cache import Store, layout_of, parts_of, static_cache
 from fastpatch.generation.eligibility import NotReplayable
 from fastpatch.generation.fusion import DecodeFusion
+from fastpatch.ops.sparse_config import fewest_keys
 from fastpatch.patching import compat
+from fastpatch.patching.rules.sparse import plans_of
+from fastpatch.patching.sparse_attention import sharing_selections
 
 _SMALLEST_CAPACITY = 512
-_LARGEST_CAPACITY = 32768  # beyond this, a second cache of up to twice the text costs more than replay gains
+_LARGEST_GROWTH = 8192
+_LARGEST_WITH_WINDOWS = 32768  # beyond this, keeping all the text for sliding layers costs more than replay gains
 # How far the logits of the static cache may lie from the stock cache's: another attention kernel rounds otherwise.
 _TOLERANCES = {torch.float16: 2e-2, torch.bfloat16: 1e-1}
 _FP32_TOLERANCE, _TF32_TOLERANCE = 1e-4, 2e-2
 
 
+def _capacity(length: int) -> int:
+    """With room for one more token: a power of two, and then a multiple of _LARGEST_GROWTH."""
+    return max(min(1 << length.bit_length(), (length // _LARGEST_GROWTH + 1) * _LARGEST_GROWTH), _SMALLEST_CAPACITY)
+
+
 def _capacities(model: Any, parts: list[Any]) -> list[int]:
-    """Powers of two with room for one more token. Models with a table of positions may not see past its end."""
+    """Models with a table of positions may not see past its end."""
     limit = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None)
     lengths = [part.get_seq_length() for part in parts]
-    capacities = [max(1 << length.bit_length(), _SMALLEST_CAPACITY) for length in lengths]
-    if max(capacities) > _LARGEST_CAPACITY:
-        raise NotReplayable(f"the text has reached {_LARGEST_CAPACITY} tokens")
+    capacities = list(map(_capacity, lengths))
+    if capacities[0] > _LARGEST_WITH_WINDOWS and any(layer.is_sliding for layer in parts[0].layers):
+        raise NotReplayable(f"the text has reached {_LARGEST_WITH_WINDOWS} tokens, and the model has sliding windows")
     if isinstance(limit, int) and lengths[0] < limit:
         capacities[0] = min(capacities[0], limit)
     return capacities
@@ -93,7 +103,9 @@ class Step:
             # In fp32 the comparison settles it. Here, rounding could hide a small fault.
             raise NotReplayable("its class does not claim to work with a static cache")
         self.model, self.has_encoder = model, parts[0] is not cache
-        self.stores = [Store(part, size) for part, size in zip(parts, _capacities(model, parts), strict=True)]
+        capacities = _capacities(model, parts)
+        self._is_sparse = any(capacities[0] >= fewest_keys(plan.config, 1) for plan in plans_of(model))
+        self.stores = [Store(part, size, self._is_sparse) for part, size in zip(parts, capacities, strict=True)]
         _require_free_memory(self.bytes, model.device)  # to hand the cache back, which must not fail
         self.position = torch.zeros((), dtype=torch.long, device=model.device)
         self.cache_keyword = next(name for name in compat.CACHE_KEYWORDS if inputs.get(name) is cache)
@@ -113,7 +125,6 @@ class Step:
         self.replay: recording.Replay | None = None
         self.feeder: recording.Replay | None = None  # turns its logits into the next inputs
         self.feeder_settings: Any = None
-        self._weight_order: list[Tensor] = []
         self.recorded_at, self.is_trusted = 0, False
         self.output: Any = None  # the class of the model's
 
@@ -128,6 +139,7 @@ class Step:
             store.load(part)
         for name, (x, _) in _tensors(self.model, inputs, parts).items():
             self.fixed[name].zero_()[:, : x.shape[1]] = x
+        self.stores[0].summarize(self.fixed.get("attention_mask"))
         self.position.fill_(self.stores[0].length)
 
     def set_inputs(self, inputs: dict[str, Any]) -> None:
@@ -147,26 +159,33 @@ class Step:
         inputs[self.cache_keyword] = static_cache(self.stores, self.position, self.has_encoder)
         if "encoder_outputs" in inputs:
             inputs["encoder_outputs"] = compat.encoder_output(inputs["encoder_outputs"])
-        with DecodeFusion(self.model, self._weight_order, poisons):
+        with DecodeFusion(self.model, poisons):
             return self.model(**inputs).logits
 
-    def verify(self, stock: Any, beside: recording.Replay | None) -> None:
-        """Given the stock result of the loaded step. One call records, and one at another position earns trust."""
-        if extra := set(stock) - {"logits", "encoder_last_hidden_state", *compat.CACHE_KEYWORDS}:
-            raise NotReplayable(f"its steps also return {min(extra)}")
-        static, dtype = self._forward(poisons=True), self.stores[0].keys.dtype
+    def _checked_forward(self, expected: Tensor, selections: list[Tensor]) -> Tensor:
+        with sharing_selections(selections, follows=True):
+            static, dtype = self._forward(poisons=True), self.stores[0].keys.dtype
         if self.position != self.stores[0].length:
             raise NotReplayable("its steps advance the cache's length in place")
         exact_products = torch.backends.cuda.matmul.fp32_precision != "tf32"
         tolerance = _TOLERANCES.get(dtype, _FP32_TOLERANCE if exact_products else _TF32_TOLERANCE)
-        if static.shape != stock.logits.shape or not _distance(static, stock.logits) <= tolerance:
+        if static.shape != expected.shape or not _distance(static, expected) <= tolerance:
             raise NotReplayable("a static cache changes its logits")
+        return static
+
+    def verify(self, stock: Any, selections: list[Tensor], beside: recording.Replay | None) -> None:
+        """Given the stock result of the loaded step. One call records, and one at another position earns trust."""
+        if extra := set(stock) - {"logits", "encoder_last_hidden_state", *compat.CACHE_KEYWORDS}:
+            raise NotReplayable(f"its steps also return {min(extra)}")
+        check = functools.partial(self._checked_forward, stock.logits, selections)
         if self.replay is None:
-            self.replay = recording.record(self._forward, self.position.device, beside)
+            self.replay = recording.record(self._forward, self.position.device, beside, check)
             self.recorded_at, self.output = self.stores[0].length, type(stock)
         elif self.stores[0].length != self.recorded_at:
             # The same kernels run, so anything that the graph froze shows, however little it moves the logits.
+            static = check()
+            if self._is_sparse:
+                static = self._forward()  # with its own choice of blocks, as in the graph
             if not _distance(self.replay(), static) <= 1e-5:
                 raise NotReplayable("a replayed step differs from an eager one")
             self.is_trusted = True
-            self._weight_order.clear()  # it would keep replaced weights alive

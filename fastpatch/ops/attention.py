@@ -103,13 +103,23 @@ def _allocate(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return q.new_empty(batch, queries, heads, head_size), q.new_empty(batch, heads, queries, dtype=torch.float32)
 
 
-def _launch(q: Tensor, k: Tensor, v: Tensor, key_mask: Maybe, bias: Maybe, *settings: Any) -> tuple[Tensor, Tensor]:
+def launch_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    key_mask: Maybe,
+    bias: Maybe,
+    scale: float,
+    causal: bool,
+    _: bool,
+    lists: Maybe = None,
+) -> tuple[Tensor, Tensor]:
     out, log_sum_exp = _allocate(q)
     packed = None
     if key_mask is not None:
         packed = q.new_empty(len(q), kernels.attention_mask_words(k.shape[2]), dtype=torch.int32)
     inputs = aligned(q), aligned(k), aligned(v), contiguous(key_mask), packed, contiguous(bias)
-    kernels.attention(*inputs, out, log_sum_exp, *settings[:2], _portable_is_forced())
+    kernels.attention(*inputs, lists, out, log_sum_exp, scale, causal, _portable_is_forced())
     return out, log_sum_exp
 
 
@@ -118,7 +128,7 @@ _attention = define_op(
     "(Tensor q, Tensor k, Tensor v, Tensor? key_mask, Tensor? bias, float scale, bool causal, bool wants_log_sum_exp) "
     "-> (Tensor, Tensor)",
     reference=_reference,
-    launch=_launch,
+    launch=launch_attention,
     allocate=_allocate,
     dtypes=HALF_TYPES | {torch.float32, torch.bool},
     limit=kernel_limit,

@@ -27,11 +27,13 @@ def _allocate(q: Tensor, *_: Any) -> Tensor:
     return q.new_empty(len(q), 1, q.shape[1], q.shape[3])
 
 
-def _launch(q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor, bias: Tensor | None, scale: float) -> Tensor:
+def launch_decode_attention(
+    q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor, bias: Tensor | None, scale: float, lists: Tensor | None = None
+) -> Tensor:
     out, splits = _allocate(q), kernels.decode_attention_splits(q, k)
     partial = q.new_empty(*q.shape[:2], splits, q.shape[3] + 1, dtype=torch.float32)
     scores = with_dense_rows(key_mask), None if bias is None else with_dense_rows(bias)
-    kernels.decode_attention(aligned(q), aligned(k), aligned(v), *scores, partial, out, scale)
+    kernels.decode_attention(aligned(q), aligned(k), aligned(v), *scores, lists, partial, out, scale)
     return out
 
 
@@ -39,7 +41,7 @@ decode_attention = define_op(
     "decode_attention",
     "(Tensor q, Tensor k, Tensor v, Tensor key_mask, Tensor? bias, float scale) -> Tensor",
     reference=_reference,
-    launch=_launch,
+    launch=launch_decode_attention,
     allocate=_allocate,
     dtypes=HALF_TYPES | {torch.bool},
     limit=lambda q, k, v, _, __, scale: kernel_limit(q, k, v, None, None, scale),

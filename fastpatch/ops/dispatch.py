@@ -1,5 +1,6 @@
 """Chooses, on each call of each op, among its reference, its bare kernel and the wrappers that torch needs."""
 
+import re
 import warnings
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -103,7 +104,8 @@ def define_op(
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     differentiable: Any = type(f"fastpatch_{name}", (torch.autograd.Function,), methods)
-    traceable = torch.library.custom_op(f"fastpatch::{name}", launch, mutates_args=(), schema=schema)
+    mutated = re.findall(r"!\)\?? (\w+)", schema)
+    traceable = torch.library.custom_op(f"fastpatch::{name}", launch, mutates_args=mutated, schema=schema)
     traceable.register_fake(allocate)
     if gradient is not None:
         traceable.register_autograd(backward, setup_context=setup_context)

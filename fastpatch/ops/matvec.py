@@ -73,8 +73,7 @@ class Matvec:
     head_size: int = 1  # of every layer, if any is rotated or cached; a multiple of the rotated features
     position: Tensor | None = None  # in the caches
 
-    def run(self, upcoming: Tensor | None = None) -> None:
-        """`upcoming` is the weight that the next launch is likely to read."""
+    def run(self) -> None:
         x, norm = self.x, self.norm
         if norm and not (self.layers and x.is_cuda and kernels.matvec_takes_norm(*x.shape)):
             x, norm = _normalize(x, norm), None
@@ -85,7 +84,7 @@ class Matvec:
             layers = [[layer.weight, layer.bias, layer.out, layer.result, layer.cache] for layer in self.layers]
             operands = self.tables or (self.residual, None)
             settings = self.activation, self.interleaved, self.head_size
-            kernels.matvec(x, *prologue, layers, self.epilogue, *operands, *settings, self.position, upcoming)
+            kernels.matvec(x, *prologue, layers, self.epilogue, *operands, *settings, self.position)
 
     def _reference(self, x: Tensor) -> None:
         for layer in self.layers:

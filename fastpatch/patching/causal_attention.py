@@ -2,6 +2,7 @@
 
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from fastpatch.patching import compat
 
 _FEWEST_QUERIES = 512  # below this, examining the mask costs more than the kernel saves
 _FEWEST_UNMASKED_QUERIES = 2048  # below this, cuDNN is as fast
+_MASK_BYTES = 2**28  # that are examined at once
 _last = threading.local()
 
 
@@ -21,9 +23,9 @@ def causal_key_mask(mask: Tensor) -> Tensor | None:
     """[batch, keys] if a [batch, 1, queries, keys] mask hides just the future and those keys."""
     queries, keys = mask.shape[2:]
     positions = torch.arange(keys, device=mask.device)
-    past = positions <= positions[keys - queries :, None]
-    key_mask = mask[:, 0, -1].clone()
-    return key_mask if torch.equal(mask[:, 0], past & key_mask[:, None]) else None
+    key_mask, run = mask[:, 0, -1].clone(), max(_MASK_BYTES // (len(mask) * keys), 1)
+    runs = zip(mask[:, 0].split(run, 1), positions[keys - queries :, None].split(run), strict=True)
+    return key_mask if all(torch.equal(part, (positions <= own) & key_mask[:, None]) for part, own in runs) else None
 
 
 def _remembered_key_mask(module: Any, mask: Tensor) -> Tensor | None:
@@ -50,12 +52,15 @@ def _is_plain_mask(mask: Any, q: Tensor, k: Tensor) -> bool:
     return type(mask) is Tensor and (mask.dtype, mask.device, mask.shape) == expected
 
 
-def _is_examinable(module: Any, mask: Any, q: Tensor, k: Tensor) -> bool:
-    return (
-        _is_plain_mask(mask, q, k)
-        and isinstance(getattr(module, "layer_idx", None), int)
-        and not torch.cuda.is_current_stream_capturing()
-    )
+def key_mask_of(module: Any, mask: Any, q: Tensor, k: Tensor) -> Tensor | None:
+    """[batch, keys], if the mask can be shown to hide just the future and those keys."""
+    if not _is_plain_mask(mask, q, k):
+        return None
+    if q.shape[2] == 1:
+        return mask[:, 0, 0]
+    is_capturing = q.is_cuda and torch.cuda.is_current_stream_capturing()
+    has_place = isinstance(getattr(module, "layer_idx", None), int)
+    return _remembered_key_mask(module, mask) if has_place and not is_capturing else None
 
 
 def _reaches_kernel(x: Any, y: Any, z: Any) -> bool:
@@ -72,7 +77,7 @@ def _is_step_bias(bias: Any, q: Tensor, k: Tensor) -> bool:
     )
 
 
-def _sdpa_or_kernel(module: Any, q: Tensor, k: Tensor, v: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+def sdpa_or_kernel(module: Any, q: Tensor, k: Tensor, v: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     scale = q.shape[-1] ** -0.5 if kwargs.get("scaling") is None else kwargs["scaling"]
     bias = kwargs.get("position_bias")
     if (
@@ -92,13 +97,16 @@ def _sdpa_or_kernel(module: Any, q: Tensor, k: Tensor, v: Tensor, /, *args: Any,
             return decode_attention(q, k, v, mask[:, 0, 0], bias, scale), None
         if mask is None and _outruns_sdpa(module, q, k, kwargs.get("is_causal")):
             return attention(q, k, v, scale, True), None
-        if _is_examinable(module, mask, q, k) and (key_mask := _remembered_key_mask(module, mask)) is not None:
+        if (key_mask := key_mask_of(module, mask, q, k)) is not None:
             return attention(q, k, v, scale, True, key_mask), None
     return compat.stock_sdpa()(module, q, k, v, *args, **kwargs)
 
 
-class _Table:
-    """transformers' table of attention functions, with its own SDPA function wrapped."""
+class Table:
+    """transformers' table of attention functions, with another in place of its own SDPA function."""
+
+    def __init__(self, sdpa: Callable[..., Any]) -> None:
+        self._sdpa = sdpa
 
     def __getattr__(self, name: str) -> Any:
         return getattr(compat.attention_table(), name)
@@ -108,7 +116,7 @@ class _Table:
 
     def get_interface(self, *args: Any, **kwargs: Any) -> Any:
         function = compat.attention_table().get_interface(*args, **kwargs)
-        return _sdpa_or_kernel if function is compat.stock_sdpa() else function
+        return self._sdpa if function is compat.stock_sdpa() else function
 
 
-CAUSAL_ATTENTION = _Table()
+CAUSAL_ATTENTION = Table(sdpa_or_kernel)

@@ -52,6 +52,13 @@ def eager_copy(config: Any) -> Any:
     return config
 
 
+def has_window(config: Any, layer: int) -> bool:
+    """Whether a layer sees less than the whole text, by the settings that a cache goes by."""
+    if kinds := getattr(config, "layer_types", None):
+        return layer < len(kinds) and any(word in kinds[layer] for word in ("sliding", "chunked"))
+    return any(getattr(config, name, None) is not None for name in ("sliding_window", "attention_chunk_size"))
+
+
 def encoder_output(hidden_states: Any) -> Any:
     from transformers.modeling_outputs import BaseModelOutput
 

@@ -11,9 +11,10 @@ from torch.nn.utils import parametrize
 
 from fastpatch.generation import entry
 from fastpatch.ops.checks import check_bool, check_choice
+from fastpatch.ops.sparse_config import SparseAttentionConfig, as_config
 from fastpatch.patching import probe
 from fastpatch.patching.report import check_module, gpu_problem
-from fastpatch.patching.rules import KINDS, RULES
+from fastpatch.patching.rules import KINDS, RULES, sparse
 from fastpatch.patching.swap import ENTRY, has_foreign_forward, restore, swap
 from fastpatch.patching.verdict import Findings, Verdict
 
@@ -28,14 +29,16 @@ def patch_model(
     include: Names = None,
     exclude: Names = None,
     cuda_graphs: bool = True,
+    sparse_attention: SparseAttentionConfig | bool | None = None,
     strict: bool = False,
 ) -> Model:
     """Swaps, in place, each module that is shown to compute what one of ours does. Returns `model`.
 
     `kinds` limits the kinds of patch. `include` and `exclude` are globs over module names, and cover a matching
-    module's descendants. `cuda_graphs=False` keeps `generate` from replaying its decode steps. `strict=True` raises
-    RuntimeError if the CUDA library, or a GPU that it supports, is missing. A second call replaces the first.
-    If this raises, the model is as it was.
+    module's descendants. `cuda_graphs=False` keeps `generate` from replaying its decode steps. `sparse_attention`,
+    True or a SparseAttentionConfig, makes attention on long texts approximate. `strict=True` raises RuntimeError if
+    the CUDA library, or a GPU that it supports, is missing. A second call replaces the first. If this raises, the
+    model is as it was.
     """
     check_module(model)
     chosen_kinds = KINDS if kinds is None else _strings("kinds", kinds)
@@ -44,11 +47,17 @@ def patch_model(
     included = set(model.modules()) if include is None else _matching(model, "include", include)
     selected = included - _matching(model, "exclude", () if exclude is None else exclude)
     check_bool("cuda_graphs", cuda_graphs)
+    is_dense = sparse_attention is None or sparse_attention is False
+    config = None if is_dense else as_config("sparse_attention", sparse_attention)
     check_bool("strict", strict)
     if strict and (problem := gpu_problem(range(torch.cuda.device_count()))):
         raise RuntimeError(f"strict=True, but fastpatch cannot run its kernels: {problem}")
 
-    verdicts = _narrow(_examine(model), chosen_kinds, selected)
+    verdicts = _examine(model)
+    dense_reasons = sparse.add_to(verdicts, model, config) if config else []
+    verdicts = _narrow(verdicts, chosen_kinds, selected)
+    if config:
+        _require_a_sparse_layer(verdicts, dense_reasons)
     unpatch_model(model)
     for module, verdict in verdicts.items():
         if verdict.pre_hook:
@@ -71,6 +80,14 @@ def unpatch_model(model: Model) -> Model:
         restore(module)
         entry.uninstall(module)
     return model
+
+
+def _require_a_sparse_layer(verdicts: dict[nn.Module, Verdict], dense_reasons: list[str]) -> None:
+    reasons = [verdict.reason for verdict in verdicts.values() if verdict.mixin is sparse.PatchedSparseAttention]
+    if None not in reasons:
+        cause = "; ".join(dict.fromkeys(map(str, reasons + dense_reasons)))
+        cause = cause or "none is causal self-attention that goes through transformers' attention interface"
+        raise ValueError(f"sparse_attention: expected a model with a layer that can use it, got none ({cause})")
 
 
 def _strings(name: str, value: Any) -> list[str]:

@@ -10,6 +10,7 @@ from torch import nn
 
 from fastpatch.generation.entry import NOT_CALLED, installed_on
 from fastpatch.ops import library
+from fastpatch.patching.rules.sparse import densities
 from fastpatch.patching.swap import ENTRY, Patched, has_foreign_forward
 
 _OFF = "cuda_graphs is off, or the model has no stock generate"
@@ -30,6 +31,9 @@ class PatchReport:
     backend_reason: str
     replayed: bool  # whether the last generate call replayed any steps
     replay_reason: str
+    # The share of visible key blocks that sparse attention kept since the last prompt began. None if it stayed dense.
+    prefill_density: float | None = None
+    decode_density: float | None = None
 
     def __repr__(self) -> str:
         rows = [*_grouped("patched", self.patched), *_grouped("skipped", self.skipped)]
@@ -39,6 +43,9 @@ class PatchReport:
         title += f"; backend {self.backend} ({self.backend_reason})"
         if self.replay_reason not in (NOT_CALLED, _OFF):
             lines.append(f"last generate: {'' if self.replayed else 'not replayed: '}{self.replay_reason}")
+        reached = {"prefill": self.prefill_density, "decode": self.decode_density}
+        if parts := [f"{density:.2f} in {phase}" for phase, density in reached.items() if density is not None]:
+            lines.append(f"sparse attention's density: {', '.join(parts)}")
         return "\n  ".join([title, *(line.rstrip() for line in lines)])
 
 
@@ -68,7 +75,7 @@ def patch_report(model: nn.Module) -> PatchReport:
             patched.append(Entry(name, kind, f"runs as {module._get_name()}"))
     generate = next(filter(None, map(installed_on, model.modules())), None)
     replay = (generate.replayed, generate.reason) if generate else (False, _OFF)
-    return PatchReport(patched, skipped, *_backend(model), *replay)
+    return PatchReport(patched, skipped, *_backend(model), *replay, *densities(model))
 
 
 def check_module(model: Any) -> None:

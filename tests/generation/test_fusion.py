@@ -21,11 +21,11 @@ def launches(monkeypatch):
     """Each launch in short: its norm, its layers, its epilogue and its cache write."""
     seen, run = [], matvec.Matvec.run
 
-    def note(launch, *args):
+    def note(launch):
         epilogue = ["", "add", "activate", "gate", "rotate"][launch.epilogue]
         steps = ["norm" * bool(launch.norm), str(len(launch.layers)), epilogue, "cache" * (launch.position is not None)]
         seen.append(" ".join(filter(None, steps)))
-        run(launch, *args)
+        run(launch)
 
     monkeypatch.setattr(matvec.Matvec, "run", note)
     return seen
@@ -84,7 +84,7 @@ def test_any_order_of_ops_gives_its_own_results(device, step, expected, launches
     layers = nn.ModuleList(nn.Linear(16, 16) for _ in range(4)).to(device, torch.half)
     x = torch.randn(2, 16).to(device, torch.half)
     fresh = x.clone()
-    with DecodeFusion(layers, [], poisons=True):
+    with DecodeFusion(layers, poisons=True):
         results = step(fresh, layers)
     torch.testing.assert_close(results, step(x, layers), atol=4e-3, rtol=4e-3)
     assert launches == expected

@@ -195,14 +195,12 @@ def test_a_value_that_the_graph_froze_is_caught(device):
 
 def test_running_out_of_memory_falls_back_for_that_call(device, monkeypatch):
     ours, stock = pair(device)
-    real, runs = recording.record, []
+    real = recording.record
 
     def record(function, *others):
         def failing():
-            runs.append(function())
-            if len(runs) == 2:
-                raise torch.OutOfMemoryError
-            return runs[-1]
+            function()
+            raise torch.OutOfMemoryError
 
         return real(failing, *others)
 

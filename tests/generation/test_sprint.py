@@ -48,16 +48,17 @@ def test_rows_that_end_at_any_step(device, model_type, options):
 @choices
 def test_across_larger_caches_and_a_filling_window(device, model_type, overrides, options, monkeypatch):
     monkeypatch.setattr(step, "_SMALLEST_CAPACITY", 8)
+    monkeypatch.setattr(step, "_LARGEST_GROWTH", 24)
     ours, stock = pair(device, model_type, **overrides)
     expected = plain(stock, new=60, **options)
     assert plain(ours, new=60, **options) == expected == plain(ours, new=60, **options) and has_sprinted(ours)
     assert patch_report(ours).replay_reason == "59 steps were replayed"
 
 
-def test_past_the_largest_cache_it_goes_on_eagerly(device, monkeypatch):
+def test_past_the_largest_cache_with_a_window_it_goes_on_eagerly(device, monkeypatch):
     monkeypatch.setattr(step, "_SMALLEST_CAPACITY", 32)
-    monkeypatch.setattr(step, "_LARGEST_CAPACITY", 32)
-    ours, stock = pair(device)
+    monkeypatch.setattr(step, "_LARGEST_WITH_WINDOWS", 32)
+    ours, stock = pair(device, "mistral", sliding_window=10)
     assert plain(ours, new=30, **SAMPLING) == plain(stock, new=30, **SAMPLING) and has_sprinted(ours)
     assert "until the text has reached" in patch_report(ours).replay_reason
 

@@ -28,7 +28,7 @@ def layer_on(x, outputs, biased=False, has_result=False):
 
 
 def run_and_check_products(launch):
-    launch.run(launch.layers[-1].weight)
+    launch.run()
     x = launch.norm.out if launch.norm else launch.x
     for layer in launch.layers:
         assert_rounded(layer.out, F.linear(*doubled((x, layer.weight, layer.bias))))
@@ -50,7 +50,7 @@ def test_layers_that_share_a_launch(device, outputs, rows):
 
 
 @pytest.mark.parametrize("dtype", HALVES)
-@pytest.mark.parametrize(("rows", "inputs"), [(1, 8), (1, 4096), (4, 4104), (8, 776), (2, 16384), (12, 264)])
+@pytest.mark.parametrize(("rows", "inputs"), [(1, 8), (1, 4096), (2, 4104), (2, 776), (2, 16384), (12, 264)])
 @pytest.mark.parametrize(("offset", "rounding"), [(0.0, norm_kernel.TO_INPUT), (1.0, norm_kernel.UNROUNDED)])
 def test_after_a_norm(device, dtype, rows, inputs, offset, rounding):
     x = ((torch.randn(rows, inputs, device=device) + 1) * torch.logspace(-2, 4, rows, device=device)[:, None]).to(dtype)

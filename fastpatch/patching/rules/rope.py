@@ -10,7 +10,7 @@ from torch.compiler import is_compiling
 
 from fastpatch.ops.rope import ALL_HEADS, EACH_HEAD, NO_NORM, fits_kernel
 from fastpatch.patching import compat, probe, rope_probe
-from fastpatch.patching.causal_attention import CAUSAL_ATTENTION
+from fastpatch.patching.causal_attention import CAUSAL_ATTENTION, Table
 from fastpatch.patching.deferred import is_cpu_step, is_plain, resolve
 from fastpatch.patching.hooks import is_bare
 from fastpatch.patching.overlay import Overlay, globals_used, with_globals
@@ -111,15 +111,24 @@ def _origin(function: Any) -> str:
     return f"{getattr(function, '__module__', '')}.{getattr(function, '__qualname__', type(function).__qualname__)}"
 
 
+def uses_attention_table(forward: Any) -> bool:
+    used = globals_used(forward)
+    return compat.ATTENTION_TABLE in used and used[compat.ATTENTION_TABLE] is compat.attention_table()
+
+
 @functools.lru_cache(maxsize=256)
-def _fused_forward(forward: Any, plan: RopePlan, stock: Any) -> Any:
+def _fused_forward(forward: Any, plan: RopePlan, stock: Any, table: Table) -> Any:
     replacements: list[tuple[str, Any]] = [(plan.name, functools.partial(_rotate, plan.rotation, stock))]
-    if (
-        compat.ATTENTION_TABLE in (used := globals_used(forward))
-        and used[compat.ATTENTION_TABLE] is compat.attention_table()
-    ):
-        replacements.append((compat.ATTENTION_TABLE, CAUSAL_ATTENTION))
+    if uses_attention_table(forward):
+        replacements.append((compat.ATTENTION_TABLE, table))
     return _origin(stock) == plan.origin and with_globals(forward, *replacements)
+
+
+def fused_forward(forward: Any, plan: RopePlan, table: Table) -> Any:
+    """False if the rotary function is no longer the one that was verified."""
+    stock = _scope(forward).get(plan.name)
+    # Newer transformers wraps the function in a module, which hooks and hub kernels can change.
+    return (not isinstance(stock, nn.Module) or is_bare(stock)) and _fused_forward(forward, plan, stock, table)
 
 
 @functools.cache
@@ -132,10 +141,7 @@ class PatchedRopeAttention(Patched):
     _fastpatch_plan: RopePlan
 
     def _fused(self) -> Any:
-        forward, plan = super().forward.__func__, self._fastpatch_plan  # type: ignore[attr-defined]
-        stock = _scope(forward).get(plan.name)
-        # Newer transformers wraps the function in a module, which hooks and hub kernels can change.
-        return (not isinstance(stock, nn.Module) or is_bare(stock)) and _fused_forward(forward, plan, stock)
+        return fused_forward(super().forward.__func__, self._fastpatch_plan, CAUSAL_ATTENTION)  # type: ignore[attr-defined]
 
     def obstacle(self) -> str | None:
         return None if self._fused() else "its rotary function was replaced or has a hook"
@@ -143,10 +149,10 @@ class PatchedRopeAttention(Patched):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if is_compiling() or is_cpu_step(args, kwargs) or not (fused := self._fused()):
             return super().forward(*args, **kwargs)
-        return fused(_with_deferred(self, self._fastpatch_plan.norms), *args, **kwargs)
+        return fused(with_deferred(self, self._fastpatch_plan.norms), *args, **kwargs)
 
 
-def _with_deferred(module: nn.Module, norms: tuple[str, ...]) -> Any:
+def with_deferred(module: nn.Module, norms: tuple[str, ...]) -> Any:
     children = module._modules
     deferring = {name: Overlay(norm, _defer) for name in norms if (norm := children.get(name)) is not None}
     return Overlay(module, **{**children, **deferring}) if deferring else module
@@ -181,7 +187,7 @@ def _call_to_rotary(twin: Twin, norms: tuple[str, ...]) -> tuple[str, Any, Any]:
     arguments = {**required_arguments(module), "position_embeddings": tables}
 
     def spying(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        return with_globals(forward, *spies)(_with_deferred(module, norms), *args, **kwargs)
+        return with_globals(forward, *spies)(with_deferred(module, norms), *args, **kwargs)
 
     try:
         with probe.OpLog() as log:
