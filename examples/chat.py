@@ -4,11 +4,13 @@ import sys
 
 from transformers import AutoModelForCausalLM
 
-from common import compare, load, parse_arguments
+from common import argument_parser, compare, load
 
 
 def main() -> None:
-    args = parse_arguments(__doc__, "HuggingFaceTB/SmolLM2-135M-Instruct", "What is the capital of France?")
+    args = argument_parser(
+        __doc__, "HuggingFaceTB/SmolLM2-135M-Instruct", "What is the capital of France?"
+    ).parse_args()
     model, tokenizer = load(AutoModelForCausalLM, args.model, args.dtype)
     if tokenizer.chat_template is None:
         sys.exit(f"error: expected a model with a chat template, got {args.model!r}")

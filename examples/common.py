@@ -15,12 +15,12 @@ import fastpatch
 DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
 
-def parse_arguments(description: str | None, model: str, text: str) -> argparse.Namespace:
+def argument_parser(description: str | None, model: str, text: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("model", nargs="?", default=model, help="a hub name or a folder")
     parser.add_argument("--text", default=text, help="the model's input")
     parser.add_argument("--dtype", default="float32", choices=["float32", "float16", "bfloat16"], help="of the weights")
-    return parser.parse_args()
+    return parser
 
 
 def load(auto_class: Any, name: str, dtype: str) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
@@ -34,7 +34,7 @@ def load(auto_class: Any, name: str, dtype: str) -> tuple[PreTrainedModel, PreTr
     return model.to(DEVICE), tokenizer
 
 
-def timed(generate: Callable[[], str], runs: int = 3) -> tuple[str, float]:
+def timed(generate: Callable[[], str], runs: int) -> tuple[str, float]:
     """The text, and the median time in milliseconds after a warm-up."""
     synchronize = torch.get_device_module(DEVICE).synchronize
     text = generate()
@@ -48,10 +48,10 @@ def timed(generate: Callable[[], str], runs: int = 3) -> tuple[str, float]:
     return text, 1000 * statistics.median(seconds)
 
 
-def compare(model: PreTrainedModel, generate: Callable[[], str]) -> None:
-    stock_text, stock_ms = timed(generate)
-    fastpatch.patch_model(model)
-    patched_text, patched_ms = timed(generate)
+def compare(model: PreTrainedModel, generate: Callable[[], str], runs: int = 3, **options: Any) -> None:
+    stock_text, stock_ms = timed(generate, runs)
+    fastpatch.patch_model(model, **options)
+    patched_text, patched_ms = timed(generate, runs)
 
     print(fastpatch.patch_report(model), end="\n\n")
     print(f"stock   {stock_ms:8.1f} ms  {stock_text!r}")

@@ -2,13 +2,13 @@
 
 from transformers import AutoModelForSeq2SeqLM
 
-from common import compare, load, parse_arguments
+from common import argument_parser, compare, load
 
 TEXT = "translate English to German: The house is wonderful, and the garden is full of flowers."
 
 
 def main() -> None:
-    args = parse_arguments(__doc__, "google-t5/t5-small", TEXT)
+    args = argument_parser(__doc__, "google-t5/t5-small", TEXT).parse_args()
     model, tokenizer = load(AutoModelForSeq2SeqLM, args.model, args.dtype)
     inputs = tokenizer(args.text, return_tensors="pt").to(model.device)
 

@@ -17,7 +17,7 @@ import support
 pytestmark = pytest.mark.hub
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
-T5 = "google-t5/t5-small"
+T5, CHAT = "google-t5/t5-small", "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def run(script, *arguments, status=0, **environment):
@@ -45,7 +45,13 @@ def test_t5_example():
 
 
 def test_chat_example():
-    assert_compared(run("chat.py", support.pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")).stdout, "Paris")
+    assert_compared(run("chat.py", support.pretrained(CHAT)).stdout, "Paris")
+
+
+def test_long_document_example():
+    output = run("long_document.py", support.pretrained(CHAT)).stdout
+    assert_compared(output, "48213")
+    assert float(re.search(r"([\d.]+) in prefill", output)[1]) < 0.8
 
 
 def test_modules_example():

@@ -13,7 +13,7 @@ namespace fastpatch {
 
 // How the warps of one tile wait for each other.
 enum class Barrier {
-  kBlock,  // a tile wider than a warp is the whole block
+  kBlock,  // if a tile is wider than a warp, the whole block takes part
   kNamed,  // each tile has its own barrier; a 16th tile borrows the one that __syncthreads uses
 };
 

@@ -1,4 +1,6 @@
 // A thread block makes one list. Its shares lie in shared memory, and each thread takes a run of them.
+#include <cfloat>
+
 #include "common/group.cuh"
 #include "kernels/select_blocks.h"
 
@@ -9,26 +11,38 @@ constexpr int kDigitBits = 8, kDigits = 1 << kDigitBits;
 constexpr int kPrefillBlock = kDigits, kDecodeBlock = kMaxBlockSize;
 constexpr float kPadding = -1.f;
 
+// Every thread of the block must call it, as its teams share the block's barrier.
+__device__ float log_sum_exp(const Group<>& team, const float* scores, int count) {
+  constexpr int kInFlight = 12;
+  __shared__ float scratch[2][scratch_size(kDecodeBlock, 1)];
+  float largest = -FLT_MAX, sum = 0.f;
+  for (int first = team.rank(); first < count; first += kInFlight * team.size) {
+    const float earlier = largest;
+    float own[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i)
+      own[i] = first + i * team.size < count ? scores[first + i * team.size] : -INFINITY;
+#pragma unroll
+    for (float score : own) largest = fmaxf(largest, score);
+    sum *= __expf(earlier - largest);
+#pragma unroll
+    for (float score : own) sum += __expf(score - largest);
+  }
+  const float top = team.all_reduce(largest, Max{}, scratch[0]);
+  return top + __logf(team.all_reduce(sum * __expf(largest - top), Sum{}, scratch[1]));
+}
+
 // The mean over the heads that share a list of each one's softmax. The heads take a few warps each, in rounds.
 __device__ void share_out_scores(const SelectionParams& p, int blocks, float* shares) {
   constexpr int kAtOnce = 8;
-  __shared__ float scratch[2][scratch_size(kDecodeBlock, 1)], log_sums[kAtOnce];
-  const Group<Barrier::kNamed> team{kDecodeBlock / kAtOnce};
+  __shared__ float log_sums[kAtOnce];
   const int sharers = p.heads / p.kv_heads;
   for (int first = 0; first < sharers; first += kAtOnce) {
     const int heads = min(sharers - first, kAtOnce);
+    const Group<> team{kDecodeBlock >> (32 - __clz(heads - 1))};
     const float* scores = p.scores + (int64_t(blockIdx.x) * sharers + first) * p.lists.room();
-    if (team.tile() < heads) {
-      const float* own = scores + team.tile() * p.lists.room();
-      float largest = -INFINITY, sum = 0.f;
-#pragma unroll 16
-      for (int block = team.rank(); block < blocks; block += team.size) largest = fmaxf(largest, own[block]);
-      largest = team.all_reduce(largest, Max{}, scratch[0]);
-#pragma unroll 16
-      for (int block = team.rank(); block < blocks; block += team.size) sum += __expf(own[block] - largest);
-      sum = team.all_reduce(sum, Sum{}, scratch[1]);
-      if (team.rank() == 0) log_sums[team.tile()] = largest + __logf(sum);
-    }
+    const float log_sum = log_sum_exp(team, scores + team.tile() * p.lists.room(), team.tile() < heads ? blocks : 0);
+    if (team.rank() == 0) log_sums[team.tile()] = log_sum;
     __syncthreads();
     for (int block = threadIdx.x; block < blocks; block += kDecodeBlock) {
       float share = first ? shares[block] : 0.f;
@@ -48,9 +62,9 @@ struct Cut {
 };
 
 // A radix select. `for_candidates(visit)` calls visit(bits) for this thread's.
-template <Barrier kBarrier, class Candidates>
-__device__ Cut find_cut(int rank, Candidates for_candidates) {
-  __shared__ int counts[kDigits], scratch[scratch_size(kDigits, 1)];
+template <class Candidates>
+__device__ Cut find_cut(const Group<>& team, int rank, Candidates for_candidates) {
+  __shared__ int counts[kDigits], scratch[scratch_size(kMaxBlockSize, 1)];
   __shared__ Cut found;
   Cut cut = {0, rank};
   for (int shift = 32 - kDigitBits; shift >= 0; shift -= kDigitBits) {
@@ -60,12 +74,10 @@ __device__ Cut find_cut(int rank, Candidates for_candidates) {
       if ((bits ^ cut.bits) >> shift >> kDigitBits == 0) atomicAdd(&counts[bits >> shift & (kDigits - 1)], 1);
     });
     __syncthreads();
-    if (threadIdx.x < kDigits) {
-      const int count = counts[threadIdx.x];
-      int total;
-      const int above = Group<kBarrier>{kDigits}.inclusive_sum(count, true, total, scratch) - count;
-      if (above < cut.ties && cut.ties <= above + count) found = {cut.bits | threadIdx.x << shift, cut.ties - above};
-    }
+    const int count = threadIdx.x < kDigits ? counts[threadIdx.x] : 0;
+    int total;
+    const int above = team.inclusive_sum(count, true, total, scratch) - count;
+    if (above < cut.ties && cut.ties <= above + count) found = {cut.bits | threadIdx.x << shift, cut.ties - above};
     __syncthreads();
     cut = found;
   }
@@ -122,7 +134,7 @@ __global__ void __launch_bounds__(kDecodes ? kDecodeBlock : kPrefillBlock)
     if (budget <= 0) {
       cut = {UINT32_MAX, 0};
     } else if (budget < team.all_reduce(count_own(is_wanted), Sum{}, scratch[2])) {
-      cut = find_cut<kThreads == kDigits ? Barrier::kBlock : Barrier::kNamed>(budget, [&](auto visit) {
+      cut = find_cut(team, budget, [&](auto visit) {
         for_own([&](int block) {
           if (is_wanted(block)) visit(bits_of(block));
         });

@@ -67,6 +67,11 @@ def device_problem(index: int) -> str | None:
 
 
 @functools.cache
+def _code_version(index: int) -> int:
+    return 0 if device_problem(index) else kernels.code_version(index)
+
+
+@torch.compiler.assume_constant_result
 def has_tensor_cores(index: int) -> bool:
     """Whether the code that this GPU runs has sm_80's instructions. PTX for 7.5 lacks them on any GPU."""
-    return not device_problem(index) and kernels.code_version(index) >= 80
+    return _code_version(index) >= 80

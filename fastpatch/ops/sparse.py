@@ -79,7 +79,8 @@ def select(
         return key_mask, select_for_prefill(q, k, key_mask, tally, scale, *limits)
     if key_mask is None:
         key_mask = k.new_ones(len(k), keys, dtype=torch.bool)
-    if kept is None:  # a static cache has spare room after the newest key
+        kept = kept or KeptSummaries(summarize(k, None), k.new_full((1,), keys - 1, dtype=torch.long))
+    elif kept is None:  # a static cache has spare room after the newest key
         newest = (key_mask.any(0) * torch.arange(keys, device=k.device)).amax(0, keepdim=True)
         kept = KeptSummaries(summarize(k, key_mask), newest)
     return key_mask, select_for_decode(q, k, key_mask, *kept, tally, fewest_keys(config, 1), scale, *limits)

@@ -22,6 +22,7 @@ class Tally:
 
     def __init__(self) -> None:
         self._counts: dict[torch.device, Tensor] = {}  # graphs hold their addresses
+        self.obstacle: str | None = None  # why its last call could not be sparse
 
     def __reduce__(self) -> Any:
         return Tally, ()
@@ -58,19 +59,18 @@ def sharing_selections(selections: list[Tensor], follows: bool) -> Iterator[None
         del _selections.share
 
 
-def _is_ordinary(module: Any, q: Tensor, k: Tensor, v: Tensor, kwargs: dict[str, Any]) -> bool:
-    """Whether SDPA would get nothing but these tensors, a mask and a scale."""
+def _oddity(module: Any, q: Tensor, k: Tensor, v: Tensor, kwargs: dict[str, Any]) -> str | None:
+    """What SDPA would get besides plain tensors, a mask and a scale."""
     is_causal = kwargs.get("is_causal")
-    return (
-        all(type(x) in PLAIN_TENSORS and x.dim() == 4 and not x.is_meta for x in (q, k, v))
-        and (module.is_causal if is_causal is None else is_causal)
-        and len(q) == len(k)
-        and q.shape[1] == k.shape[1] * getattr(module, "num_key_value_groups", 1)
-        and q.shape[2] <= k.shape[2]
-        and k.shape[:3] == v.shape[:3]
-        and not (kwargs.get("dropout") or is_transformed())
-        and all(kwargs.get(name) is None for name in ("sliding_window", "position_bias", "softcap", "s_aux"))
-    )
+    if not all(type(x) in PLAIN_TENSORS and x.dim() == 4 and not x.is_meta for x in (q, k, v)) or is_transformed():
+        return "tensors that are not plain"
+    if not (module.is_causal if is_causal is None else is_causal) or q.shape[2] > k.shape[2]:
+        return "attention that is not causal"
+    heads = k.shape[1] * getattr(module, "num_key_value_groups", 1)
+    if q.shape[:2] != (len(k), heads) or k.shape[:3] != v.shape[:3]:
+        return "keys that are broadcast"
+    extras = "sliding_window", "position_bias", "softcap", "s_aux"
+    return "dropout" if kwargs.get("dropout") else next((x for x in extras if kwargs.get(x) is not None), None)
 
 
 def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, scale: float | None) -> Tensor | None:
@@ -84,6 +84,7 @@ def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, scale: floa
         return None
     key_mask = None if mask is None else causal_attention.key_mask_of(module, mask, q, k)
     if mask is not None and key_mask is None:
+        plan.tally.obstacle = "a mask that hides more, or less, than padding and the future"
         return None
     if torch.is_autocast_enabled(q.device.type) and q.dtype is not torch.float64:  # as it would SDPA's operands
         q, k, v = (x.to(torch.get_autocast_dtype(q.device.type)) for x in (q, k, v))
@@ -95,7 +96,11 @@ def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, scale: floa
 
 
 def _sparse_or_dense(module: Any, q: Tensor, k: Tensor, v: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    if len(args) <= 1 and _is_ordinary(module, q, k, v, kwargs):
+    tally = module._fastpatch_plan.tally
+    tally.obstacle = "unknown arguments" if len(args) > 1 else _oddity(module, q, k, v, kwargs)
+    if tally.obstacle:
+        tally.reset()
+    else:
         out = _attend(module, q, k, v, args[0] if args else kwargs["attention_mask"], kwargs.get("scaling"))
         if out is not None:
             return out, None

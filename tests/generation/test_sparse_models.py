@@ -1,7 +1,6 @@
 """Models patched with sparse attention, against stock models whose attention is given the same blocks."""
 
 import copy
-import math
 import pickle
 
 import pytest
@@ -140,6 +139,7 @@ def test_what_stays_dense(device):
     with torch.no_grad():
         custom = torch.ones(2, 1, LENGTH, LENGTH, dtype=torch.bool, device=device).tril(3)
         assert_close(*(model(inputs["input_ids"], custom).logits for model in (ours, stock)))
+        assert "its last call had a mask" in str(patch_report(ours))
         assert_close(patch_model(ours, sparse_attention=True)(**inputs).logits, expected)
         assert_close(patch_model(patch_model(ours, sparse_attention=CAPPED))(**inputs).logits, expected)
 
@@ -219,5 +219,6 @@ def test_every_causal_architecture_equals_dense_at_threshold_zero_or_is_refused(
         return
     assert_close(generate(ours, inputs, new=2), expected)
     report = patch_report(ours)
-    record_property("sparse", (report.prefill_density, report.decode_density))
-    assert math.isclose(report.prefill_density or 0, 1), "it was accepted, but stayed dense"
+    densities = report.prefill_density, report.decode_density
+    record_property("sparse", densities)
+    assert 1 in densities if sparse_layers(ours) else any("not sparse" in x.reason for x in report.skipped)

@@ -31,7 +31,8 @@ class PatchedSparseAttention(Patched):
     _fastpatch_plan: SparsePlan
 
     def obstacle(self) -> str | None:
-        return _why_dense(self)
+        met = self._fastpatch_plan.tally.obstacle
+        return _why_dense(self) or (met and f"it is not sparse, as its last call had {met}")
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if is_compiling():
@@ -59,6 +60,8 @@ def _why_dense(module: Any) -> str | None:
         return f"it uses {config._attn_implementation} attention, not attn_implementation='sdpa'"
     if compat.has_window(config, module.layer_idx):
         return "it has a sliding window"
+    if getattr(module, "attn_logit_softcapping", None) is not None:
+        return "it soft-caps its scores"
     return None
 
 
