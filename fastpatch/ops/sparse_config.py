@@ -5,7 +5,7 @@ from typing import Any
 
 from fastpatch.ops.checks import check_int, check_number
 
-# Below these, dense attention is faster on an H200 at the densities that real text gives.
+# Below these, on an H200 at the densities of real text, selection costs about as much as skipping saves.
 _PREFILL_MIN_LENGTH, _DECODE_MIN_LENGTH = 8192, 32768
 
 
