@@ -32,7 +32,8 @@ __device__ float log_sum_exp(const Group<>& team, const float* scores, int count
   return top + __logf(team.all_reduce(sum * __expf(largest - top), Sum{}, scratch[1]));
 }
 
-// The mean over the heads that share a list of each one's softmax. The heads take a few warps each, in rounds.
+// Each block's largest share in the softmaxes of the heads that share a list. The heads take a few warps each, in
+// rounds.
 __device__ void share_out_scores(const SelectionParams& p, int blocks, float* shares) {
   constexpr int kAtOnce = 8;
   __shared__ float log_sums[kAtOnce];
@@ -48,7 +49,7 @@ __device__ void share_out_scores(const SelectionParams& p, int blocks, float* sh
       float share = first ? shares[block] : 0.f;
 #pragma unroll 4
       for (int head = 0; head < heads; ++head)
-        share += __expf(scores[head * p.lists.room() + block] - log_sums[head]) / sharers;
+        share = Max{}(share, __expf(scores[head * p.lists.room() + block] - log_sums[head]));
       shares[block] = scores[block] == -INFINITY ? kPadding : share;
     }
     __syncthreads();

@@ -138,7 +138,8 @@ def _decode_reference(
     held = tokens.clamp(max=k.shape[2] - 1)
     summaries.index_copy_(2, group, summarize(k[:, :, held], key_mask[:, held] & (tokens <= position)))
     real, diagonal, dense = _real_groups(key_mask), position // BLOCK, position + 1 < fewest_keys
-    shares = _shares(q, summaries, real, position, scale).unflatten(1, (k.shape[1], -1)).mean(2)
+    # Not the mean: that dilutes the one head that looks a fact up.
+    shares = _shares(q, summaries, real, position, scale).unflatten(1, (k.shape[1], -1)).amax(2)
     return _counted(_choose(shares, real, diagonal, diagonal, dense, *limits), tally, ~dense)
 
 

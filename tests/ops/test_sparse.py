@@ -46,8 +46,8 @@ def block_shares(q_means, k_means, real, positions, scale):
     scores = q_means.double() @ k_means.double().T * scale
     groups = torch.arange(len(k_means))
     seen = real & (8 * groups + 8 <= positions[:, None])
-    shares = scores.masked_fill(~seen, -math.inf).softmax(-1).mean(0)
-    return shares.new_zeros(len(k_means) // 8 + 1).index_add(0, groups // 8, shares).tolist()
+    shares = scores.masked_fill(~seen, -math.inf).softmax(-1)
+    return shares.new_zeros(len(q_means), len(k_means) // 8 + 1).index_add(1, groups // 8, shares)
 
 
 def assert_chosen_by_the_rule(entries, shares, real, start, end, dense, settings):
@@ -75,6 +75,7 @@ def check_selection(q, k, mask, lists, scale, settings):
             means, kv_head = q_means[row, head, 8 * tile : 8 * tile + 8], head // sharers
             positions = start + 16 * torch.arange(len(means))
         shares = block_shares(means, k_means[row, kv_head], groups[row], positions, scale)
+        shares = (shares.amax(0) if queries == 1 else shares.mean(0)).tolist()
         place = start, min(start + 128, keys), queries > 1 and start + 128 > keys - 32
         assert_chosen_by_the_rule(lists[row, head, tile].tolist(), shares, groups[row], *place, settings)
 
