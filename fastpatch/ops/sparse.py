@@ -71,19 +71,21 @@ def select(
     kept: KeptSummaries | None = None,
 ) -> tuple[Maybe, Tensor]:
     """The key mask and the lists for block_attention. Without `kept` summaries it makes them, so none can be stale."""
-    keys, limits = k.shape[2], (float(config.threshold), float(config.max_density or 1))
+    keys, threshold, cap = k.shape[2], float(config.threshold), float(config.max_density or 1)
     if keys > MOST_KEYS:
         raise ValueError(f"sparse attention: expected at most {MOST_KEYS} keys, got {keys}")
     q, k = q.detach(), k.detach()
     if q.shape[2] > 1:
-        return key_mask, select_for_prefill(q, k, key_mask, tally, scale, *limits)
+        return key_mask, select_for_prefill(q, k, key_mask, tally, scale, threshold, cap)
+    # The largest of a group's shares runs above each head's own. The power is fitted on groups of three.
+    threshold *= (q.shape[1] // k.shape[1]) ** (1 / 6)
     if key_mask is None:
         key_mask = k.new_ones(len(k), keys, dtype=torch.bool)
         kept = kept or KeptSummaries(summarize(k, None), k.new_full((1,), keys - 1, dtype=torch.long))
     elif kept is None:  # a static cache has spare room after the newest key
         newest = (key_mask.any(0) * torch.arange(keys, device=k.device)).amax(0, keepdim=True)
         kept = KeptSummaries(summarize(k, key_mask), newest)
-    return key_mask, select_for_decode(q, k, key_mask, *kept, tally, fewest_keys(config, 1), scale, *limits)
+    return key_mask, select_for_decode(q, k, key_mask, *kept, tally, fewest_keys(config, 1), scale, threshold, cap)
 
 
 def _check_operands(q: Any, k: Any, v: Any, mask: Any) -> None:

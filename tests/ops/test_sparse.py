@@ -75,7 +75,7 @@ def check_selection(q, k, mask, lists, scale, settings):
             means, kv_head = q_means[row, head, 8 * tile : 8 * tile + 8], head // sharers
             positions = start + 16 * torch.arange(len(means))
         shares = block_shares(means, k_means[row, kv_head], groups[row], positions, scale)
-        shares = (shares.amax(0) if queries == 1 else shares.mean(0)).tolist()
+        shares = (shares.amax(0) / sharers ** (1 / 6) if queries == 1 else shares.mean(0)).tolist()
         place = start, min(start + 128, keys), queries > 1 and start + 128 > keys - 32
         assert_chosen_by_the_rule(lists[row, head, tile].tolist(), shares, groups[row], *place, settings)
 
