@@ -5,7 +5,7 @@ import torch
 
 from fastpatch.ops import dispatch, library
 
-pytest.register_assert_rewrite("calls", "support")
+pytest.register_assert_rewrite("calls", "steps", "support")
 
 
 def pytest_configure(config):

@@ -12,9 +12,9 @@ from torch.nn.utils import parametrize
 from fastpatch.generation import entry
 from fastpatch.ops.checks import check_bool, check_choice
 from fastpatch.ops.sparse_config import SparseAttentionConfig, as_config
-from fastpatch.patching import probe
+from fastpatch.patching import loss_forward, probe
 from fastpatch.patching.report import check_module, gpu_problem
-from fastpatch.patching.rules import KINDS, RULES, sparse
+from fastpatch.patching.rules import KINDS, RULES, loss, sparse
 from fastpatch.patching.swap import ENTRY, has_foreign_forward, restore, swap
 from fastpatch.patching.verdict import Findings, Verdict
 
@@ -30,15 +30,17 @@ def patch_model(
     exclude: Names = None,
     cuda_graphs: bool = True,
     sparse_attention: SparseAttentionConfig | bool | None = None,
+    fused_loss: bool = False,
     strict: bool = False,
 ) -> Model:
     """Swaps, in place, each module that is shown to compute what one of ours does. Returns `model`.
 
     `kinds` limits the kinds of patch. `include` and `exclude` are globs over module names, and cover a matching
     module's descendants. `cuda_graphs=False` keeps `generate` from replaying its decode steps. `sparse_attention`,
-    True or a SparseAttentionConfig, makes attention on long texts approximate. `strict=True` raises RuntimeError if
-    the CUDA library, or a GPU that it supports, is missing. A second call replaces the first. If this raises, the
-    model is as it was.
+    True or a SparseAttentionConfig, makes attention on long texts approximate. With `fused_loss=True`, a training call
+    with labels never holds all the logits, and returns None for them. `strict=True` raises RuntimeError if the CUDA
+    library, or a GPU that it supports, is missing. A second call replaces the first. If this raises, the model is as
+    it was.
     """
     check_module(model)
     chosen_kinds = KINDS if kinds is None else _strings("kinds", kinds)
@@ -49,13 +51,16 @@ def patch_model(
     check_bool("cuda_graphs", cuda_graphs)
     is_dense = sparse_attention is None or sparse_attention is False
     config = None if is_dense else as_config("sparse_attention", sparse_attention)
+    check_bool("fused_loss", fused_loss)
     check_bool("strict", strict)
     if strict and (problem := gpu_problem(range(torch.cuda.device_count()))):
         raise RuntimeError(f"strict=True, but fastpatch cannot run its kernels: {problem}")
 
     verdicts = _examine(model)
     dense_reasons = sparse.add_to(verdicts, model, config) if config else []
-    verdicts = _narrow(verdicts, chosen_kinds, selected)
+    if fused_loss:
+        loss.add_to(verdicts, model)
+    verdicts = _narrow(verdicts, (*chosen_kinds, loss.KIND), selected)
     if config:
         _require_a_sparse_layer(verdicts, dense_reasons)
     unpatch_model(model)
@@ -67,9 +72,11 @@ def patch_model(
             vars(module)[ENTRY] = verdict.kind, verdict.reason
         else:
             swap(module, verdict.mixin, verdict.plan, verdict.kind)
-    if cuda_graphs:
-        for module in model.modules():
+    for module in model.modules():
+        if cuda_graphs:
             entry.install(module)
+        if fused_loss:
+            loss_forward.install(module)
     return model
 
 
@@ -79,6 +86,7 @@ def unpatch_model(model: Model) -> Model:
     for module in model.modules():
         restore(module)
         entry.uninstall(module)
+        loss_forward.uninstall(module)
     return model
 
 

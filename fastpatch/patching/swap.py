@@ -101,7 +101,7 @@ def has_foreign_forward(module: nn.Module) -> bool:
     """Whether the instance runs something other than its class's forward. accelerate's wrapper does run that."""
     state = vars(module)
     forward = state.get("_old_forward" if "_hf_hook" in state else "forward")
-    return forward is not None and not _is_own_forward(module, forward)
+    return not (forward is None or _is_own_forward(module, forward) or getattr(forward, "is_stock_in_eval", False))
 
 
 def _set_class(module: nn.Module, cls: type) -> None:

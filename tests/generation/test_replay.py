@@ -336,6 +336,11 @@ def test_every_architecture_replays_rightly_or_not_at_all(device, task, model_ty
         assert torch.equal(generate(ours, new=7, min_new_tokens=None), generate(stock, new=7, min_new_tokens=None))
 
 
+def test_a_model_with_the_fused_loss_still_replays(device):
+    ours, stock = pair(device)
+    assert_same(patch_model(ours, fused_loss=True), stock)
+
+
 @pytest.mark.hub
 def test_a_pipeline(device):
     tokenizer = transformers.AutoTokenizer.from_pretrained(pretrained("google-t5/t5-small"))

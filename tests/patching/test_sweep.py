@@ -8,6 +8,7 @@ import torch
 
 import tiny_models
 from fastpatch import patch_model, patch_report
+from steps import assert_same_step, step
 from support import assert_as_accurate
 
 pytestmark = pytest.mark.sweep
@@ -44,12 +45,12 @@ def in_fp64(stock):
 
 
 @pytest.mark.parametrize(("task", "model_type"), tiny_models.architectures())
-def test_logits_keep_their_accuracy(device, task, model_type):
+def test_logits_and_gradients_keep_their_accuracy(device, task, model_type):
     try:
         stock = tiny_models.build(task, model_type).to(device)
     except tiny_models.CannotShrink as reason:
         pytest.skip(str(reason))
-    patched = patch_model(copy.deepcopy(stock))
+    patched = patch_model(copy.deepcopy(stock), fused_loss=device == "cpu")
     assert all(entry.reason for entry in patch_report(patched).skipped)
     exact = in_fp64(stock)
     for mode in ("fp32", "bf16", "mixed"):
@@ -64,6 +65,18 @@ def test_logits_keep_their_accuracy(device, task, model_type):
             exact = expected  # fp32 judges the half types
         else:
             assert_as_accurate(ours, expected, exact, torch.float32 if mode == "fp32" else torch.bfloat16)
+    if device == "cpu":
+        assert_same_loss(patched, stock)
+
+
+def assert_same_loss(patched, stock):
+    patched.training = stock.training = True  # the model alone, so that no dropout runs
+    try:
+        step(stock, use_cache=False)
+    except (ValueError, AssertionError):
+        return  # stock itself cannot train on this batch
+    is_fused = assert_same_step(patched, stock, use_cache=False).logits is None
+    assert is_fused != any(entry.kind == "loss" for entry in patch_report(patched).skipped)
 
 
 def is_rms_like(module):
