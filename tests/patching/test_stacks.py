@@ -18,9 +18,9 @@ from fastpatch.patching.t5_attention import is_attention
 from support import assert_as_accurate, logits, tiny
 
 
-def gradients(model, autocast=False):
+def gradients(model, autocast=None):
     torch.manual_seed(1)
-    with torch.autocast(model.device.type, torch.bfloat16, enabled=autocast):
+    with torch.autocast(model.device.type, autocast, enabled=autocast is not None):
         out = model(**tiny_models.inputs(model, padded=True), use_cache=False).logits[:, 5:]
     weights = torch.randn(out.shape, generator=torch.Generator().manual_seed(0)).to(out)
     (out * weights).sum().backward()
@@ -30,21 +30,19 @@ def gradients(model, autocast=False):
 @pytest.mark.parametrize(
     "model_type", ["t5", "mt5", "llama", "qwen3", "gemma3_text", "phi3", "olmo2", "gpt2", "cohere"]
 )
-@pytest.mark.parametrize("mode", ["bf16", "autocast"])
-def test_every_gradient(device, model_type, mode):
-    dtype = torch.bfloat16 if mode == "bf16" else torch.float32
+@pytest.mark.parametrize("autocast", [None, torch.bfloat16, torch.float16], ids=["bf16", "autocast", "fp16 autocast"])
+def test_every_gradient(device, model_type, autocast):
+    dtype, precision = torch.float32 if autocast else torch.bfloat16, autocast or torch.bfloat16
     exact = gradients(tiny(model_type, device, dtype).double())
-    stock = gradients(tiny(model_type, device, dtype), mode == "autocast")
-    ours = gradients(patch_model(tiny(model_type, device, dtype)), mode == "autocast")
+    stock = gradients(tiny(model_type, device, dtype), autocast)
+    ours = gradients(patch_model(tiny(model_type, device, dtype)), autocast)
     assert ours.keys() == stock.keys()
     for name in stock:
         if stock[name].numel() >= 4096:
-            assert_as_accurate(ours[name], stock[name], exact[name], torch.bfloat16)
+            assert_as_accurate(ours[name], stock[name], exact[name], precision)
     # The rule is stated for 4096 values or more, so small tensors are judged together.
     small = [name for name in stock if stock[name].numel() < 4096]
-    assert_as_accurate(
-        *(torch.cat([g[name].flatten() for name in small]) for g in (ours, stock, exact)), torch.bfloat16
-    )
+    assert_as_accurate(*(torch.cat([g[name].flatten() for name in small]) for g in (ours, stock, exact)), precision)
 
 
 @pytest.mark.parametrize("model_type", ["t5", "mt5", "qwen3", "gemma2", "phi3"])
