@@ -23,7 +23,7 @@ def argument_parser(description: str | None, model: str, text: str) -> argparse.
     return parser
 
 
-def load(auto_class: Any, name: str, dtype: str) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+def load(auto_class: Any, name: str, dtype: str, move: bool = True) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     try:
         model = auto_class.from_pretrained(name, dtype=dtype)
         tokenizer = AutoTokenizer.from_pretrained(name)
@@ -31,7 +31,7 @@ def load(auto_class: Any, name: str, dtype: str) -> tuple[PreTrainedModel, PreTr
         cause = str(error).partition("\n")[0]
         sys.exit(f"error: expected the hub name or folder of a model for {auto_class.__name__}, got {name!r}\n{cause}")
     print(f"{name} on {DEVICE}, in {dtype}\n")
-    return model.to(DEVICE), tokenizer
+    return model.to(DEVICE) if move else model, tokenizer
 
 
 def timed(generate: Callable[[], str], runs: int) -> tuple[str, float]:

@@ -20,10 +20,10 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 T5, CHAT = "google-t5/t5-small", "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def run(script, *arguments, status=0, **environment):
+def run(script, *arguments, status=0, launcher=(), **environment):
     # One thread, as other workers hold the other cores.
     environment = {**os.environ, "OMP_NUM_THREADS": "1", **environment}
-    command = [sys.executable, EXAMPLES / script, *arguments]
+    command = [sys.executable, *launcher, EXAMPLES / script, *arguments]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == status, result.stderr
     return result
@@ -52,6 +52,16 @@ def test_long_document_example():
     output = run("long_document.py", support.pretrained(CHAT)).stdout
     assert_compared(output, "48213")
     assert float(re.search(r"([\d.]+) in prefill", output)[1]) < 0.8
+
+
+def test_finetuning_example_under_accelerate_launch(tmp_path):
+    launcher = ["-m", "accelerate.commands.launch", "--num_processes=1"]
+    output = run("finetune.py", support.pretrained(T5), "--steps=4", f"--output={tmp_path}", launcher=launcher).stdout
+    before, after = map(float, re.search(r"held-out loss: (\S+) -> (\S+)", output).groups())
+    assert after < 0.9 * before
+    assert "runs as FastLossHead" in output
+    saved, start = (AutoModelForSeq2SeqLM.from_pretrained(name) for name in (tmp_path, support.pretrained(T5)))
+    assert 0 < support.error(saved.lm_head.weight, start.lm_head.weight) < 0.01
 
 
 def test_modules_example():
