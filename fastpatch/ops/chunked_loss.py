@@ -22,12 +22,15 @@ def summed_cross_entropy(hidden: Tensor, weight: Tensor, bias: Tensor | None, ta
     """`hidden` is [tokens, width], and each target is a row of `weight`. The sum is in fp32 or wider."""
     dtype, wide = hidden.dtype, torch.promote_types(hidden.dtype, torch.float32)
 
-    def summarize(hidden: Tensor, weight: Tensor, bias: Tensor | None, start: int) -> tuple[Tensor, Tensor]:
+    def summarize(hidden: Tensor, weight: Tensor, bias: Tensor | None, start: int) -> tuple[Tensor, ...]:
         logits = F.linear(hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
         logits = finish(logits, slice(start, start + len(weight))).to(wide)
         column = target - start
         inside = column.clamp(0, len(weight) - 1)
-        return logits.logsumexp(1), logits.gather(1, inside[:, None])[:, 0].where(column == inside, 0)
+        picked = logits.gather(1, inside[:, None])[:, 0].where(column == inside, 0)
+        # Not logsumexp: rounding the peak and the sum into one number blurs the gradients of large logits.
+        peak = logits.detach().amax(1)
+        return peak, (logits - peak[:, None]).exp().sum(1), picked
 
     width = max(CHUNK_VALUES // max(len(hidden), 1) // ALIGNMENT, 1) * ALIGNMENT
     weights = weight.split(width)
@@ -38,5 +41,6 @@ def summed_cross_entropy(hidden: Tensor, weight: Tensor, bias: Tensor | None, ta
             checkpoint(summarize, hidden, *chunk, index * width, use_reentrant=False, preserve_rng_state=False)
             for index, chunk in enumerate(zip(weights, biases, strict=True))
         ]
-    totals, picked = map(torch.stack, zip(*chunks, strict=True))
-    return (totals.logsumexp(0) - picked.sum(0)).sum()
+    peaks, sums, picked = map(torch.stack, zip(*chunks, strict=True))
+    peak = peaks.amax(0)
+    return ((sums * (peaks - peak).exp()).sum(0).log() + (peak - picked.sum(0))).sum()
