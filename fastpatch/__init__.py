@@ -6,6 +6,7 @@ from fastpatch.modules.pool import BlockMeanPool
 from fastpatch.ops.sparse_config import SparseAttentionConfig
 from fastpatch.patching.patcher import patch_model, unpatch_model
 from fastpatch.patching.report import patch_report
+from fastpatch.verification import verify
 from fastpatch.version import __version__ as __version__
 
 __all__ = [
@@ -18,4 +19,5 @@ __all__ = [
     "patch_model",
     "patch_report",
     "unpatch_model",
+    "verify",
 ]
