@@ -6,7 +6,9 @@ import os
 import re
 from pathlib import Path
 
+import tokenizers
 import torch
+import transformers
 
 import tiny_models
 
@@ -94,3 +96,10 @@ def pretrained(name):
     """A hub name, or its folder under FASTPATCH_MODELS on a machine without a network."""
     folder = os.environ.get("FASTPATCH_MODELS")
     return str(Path(folder, name.split("/")[-1])) if folder else name
+
+
+def word_tokenizer():
+    vocabulary = {"<pad>": 0} | {f"w{index}": index for index in range(1, tiny_models.VOCAB)}
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "w1"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", model_max_length=64)

@@ -119,6 +119,8 @@ def test_a_default_wheel_serves_any_python_and_the_oldest_tvm_ffi(project, site,
     oldest = re.search(r"apache-tvm-ffi>=([\d.]+)", (project / "pyproject.toml").read_text())[1]
     install(site, wheel, f"apache-tvm-ffi=={oldest}")
     assert {"sm_75", "sm_80", "sm_90a", "compute_90"} <= set(use(site, project)["built for"].split())
+    usage = run(site / "bin/fastpatch", "--help", cwd=tmp_path, env={**os.environ, "PYTHONPATH": str(site)})
+    assert "{generate,inspect,verify,bench,doctor}" in usage
 
 
 def test_an_sdist_holds_all_of_csrc_and_installs(whole_project, site, tmp_path):

@@ -4,14 +4,13 @@ import copy
 
 import peft
 import pytest
-import tokenizers
 import torch
 import transformers
 
 import tiny_models
 from fastpatch import patch_model, patch_report
 from steps import assert_same_step, batch
-from support import logits, tiny
+from support import logits, tiny, word_tokenizer
 
 orders = pytest.mark.parametrize("patch_first", [False, True])
 families = pytest.mark.parametrize("model_type", ["t5", "qwen3"])
@@ -106,13 +105,6 @@ def test_export_with_a_dynamic_length(device, model_type, strict):
     shorter = {name: x if name == "use_cache" else x[:, 2:] for name, x in inputs.items()}
     with torch.no_grad():
         assert_close(program.module()(**shorter).logits[:, 5:], stock(**shorter).logits[:, 5:])
-
-
-def word_tokenizer():
-    vocabulary = {"<pad>": 0} | {f"w{index}": index for index in range(1, tiny_models.VOCAB)}
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "w1"))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", model_max_length=64)
 
 
 TEXTS = ["w10 w20 w30 w40 w50 w60", "w70 w80"]

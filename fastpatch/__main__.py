@@ -1,0 +1,5 @@
+import sys
+
+from fastpatch.cli.main import main
+
+sys.exit(main())
