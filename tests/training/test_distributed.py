@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import ranks
 from support import tiny
@@ -13,7 +12,7 @@ def test_each_way_to_distribute(device, tmp_path):
     for model_type in {model_type for wrap, model_type, _ in ranks.CASES if wrap is ranks.tensor_parallel}:
         tiny(model_type).save_pretrained(tmp_path / model_type)
     count = 2 if device == "cpu" else 1
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1]), "OMP_NUM_THREADS": "1"}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"}
     if device == "cpu":
         environment["CUDA_VISIBLE_DEVICES"] = ""  # or sharding would pick a GPU
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]

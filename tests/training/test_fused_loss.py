@@ -72,7 +72,7 @@ def test_half_types_keep_their_accuracy(device, model_type, dtype, autocast):
     ours, stock = pair(model_type, device, torch.float32 if autocast else dtype)
     for module in (*ours.modules(), *stock.modules()):
         module.training = module in (ours, stock)  # no dropout
-    exact = step(copy.deepcopy(stock).double(), scale=64)
+    exact = step(copy.deepcopy(stock).float(), scale=64)
     ours, stock = (step(model, autocast=dtype if autocast else None, scale=64) for model in (ours, stock))
     assert ours[0].logits is None
     assert_as_accurate(ours[0].loss, stock[0].loss, exact[0].loss, dtype)
