@@ -6,7 +6,7 @@ from transformers import AutoModel
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from transformers.models.t5.modeling_t5 import T5LayerNorm
 
-from common import load, parse_arguments
+from common import argument_parser, load
 from fastpatch import BlockMeanPool, FastRMSNorm, FastT5LayerNorm
 
 TEXT = "Sparse attention gives each block of keys a summary, and reads only the blocks whose summary matches the query."
@@ -19,7 +19,7 @@ def show(module: nn.Module, x: Tensor, ours: Tensor, stock: Tensor) -> None:
 
 @torch.no_grad()
 def main() -> None:
-    args = parse_arguments(__doc__, "google-t5/t5-small", TEXT)
+    args = argument_parser(__doc__, "google-t5/t5-small", TEXT).parse_args()
     model, tokenizer = load(AutoModel, args.model, args.dtype)
     tokens = tokenizer(args.text, return_tensors="pt").input_ids.to(model.device)
 
