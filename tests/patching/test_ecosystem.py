@@ -71,18 +71,26 @@ def test_a_device_map_with_layers_on_the_cpu_and_on_disk(device, tmp_path, model
     assert_same_answers(patch_model(ours), stock, tiny_models.inputs(stock, padded=True))
 
 
-@orders
 @families
-def test_quantised_linears(device, model_type, patch_first):
-    from torchao.quantization import Int8WeightOnlyConfig, quantize_
+@pytest.mark.parametrize("with_lora", [False, True])
+def test_four_bit_linears(device, tmp_path, model_type, with_lora):
+    def quantised():
+        config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+        model = type(base).from_pretrained(tmp_path, quantization_config=config, device_map=device)
+        assert any(parameter.dtype is torch.uint8 for parameter in model.parameters())
+        for module in model.modules():
+            if hasattr(module, "support_avx512bf16_for_cpu"):
+                module.support_avx512bf16_for_cpu = False  # which would round to bf16, on some CPUs only
+        torch.manual_seed(0)
+        lora = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+        return peft.get_peft_model(model, lora).eval() if with_lora else model
 
-    def quantised(model):
-        quantize_(model, Int8WeightOnlyConfig())
-        assert type(model.lm_head.weight) is not torch.nn.Parameter
-        return model
-
-    inputs = tiny_models.inputs(base := tiny(model_type, device), padded=True)
-    assert_same_answers(*wrapped_pair(quantised, base, patch_first), inputs)
+    (base := tiny(model_type)).save_pretrained(tmp_path)
+    ours, stock = patch_model(quantised()), quantised()
+    if with_lora:
+        assert_same_step(ours, stock)
+    else:
+        assert_same_answers(ours, stock, tiny_models.inputs(stock, padded=True))
 
 
 @families

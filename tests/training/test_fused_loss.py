@@ -182,12 +182,13 @@ def test_a_loss_function_of_the_users(device, name):
 
 
 def test_a_quantised_or_replaced_output_layer():
-    from torchao.quantization import Int8WeightOnlyConfig, quantize_
+    from bitsandbytes.nn import Linear4bit
 
     ours, stock = pair()
     for model in (ours, stock):
-        quantize_(model.lm_head, Int8WeightOnlyConfig())
-    assert_stands_down(ours, stock, "plain tensors")
+        torch.manual_seed(0)
+        model.lm_head = Linear4bit(128, tiny_models.VOCAB, quant_type="nf4").to("cpu")
+    assert_stands_down(patch_model(ours, fused_loss=True), stock, "not a plain linear layer")
 
     ours, stock = pair()
     for model in (ours, stock):
