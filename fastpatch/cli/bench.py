@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from fastpatch.cli import loading
+from fastpatch.cli.greedy import greedy_tokens
 from fastpatch.cli.output import Outcome, progress, table
 from fastpatch.patching.patcher import patch_model
 from fastpatch.patching.report import patch_report
@@ -30,12 +31,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _seconds(model: Any, prompt: torch.Tensor, new_tokens: int) -> float:
-    options = {"do_sample": False, "num_beams": 1, "return_dict_in_generate": False}
+    options = {}
     if model.config.is_encoder_decoder and model.generation_config.decoder_start_token_id is None:
         options["decoder_start_token_id"] = 0  # a config alone may not have one
-    mask, start = torch.ones_like(prompt), time.perf_counter()
-    # Copying the result to the host waits for the device.
-    model.generate(prompt, attention_mask=mask, max_new_tokens=new_tokens, min_new_tokens=new_tokens, **options).cpu()
+    start = time.perf_counter()
+    greedy_tokens(model, prompt, new_tokens, **options).cpu()  # the copy waits for the device
     return time.perf_counter() - start
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fastpatch.cli.output import Outcome, progress, table
+from fastpatch.cli.output import Outcome, first_line, progress, table
 from fastpatch.cli.verify import padded_batch
 from fastpatch.ops import library
 from fastpatch.verification import verify
@@ -53,7 +53,7 @@ def _self_test(device: torch.device) -> str | None:
         try:
             result = verify(model.to(device, torch.float16), padded_batch(model, torch.randint(2, 256, (1, 96))))
         except (RuntimeError, ValueError) as error:
-            return str(error).partition("\n")[0]
+            return first_line(error)
         if not result.passed:
             return f"{type(model).__name__} is not accurate, first at {result.first_difference}"
     return None

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fastpatch.cli.output import progress
+from fastpatch.cli.output import first_line, progress
 
 
 def at_least(minimum: int) -> Callable[[str], int]:
@@ -44,7 +44,7 @@ def _reading(what: str, args: argparse.Namespace) -> Iterator[dict[str, Any]]:
     try:
         yield {"trust_remote_code": args.trust_remote_code}
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         if "trust_remote_code" in str(error):
             cause = "it has Python code of its own; pass --trust-remote-code if you trust it"
         raise ValueError(f"cannot load the {what} of {args.model!r}: {cause}") from error

@@ -11,6 +11,7 @@ from typing import NoReturn
 import torch
 
 from fastpatch.cli import bench, doctor, generate, inspect, verify
+from fastpatch.cli.output import first_line
 from fastpatch.version import __version__
 
 COMMANDS = {"generate": generate, "inspect": inspect, "verify": verify, "bench": bench, "doctor": doctor}
@@ -45,8 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return FAILED
     except (OSError, ValueError, ImportError, torch.OutOfMemoryError) as error:
-        cause = str(error).strip().partition("\n")[0]
-        print(f"fastpatch {args.command}: error: {cause}", file=sys.stderr)
+        print(f"fastpatch {args.command}: error: {first_line(error)}", file=sys.stderr)
         return MISTAKE
     except KeyboardInterrupt:
         return INTERRUPTED

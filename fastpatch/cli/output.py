@@ -4,6 +4,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from fastpatch.patching.report import aligned
+
 
 class Outcome(NamedTuple):
     data: dict[str, Any]  # for --json
@@ -16,5 +18,8 @@ def progress(message: str) -> None:
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return "\n".join(aligned(rows))
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from fastpatch.cli import loading
+from fastpatch.cli.greedy import greedy_tokens
 from fastpatch.cli.output import Outcome, progress, table
 from fastpatch.patching.patcher import patch_model
 from fastpatch.patching.report import patch_report
@@ -36,23 +37,14 @@ def padded_batch(model: Any, tokens: torch.Tensor) -> dict[str, torch.Tensor]:
     return inputs | {"decoder_input_ids": tokens} if is_seq2seq else inputs
 
 
-def _greedy(model: Any, tokens: torch.Tensor) -> torch.Tensor:
-    options = {"do_sample": False, "num_beams": 1, "return_dict_in_generate": False}
-    count = min(NEW_TOKENS, loading.room_after(model.config, tokens.shape[1]) or NEW_TOKENS)
-    mask = torch.ones_like(tokens)
-    return model.generate(tokens, attention_mask=mask, max_new_tokens=count, min_new_tokens=count, **options)[
-        0, -count:
-    ]
-
-
 def run(args: argparse.Namespace) -> Outcome:
     config = loading.config(args, generates=False)
     tokens = loading.tokenizer(args)(args.text, return_tensors="pt", verbose=False)["input_ids"].to(args.device)
-    loading.room_after(config, tokens.shape[1])
+    count = min(NEW_TOKENS, loading.room_after(config, tokens.shape[1]) or NEW_TOKENS)
     model = loading.model(args, config)
     model = model if model.can_generate() else model.base_model  # a classifier gives too few values to judge
     progress("running stock, patched and in higher precision")
-    expected = _greedy(model, tokens) if model.can_generate() else None
+    expected = greedy_tokens(model, tokens, count)[0] if model.can_generate() else None
     report = patch_report(patch_model(model))
     result = verify(model, padded_batch(model, tokens), reference_device="cpu" if args.reference_on_cpu else None)
 
@@ -66,7 +58,7 @@ def run(args: argparse.Namespace) -> Outcome:
     if result.token_agreement is not None:
         rows.append(["same top token", f"{result.token_agreement:.1%} of positions"])
     if expected is not None:
-        alike = int((_greedy(model, tokens) == expected).cumprod(0).sum())
+        alike = int((greedy_tokens(model, tokens, count)[0] == expected).cumprod(0).sum())
         data |= {"generated_tokens": len(expected), "generated_alike": alike}
         rows.append(["same greedy text", f"the first {alike} of {len(expected)} tokens"])
     rows.append(["result", "passed" if result.passed else f"FAILED, first at {result.first_difference}"])

@@ -1,7 +1,7 @@
 """patch_report: what was swapped, what was not, and why. Read from the live modules, so it cannot go stale."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,8 +37,7 @@ class PatchReport:
 
     def __repr__(self) -> str:
         rows = [*_grouped("patched", self.patched), *_grouped("skipped", self.skipped)]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) for row in rows]
+        lines = aligned(rows)
         title = f"fastpatch: {len(self.patched)} patched, {len(self.skipped)} skipped"
         title += f"; backend {self.backend} ({self.backend_reason})"
         if self.replay_reason not in (NOT_CALLED, _OFF):
@@ -47,6 +46,11 @@ class PatchReport:
         if parts := [f"{density:.2f} in {phase}" for phase, density in reached.items() if density is not None]:
             lines.append(f"sparse attention's density: {', '.join(parts)}")
         return "\n  ".join([title, *(line.rstrip() for line in lines)])
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def _grouped(status: str, entries: list[Entry]) -> Iterator[tuple[str, ...]]:
