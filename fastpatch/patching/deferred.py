@@ -56,7 +56,8 @@ def _forwarded(name: str) -> Callable[..., Any]:
 
 
 # Python looks operators up on the class, past __getattr__.
-for _name in "sub rsub truediv rtruediv pow matmul rmatmul neg iadd imul isub lt le gt ge getitem setitem len".split():  # noqa: SIM905
+_OPERATORS = "sub rsub truediv rtruediv pow matmul rmatmul neg iadd imul isub eq ne lt le gt ge getitem setitem len"
+for _name in _OPERATORS.split():
     setattr(Deferred, f"__{_name}__", _forwarded(f"__{_name}__"))
 
 

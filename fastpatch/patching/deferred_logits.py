@@ -93,14 +93,6 @@ class Logits(Deferred):
     def __truediv__(self, other: Any) -> Any:
         return self._combine("truediv", other)
 
-    def __eq__(self, other: Any) -> Any:
-        return self.value() == resolve(other)
-
-    def __ne__(self, other: Any) -> Any:
-        return self.value() != resolve(other)
-
-    __hash__ = Deferred.__hash__
-
     def __getitem__(self, index: Any) -> Any:
         parts = index if type(index) is tuple else (index,)
         if all(type(part) is slice or part is ... for part in parts):
