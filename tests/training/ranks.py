@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import os
 import sys
 from pathlib import Path
 from unittest import mock
@@ -78,3 +79,5 @@ if __name__ == "__main__":
         check(wrap, model_type, order, device, folder)
         print(f"holds: {wrap.__name__}, {model_type}, patched {order}\n", end="", flush=True)
     dist.destroy_process_group()
+    # gloo's threads may still be freeing tensors, and abort if Python is shutting down by then.
+    os._exit(0)
