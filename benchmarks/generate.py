@@ -10,7 +10,8 @@ import transformers
 
 import fastpatch
 from models import LLAMAS, T5_BASE, build, sharing_weights, tokens, under_liger
-from timing import device_ms, installed, interleaved, main, noise, print_table, seconds
+from tables import installed, report
+from timing import device_ms, interleaved, main, noise, seconds
 
 NEW_TOKENS = 256
 EAGER_TOKENS = 64  # for the greedy figures of stock and Liger, which are slow and even
@@ -89,7 +90,7 @@ def compare(name: str, compiled: dict[int, Compiled]) -> None:
             timers["torch.compile"].pipe.send(False)
         rows[label]["report"] = fastpatch.patch_report(ours).replay_reason
     rows["greedy"]["limit"] = limit(stock)
-    print_table(f"{name}, tokens/s", rows)
+    report(f"{name}, tokens/s", rows)
 
 
 def llama_1b() -> None:

@@ -12,7 +12,8 @@ from fastpatch import ops
 from fastpatch.ops import activations, norm, norm_kernel, rope
 from fastpatch.ops import gated_activation as gated
 from fastpatch.ops.attention import attention as our_attention
-from timing import main, noise, print_table, replayed_us, rotation
+from tables import report
+from timing import main, noise, replayed_us, rotation
 
 Shapes = list[tuple[int, ...]]
 
@@ -23,7 +24,7 @@ def pool() -> None:
         calls = {f"block {size}": partial(ops.block_mean_pool, block_size=size) for size in (8, 16, 64, 128)}
         calls |= {"torch.sum": torch.sum, "view + mean, block 64": lambda x: x.unflatten(1, (-1, 64)).mean(2)}
         rows[" x ".join(map(str, shape))] = replayed_us(calls, rotation(lambda shape=shape: [noise(*shape)]))
-    print_table("Block mean pool, µs", rows)
+    report("Block mean pool, µs", rows)
 
 
 def _elementwise_cases() -> Iterator[tuple[str, Callable[..., Any], Shapes]]:
@@ -73,7 +74,7 @@ def elementwise() -> None:
         times = replayed_us(calls, inputs, rounds=11)
         times["copy"] *= moved / 2**29
         rows[name] = {**times, "of copy speed": f"{times['copy'] / times['fastpatch']:.1%}"}
-    print_table("Element-wise kernels, µs", rows)
+    report("Element-wise kernels, µs", rows)
 
 
 @torch.no_grad()
@@ -99,7 +100,7 @@ def attention() -> None:
         times = replayed_us(calls, inputs, rounds=11)
         ratio = times["fastpatch, T5 bias"] / times["SDPA, no bias"]
         rows[f"{batch} x {length}, {heads} heads of {size}{', causal' * causal}"] = {**times, "biased ÷ SDPA": ratio}
-    print_table("Attention, µs", rows)
+    report("Attention, µs", rows)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from transformers.models.llama import modeling_llama
 
 import fastpatch
-from timing import device_ms, host_us, installed, interleaved, main, print_table
+from tables import installed, report
+from timing import device_ms, host_us, interleaved, main
 
 T5_BASE = {"d_model": 768, "d_ff": 2048, "num_layers": 12, "num_heads": 12, "feed_forward_proj": "gated-gelu"}
 _LLAMA = {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256, "max_position_embeddings": 2**17}
@@ -43,7 +44,7 @@ def time_and_memory(calls: Mapping[str, Callable[[], Any]], rounds: int) -> dict
     for name, call in calls.items():
         torch.cuda.reset_peak_memory_stats()
         call()
-        rows[name] = {"ms": times[name], "GB": f"{torch.cuda.max_memory_allocated() / 1e9:.3f}"}
+        rows[name] = {"ms": times[name], "GB": torch.cuda.max_memory_allocated() / 1e9}
     return rows
 
 
@@ -59,7 +60,7 @@ def t5_encoder() -> None:
     calls = {name: partial(model, ids) for name, model in models.items()}
     calls |= {f"{name}, padded": partial(model, ids, mask) for name, model in models.items()}
     calls["fastpatch, 1 x 32768"] = partial(ours, tokens(1, 32768))
-    print_table("flan-t5-base encoder, 8 x 2048", time_and_memory(calls, rounds=9))
+    report("flan-t5-base encoder, 8 x 2048", time_and_memory(calls, rounds=9))
 
 
 def under_liger(model: nn.Module, method: str = "__call__") -> Callable[..., Any]:
@@ -93,7 +94,7 @@ def prefill() -> None:
         calls = {label: partial(model, ids, logits_to_keep=1) for label, model in models.items()}
         padded = {"input_ids": ids.view(4, -1), "attention_mask": mask, "logits_to_keep": 1}
         calls |= {f"{label}, 4 x 2048 padded": partial(model, **padded) for label, model in models.items()}
-        print_table(f"{name} prefill, 8192 tokens", time_and_memory(calls, rounds=7))
+        report(f"{name} prefill, 8192 tokens", time_and_memory(calls, rounds=7))
         del stock, models, calls
 
 
@@ -105,10 +106,11 @@ def patch_time() -> None:
         start = time.perf_counter()
         fastpatch.patch_model(model, kinds=kinds)
         times[label] = time.perf_counter() - start
-    print_table("Patching llama-8b", {"s": times})
+    report("Patching llama-8b", {"s": times}, on_cpu=True)
 
 
 def on_cpu() -> None:
+    torch.set_num_threads(2)
     small_llama = transformers.LlamaConfig(
         hidden_size=576, intermediate_size=1536, num_hidden_layers=30, num_attention_heads=9, num_key_value_heads=3
     )
@@ -124,7 +126,7 @@ def on_cpu() -> None:
             calls = {label: partial(host_us, partial(model.generate, **options), 1) for label, model in models.items()}
             times = {label: value / 1000 for label, value in interleaved(calls, rounds=21).items()}
             rows[f"{name}, {length} in, {new} out"] = {**times, "ratio": times["fastpatch"] / times["stock"]}
-    print_table(f"generate on {torch.get_num_threads()} CPU threads, fp32, ms", rows)
+    report("generate on the CPU, fp32, ms", rows, on_cpu=True)
 
 
 if __name__ == "__main__":

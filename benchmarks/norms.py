@@ -10,7 +10,8 @@ from torch import Tensor
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 import fastpatch
-from timing import host_us, installed, interleaved, main, noise, print_table, replayed_us, rotation
+from tables import installed, report
+from timing import host_us, interleaved, main, noise, replayed_us, rotation
 
 SHAPES = [(8, 4096), (1048576, 128), (131072, 768), (32768, 4096), (16384, 8192)]
 EPS = 1e-6
@@ -46,7 +47,7 @@ def forward() -> None:
         inputs = rotation(lambda shape=shape: [noise(*shape)])
         times = replayed_us({"copy": torch.clone, **contenders(shape[1])}, inputs)
         rows["{} x {}".format(*shape)] = {**times, "of copy speed": f"{times['copy'] / times['fastpatch']:.1%}"}
-    print_table("RMS norm, µs", rows)
+    report("RMS norm, µs", rows)
 
 
 @torch.enable_grad()
@@ -64,7 +65,7 @@ def backward() -> None:
         calls |= {f"{name} forward": lambda x, _, norm=norm: norm(x).detach() for name, norm in norms.items()}
         times = replayed_us(calls, rotation(lambda shape=shape: [noise(*shape), noise(*shape)]), rounds=11)
         rows["{} x {}".format(*shape)] = {name: times[name] - times[f"{name} forward"] for name in norms}
-    print_table("RMS norm backward, µs", rows)
+    report("RMS norm backward, µs", rows)
 
 
 @torch.no_grad()
@@ -77,7 +78,7 @@ def host_time() -> None:
     calls["F.rms_norm"] = partial(F.rms_norm, x, (4096,), weight, EPS)
     times = interleaved({name: partial(host_us, call, 100) for name, call in calls.items()}, rounds=51)
     ratios = {name: f"{time / times['F.rms_norm']:.2f}" for name, time in times.items()}
-    print_table("Host time of a call", {"µs": times, "÷ F.rms_norm": ratios})
+    report("Host time of a call", {"µs": times, "÷ F.rms_norm": ratios})
 
 
 if __name__ == "__main__":

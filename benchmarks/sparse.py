@@ -19,7 +19,8 @@ from fastpatch import SparseAttentionConfig, ops
 from fastpatch.ops import sparse
 from fastpatch.ops.block_attention import block_attention
 from models import LLAMAS, build, sharing_weights, tokens
-from timing import device_ms, interleaved, main, noise, print_table, seconds
+from tables import report
+from timing import device_ms, interleaved, main, noise, seconds
 
 HEADS, KV_HEADS, SIZE = 32, 8, 128
 DENSITIES = (0.1, 0.33)
@@ -68,7 +69,7 @@ def kernel() -> None:
             "scratch, GB": scratch / 1e9,
         }
         del q, k, v, lists, calls
-    print_table(f"Causal attention, {HEADS} heads and {KV_HEADS} KV heads of {SIZE}, ms", rows)
+    report(f"Causal attention, {HEADS} heads and {KV_HEADS} KV heads of {SIZE}, ms", rows)
 
 
 def break_even() -> None:
@@ -79,7 +80,7 @@ def break_even() -> None:
         calls = {"sparse": partial(ops.sparse_attention, *tensors, config), "cuDNN, dense": partial(cudnn, *tensors)}
         twenty = {name: partial(seconds, lambda call=call: [call() for _ in range(20)]) for name, call in calls.items()}
         rows[f"{length} tokens"] = {name: 1000 * total / 20 for name, total in interleaved(twenty, rounds=5).items()}
-    print_table("Prefill attention at max_density 0.45, ms", rows)
+    report("Prefill attention at max_density 0.45, ms", rows)
 
 
 class Clock:
@@ -98,31 +99,35 @@ class Clock:
 def first_and_later_tokens(model: Any, prompt: Tensor, new: int) -> dict[str, float | str]:
     model.generate(prompt, max_new_tokens=new, eos_token_id=None, streamer=(clock := Clock()))
     first, *later = (1000 * (end - start) for start, end in itertools.pairwise(clock.times))
-    report = fastpatch.patch_report(model)
-    densities = {"prefill density": report.prefill_density, "decode density": report.decode_density}
+    found = fastpatch.patch_report(model)
+    densities = {"prefill density": found.prefill_density, "decode density": found.decode_density}
     times = {"prefill": first} | ({"decode step": statistics.median(later)} if later else {})
     return times | {name: f"{density:.3f}" for name, density in densities.items() if density}
 
 
 def llama_8b() -> None:
-    """Prefill is the time to the first token of one generate call, and a decode step the median of the next 47."""
+    """Prefill is the time to a generate call's first token, and a decode step the median of the next 47."""
     stock = build(transformers.AutoModelForCausalLM, transformers.LlamaConfig(**LLAMAS["llama-8b"]))
     configs = {"dense": None, "sparse, defaults": True}
     configs |= {f"max_density {density}": SparseAttentionConfig(max_density=density) for density in DENSITIES}
+    rows = {}
     for length in (8192, 32768, 131072):
-        prompt, rows = tokens(1, length), {}
+        prompt = tokens(1, length)
         for name, config in {"stock": None, **configs}.items():
             model = sharing_weights(stock)
             if name != "stock":
                 fastpatch.patch_model(model, sparse_attention=config, strict=True)
-            # To warm up. One layer is enough where a whole pass is long.
-            depth = model.config.num_hidden_layers
-            model.config.num_hidden_layers = depth if length <= 8192 else 1
-            model(prompt, logits_to_keep=1, use_cache=False)
-            model.config.num_hidden_layers = depth
-            rows[name] = first_and_later_tokens(model, prompt, 1 if name == "stock" else 48)
+            call = partial(first_and_later_tokens, model, prompt, 1 if name == "stock" else 48)
+            if length <= 8192:
+                row = sorted([call() for _ in range(4)][1:], key=lambda row: row["prefill"])[1]
+            else:  # one long call, after one layer has warmed up
+                depth, model.config.num_hidden_layers = model.config.num_hidden_layers, 1
+                model(prompt, logits_to_keep=1, use_cache=False)
+                model.config.num_hidden_layers = depth
+                row = call()
+            rows[f"{length} tokens, {name}"] = row
             fastpatch.unpatch_model(model)
-        print_table(f"llama-8b, {length} tokens, ms", rows)
+    report("llama-8b on long prompts, ms", rows)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ import transformers
 from torch import Tensor
 
 import fastpatch
-from timing import print_table
+from tables import report
 
 PLACES = ["lighthouse", "orchard", "library", "harbour", "garden", "museum", "bakery", "castle"]
 SCORED_TOKENS, SINK = 2048, 64
@@ -108,7 +108,7 @@ def main() -> None:
             }
             for name, result in results.items()
         }
-        print_table(f"{length} tokens, {device}", rows)
+        report(f"Quality at {length} tokens", rows, on_cpu=device == "cpu")
 
 
 if __name__ == "__main__":

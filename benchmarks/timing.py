@@ -1,7 +1,6 @@
-"""How every benchmark measures and prints. Contenders take turns, and each figure is the median of their rounds."""
+"""How every benchmark measures. Contenders take turns, and each figure is the median of their rounds."""
 
 import argparse
-import importlib.metadata
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -81,27 +80,11 @@ def replayed_us(
     return interleaved({name: measure_of(contender) for name, contender in contenders.items()}, rounds)
 
 
-def print_table(title: str, rows: Mapping[str, Mapping[str, float | str]]) -> None:
-    columns = list(dict.fromkeys(name for row in rows.values() for name in row))
-    print(f"\n| {title} | {' | '.join(columns)} |\n|{'---|' * (len(columns) + 1)}")
-    for label, row in rows.items():
-        cells = (row.get(name, "") for name in columns)
-        text = (cell if isinstance(cell, str) else f"{cell:.{1 if cell >= 20 else 2}f}" for cell in cells)
-        print(f"| {label} | {' | '.join(text)} |", flush=True)
-
-
-def installed(package: str) -> str | None:
-    return next((found.version for found in importlib.metadata.distributions(name=package)), None)
-
-
 def main(description: str | None, benchmarks: Sequence[Call]) -> None:
     by_name = {benchmark.__name__: benchmark for benchmark in benchmarks}
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--only", nargs="+", choices=by_name, default=list(by_name))
     chosen = parser.parse_args().only
-    packages = ("torch", "transformers", "liger-kernel", "flashinfer-python")
-    card = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
-    print(card, *(f"{name} {installed(name) or 'not installed'}" for name in packages), sep=", ")
     torch.manual_seed(0)
     for name in chosen:
         by_name[name]()

@@ -10,6 +10,7 @@ from fastpatch import SparseAttentionConfig, ops
 from fastpatch.ops import matvec, norm, norm_kernel, rope
 from fastpatch.ops.attention import attention
 from fastpatch.ops.cache_write import cache_write
+from fastpatch.ops.chunked_loss import summed_cross_entropy
 from fastpatch.ops.decode_attention import decode_attention
 from fastpatch.ops.gated_activation import gated_activation
 from fastpatch.ops.sample import sample
@@ -106,6 +107,19 @@ def attentions():
     attention(*noise(3, 1, 420, 130, 64), 0.1, False, None, noise(420, 41))
 
 
+def attention_gradients():
+    for size, causal, (queries, keys) in itertools.product([40, 128], [False, True], [(201, 333), (130, 70)]):
+        mask = (torch.arange(keys) >= torch.tensor([[0], [65], [keys]])).cuda()
+        q, k, v = noise(3, 2, queries, size), noise(3, 1, keys, size), noise(3, 1, keys, size)
+        both_ways(attention(q, k, v, 0.1, causal, mask, noise(2, 41), dropout=0.1))
+
+
+def losses():
+    for classes in (97, 9000):
+        target = torch.randint(classes, (5,)).cuda()
+        both_ways(summed_cross_entropy(noise(5, 16), noise(classes, 16), None, target, lambda logits, _: logits))
+
+
 @torch.no_grad()
 def sparse_attentions():
     config = SparseAttentionConfig(max_density=0.7, min_length=0)
@@ -116,8 +130,11 @@ def sparse_attentions():
         ops.sparse_attention(noise(3, heads, queries, size), *noise(2, 3, 1, 901, size), config, mask=mask)
 
 
+LAUNCHES = [matvecs, samples, decode_steps, norms, axes_and_pools, elementwise]
+LAUNCHES += [attention_gradients, attentions, losses, sparse_attentions]
+
 if __name__ == "__main__":
-    for launch in (matvecs, samples, decode_steps, norms, axes_and_pools, elementwise, attentions, sparse_attentions):
+    for launch in LAUNCHES:
         if launch.__name__ not in (sys.argv[1:] or [launch.__name__]):
             continue
         launch()

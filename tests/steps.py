@@ -1,8 +1,11 @@
 """One training step, and its comparison with stock's."""
 
+import copy
+
 import torch
 
 import tiny_models
+from support import assert_as_accurate
 
 
 def batch(model, rows=2):
@@ -36,3 +39,22 @@ def assert_same_step(ours, stock, **options):
     if output.logits is not None:
         torch.testing.assert_close(output.logits[0], expected.logits[0], atol=1e-4, rtol=1e-4)
     return output
+
+
+def assert_gradients_as_accurate(ours, stock, exact, precision):
+    assert ours.keys() == stock.keys()
+    for name in stock:
+        if stock[name].numel() >= 4096:
+            assert_as_accurate(ours[name], stock[name], exact[name], precision)
+    # The rule is stated for 4096 values or more, so small tensors are judged together. Bias tables would drown there.
+    small = {name for name in stock if stock[name].numel() < 4096}
+    tables = {name for name in small if "relative_attention_bias" in name}
+    for names in filter(None, (small - tables, tables)):
+        assert_as_accurate(*(torch.cat([g[name].flatten() for name in names]) for g in (ours, stock, exact)), precision)
+
+
+def assert_as_accurate_a_step(ours, stock, autocast=None, **options):
+    exact = step(copy.deepcopy(stock).float(), **options)
+    ours, stock = (step(model, autocast=autocast, **options) for model in (ours, stock))
+    assert_as_accurate(ours[0].loss, stock[0].loss, exact[0].loss, autocast or torch.bfloat16)
+    assert_gradients_as_accurate(ours[1], stock[1], exact[1], autocast or torch.bfloat16)

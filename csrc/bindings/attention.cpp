@@ -7,12 +7,14 @@ namespace {
 
 int64_t mask_words(int keys) { return key_mask_words(keys); }
 
-// `out` is [batch, queries, heads, head_size]. `packed_mask` is scratch space, [batch, mask_words(keys)].
-void forward(Tensor q, Tensor k, Tensor v, OptionalTensor key_mask, OptionalTensor packed_mask, OptionalTensor bias,
-             OptionalTensor lists, Tensor out, Tensor log_sum_exp, double scale, bool causal, bool portable) {
+// Of a [batch, length, heads, head_size] tensor.
+HeadArray tokens_of(Tensor x) { return {pointer<void>(x), stride(x, 0), stride(x, 2), stride(x, 1)}; }
+
+AttentionParams params_of(Tensor q, Tensor k, Tensor v, OptionalTensor packed_mask, OptionalTensor bias,
+                          OptionalTensor seed, Tensor out, Tensor log_sum_exp, double scale, bool causal,
+                          int dropped_levels) {
   AttentionParams p;
-  p.q = heads_of(q), p.k = heads_of(k), p.v = heads_of(v);
-  p.out = {pointer<void>(out), stride(out, 0), stride(out, 2), stride(out, 1)};
+  p.q = heads_of(q), p.k = heads_of(k), p.v = heads_of(v), p.out = tokens_of(out);
   p.dtype = dtype_of(q);
   p.log_sum_exp = pointer<float>(log_sum_exp);
   p.batch = q.size(0), p.heads = q.size(1), p.queries = q.size(2), p.head_size = q.size(3);
@@ -20,14 +22,43 @@ void forward(Tensor q, Tensor k, Tensor v, OptionalTensor key_mask, OptionalTens
   p.scale = float(scale);
   p.causal = causal;
   p.key_mask = pointer<uint32_t>(packed_mask);
-  p.lists = lists_of(lists);
   p.bias = array(bias);
   p.bias_radius = bias.has_value() ? bias.value().size(1) / 2 : 0;
+  p.seed = pointer<int64_t>(seed), p.dropped_levels = dropped_levels;
+  return p;
+}
+
+cudaError_t pack(const AttentionParams& p, OptionalTensor key_mask, cudaStream_t stream) {
+  if (!p.key_mask) return cudaSuccess;
+  return pack_key_mask(pointer<uint8_t>(key_mask), const_cast<uint32_t*>(p.key_mask), p.batch, p.keys, stream);
+}
+
+// `out` is [batch, queries, heads, head_size]. `packed_mask` is scratch space, [batch, mask_words(keys)].
+void forward(Tensor q, Tensor k, Tensor v, OptionalTensor key_mask, OptionalTensor packed_mask, OptionalTensor bias,
+             OptionalTensor seed, Tensor out, Tensor log_sum_exp, double scale, bool causal, int dropped_levels,
+             OptionalTensor lists, bool portable) {
+  AttentionParams p = params_of(q, k, v, packed_mask, bias, seed, out, log_sum_exp, scale, causal, dropped_levels);
+  p.lists = lists_of(lists);
   launch_beside(q, "attention", [&](cudaStream_t stream) {
-    const cudaError_t status =
-        p.key_mask ? pack_key_mask(pointer<uint8_t>(key_mask), pointer<uint32_t>(packed_mask), p.batch, p.keys, stream)
-                   : cudaSuccess;
+    const cudaError_t status = pack(p, key_mask, stream);
     return status == cudaSuccess ? attention(p, portable, stream) : status;
+  });
+}
+
+// Each gradient has the axes of what it belongs to.
+void backward(Tensor q, Tensor k, Tensor v, OptionalTensor key_mask, OptionalTensor packed_mask, OptionalTensor bias,
+              OptionalTensor seed, Tensor out, Tensor log_sum_exp, double scale, bool causal, int dropped_levels,
+              Tensor grad_out, Tensor grad_log_sum_exp, Tensor statistics, Tensor grad_q, Tensor grad_k, Tensor grad_v,
+              OptionalTensor grad_bias) {
+  AttentionBackwardParams p{
+      params_of(q, k, v, packed_mask, bias, seed, out, log_sum_exp, scale, causal, dropped_levels)};
+  p.grad_out = tokens_of(grad_out), p.grad_log_sum_exp = pointer<float>(grad_log_sum_exp);
+  p.statistics = pointer<QueryStatistics>(statistics);
+  p.grad_q = heads_of(grad_q), p.grad_k = heads_of(grad_k), p.grad_v = heads_of(grad_v);
+  p.grad_bias = pointer<float>(grad_bias);
+  launch_beside(q, "attention_backward", [&](cudaStream_t stream) {
+    const cudaError_t status = pack(p, key_mask, stream);
+    return status == cudaSuccess ? attention_backward(p, stream) : status;
   });
 }
 
@@ -35,4 +66,5 @@ void forward(Tensor q, Tensor k, Tensor v, OptionalTensor key_mask, OptionalTens
 }  // namespace fastpatch
 
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(attention, fastpatch::forward);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(attention_backward, fastpatch::backward);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(attention_mask_words, fastpatch::mask_words);

@@ -39,6 +39,12 @@ __device__ void load_matrices(uint32_t (&words)[4], const void* row) {
   }
 }
 
+// Of an 8 x 8 matrix that a warp holds as load_matrices() leaves it.
+inline __device__ uint32_t transpose_matrix(uint32_t word) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
+  return word;
+}
+
 // c[16 x 8] += a[16 x 16] b[16 x 8]
 template <class T>
 __device__ void mma(float* c, const uint32_t* a, const uint32_t* b) {

@@ -36,7 +36,8 @@ cudaError_t attention(AttentionParams params, bool portable, cudaStream_t stream
       params.causal ? std::min<int64_t>(cached * (params.heads / params.kv_heads), int64_t(params.heads) * params.batch)
                     : 1;
 #ifdef FASTPATCH_HAS_SM90A
-  if (!portable && device_attribute(cudaDevAttrComputeCapabilityMajor) == 9) return attention_wgmma(params, stream);
+  if (!portable && !params.seed && device_attribute(cudaDevAttrComputeCapabilityMajor) == 9)
+    return attention_wgmma(params, stream);
 #endif
   return attention_mma(params, stream);
 }

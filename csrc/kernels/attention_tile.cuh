@@ -35,6 +35,30 @@ __device__ T* head_start(const HeadArray& array, int batch, int head) {
   return static_cast<T*>(array.data) + batch * array.batch_stride + head * array.head_stride;
 }
 
+// Element i of an accumulator is at row lane_row() + 8 * half_of(i) and column lane_column() + column_of(i).
+inline __device__ int lane_row() { return threadIdx.x % kWarpSize / 4; }
+inline __device__ int lane_column() { return threadIdx.x % 4 * 2; }
+__device__ constexpr int half_of(int i) { return i / 2 % 2; }
+__device__ constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
+
+// Four words make the A operand for 16 columns.
+template <class T, int N>
+__device__ void to_operand(const float (&values)[N], uint32_t (&operand)[N / 2]) {
+#pragma unroll
+  for (int i = 0; i < N / 2; ++i) operand[i] = narrow_pair<T>(values[2 * i], values[2 * i + 1]);
+}
+
+// Stores this thread's share of one of its two rows, as the features of a token.
+template <class T, int N>
+__device__ void write_row(const float (&values)[N], int half, float scale, const HeadArray& array, int batch, int head,
+                          int token, int head_size) {
+  T* target = head_start<T>(array, batch, head) + token * array.token_stride + lane_column();
+#pragma unroll
+  for (int i = 2 * half; i < N; i += 4) {
+    if (column_of(i) < head_size) store(target + column_of(i), narrow<T>(Floats<2>{values[i], values[i + 1]} * scale));
+  }
+}
+
 inline __device__ const uint32_t* key_mask_row(const AttentionParams& p, int batch) {
   return p.key_mask ? p.key_mask + int64_t(batch) * key_mask_words(p.keys) : nullptr;
 }
@@ -115,22 +139,19 @@ inline __device__ float fast_exp2(float x) {
   return y;
 }
 
-// The online softmax of one warp's 16 queries, in base 2.
+// Which keys one warp's 16 queries see.
 template <int kKeys, bool kListed>
-struct Softmax {
+struct KeyFilter {
   static constexpr int kScores = kKeys / 2;  // for each thread
   using KeyBits = Pack<uint32_t, kKeys / 32>;
 
   const AttentionParams& p;
   const uint32_t* key_mask;
-  const float* bias;  // at distance 0
-  int first_query;    // of the warp
-  float maximum[2] = {-INFINITY, -INFINITY}, sum[2] = {}, correction[2] = {};
+  int first_query;  // of the warp
 
-  static __device__ int row() { return threadIdx.x % kWarpSize / 4; }
-  static __device__ int column() { return threadIdx.x % 4 * 2; }
+  __device__ int position() const { return first_query + p.keys - p.queries; }
 
-  // Apart from update(), so that the load can be in flight beside the product.
+  // Apart from hide_keys(), so that the load can be in flight beside the product.
   __device__ KeyBits load_key_bits(KeySpan span) const {
     KeyBits bits;
     if (key_mask && !kListed) return load<kKeys / 32>(key_mask + kKeyMaskHeader + span.first / 32);
@@ -142,9 +163,42 @@ struct Softmax {
     return bits;
   }
 
+  // Padding, the ragged tail and the future. Most blocks have none of them.
+  __device__ void hide_keys(float (&scores)[kScores], KeySpan span, const KeyBits& bits) const {
+    const int position = this->position();
+    uint32_t all = ~0u;
+#pragma unroll
+    for (int i = 0; i < kKeys / 32; ++i) all &= bits[i];
+    if (const int last = span.key_at(kKeys - 1); all == ~0u && last < p.keys && !(p.causal && last > position)) return;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int end = p.causal ? min(p.keys, position + lane_row() + 8 * half + 1) : p.keys;
+#pragma unroll
+      for (int word = 0; word < kKeys / 32; ++word) {
+        const uint32_t seen =
+            (bits[word] & __funnelshift_lc(~0u, 0u, max(end - span.key_at(32 * word), 0))) >> lane_column();
+#pragma unroll
+        for (int i = 16 * word; i < 16 * word + 16; ++i) {
+          if (half_of(i) == half && !(seen >> column_of(i) % 32 & 1)) scores[i] = -INFINITY;
+        }
+      }
+    }
+  }
+};
+
+// The online softmax of one warp's 16 queries, in base 2.
+template <int kKeys, bool kListed>
+struct Softmax : KeyFilter<kKeys, kListed> {
+  using Filter = KeyFilter<kKeys, kListed>;
+  using Filter::first_query, Filter::kScores, Filter::p;
+  using typename Filter::KeyBits;
+
+  const float* bias;  // at distance 0
+  float maximum[2] = {-INFINITY, -INFINITY}, sum[2] = {}, correction[2] = {};
+
   // Turns raw scores into unnormalised probabilities, and sets the correction that earlier output needs.
   __device__ void update(float (&scores)[kScores], KeySpan span, const KeyBits& bits) {
-    const int position = first_query + p.keys - p.queries, distance = span.first - position;  // at the block's corner
+    const int distance = span.first - this->position();  // at the block's corner
     float factor = p.scale * kLog2E, shift = 0.f;
     if (!kListed && bias) {
       // Away from the diagonal the bias is one number, which folds into the exponent for free.
@@ -153,13 +207,13 @@ struct Softmax {
       } else if (distance + kKeys - 1 <= -p.bias_radius) {
         shift = bias[-p.bias_radius];
       } else {
-        const float* mine = bias + distance + column() - row();
+        const float* mine = bias + distance + lane_column() - lane_row();
 #pragma unroll
-        for (int i = 0; i < kScores; ++i) scores[i] = fmaf(scores[i], factor, mine[key_of(i) - 8 * half_of(i)]);
+        for (int i = 0; i < kScores; ++i) scores[i] = fmaf(scores[i], factor, mine[column_of(i) - 8 * half_of(i)]);
         factor = 1.f;
       }
     }
-    hide_keys(scores, span, position, bits);
+    this->hide_keys(scores, span, bits);
 
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -187,53 +241,17 @@ struct Softmax {
     for (int i = 0; i < kOutputs; ++i) out[i] *= correction[half_of(i)];
   }
 
-  // Four words make the A operand for 16 keys.
-  template <class T>
-  static __device__ void to_operand(const float (&scores)[kScores], uint32_t (&operand)[kScores / 2]) {
-#pragma unroll
-    for (int i = 0; i < kScores / 2; ++i) operand[i] = narrow_pair<T>(scores[2 * i], scores[2 * i + 1]);
-  }
-
   template <class T, int kOutputs>
-  __device__ void write(const float (&out)[kOutputs], int batch, int head) const {
+  __device__ void write(const float (&out)[kOutputs], int batch, int head, float scale = 1.f) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float total = Group<>{4}.reduce_in_warp(sum[half], Sum{}), inverse = total == 0.f ? 0.f : 1.f / total;
-      const int query = first_query + row() + 8 * half;
+      const float total = Group<>{4}.reduce_in_warp(sum[half], Sum{}), inverse = total == 0.f ? 0.f : scale / total;
+      const int query = first_query + lane_row() + 8 * half;
       if (query >= p.queries) continue;
-      if (column() == 0) {
+      if (lane_column() == 0) {
         p.log_sum_exp[(int64_t(batch) * p.heads + head) * p.queries + query] = maximum[half] / kLog2E + __logf(total);
       }
-      T* target = head_start<T>(p.out, batch, head) + query * p.out.token_stride + column();
-#pragma unroll
-      for (int i = 2 * half; i < kOutputs; i += 4) {
-        if (key_of(i) < p.head_size) store(target + key_of(i), narrow<T>(Floats<2>{out[i], out[i + 1]} * inverse));
-      }
-    }
-  }
-
- private:
-  static __device__ constexpr int key_of(int i) { return i / 4 * 8 + i % 2; }
-  static __device__ constexpr int half_of(int i) { return i / 2 % 2; }
-
-  // Padding, the ragged tail and the future. Most blocks have none of them.
-  __device__ void hide_keys(float (&scores)[kScores], KeySpan span, int position, const KeyBits& bits) const {
-    uint32_t all = ~0u;
-#pragma unroll
-    for (int i = 0; i < kKeys / 32; ++i) all &= bits[i];
-    if (const int last = span.key_at(kKeys - 1); all == ~0u && last < p.keys && !(p.causal && last > position)) return;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int end = p.causal ? min(p.keys, position + row() + 8 * half + 1) : p.keys;
-#pragma unroll
-      for (int word = 0; word < kKeys / 32; ++word) {
-        const uint32_t seen =
-            (bits[word] & __funnelshift_lc(~0u, 0u, max(end - span.key_at(32 * word), 0))) >> column();
-#pragma unroll
-        for (int i = 16 * word; i < 16 * word + 16; ++i) {
-          if (half_of(i) == half && !(seen >> key_of(i) % 32 & 1)) scores[i] = -INFINITY;
-        }
-      }
+      write_row<T>(out, half, inverse, p.out, batch, head, query, p.head_size);
     }
   }
 };

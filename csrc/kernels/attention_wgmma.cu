@@ -151,7 +151,7 @@ __device__ void consume(const AttentionParams& p, typename Shape::Shared& shared
   unsigned tiles_done = 0, use = 0;
   for_each_tile<Shape>(p, tiles, [&](const auto& tile, const auto& blocks) {
     const float* bias = BiasTable<kKeys>::centre(bias_stage<Shape>(p, shared, tiles_done), p);
-    Softmax<kKeys, Shape::kListed> softmax{p, key_mask_row(p, tile.batch), bias, tile.first_query + 16 * warp};
+    Softmax<kKeys, Shape::kListed> softmax{{p, key_mask_row(p, tile.batch), tile.first_query + 16 * warp}, bias};
 #pragma unroll
     for (float& element : out) element = 0.f;
     if (blocks.count) {
@@ -169,7 +169,7 @@ __device__ void consume(const AttentionParams& p, typename Shape::Shared& shared
       pin(scores);
       release_keys(0);
       softmax.update(scores, span, key_bits);
-      softmax.template to_operand<T>(scores, weights);
+      to_operand<T>(scores, weights);
 
       for (int step = 1; step < blocks.count; ++step) {
         ++use;
@@ -188,7 +188,7 @@ __device__ void consume(const AttentionParams& p, typename Shape::Shared& shared
         pin(out), pin(weights);
         release(shared.v_ring.empty[(use - 1) % kStages]);
         softmax.correct(out);
-        softmax.template to_operand<T>(scores, weights);
+        to_operand<T>(scores, weights);
       }
       start_output(use);
       if (p.bias) shared.bias_ring.empty[tiles_done % kStages].arrive();

@@ -6,35 +6,51 @@ query position, and its ends serve all greater distances. A query that sees no k
 -inf.
 """
 
-import math
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from fastpatch.ops.dispatch import HALF_TYPES, define_op
+from fastpatch.ops import attention_dropout
+from fastpatch.ops.attention_reference import reference
+from fastpatch.ops.dispatch import HALF_TYPES, define_op, gradients_of
 from fastpatch.ops.layout import aligned, contiguous
 from fastpatch.ops.library import has_tensor_cores, kernels
+from fastpatch.ops.reduction import reduce_into
 
 MAX_BIAS_RADIUS = 1024  # the table must fit in shared memory
-_REFERENCE_SCORES = 2**28  # the most that the reference holds at once
+MAX_TRAINED_HEAD_SIZE = 128  # the gradients of a key and a value must fit in registers
+_BACKWARD_TILE = 64  # the kernel's kBackwardTile
+_OPERANDS = "Tensor q, Tensor k, Tensor v, Tensor? key_mask, Tensor? bias, Tensor? seed"
+_SETTINGS = "float scale, bool causal, int dropped_levels"
+_TYPES = HALF_TYPES | {torch.float32, torch.bool, torch.int64}
 Maybe = Tensor | None
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool, key_mask: Maybe = None, bias: Maybe = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float,
+    causal: bool,
+    key_mask: Maybe = None,
+    bias: Maybe = None,
+    dropout: float = 0.0,
 ) -> Tensor:
     """The result is contiguous, [batch, queries, heads, head_size]."""
-    return _attention(q, k, v, key_mask, bias, scale, causal, False)[0]
+    if not 0 <= dropout <= 1:
+        raise ValueError(f"dropout: expected a rate from 0 to 1, got {dropout}")
+    seed = attention_dropout.new_seed(q.device) if dropout else None
+    return _attention(q, k, v, key_mask, bias, seed, scale, causal, round(dropout * attention_dropout.LEVELS), False)[0]
 
 
 def attention_with_log_sum_exp(
     q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool, key_mask: Maybe = None, bias: Maybe = None
 ) -> tuple[Tensor, Tensor]:
     """Also returns the log-sum-exp of each query's scores, [batch, heads, queries] in fp32."""
-    return _attention(q, k, v, key_mask, bias, scale, causal, True)
+    return _attention(q, k, v, key_mask, bias, None, scale, causal, 0, True)
 
 
 def _portable_is_forced() -> bool:
@@ -49,7 +65,7 @@ def runs_wgmma(index: int) -> bool:
     )
 
 
-def kernel_limit(q: Tensor, k: Tensor, v: Tensor, key_mask: Maybe, bias: Maybe, scale: float, *_: bool) -> str | None:
+def kernel_limit(q: Tensor, k: Tensor, v: Tensor, key_mask: Maybe, bias: Maybe, scale: float) -> str | None:
     """What about these CUDA tensors the kernel does not take."""
     if q.dtype not in HALF_TYPES or not q.dtype == k.dtype == v.dtype:
         return str(next((x.dtype for x in (q, k, v) if x.dtype not in HALF_TYPES), "mixed dtypes"))
@@ -62,74 +78,82 @@ def kernel_limit(q: Tensor, k: Tensor, v: Tensor, key_mask: Maybe, bias: Maybe, 
     return None if has_tensor_cores(q.get_device()) else "GPUs, or builds, before compute capability 8.0"
 
 
-def _additive_mask(q: Tensor, keys: int, last_position: int, causal: bool, key_mask: Maybe, bias: Maybe) -> Maybe:
-    """What is added to the scores of a run of queries. Contiguous: SDPA's fast kernels refuse any other."""
-    queries, mask = q.shape[2], None
-    if bias is not None or (causal and last_position - queries + 2 < keys):
-        distance = torch.arange(-last_position, keys - last_position + queries - 1, device=q.device)
-        if bias is None:
-            line = q.new_zeros(1, len(distance))
-        else:
-            radius = bias.shape[1] // 2
-            line = bias.to(q.dtype).index_select(1, distance.clamp(-radius, radius) + radius)
-        if causal:
-            line = line.masked_fill(distance > 0, -math.inf)
-        mask = line.unfold(1, keys, 1).flip(1).contiguous()[None]
-    if key_mask is not None:
-        mask = torch.where(key_mask[:, None, None], q.new_zeros(()) if mask is None else mask, -math.inf)
-    return mask
-
-
-def _reference(q: Tensor, k: Tensor, v: Tensor, key_mask: Maybe, bias: Maybe, *settings: Any) -> tuple[Tensor, Tensor]:
-    scale, causal, wants_log_sum_exp = settings
-    (batch, heads, queries, _), keys = q.shape, k.shape[2]
-    if k.shape[1] != heads:
-        k, v = (x.repeat_interleave(heads // x.shape[1], 1) for x in (k, v))
-    run_length = max(_REFERENCE_SCORES // max(heads * keys * (1 if key_mask is None else batch), 1), 16)
-    outputs, log_sums, last_position = [], [], keys - queries - 1
-    for run in q.split(run_length, 2) if queries > run_length else (q,):
-        last_position += run.shape[2]
-        mask = _additive_mask(run, keys, last_position, causal, key_mask, bias) if queries and keys else None
-        outputs.append(F.scaled_dot_product_attention(run, k, v, mask, scale=scale).transpose(1, 2))
-        if wants_log_sum_exp:
-            scores = run.float() @ k.float().mT * scale
-            log_sums.append((scores if mask is None else scores + mask.float()).logsumexp(-1))
-    out = outputs[0].contiguous() if len(outputs) == 1 else torch.cat(outputs, 1)
-    return out, torch.cat(log_sums, 2) if wants_log_sum_exp else out
-
-
 def _allocate(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     batch, heads, queries, head_size = q.shape
     return q.new_empty(batch, queries, heads, head_size), q.new_empty(batch, heads, queries, dtype=torch.float32)
 
 
-def launch_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    key_mask: Maybe,
-    bias: Maybe,
-    scale: float,
-    causal: bool,
-    _: bool,
-    lists: Maybe = None,
-) -> tuple[Tensor, Tensor]:
-    out, log_sum_exp = _allocate(q)
+def _kernel_operands(q: Tensor, k: Tensor, v: Tensor, key_mask: Maybe, bias: Maybe, seed: Maybe) -> tuple[Maybe, ...]:
     packed = None
     if key_mask is not None:
         packed = q.new_empty(len(q), kernels.attention_mask_words(k.shape[2]), dtype=torch.int32)
-    inputs = aligned(q), aligned(k), aligned(v), contiguous(key_mask), packed, contiguous(bias)
-    kernels.attention(*inputs, lists, out, log_sum_exp, scale, causal, _portable_is_forced())
-    return out, log_sum_exp
+    return aligned(q), aligned(k), aligned(v), contiguous(key_mask), packed, contiguous(bias), seed
+
+
+def launch_attention(*arguments: Any, lists: Maybe = None) -> tuple[Tensor, Tensor]:
+    outputs = _allocate(arguments[0])
+    kernels.attention(*_kernel_operands(*arguments[:6]), *outputs, *arguments[6:9], lists, _portable_is_forced())
+    return outputs
+
+
+def _backward_reference(q: Tensor, k: Tensor, v: Tensor, key_mask: Maybe, bias: Maybe, seed: Maybe, *rest: Any) -> Any:
+    _, _, grad, grad_log_sum_exp, *settings, trains_bias = rest
+
+    def forward(q: Tensor, k: Tensor, v: Tensor, bias: Maybe) -> Any:
+        return reference(q, k, v, key_mask, bias, seed, *settings, True)
+
+    return gradients_of(forward, [q, k, v, bias], (grad, grad_log_sum_exp))[: 3 + trains_bias]
+
+
+def _token_major(x: Tensor, heads: int) -> Tensor:
+    """Laid out as a projection's gradient wants it."""
+    return x.new_empty(len(x), x.shape[2], heads, x.shape[3]).transpose(1, 2)
+
+
+def _allocate_backward(q: Tensor, k: Tensor, v: Tensor, _: Maybe, bias: Any, *rest: Any) -> list[Tensor]:
+    return [_token_major(x, x.shape[1]) for x in (q, k, v)] + ([bias.new_empty(bias.shape)] if rest[-1] else [])
+
+
+def _launch_backward(q: Tensor, k: Tensor, v: Tensor, key_mask: Maybe, bias: Any, seed: Maybe, *rest: Any) -> Any:
+    out, log_sum_exp, grad, grad_log_sum_exp, *settings, trains_bias = rest
+    batch, heads, queries, _ = q.shape
+    tiles, groups = -(-queries // _BACKWARD_TILE), k.shape[1]
+    grads = [_token_major(x, heads) for x in (q, k, v)]
+    statistics = log_sum_exp.new_empty(batch, heads, tiles * _BACKWARD_TILE, 2)
+    tables = log_sum_exp.new_empty(1, batch * tiles, bias.numel()) if trains_bias else None
+    forward = *_kernel_operands(q, k, v, key_mask, bias, seed), aligned(out), log_sum_exp.contiguous(), *settings
+    kernels.attention_backward(*forward, aligned(grad), grad_log_sum_exp.contiguous(), statistics, *grads, tables)
+    if groups != heads:
+        grads[1:] = [x.transpose(1, 2).unflatten(2, (groups, -1)).sum(3).transpose(1, 2) for x in grads[1:]]
+    if tables is not None:
+        grads.append(bias.new_empty(bias.shape))
+        reduce_into(grads[3], tables, "sum")
+    return grads
+
+
+def _gradient(saved: Sequence[Any], settings: Sequence[Any], grads: Sequence[Tensor], needs: Sequence[bool]) -> Any:
+    results = _backward(*saved, *grads, *settings[:3], needs[4])
+    return *results[:3], None, results[3] if needs[4] else None, None
 
 
 _attention = define_op(
     "attention",
-    "(Tensor q, Tensor k, Tensor v, Tensor? key_mask, Tensor? bias, float scale, bool causal, bool wants_log_sum_exp) "
-    "-> (Tensor, Tensor)",
-    reference=_reference,
+    f"({_OPERANDS}, {_SETTINGS}, bool wants_log_sum_exp) -> (Tensor, Tensor)",
+    reference=reference,
     launch=launch_attention,
     allocate=_allocate,
-    dtypes=HALF_TYPES | {torch.float32, torch.bool},
-    limit=kernel_limit,
+    dtypes=_TYPES,
+    gradient=_gradient,
+    save=lambda arguments, outputs: (*arguments[:6], *outputs),
+    limit=lambda q, k, v, key_mask, bias, _, scale, *__: kernel_limit(q, k, v, key_mask, bias, scale),
+)
+_backward = define_op(
+    "attention_backward",
+    f"({_OPERANDS}, Tensor out, Tensor log_sum_exp, Tensor grad, Tensor grad_log_sum_exp, {_SETTINGS}, "
+    "bool trains_bias) -> Tensor[]",
+    reference=_backward_reference,
+    launch=_launch_backward,
+    allocate=_allocate_backward,
+    dtypes=_TYPES,
+    limit=lambda q, *_: f"head size {q.shape[3]}" if q.shape[3] > MAX_TRAINED_HEAD_SIZE else None,
 )

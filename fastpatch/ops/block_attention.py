@@ -40,7 +40,7 @@ def _allocate(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Tensor:
 def _launch(q: Tensor, k: Tensor, v: Tensor, key_mask: Any, lists: Tensor, scale: float) -> Tensor:
     if q.shape[2] == 1:
         return launch_decode_attention(q, k, v, key_mask, None, scale, lists)
-    return launch_attention(q, k, v, key_mask, None, scale, True, False, lists)[0]
+    return launch_attention(q, k, v, key_mask, None, None, scale, True, 0, lists=lists)[0]
 
 
 # A single query needs a key mask, and lists by kv head.

@@ -11,6 +11,7 @@ from fastpatch.ops.dispatch import HALF_TYPES, is_bare_launch
 from fastpatch.ops.layout import in_memory_order
 from fastpatch.ops.library import kernels
 from fastpatch.ops.norm_kernel import ADD_AFTER, ADD_BEFORE, ALONE, TO_INPUT, TO_WEIGHT, UNROUNDED
+from fastpatch.ops.sharded import on_local_rows
 
 ROUNDINGS = {"llama": TO_INPUT, "t5": TO_WEIGHT, "fp32": UNROUNDED}
 
@@ -95,6 +96,10 @@ def normalize(
         if kernels.try_norm(x, weight, bias, out, eps, offset, rounding, center):
             return out
     check_operands(x, weight, bias)
+    if type(x) is not Tensor and not torch.compiler.is_compiling():
+        sharded = on_local_rows(lambda *local: normalize(local[0], local[1], local[2], recipe), x, weight, bias)
+        if sharded is not None:
+            return sharded
     dtype = output_dtype(x.dtype, weight, rounding)
     settings = (dtype, eps, offset, rounding, center, clamp and dtype is torch.float16, ALONE, 0)
     if x.is_contiguous() or torch.compiler.is_compiling():  # a compiler picks its own layouts

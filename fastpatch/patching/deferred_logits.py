@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fastpatch.ops.checks import REAL_TYPES
 from fastpatch.ops.chunked_loss import Finish, summed_cross_entropy
+from fastpatch.ops.dispatch import HALF_TYPES
 from fastpatch.patching.deferred import Deferred, resolve
 
 _CROSS_ENTROPY = inspect.signature(F.cross_entropy)
@@ -62,16 +63,24 @@ class Logits(Deferred):
         self.projection.compute_all()
         return self.value()
 
-    def _then(self, step: Callable[[Tensor], Tensor], dtype: Any = None, on_columns: Finish | None = None) -> Any:
+    def _then(
+        self,
+        step: Callable[[Tensor], Tensor],
+        dtype: Any = None,
+        on_columns: Finish | None = None,
+        keeps_values: bool = False,
+    ) -> Any:
         """After a step that works on each value alone."""
         if not self.projection.can_wait():
             return step(self.value())
-        before, after = self._finish, on_columns or (lambda logits, _: step(logits))
+        before, current, after = self._finish, self.dtype, on_columns or (lambda logits, _: step(logits))
 
         def finish(logits: Tensor, columns: slice) -> Tensor:
-            return after(before(logits, columns), columns)
+            return after(before(logits, columns).to(current), columns)
 
-        return Logits(self.projection, self._hidden, finish, dtype or self.dtype, lambda: step(self.value()))
+        # The loss's kernels widen for themselves, which saves them a copy in fp32.
+        chosen = before if keeps_values else finish
+        return Logits(self.projection, self._hidden, chosen, dtype or current, lambda: step(self.value()))
 
     def _rearranged(self, step: Callable[[Tensor], Tensor], rows: Callable[[Tensor], Tensor]) -> Any:
         """After a step that picks or orders tokens, which `rows` does to the hidden states."""
@@ -115,7 +124,7 @@ class Logits(Deferred):
         return self._reshaped("reshape", sizes)
 
     def contiguous(self) -> Any:
-        return self._then(Tensor.contiguous)
+        return self._then(Tensor.contiguous, keeps_values=True)
 
     def tanh(self) -> Any:
         return self._then(torch.tanh)
@@ -127,7 +136,8 @@ class Logits(Deferred):
         cast = self._hidden.new_empty(0, dtype=self.dtype).to(*args, **kwargs)
         step = operator.methodcaller("to", *args, **kwargs)
         is_followed = cast.device == self.device and cast.dtype in REAL_TYPES
-        return self._then(step, cast.dtype) if is_followed else step(self.value())
+        widens = cast.dtype is self.dtype or (self.dtype in HALF_TYPES and cast.dtype is torch.float32)
+        return self._then(step, cast.dtype, keeps_values=widens) if is_followed else step(self.value())
 
     def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]

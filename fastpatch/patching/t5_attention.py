@@ -8,15 +8,16 @@ for a contiguous bias and, in a recorded decode step, the kernel for those.
 import functools
 import inspect
 import weakref
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from fastpatch.ops.attention import attention
+from fastpatch.ops.attention import MAX_TRAINED_HEAD_SIZE, attention
 from fastpatch.ops.dispatch import HALF_TYPES, is_transformed
+from fastpatch.ops.library import has_tensor_cores
 from fastpatch.patching import compat
 from fastpatch.patching.causal_attention import CAUSAL_ATTENTION
 from fastpatch.patching.hooks import is_watched
@@ -29,27 +30,31 @@ BIAS_CHILD = "relative_attention_bias"
 _buckets: weakref.WeakKeyDictionary[nn.Module, dict[Any, Tensor]] = weakref.WeakKeyDictionary()
 
 
-class BiasTable(NamedTuple):
-    """A tuple, so that accelerate moves it between devices. `table` is [heads, 2 * radius + 1]."""
-
-    table: Tensor | None
-
-
-def _attend(
-    module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, *, scaling: float, position_bias: Any, **_: Any
+def attend(
+    module: Any,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Any,
+    *,
+    scaling: float,
+    dropout: float,
+    position_bias: Any,
+    **_: Any,
 ) -> Any:
     causal, key_mask = module.is_causal and q.shape[2] > 1, mask[:, 0, 0] if len(mask) else None
-    if position_bias.table is None and key_mask is None and not causal:
-        return F.scaled_dot_product_attention(q, k, v, scale=scaling).transpose(1, 2), None
+    table = None if type(position_bias) is tuple else position_bias
+    if table is None and key_mask is None and not causal:
+        return F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, scale=scaling).transpose(1, 2), None
     if len(k) != len(q):  # one encoded input for all rows
         k, v = (x.expand(len(q), -1, -1, -1) for x in (k, v))
-    return attention(q, k, v, scaling, causal, key_mask, position_bias.table), None
+    return attention(q, k, v, scaling, causal, key_mask, table, dropout), None
 
 
 class _AlwaysOurs:
     @staticmethod
     def get_interface(*_: Any) -> Any:
-        return _attend
+        return attend
 
 
 class PatchedT5Attention(Patched):
@@ -60,21 +65,24 @@ class PatchedT5Attention(Patched):
         # SDPA's fast kernels refuse the permuted view that stock returns.
         return super().compute_bias(*args, **kwargs).contiguous()  # type: ignore[misc]
 
-    def _bias_table(self, *_: Any, device: Any = None, **__: Any) -> BiasTable:
+    def _bias_table(self, *_: Any, device: Any = None, **__: Any) -> Tensor | tuple[()]:
+        """[heads, 2 * radius + 1], bare, or reentrant checkpointing would lose its gradient. () stands for no bias."""
         if not self.has_relative_attention_bias:
-            return BiasTable(None)
+            return ()
         embedding: Any = self._modules[BIAS_CHILD]
         known = _buckets.setdefault(self, {})
         key = self._fastpatch_plan, device or embedding.weight.device
-        if key not in known:
+        if (buckets := known.get(key)) is None:
             # Stock's own buckets, as this device rounds them: its embedding is swapped for one that gives the index.
             indexing: Any = Overlay(self, **{BIAS_CHILD: lambda buckets: buckets[..., None]})
-            buckets = type(self).compute_bias(indexing, 1, 2 * key[0] + 1, key[1], past_seen_tokens=key[0]).flatten()
-            if type(buckets) is not Tensor:  # a tracer's, which must not outlive it
-                return BiasTable(embedding(buckets).T.contiguous())
-            buckets.tolist()  # waits, so that other streams may read them
-            known[key] = buckets
-        return BiasTable(embedding(known[key]).T.contiguous())
+            with torch.inference_mode(False):  # a later backward pass saves them
+                buckets = (
+                    type(self).compute_bias(indexing, 1, 2 * key[0] + 1, key[1], past_seen_tokens=key[0]).flatten()
+                )
+            if type(buckets) is Tensor:  # and not a tracer's, which must not outlive it
+                buckets.tolist()  # waits, so that other streams may read them
+                known[key] = buckets
+        return embedding(buckets).T.contiguous()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         lean = kwargs.pop(LEAN, None)
@@ -100,9 +108,7 @@ def _attentions_ready(module: nn.Module) -> bool | None:
     ready: bool | None
     if is_attention(module):
         bias = module._modules.get(BIAS_CHILD)
-        ready = (
-            isinstance(module, PatchedT5Attention) and not module.training and (bias is None or not is_watched(bias))
-        )
+        ready = isinstance(module, PatchedT5Attention) and (bias is None or not is_watched(bias))
     else:
         ready = _children_ready(module)
     return ready and not is_watched(module) and not has_foreign_forward(module)
@@ -118,10 +124,20 @@ def _children_ready(module: nn.Module) -> bool | None:
     return ready
 
 
-def _needs_gradient(stack: nn.Module, arguments: dict[str, Any]) -> bool:
-    if not torch.is_grad_enabled():
-        return False
-    return any(getattr(value, "requires_grad", False) for value in (*arguments.values(), *stack.parameters()))
+def _is_training(stack: nn.Module, arguments: dict[str, Any]) -> bool:
+    values = *arguments.values(), *(stack.parameters() if torch.is_grad_enabled() else ())
+    return stack.training or (torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in values))
+
+
+def _trains_on_kernel(stack: Any) -> bool:
+    """The reference would keep a bias for each layer's backward pass, where stock keeps one."""
+    weight = next(stack.parameters())
+    return (
+        weight.is_cuda
+        and (weight.dtype in HALF_TYPES or torch.is_autocast_enabled("cuda"))
+        and getattr(stack.config, "d_kv", 1) in range(8, MAX_TRAINED_HEAD_SIZE + 1, 8)
+        and has_tensor_cores(weight.get_device())
+    )
 
 
 def _is_step_without_kernel(stack: Any, tokens: Any) -> bool:
@@ -140,7 +156,8 @@ def _can_go_lean(stack: Any, arguments: dict[str, Any]) -> bool:
         and len(stack._forward_pre_hooks) == 1
         and not stack._forward_hooks_with_kwargs
         and not has_foreign_forward(stack)
-        and not (is_transformed() or _needs_gradient(stack, arguments))
+        and not is_transformed()
+        and (_trains_on_kernel(stack) or not _is_training(stack, arguments))
         and bool(_children_ready(stack))
     )
 

@@ -1,12 +1,12 @@
 """Attention against the formula in fp64, on both kernel paths and on the reference."""
 
-import math
 import random
 
 import pytest
 import torch
 
-from fastpatch.ops import attention as attention_file
+from attention_cases import formula, operands
+from fastpatch.ops import attention_reference
 from fastpatch.ops.attention import MAX_BIAS_RADIUS, attention, attention_with_log_sum_exp
 from support import HALVES, assert_rounded, laid_out, launched_kernels
 
@@ -15,27 +15,6 @@ from support import HALVES, assert_rounded, laid_out, launched_kernels
 def device(request, monkeypatch):
     monkeypatch.setenv("FASTPATCH_PORTABLE_ATTENTION", str(int(request.param == "portable")))
     return "cpu" if request.param == "cpu" else "cuda"
-
-
-def formula(q, k, v, scale, causal, key_mask=None, bias=None):
-    k, v = (x.double().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    scores = q.double() @ k.mT * scale
-    positions = torch.arange(k.shape[2] - q.shape[2], k.shape[2], device=q.device)
-    distance = torch.arange(k.shape[2], device=q.device) - positions[:, None]
-    if bias is not None:
-        radius = bias.shape[1] // 2
-        scores = scores + bias.double()[:, distance.clamp(-radius, radius) + radius]
-    if causal:
-        scores = scores.masked_fill(distance > 0, -math.inf)
-    if key_mask is not None:
-        scores = scores.masked_fill(~key_mask[:, None, None], -math.inf)
-    return (scores.softmax(-1).nan_to_num() @ v).transpose(1, 2), scores.logsumexp(-1)
-
-
-def operands(device, dtype, queries, keys, head_size=64, batch=2, heads=4, kv_heads=4):
-    """Transposed views, as projections give them."""
-    shapes = (queries, heads), (keys, kv_heads), (keys, kv_heads)
-    return [torch.randn(batch, *shape, head_size, device=device, dtype=dtype).transpose(1, 2) for shape in shapes]
 
 
 def check(q, k, v, causal=False, key_mask=None, bias=None, scale=None):
@@ -93,7 +72,7 @@ def test_keys_that_beams_share_by_broadcasting(device):
 
 
 def test_the_reference_takes_long_inputs_in_runs(monkeypatch):
-    monkeypatch.setattr(attention_file, "_REFERENCE_SCORES", 1)
+    monkeypatch.setattr(attention_reference, "_MOST_SCORES", 1)
     check(*operands("cpu", torch.float16, 70, 90), True, torch.rand(2, 90) < 0.8, torch.randn(4, 21).half())
 
 

@@ -26,3 +26,14 @@ def test_logits_of_any_size(device, monkeypatch, dtype, spread, level, is_confid
     torch.testing.assert_close(ours[0], stock[0], atol=0, rtol=max(1e-5, torch.finfo(dtype).eps))
     for grads in zip(ours[1:], stock[1:], exact[1:], strict=True):
         assert_as_accurate(*grads)
+
+
+def test_a_second_derivative(device):
+    hidden, weight = torch.randn(2, 40, 16, device=device)
+    target = torch.randint(40, (40,), device=device)
+
+    def second(loss):
+        return with_gradients(lambda x: torch.autograd.grad(loss(x), x, create_graph=True)[0], [hidden], weight)
+
+    ours = second(lambda x: chunked_loss.summed_cross_entropy(x, weight, None, target, lambda y, _: y / 2))
+    torch.testing.assert_close(ours, second(lambda x: F.cross_entropy(x @ weight.T / 2, target, reduction="sum")))

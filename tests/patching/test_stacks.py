@@ -15,6 +15,7 @@ from fastpatch import patch_model, patch_report, unpatch_model
 from fastpatch.ops.norm import normalize
 from fastpatch.patching import swap
 from fastpatch.patching.t5_attention import is_attention
+from steps import assert_gradients_as_accurate
 from support import assert_as_accurate, logits, tiny
 
 
@@ -36,13 +37,7 @@ def test_every_gradient(device, model_type, autocast):
     exact = gradients(tiny(model_type, device, dtype).double())
     stock = gradients(tiny(model_type, device, dtype), autocast)
     ours = gradients(patch_model(tiny(model_type, device, dtype)), autocast)
-    assert ours.keys() == stock.keys()
-    for name in stock:
-        if stock[name].numel() >= 4096:
-            assert_as_accurate(ours[name], stock[name], exact[name], precision)
-    # The rule is stated for 4096 values or more, so small tensors are judged together.
-    small = [name for name in stock if stock[name].numel() < 4096]
-    assert_as_accurate(*(torch.cat([g[name].flatten() for name in small]) for g in (ours, stock, exact)), precision)
+    assert_gradients_as_accurate(ours, stock, exact, precision)
 
 
 @pytest.mark.parametrize("model_type", ["t5", "mt5", "qwen3", "gemma2", "phi3"])
@@ -106,7 +101,6 @@ def mesh(device, tmp_path):
     dist.destroy_process_group()
 
 
-@pytest.mark.filterwarnings("ignore:fastpatch.*DTensor")
 def test_dtensor_input_and_weight(device, mesh):
     stock, x = tiny("llama", device).model.norm, torch.randn(4, 128, device=device)
     ours = distribute_module(patch_model(copy.deepcopy(stock)), mesh)

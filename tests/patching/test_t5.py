@@ -17,11 +17,9 @@ from support import HALVES, assert_as_accurate, launched_kernels, logits, pretra
 @pytest.fixture
 def lean(monkeypatch):
     """An entry for each attention that went lean."""
-    calls, real, direct = [], t5_attention._attend, t5_block._direct
+    calls, real, direct = [], t5_attention.attend, t5_block._direct
     monkeypatch.setattr(t5_block, "_direct", lambda *args: calls.append("direct") or direct(*args))
-    monkeypatch.setattr(
-        t5_attention, "_attend", lambda *args, **kwargs: calls.append("nested") or real(*args, **kwargs)
-    )
+    monkeypatch.setattr(t5_attention, "attend", lambda *args, **kwargs: calls.append("nested") or real(*args, **kwargs))
     return calls
 
 
@@ -66,7 +64,7 @@ def test_long_padded_batches(device, lean, model_type, implementation, dtype):
 def test_buckets_equal_stocks_at_every_distance(device, stack, buckets, distance):
     models = pair(device, relative_attention_num_buckets=buckets, relative_attention_max_distance=distance)
     ours, stock = (getattr(model, stack).block[0].layer[0].SelfAttention for model in models)
-    table, reach = ours._bias_table().table, 100_000
+    table, reach = ours._bias_table(), 100_000
     index = torch.arange(-reach, reach + 1, device=device).clamp(-(radius := table.shape[1] // 2), radius) + radius
     assert torch.equal(table[:, index], stock.compute_bias(1, 2 * reach + 1, past_seen_tokens=reach)[0, :, 0])
 

@@ -11,13 +11,15 @@ import torch
 import torch.distributed as dist
 import transformers
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Replicate, Shard, distribute_module, distribute_tensor, init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
 from fastpatch import patch_model, patch_report, unpatch_model
+from fastpatch.ops import norm_kernel
 from fastpatch.ops.dispatch import PLAIN_TENSORS
 from fastpatch.patching import compat
 from fastpatch.patching.rules import norm
-from steps import assert_same_step, batch
+from steps import assert_same_step, batch, whole
 from support import tiny
 
 
@@ -72,9 +74,26 @@ def check(wrap, model_type, order, device, folder):
         assert torch.equal(unpatch_model(ours)(**batch(model)).logits[0], expected)
 
 
+def check_norms_on_dtensors(device):
+    """Sequence parallelism shards a norm's tokens, here unevenly. A sharded width is left to DTensor."""
+    mesh = init_device_mesh(device, (dist.get_world_size(),))
+    for model_type, placement in itertools.product(["llama", "gpt2"], [Replicate(), Shard(1), Shard(2)]):
+        torch.manual_seed(0)
+        stock = [x for x in tiny(model_type, device).modules() if "Norm" in type(x).__name__][-1]
+        ours, (x, incoming) = patch_model(copy.deepcopy(stock)), torch.randn(2, 3, 7, 128, device=device)
+        distribute_module(ours, mesh)
+        with mock.patch.object(norm_kernel, "norm", wraps=norm_kernel.norm) as op:
+            out = ours(sharded := distribute_tensor(x, mesh, [placement]).requires_grad_()).full_tensor()
+        assert (type(op.call_args.args[0]) is torch.Tensor) == (placement != Shard(2))
+        grads = torch.autograd.grad(out, [sharded, *ours.parameters()], incoming)
+        expected = torch.autograd.grad(wanted := stock(x.requires_grad_()), [x, *stock.parameters()], incoming)
+        torch.testing.assert_close([out, *map(whole, grads)], [wanted, *expected], atol=1e-4, rtol=1e-4)
+
+
 if __name__ == "__main__":
     device, folder = sys.argv[1], Path(sys.argv[2])
     dist.init_process_group("nccl" if device == "cuda" else "gloo")
+    check_norms_on_dtensors(device)
     for wrap, model_type, order in CASES:
         check(wrap, model_type, order, device, folder)
         print(f"holds: {wrap.__name__}, {model_type}, patched {order}\n", end="", flush=True)

@@ -85,14 +85,19 @@ def test_training_resuming_and_predicting(device, tmp_path, model_type, patch, f
 
 
 @pytest.mark.parametrize("model_type", MODELS)
-def test_mixed_precision(device, tmp_path, model_type):
+@pytest.mark.parametrize("half", ["bf16", "fp16"])
+def test_mixed_precision(device, tmp_path, model_type, half):
+    if (device, half) == ("cpu", "fp16"):
+        pytest.skip("Trainer takes fp16 on a GPU only")
+
     def moved(trainer):
         return torch.cat([change.flatten() for change in trained(trainer)[1].values()])
 
     exact = moved(trainer_for(model_type, device, tmp_path))
-    stock = moved(trainer_for(model_type, device, tmp_path, bf16=True))
-    trainer = trainer_for(model_type, device, tmp_path, "before", True, bf16=True)
-    assert error(moved(trainer), exact) <= 1.25 * error(stock, exact) + 2 * torch.finfo(torch.bfloat16).eps
+    stock = moved(trainer_for(model_type, device, tmp_path, **{half: True}))
+    trainer = trainer_for(model_type, device, tmp_path, "before", True, **{half: True})
+    eps = torch.finfo(torch.bfloat16 if half == "bf16" else torch.float16).eps
+    assert error(moved(trainer), exact) <= 1.25 * error(stock, exact) + 2 * eps
 
     # accelerate's autocast wrapper now lies around ours, and stays.
     model, inputs = (

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fastpatch.ops.attention import attention
 from fastpatch.ops.gated_activation import gated_activation
 from fastpatch.ops.norm import add_then_normalize
 from fastpatch.patching import probe
@@ -18,7 +17,7 @@ from fastpatch.patching.rules import residual
 from fastpatch.patching.rules.mlp import PatchedMlp
 from fastpatch.patching.rules.norm import fusable_norm
 from fastpatch.patching.swap import swap
-from fastpatch.patching.t5_attention import BIAS_CHILD, LEAN, BiasTable, PatchedT5Attention
+from fastpatch.patching.t5_attention import BIAS_CHILD, LEAN, PatchedT5Attention, attend
 from fastpatch.patching.twin import BATCH, LENGTH, Twin
 from fastpatch.patching.verdict import Findings, Unrecognised, Verdict
 
@@ -47,22 +46,23 @@ def _classes(parts: _Parts) -> tuple[str, ...]:
 
 
 def _all_bare(module: nn.Module) -> bool:
-    """The stack has ruled out global hooks, and a lean call has no backward pass."""
+    """The stack has ruled out global hooks."""
     for child in module._modules.values():
         if child is not None:
             hooked = child._forward_hooks or child._forward_pre_hooks or "forward" in child.__dict__
+            hooked = hooked or child._backward_hooks or child._backward_pre_hooks
             if child.training or (hooked and not is_bare(child)) or (child._modules and not _all_bare(child)):
                 return False
     return True
 
 
-def _direct(parts: _Parts, x: Tensor, mask: Tensor, bias: BiasTable | None) -> Any:
+def _direct(parts: _Parts, x: Tensor, mask: Tensor, bias: Any) -> Any:
     """Nothing has a hook, so each forward is called as it is."""
     heads, projections, mlp = parts.attention, parts.attention._modules, parts.mlp._modules
-    bias = bias or heads._bias_table(device=x.device)
+    bias = heads._bias_table(device=x.device) if bias is None else bias
     normed, shape = parts.first_norm.forward(x), (*x.shape[:2], -1, heads.key_value_proj_dim)
     q, k, v = (projections[name].forward(normed).view(shape).transpose(1, 2) for name in "qkv")
-    attended = attention(q, k, v, heads.scaling, False, mask[:, 0, 0] if len(mask) else None, bias.table)
+    attended = attend(heads, q, k, v, mask, scaling=heads.scaling, dropout=0.0, position_bias=bias)[0]
     update = projections["o"].forward(attended.flatten(2))
     del normed, q, k, v, attended
     if is_like(update, x) and (fusable := fusable_norm(parts.second_norm, x)):
@@ -131,7 +131,7 @@ def _runs_directly(block: nn.Module, findings: Findings) -> bool:
     parts = _parts(twin)
     x = probe.noise(BATCH, LENGTH, parts.attention.o.out_features)
     mask = torch.ones(BATCH, 1, 1, LENGTH, dtype=torch.bool)
-    bias = BiasTable(probe.noise(parts.attention.n_heads, 5))
+    bias = probe.noise(parts.attention.n_heads, 5)
     try:
         stock = probe.run(twin, through=lambda twin: twin.forward(x, mask, bias, **{LEAN: True}))
         ours = probe.run(twin, through=lambda _: _direct(parts, x, mask, bias))
@@ -143,4 +143,8 @@ def _runs_directly(block: nn.Module, findings: Findings) -> bool:
         log.require_only(_OPERATORS | _IN_STUBS)
     except Unrecognised:
         return False
-    return isinstance(stock, tuple) and probe.agree(ours[0], stock[0], torch.float16) and stock[1:] == ours[1:]
+    return (
+        isinstance(stock, tuple)
+        and probe.agree(ours[0], stock[0], torch.float16)
+        and list(map(id, stock[1:])) == list(map(id, ours[1:]))
+    )

@@ -1,0 +1,136 @@
+"""T5 trained with its bias looked up from the table."""
+
+import copy
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+import transformers
+
+from fastpatch import patch_model
+from fastpatch.patching import t5_attention
+from steps import assert_as_accurate_a_step, step
+from support import error, launched_kernels, logits, pretrained, tiny
+
+
+@pytest.fixture
+def tables(monkeypatch, device):
+    """An entry for each bias table that was made. The CPU goes the GPU's way, on the reference."""
+    made, real = [], t5_attention.PatchedT5Attention._bias_table
+    if device == "cpu":
+        monkeypatch.setattr(t5_attention, "_trains_on_kernel", lambda _: True)
+    monkeypatch.setattr(
+        t5_attention.PatchedT5Attention, "_bias_table", lambda *args, **kwargs: made.append(1) or real(*args, **kwargs)
+    )
+    return made
+
+
+def long_batch(device):
+    tokens, mask = torch.randint(10, 90, (2, 200), device=device), torch.ones(2, 200, device=device)
+    mask[1, 150:] = 0
+    return {"input_ids": tokens, "attention_mask": mask, "labels": tokens[:, :90].flip(0), "decoder_input_ids": None}
+
+
+def trainable(model_type, device, dtype, dropout=0.0):
+    """No ReLU: in so small a model, one unit that rounds to the other side of zero decides a gradient's error."""
+    settings = {"dropout_rate": dropout, "decoder_start_token_id": 0, "dense_act_fn": "gelu_new"}
+    return tiny(model_type, device, dtype, **settings).train()
+
+
+@pytest.mark.parametrize("model_type", ["t5", "mt5", "umt5"])
+@pytest.mark.parametrize("autocast", [None, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("reentrant", [None, False, True])
+def test_every_gradient(device, tables, model_type, autocast, reentrant):
+    stock = trainable(model_type, device, torch.float32 if autocast else torch.bfloat16)
+    if reentrant is not None:
+        stock.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    ours = patch_model(copy.deepcopy(stock))
+    if reentrant is not None:
+        ours.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    tables.clear()
+    assert_as_accurate_a_step(ours, stock, autocast, scale=64, **long_batch(device))
+    assert tables
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("model_type", ["t5", "mt5"])
+def test_checkpointing_draws_the_same_dropout(device, tables, model_type, reentrant):
+    model, inputs = patch_model(trainable(model_type, device, torch.float16, 0.1)), long_batch(device)
+    (first, grads), (again, same_grads) = (step(model, scale=64, use_cache=False, **inputs) for _ in range(2))
+    assert torch.equal(first.logits, again.logits) and not torch.equal(first.logits, model(**inputs).logits)
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    checkpointed, its_grads = step(model, scale=64, **inputs)
+    assert torch.equal(checkpointed.logits, first.logits) and its_grads.keys() == grads.keys()
+    for name, grad in grads.items():
+        assert torch.equal(same_grads[name], grad) or "shared" in name  # torch's embedding is not deterministic
+        assert error(its_grads[name], grad) < 5e-3, name  # sums come in another order
+
+
+def test_each_dropout_applies_as_in_stock(device, tables):
+    """At a rate of 1, no random number matters."""
+    stock = trainable("mt5", device, torch.bfloat16)
+    ours, inputs = patch_model(copy.deepcopy(stock)), long_batch(device)
+    inputs["decoder_input_ids"] = inputs.pop("labels")
+    for name, module in stock.named_modules():
+        setting = "p" if isinstance(module, torch.nn.Dropout) else "dropout" * t5_attention.is_attention(module)
+        if setting and ".block.1." in name:
+            for model in (ours, stock):
+                setattr(model.get_submodule(name), setting, 1.0 if setting == "p" else 1 - 1e-7)
+            assert error(ours(**inputs).logits, stock(**inputs).logits) < 0.05, name
+            for model in (ours, stock):
+                setattr(model.get_submodule(name), setting, 0.0)
+
+
+def test_lora_on_a_frozen_table(device, tables):
+    def adapted(model):
+        torch.manual_seed(0)
+        config = peft.LoraConfig("SEQ_2_SEQ_LM", target_modules="all-linear", init_lora_weights=False)
+        return peft.get_peft_model(model, config).train()
+
+    stock = trainable("t5", device, torch.bfloat16)
+    ours = adapted(patch_model(copy.deepcopy(stock)))
+    tables.clear()
+    assert_as_accurate_a_step(ours, adapted(stock), **long_batch(device))
+    assert tables
+
+
+def test_training_after_a_first_call_in_inference_mode(device, tables):
+    stock = trainable("t5", device, torch.bfloat16)
+    ours = patch_model(copy.deepcopy(stock))
+    with torch.inference_mode():
+        logits(ours.eval())
+    assert_as_accurate_a_step(ours.train(), stock)
+
+
+def test_a_backward_hook_inside_a_block_fires(device, tables):
+    model, seen = patch_model(trainable("t5", device, torch.bfloat16)), []
+    model.encoder.block[1].layer[1].DenseReluDense.wo.register_full_backward_hook(lambda *_: seen.append(1))
+    step(model)
+    step(model.eval())
+    assert len(seen) == 2
+
+
+@pytest.mark.gpu
+def test_the_kernels_that_train():
+    model = patch_model(trainable("t5", "cuda", torch.bfloat16, 0.1), fused_loss=True)
+    with launched_kernels() as names:
+        step(model, **long_batch("cuda"))
+    assert names.count("attention_backward_queries") == names.count("attention_backward_keys") == 6
+    assert {"summarize_logits", "logit_gradient", "norm_backward"} <= set(names)
+
+
+@pytest.mark.gpu
+@pytest.mark.hub
+@pytest.mark.parametrize("autocast", [None, torch.bfloat16, torch.float16])
+def test_pretrained_t5s_gradients(autocast):
+    name, dtype = pretrained("google-t5/t5-small"), torch.float32 if autocast else torch.bfloat16
+    stock = transformers.AutoModelForSeq2SeqLM.from_pretrained(name, dtype=dtype, dropout_rate=0.0).cuda().train()
+    words = (Path(__file__).parents[2] / "LICENSE").read_text(encoding="utf-8").split()
+    texts = ["summarize: " + " ".join(words[row : 60 + 2 * row]) for row in range(48)]
+    targets = [" ".join(words[2 * row : 2 * row + 40]) for row in range(48)]
+    inputs = transformers.AutoTokenizer.from_pretrained(name)(
+        texts, text_target=targets, padding=True, return_tensors="pt"
+    )
+    ours = patch_model(copy.deepcopy(stock))
+    assert_as_accurate_a_step(ours, stock, autocast, scale=4, decoder_input_ids=None, **inputs.to("cuda"))
