@@ -32,10 +32,10 @@ def _elementwise_cases() -> Iterator[tuple[str, Callable[..., Any], Shapes]]:
     for name in ("SILU", "GELU", "GELU_TANH", "RELU"):
         code = getattr(activations, name)
         yield f"gated {name.lower()}", lambda *x, code=code: gated.gated_activation(*x, code), [wide] * 2
-        yield f"gated {name.lower()}, backward", lambda *x, code=code: gated.backward(*x, code), [wide] * 3
+        yield f"gated {name.lower()}, backward", lambda *x, code=code: gated.backward(*x, code, False), [wide] * 3
     yield "gated silu, merged", lambda x: gated.gated_activation(*x.chunk(2, -1), activations.SILU), [(8192, 28672)]
     yield "gelu_new", lambda x: gated.gated_activation(x, None, activations.GELU_TANH), [wide]
-    yield "gelu_new, backward", lambda *x: gated.backward(*x, None, activations.GELU_TANH), [wide] * 2
+    yield "gelu_new, backward", lambda *x: gated.backward(*x, None, activations.GELU_TANH, False), [wide] * 2
 
     weight, recipe = noise(hidden[1]), norm.Recipe(1e-6, 0.0, norm_kernel.TO_INPUT)
     yield "layer norm", lambda x: ops.layer_norm(x, weight, weight), [hidden]

@@ -13,9 +13,10 @@ from tables import installed, report
 from timing import main
 
 
-def step(call: Callable[..., Any], weights: nn.Module, **inputs: Any) -> None:
+def step(call: Callable[..., Any], weights: list[nn.Parameter], **inputs: Any) -> None:
     call(**inputs).loss.backward()
-    weights.zero_grad()
+    for weight in weights:
+        weight.grad = None
 
 
 def llama_1b() -> None:
@@ -26,7 +27,10 @@ def llama_1b() -> None:
     if installed("liger-kernel"):
         models["Liger"] = under_liger(sharing_weights(stock))
     ids = tokens(8, 1024)
-    calls = {name: partial(step, model, stock, input_ids=ids, labels=ids) for name, model in models.items()}
+    calls = {
+        name: partial(step, model, list(stock.parameters()), input_ids=ids, labels=ids)
+        for name, model in models.items()
+    }
     report("llama-1b training, 8 x 1024", time_and_memory(calls, rounds=9))
 
 
@@ -36,7 +40,7 @@ def flan_t5_base() -> None:
     models = {"stock": stock, "fastpatch": fastpatch.patch_model(sharing_weights(stock), strict=True)}
     models["fastpatch, fused loss"] = fastpatch.patch_model(sharing_weights(stock), fused_loss=True)
     inputs = {"input_ids": tokens(8, 1024), "labels": tokens(8, 256)}
-    calls = {name: partial(step, model, stock, **inputs) for name, model in models.items()}
+    calls = {name: partial(step, model, list(stock.parameters()), **inputs) for name, model in models.items()}
     report("flan-t5-base training, 8 x (1024 in, 256 out)", time_and_memory(calls, rounds=9))
 
 

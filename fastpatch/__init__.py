@@ -1,11 +1,11 @@
 """One line that runs a HuggingFace transformers model on compiled CUDA kernels, with the same answers."""
 
 from fastpatch import ops
+from fastpatch.inspection import patch_report
 from fastpatch.modules.norm import FastLayerNorm, FastRMSNorm, FastT5LayerNorm
 from fastpatch.modules.pool import BlockMeanPool
 from fastpatch.ops.sparse_config import SparseAttentionConfig
-from fastpatch.patching.patcher import patch_model, unpatch_model
-from fastpatch.patching.report import patch_report
+from fastpatch.patcher import patch_model, unpatch_model
 from fastpatch.verification import verify
 from fastpatch.version import __version__ as __version__
 

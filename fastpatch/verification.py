@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from fastpatch.inspection import check_module
 from fastpatch.ops.checks import REAL_TYPES
 from fastpatch.ops.dispatch import PLAIN_TENSORS
+from fastpatch.patcher import patch_model, unpatch_model
 from fastpatch.patching import compat
-from fastpatch.patching.patcher import patch_model, unpatch_model
-from fastpatch.patching.report import check_module
 from fastpatch.patching.swap import ENTRY, Patched, restore
 
 FEWEST_VALUES = 4096  # with fewer, chance decides which error is the larger

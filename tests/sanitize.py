@@ -13,6 +13,7 @@ from fastpatch.ops.cache_write import cache_write
 from fastpatch.ops.chunked_loss import summed_cross_entropy
 from fastpatch.ops.decode_attention import decode_attention
 from fastpatch.ops.gated_activation import gated_activation
+from fastpatch.ops.gated_projection import gated_projection
 from fastpatch.ops.sample import sample
 
 
@@ -53,6 +54,7 @@ def elementwise():
     for width in (33, 264):
         both_ways(gated_activation(*noise(7, 2 * width).chunk(2, -1), 0))
         both_ways(gated_activation(noise(7, width), None, 3))
+        both_ways(gated_projection(noise(7, width), noise(7, width), noise(5, width), None, 0))
     for (size, rotated), interleaved, span in itertools.product(
         [(128, 128), (72, 32), (22, 6)], [False, True], range(3)
     ):

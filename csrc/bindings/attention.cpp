@@ -48,8 +48,8 @@ void forward(Tensor q, Tensor k, Tensor v, OptionalTensor key_mask, OptionalTens
 // Each gradient has the axes of what it belongs to.
 void backward(Tensor q, Tensor k, Tensor v, OptionalTensor key_mask, OptionalTensor packed_mask, OptionalTensor bias,
               OptionalTensor seed, Tensor out, Tensor log_sum_exp, double scale, bool causal, int dropped_levels,
-              Tensor grad_out, Tensor grad_log_sum_exp, Tensor statistics, Tensor grad_q, Tensor grad_k, Tensor grad_v,
-              OptionalTensor grad_bias) {
+              Tensor grad_out, OptionalTensor grad_log_sum_exp, Tensor statistics, Tensor grad_q, Tensor grad_k,
+              Tensor grad_v, OptionalTensor grad_bias) {
   AttentionBackwardParams p{
       params_of(q, k, v, packed_mask, bias, seed, out, log_sum_exp, scale, causal, dropped_levels)};
   p.grad_out = tokens_of(grad_out), p.grad_log_sum_exp = pointer<float>(grad_log_sum_exp);

@@ -20,10 +20,10 @@ void forward(Tensor gate, OptionalTensor up, Tensor out, int activation) {
 }
 
 void backward(Tensor grad_out, Tensor gate, OptionalTensor up, Tensor grad_gate, OptionalTensor grad_up,
-              int activation) {
+              OptionalTensor out, int activation) {
   launch_beside(gate, "gated_activation_backward", [&](cudaStream_t stream) {
     return gated_activation_backward(params(gate, up, activation), rows_of(grad_out), rows_of(grad_gate),
-                                     rows_of(grad_up), stream);
+                                     rows_of(grad_up), rows_of(out), stream);
   });
 }
 

@@ -50,7 +50,7 @@ struct QueryStatistics {
 // The forward pass's operands and results, with a head size up to 128 and no lists.
 struct AttentionBackwardParams : AttentionParams {
   HeadArray grad_out;
-  const float* grad_log_sum_exp;
+  const float* grad_log_sum_exp;     // optional
   QueryStatistics* statistics;       // scratch space, [batch, heads, queries rounded up to whole tiles]
   HeadArray grad_q, grad_k, grad_v;  // each with `heads` heads: the caller sums over a group
   float* grad_bias;                  // optional [batch, query tiles, heads, 2 * bias_radius + 1], for the caller to sum

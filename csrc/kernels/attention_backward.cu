@@ -61,7 +61,7 @@ __device__ QueryStatistics statistics_of(const AttentionBackwardParams& p, int b
       add_elements(mean, widen(load_if<8>(exists, out + feature)) * widen(load_if<8>(exists, grad + feature)));
     }
     log_sum = p.log_sum_exp[index];
-    if (lane_column() == 0) mean -= p.grad_log_sum_exp[index];
+    if (p.grad_log_sum_exp && lane_column() == 0) mean -= p.grad_log_sum_exp[index];
   }
   mean = Group<>{4}.reduce_in_warp(mean, Sum{});
   return log_sum == -INFINITY ? QueryStatistics{INFINITY, 0.f} : QueryStatistics{log_sum * kLog2E, mean};

@@ -10,8 +10,8 @@ import torch
 from fastpatch.cli import loading
 from fastpatch.cli.greedy import greedy_tokens
 from fastpatch.cli.output import Outcome, progress, table
-from fastpatch.patching.patcher import patch_model
-from fastpatch.patching.report import patch_report
+from fastpatch.inspection import patch_report
+from fastpatch.patcher import patch_model
 
 ROUNDS = 3
 LABELS = {

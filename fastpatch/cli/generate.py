@@ -6,8 +6,8 @@ from pathlib import Path
 
 from fastpatch.cli import loading
 from fastpatch.cli.output import Outcome
-from fastpatch.patching.patcher import patch_model
-from fastpatch.patching.report import patch_report
+from fastpatch.inspection import patch_report
+from fastpatch.patcher import patch_model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,8 +7,8 @@ import torch
 
 from fastpatch.cli import loading
 from fastpatch.cli.output import Outcome
-from fastpatch.patching.patcher import patch_model
-from fastpatch.patching.report import gpu_problem, patch_report
+from fastpatch.inspection import gpu_problem, patch_report
+from fastpatch.patcher import patch_model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

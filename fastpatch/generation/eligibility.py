@@ -1,6 +1,5 @@
 """What rules replay out, and what makes a recorded graph stale."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,11 +9,12 @@ from transformers import PreTrainedConfig
 from fastpatch.ops.dispatch import PLAIN_TENSORS
 from fastpatch.patching import compat
 from fastpatch.patching.hooks import has_global_hooks
-from fastpatch.patching.swap import has_foreign_forward, is_our_hook
+from fastpatch.patching.swap import ENTRY, PLAN, has_foreign_forward, is_our_hook
 
 DEVICE_TYPES = ("cuda",)
 _SCALARS = frozenset({bool, int, float, str, type(None), torch.dtype})
-_TORCH_STATE = frozenset(vars(nn.Module())) | {"generate", "generation_config"}
+_ATTENTIONS = ("sdpa", "eager", None)
+_UNRECORDED = frozenset(vars(nn.Module())) | {"generate", "generation_config", ENTRY, PLAN}
 
 
 class NotReplayable(Exception):
@@ -32,22 +32,42 @@ def check_model(model: Any) -> None:
         raise NotReplayable("the call is on a side stream")
     if has_global_hooks():
         raise NotReplayable("there are global module hooks")
-    for name, module in model.named_modules():
-        name, state = name or "the model", vars(module)
-        if module.training:
-            raise NotReplayable(f"{name} is in training mode")
+    for module in _modules_in(model):
+        if complaint := _complaint(module, device):
+            name = next(name for name, other in model.named_modules() if other is module)
+            raise NotReplayable(complaint.replace("{}", name or "the model"))
+
+
+def _modules_in(model: nn.Module) -> list[Any]:
+    """As model.modules(), whose nested generators would take milliseconds of every call."""
+    found, seen = [model], {model}
+    for module in found:
+        for child in module._modules.values():
+            if child is not None and child not in seen:
+                seen.add(child)
+                found.append(child)
+    return found
+
+
+def _complaint(module: Any, device: torch.device) -> str | None:
+    """With {} for the module's name."""
+    state = vars(module)
+    if module.training:
+        return "{} is in training mode"
+    if module._forward_pre_hooks or module._forward_hooks:
         hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
         if not all(is_our_hook(hook) or compat.is_output_recorder(hook) for hook in hooks):
-            raise NotReplayable(f"{name} has a hook")
-        if "_hf_hook" in state:
-            raise NotReplayable(f"accelerate places or offloads {name}")
-        if has_foreign_forward(module) or state.get("_compiled_call_impl") or "_orig_mod" in module._modules:
-            raise NotReplayable(f"{name} is compiled, or its forward was replaced")
-        for tensor in (*module._parameters.values(), *module._buffers.values()):
-            if tensor is not None and (type(tensor) not in PLAIN_TENSORS or tensor.device != device):
-                raise NotReplayable(f"{name} holds a {type(tensor).__name__} on {tensor.device}")
-        if getattr(state.get("config"), "_attn_implementation", None) not in ("sdpa", "eager", None):
-            raise NotReplayable(f"{name} uses {module.config._attn_implementation}, not sdpa or eager attention")
+            return "{} has a hook"
+    if "_hf_hook" in state:
+        return "accelerate places or offloads {}"
+    if has_foreign_forward(module) or state.get("_compiled_call_impl") or "_orig_mod" in module._modules:
+        return "{} is compiled, or its forward was replaced"
+    for tensor in (*module._parameters.values(), *module._buffers.values()):
+        if tensor is not None and (type(tensor) not in PLAIN_TENSORS or tensor.device != device):
+            return f"{{}} holds a {type(tensor).__name__} on {tensor.device}"
+    if "config" in state and (kind := getattr(state["config"], "_attn_implementation", None)) not in _ATTENTIONS:
+        return f"{{}} uses {kind}, not sdpa or eager attention"
+    return None
 
 
 def _summary(value: Any, seen: set[int]) -> Any:
@@ -68,15 +88,14 @@ def _summary(value: Any, seen: set[int]) -> Any:
     return id(value)
 
 
-def _states(model: nn.Module, seen: set[int]) -> Iterator[Any]:
-    for module in model.modules():
-        yield id(module), type(module).forward
-        for name, value in vars(module).items():
-            if name not in _TORCH_STATE and not name.startswith("_fastpatch"):
-                yield name, _summary(value, seen)
-        for tensors in (module._parameters, module._buffers):
-            if tensors:
-                yield _summary(tensors, seen)
+def _state(module: nn.Module, seen: set[int]) -> Any:
+    own = {
+        name: value if type(value) in _SCALARS else _summary(value, seen)
+        for name, value in vars(module).items()
+        if name not in _UNRECORDED
+    }
+    tensors = [_summary(held, seen) for held in (module._parameters, module._buffers) if held]
+    return id(module), type(module).forward, own, tensors, list(module._modules)
 
 
 def state_of(model: nn.Module) -> list[Any]:
@@ -87,13 +106,18 @@ def state_of(model: nn.Module) -> list[Any]:
         matmul.allow_bf16_reduced_precision_reduction,
         matmul.allow_fp16_reduced_precision_reduction,
     )
-    return [flags, torch.are_deterministic_algorithms_enabled(), *_states(model, set())]
+    seen: set[int] = set()
+    return [
+        flags,
+        torch.are_deterministic_algorithms_enabled(),
+        *[_state(module, seen) for module in _modules_in(model)],
+    ]
 
 
 def tensor_versions(model: nn.Module) -> list[int]:
     held = (
         value
-        for module in model.modules()
+        for module in _modules_in(model)
         for value in (*module._parameters.values(), *module._buffers.values(), *vars(module).values())
     )
     return [value._version for value in held if isinstance(value, Tensor) and not value.is_inference()]

@@ -1,25 +1,19 @@
 """The `generate` that patch_model puts on a model. Imports no transformers until it is called."""
 
 import functools
-import threading
 from collections import OrderedDict
 from typing import Any
 
 from torch import nn
 
-NOT_CALLED = "generate has not been called"
+from fastpatch.generation.owner import Owner
 
 
-class Generate:
-    """Holds the model's graphs. Pickles name this class: keep its place and its argument."""
+class Generate(Owner):
+    """Pickles name this class: keep its place and its argument."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.model: Any = model
-        self.lock = threading.Lock()  # held by the one call that may use the graphs
-        self.steps: OrderedDict[Any, Any] = OrderedDict()  # by signature, the least recently used first
-        self.state: Any = None  # of the model when they were recorded
-        self.refusal: str | None = None  # why a model in that state cannot be replayed
-        self.replayed, self.reason = False, NOT_CALLED
+        super().__init__(model)
         functools.update_wrapper(self, type(model).generate, ("__name__", "__doc__"), ())  # type: ignore
         self.__wrapped__ = type(model).generate.__get__(model)  # type: ignore[attr-defined]
 

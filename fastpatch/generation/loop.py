@@ -9,7 +9,7 @@ from transformers.generation import utils
 
 from fastpatch.generation import choice, sprint
 from fastpatch.generation.eligibility import NotReplayable
-from fastpatch.generation.entry import Generate
+from fastpatch.generation.owner import Owner
 from fastpatch.generation.session import Session, generating
 from fastpatch.patching import compat
 from fastpatch.patching.overlay import Overlay, with_globals
@@ -64,7 +64,7 @@ def _check_call(model: Any, name: str, arguments: dict[str, Any]) -> None:
 
 
 def _decode(name: str, stand_in: Any, input_ids: torch.Tensor, /, **arguments: Any) -> Any:
-    owner: Generate = stand_in._fastpatch_owner
+    owner: Owner = stand_in._fastpatch_owner
     model, loop = owner.model, getattr(type(owner.model), name)
     if not owner.lock.acquire(blocking=False):
         owner.replayed, owner.reason = False, "another call was using the graphs"
@@ -135,7 +135,7 @@ _LOOPS = {name for name in utils.GENERATION_MODES_MAPPING.values() if hasattr(ut
 _Redirecting = type("_Redirecting", (Overlay,), {name: _redirected(name) for name in _LOOPS})
 
 
-def generate(owner: Generate, /, *args: Any, **kwargs: Any) -> Any:
+def generate(owner: Owner, /, *args: Any, **kwargs: Any) -> Any:
     model, stock = owner.model, type(owner.model).generate  # type: ignore[attr-defined]
     if torch.compiler.is_compiling():
         return stock(model, *args, **kwargs)

@@ -10,7 +10,7 @@ import torch
 from fastpatch.generation import eligibility
 from fastpatch.generation.cache import lend
 from fastpatch.generation.eligibility import NotReplayable
-from fastpatch.generation.entry import Generate
+from fastpatch.generation.owner import Owner
 from fastpatch.generation.step import Step, signature_of
 from fastpatch.patching import compat
 from fastpatch.patching.sparse_attention import sharing_selections
@@ -43,10 +43,11 @@ def sole_generator() -> Iterator[bool]:
 
 
 class Session:
-    def __init__(self, owner: Generate) -> None:
+    def __init__(self, owner: Owner) -> None:
         self.owner, self.model = owner, owner.model
         eligibility.check_model(self.model)
-        self._follow_model()
+        if owner.refusal:  # else the first step looks
+            self._follow_model()
         if owner.refusal:
             raise NotReplayable(owner.refusal)
         self.replays, self.reason = 0, ""

@@ -40,17 +40,15 @@ def attention(
     dropout: float = 0.0,
 ) -> Tensor:
     """The result is contiguous, [batch, queries, heads, head_size]."""
-    if not 0 <= dropout <= 1:
-        raise ValueError(f"dropout: expected a rate from 0 to 1, got {dropout}")
     seed = attention_dropout.new_seed(q.device) if dropout else None
-    return _attention(q, k, v, key_mask, bias, seed, scale, causal, round(dropout * attention_dropout.LEVELS), False)[0]
+    return attention_op(q, k, v, key_mask, bias, seed, scale, causal, attention_dropout.levels_of(dropout), False)[0]
 
 
 def attention_with_log_sum_exp(
     q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool, key_mask: Maybe = None, bias: Maybe = None
 ) -> tuple[Tensor, Tensor]:
     """Also returns the log-sum-exp of each query's scores, [batch, heads, queries] in fp32."""
-    return _attention(q, k, v, key_mask, bias, None, scale, causal, 0, True)
+    return attention_op(q, k, v, key_mask, bias, None, scale, causal, 0, True)
 
 
 def _portable_is_forced() -> bool:
@@ -98,11 +96,12 @@ def launch_attention(*arguments: Any, lists: Maybe = None) -> tuple[Tensor, Tens
 
 def _backward_reference(q: Tensor, k: Tensor, v: Tensor, key_mask: Maybe, bias: Maybe, seed: Maybe, *rest: Any) -> Any:
     _, _, grad, grad_log_sum_exp, *settings, trains_bias = rest
+    incoming = (grad,) if grad_log_sum_exp is None else (grad, grad_log_sum_exp)
 
     def forward(q: Tensor, k: Tensor, v: Tensor, bias: Maybe) -> Any:
-        return reference(q, k, v, key_mask, bias, seed, *settings, True)
+        return reference(q, k, v, key_mask, bias, seed, *settings, True)[: len(incoming)]
 
-    return gradients_of(forward, [q, k, v, bias], (grad, grad_log_sum_exp))[: 3 + trains_bias]
+    return gradients_of(forward, [q, k, v, bias], incoming)[: 3 + trains_bias]
 
 
 def _token_major(x: Tensor, heads: int) -> Tensor:
@@ -122,7 +121,7 @@ def _launch_backward(q: Tensor, k: Tensor, v: Tensor, key_mask: Maybe, bias: Any
     statistics = log_sum_exp.new_empty(batch, heads, tiles * _BACKWARD_TILE, 2)
     tables = log_sum_exp.new_empty(1, batch * tiles, bias.numel()) if trains_bias else None
     forward = *_kernel_operands(q, k, v, key_mask, bias, seed), aligned(out), log_sum_exp.contiguous(), *settings
-    kernels.attention_backward(*forward, aligned(grad), grad_log_sum_exp.contiguous(), statistics, *grads, tables)
+    kernels.attention_backward(*forward, aligned(grad), contiguous(grad_log_sum_exp), statistics, *grads, tables)
     if groups != heads:
         grads[1:] = [x.transpose(1, 2).unflatten(2, (groups, -1)).sum(3).transpose(1, 2) for x in grads[1:]]
     if tables is not None:
@@ -132,11 +131,11 @@ def _launch_backward(q: Tensor, k: Tensor, v: Tensor, key_mask: Maybe, bias: Any
 
 
 def _gradient(saved: Sequence[Any], settings: Sequence[Any], grads: Sequence[Tensor], needs: Sequence[bool]) -> Any:
-    results = _backward(*saved, *grads, *settings[:3], needs[4])
+    results = attention_backward(*saved, *grads, *settings[:3], needs[4])
     return *results[:3], None, results[3] if needs[4] else None, None
 
 
-_attention = define_op(
+attention_op = define_op(
     "attention",
     f"({_OPERANDS}, {_SETTINGS}, bool wants_log_sum_exp) -> (Tensor, Tensor)",
     reference=reference,
@@ -147,9 +146,9 @@ _attention = define_op(
     save=lambda arguments, outputs: (*arguments[:6], *outputs),
     limit=lambda q, k, v, key_mask, bias, _, scale, *__: kernel_limit(q, k, v, key_mask, bias, scale),
 )
-_backward = define_op(
+attention_backward = define_op(
     "attention_backward",
-    f"({_OPERANDS}, Tensor out, Tensor log_sum_exp, Tensor grad, Tensor grad_log_sum_exp, {_SETTINGS}, "
+    f"({_OPERANDS}, Tensor out, Tensor log_sum_exp, Tensor grad, Tensor? grad_log_sum_exp, {_SETTINGS}, "
     "bool trains_bias) -> Tensor[]",
     reference=_backward_reference,
     launch=_launch_backward,

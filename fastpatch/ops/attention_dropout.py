@@ -7,6 +7,12 @@ LEVELS = 2**15  # the rate is rounded to a multiple of 1 / LEVELS
 _WORD = 2**32 - 1
 
 
+def levels_of(rate: float) -> int:
+    if not 0 <= rate <= 1:
+        raise ValueError(f"dropout: expected a rate from 0 to 1, got {rate}")
+    return round(rate * LEVELS)
+
+
 def new_seed(device: torch.device) -> Tensor:
     """From torch's generator, which checkpointing rewinds and a CUDA graph advances."""
     return torch.randint(2**63 - 1, (1,), device=device)

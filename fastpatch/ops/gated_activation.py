@@ -26,24 +26,24 @@ def _launch(gate: Tensor, up: Tensor | None, activation: int) -> Tensor:
     return out
 
 
-def _backward_reference(grad: Tensor, gate: Tensor, up: Tensor | None, activation: int) -> list[Tensor]:
+def _backward_reference(grad: Tensor, gate: Tensor, up: Tensor | None, activation: int, repeats: bool) -> list[Tensor]:
     grads = gradients_of(lambda gate, up: _reference(gate, up, activation), [gate, up], grad)
-    return [gradient for gradient in grads if gradient is not None]
+    return [x for x in (*grads, _reference(gate, up, activation) if repeats else None) if x is not None]
 
 
-def _allocate_backward(grad: Tensor, gate: Tensor, up: Tensor | None, activation: int) -> list[Tensor]:
-    return [gate.new_empty(gate.shape) for tensor in (gate, up) if tensor is not None]
+def _allocate_backward(grad: Tensor, gate: Tensor, up: Tensor | None, activation: int, repeats: bool) -> list[Tensor]:
+    return [gate.new_empty(gate.shape) for _ in range(1 + (up is not None) + repeats)]
 
 
-def _launch_backward(grad: Tensor, gate: Tensor, up: Tensor | None, activation: int) -> list[Tensor]:
-    grads = _allocate_backward(grad, gate, up, activation)
-    up, grad_up = (None, None) if up is None else (as_rows(up), grads[1])
-    kernels.gated_activation_backward(as_rows(grad), as_rows(gate), up, grads[0], grad_up, activation)
-    return grads
+def _launch_backward(grad: Tensor, gate: Tensor, up: Tensor | None, activation: int, repeats: bool) -> list[Tensor]:
+    results = _allocate_backward(grad, gate, up, activation, repeats)
+    operands = as_rows(grad), as_rows(gate), None if up is None else as_rows(up)
+    kernels.gated_activation_backward(*operands, *[*results, None, None][:3], activation)
+    return results
 
 
 def _gradient(saved: Sequence[Any], settings: Sequence[Any], grads: Sequence[Tensor], needs: Sequence[bool]) -> Any:
-    return [*backward(grads[0], *saved, *settings), None][:2]
+    return [*backward(grads[0], saved[0], saved[1], settings[0], False), None][:2]
 
 
 gated_activation = define_op(
@@ -54,9 +54,10 @@ gated_activation = define_op(
     allocate=_allocate,
     gradient=_gradient,
 )
+# With `repeats`, which needs `up`, the forward result follows the gradients.
 backward = define_op(
     "gated_activation_backward",
-    "(Tensor grad, Tensor gate, Tensor? up, int activation) -> Tensor[]",
+    "(Tensor grad, Tensor gate, Tensor? up, int activation, bool repeats) -> Tensor[]",
     reference=_backward_reference,
     launch=_launch_backward,
     allocate=_allocate_backward,

@@ -78,6 +78,35 @@ def holds_just_the_past(cache: Any) -> bool:
     return cache is None or (type(cache) is DynamicCache and all(type(part) is DynamicLayer for part in cache.layers))
 
 
+def new_cache() -> Any:
+    from transformers.cache_utils import DynamicCache, EncoderDecoderCache
+
+    return EncoderDecoderCache(DynamicCache(), DynamicCache())
+
+
+def cached_tensors(cache: Any) -> list[Any]:
+    """Of an encoder-decoder cache, or None: all that a later step would reuse."""
+    if cache is None:
+        return []
+    crossed = [layer for index, layer in enumerate(cache.cross_attention_cache.layers) if cache.is_updated.get(index)]
+    layers = *cache.self_attention_cache.layers, *crossed
+    return [tensor for layer in layers if layer.get_seq_length() for tensor in (layer.keys, layer.values)]
+
+
+def is_unfilled(cache: Any, layer: int) -> bool:
+    """Whether this is an encoder-decoder cache that holds nothing for the layer."""
+    is_paired = hasattr(cache, "cross_attention_cache")
+    return is_paired and not (
+        cache.is_updated.get(layer) or cache.get_seq_length(layer) or cache.cross_attention_cache.get_seq_length(layer)
+    )
+
+
+def fill(cache: Any, layer: int, keys: Any, values: Any, is_cross: bool) -> None:
+    (cache.cross_attention_cache if is_cross else cache.self_attention_cache).update(keys, values, layer)
+    if is_cross:
+        cache.is_updated[layer] = True
+
+
 def is_output_recorder(hook: Callable[..., Any]) -> bool:
     """Whether this is a hook that one output_hidden_states=True call leaves on a model for good."""
     return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"

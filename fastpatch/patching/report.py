@@ -1,19 +1,11 @@
-"""patch_report: what was swapped, what was not, and why. Read from the live modules, so it cannot go stale."""
+"""What patch_report returns, and how it prints."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-import torch
-from torch import nn
-
-from fastpatch.generation.entry import NOT_CALLED, installed_on
-from fastpatch.ops import library
-from fastpatch.patching.rules.sparse import densities
-from fastpatch.patching.swap import ENTRY, Patched, has_foreign_forward
-
-_OFF = "cuda_graphs is off, or the model has no stock generate"
+NOT_CALLED = "generate has not been called"
+REPLAY_OFF = "cuda_graphs is off, or the model has no stock generate"
 
 
 @dataclass(frozen=True)
@@ -40,7 +32,7 @@ class PatchReport:
         lines = aligned(rows)
         title = f"fastpatch: {len(self.patched)} patched, {len(self.skipped)} skipped"
         title += f"; backend {self.backend} ({self.backend_reason})"
-        if self.replay_reason not in (NOT_CALLED, _OFF):
+        if self.replay_reason not in (NOT_CALLED, REPLAY_OFF):
             lines.append(f"last generate: {'' if self.replayed else 'not replayed: '}{self.replay_reason}")
         reached = {"prefill": self.prefill_density, "decode": self.decode_density}
         if parts := [f"{density:.2f} in {phase}" for phase, density in reached.items() if density is not None]:
@@ -61,51 +53,3 @@ def _grouped(status: str, entries: list[Entry]) -> Iterator[tuple[str, ...]]:
         patterns = list(dict.fromkeys(re.sub(r"\b\d+\b", "*", name) for name in names))
         where = names[0] if len(names) == 1 else patterns[0] + (", ..." if len(patterns) > 1 else "")
         yield status, f"{len(names):>3}", kind, where, reason
-
-
-def patch_report(model: nn.Module) -> PatchReport:
-    """Lists the modules that run on fastpatch now and the candidates that do not. Prints as a short table."""
-    check_module(model)
-    patched, skipped = [], []
-    for name, module in model.named_modules():
-        if ENTRY not in vars(module):
-            continue
-        kind, reason = vars(module)[ENTRY]
-        if isinstance(module, Patched):
-            reason = "its forward was replaced on the instance" if has_foreign_forward(module) else module.obstacle()
-        if reason:
-            skipped.append(Entry(name, kind, reason))
-        else:
-            patched.append(Entry(name, kind, f"runs as {module._get_name()}"))
-    generate = next(filter(None, map(installed_on, model.modules())), None)
-    replay = (generate.replayed, generate.reason) if generate else (False, _OFF)
-    return PatchReport(patched, skipped, *_backend(model), *replay, *densities(model))
-
-
-def check_module(model: Any) -> None:
-    if not isinstance(model, nn.Module):
-        hint = "; pass its .model" if isinstance(getattr(model, "model", None), nn.Module) else ""
-        raise TypeError(f"model: expected a torch.nn.Module, got {type(model).__name__}{hint}")
-
-
-def gpu_problem(indices: Iterable[int]) -> str | None:
-    """None if kernels can run on one of these GPUs."""
-    problems = [library.device_problem(index) for index in indices]
-    if None in problems:
-        return None
-    return problems[0] if problems else library.load_problem() or "torch sees no CUDA GPU"
-
-
-def _backend(model: nn.Module) -> tuple[str, str]:
-    devices = {tensor.device for tensor in (*model.parameters(), *model.buffers())}
-    # Offloaded weights sit on the meta device, and accelerate's hook knows where they run.
-    runs_on = (getattr(vars(module).get("_hf_hook"), "execution_device", None) for module in model.modules())
-    devices.update(torch.device(device) for device in runs_on if device is not None)
-    gpus = sorted({device.index or 0 for device in devices if device.type == "cuda"})
-    if not gpus:
-        places = ", ".join(sorted({device.type for device in devices})) or "no device"
-        problem = library.load_problem()
-        return "torch", f"the weights are on {places}, not on a CUDA GPU" + (f", and {problem}" if problem else "")
-    if problem := gpu_problem(gpus):
-        return "torch", problem
-    return "cuda", torch.cuda.get_device_name(gpus[0])

@@ -7,6 +7,7 @@ for a contiguous bias and, in a recorded decode step, the kernel for those.
 
 import functools
 import inspect
+import itertools
 import weakref
 from typing import Any
 
@@ -125,7 +126,7 @@ def _children_ready(module: nn.Module) -> bool | None:
 
 
 def _is_training(stack: nn.Module, arguments: dict[str, Any]) -> bool:
-    values = *arguments.values(), *(stack.parameters() if torch.is_grad_enabled() else ())
+    values = itertools.chain(arguments.values(), stack.parameters())
     return stack.training or (torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in values))
 
 
@@ -157,7 +158,7 @@ def _can_go_lean(stack: Any, arguments: dict[str, Any]) -> bool:
         and not stack._forward_hooks_with_kwargs
         and not has_foreign_forward(stack)
         and not is_transformed()
-        and (_trains_on_kernel(stack) or not _is_training(stack, arguments))
+        and (not _is_training(stack, arguments) or _trains_on_kernel(stack))
         and bool(_children_ready(stack))
     )
 

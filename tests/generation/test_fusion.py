@@ -123,5 +123,4 @@ def test_the_step_logits_of_every_architecture_in_half_precision(task, model_typ
         assert errors[0] <= 1.25 * errors[1] + 2 * torch.finfo(torch.half).eps * results[2].norm(dim=-1).median()
     else:
         assert_as_accurate(*results, torch.half)
-    record_property("replay", patch_report(ours).replay_reason)
-    record_property("launches", sorted(set(launches)))
+    record_property("replays on the decode kernels", patch_report(ours).replayed and bool(launches))

@@ -329,8 +329,7 @@ def test_every_architecture_replays_rightly_or_not_at_all(device, task, model_ty
     ours = patch_model(copy.deepcopy(stock))
     results = generate(ours, new=7, **LOGITS), expected
     torch.testing.assert_close(*((result.sequences, result.logits) for result in results), atol=1e-3, rtol=1e-3)
-    record_property("replay", patch_report(ours).replay_reason)
-    record_property("in half types too", stock._can_compile_fullgraph)
+    record_property("replays in fp32", patch_report(ours).replayed)
     if patch_report(ours).replayed:  # the same graph, on other lengths
         assert_same(ours, stock, new=4, cut=3)
         assert torch.equal(generate(ours, new=7, min_new_tokens=None), generate(stock, new=7, min_new_tokens=None))

@@ -14,9 +14,9 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 import tiny_models
 from fastpatch import patch_model, patch_report
 from fastpatch.ops import rope
-from fastpatch.patching import causal_attention, rope_probe
+from fastpatch.patching import causal_attention, rope_probe, t5_paths
 from fastpatch.patching.deferred import Deferred
-from fastpatch.patching.rules import mlp, residual, t5_block
+from fastpatch.patching.rules import mlp, residual
 from support import assert_as_accurate, launched_kernels, logits, tiny
 
 LLAMA = {"mlp": 2, "rope": 2, "add, norm": 2}
@@ -32,8 +32,8 @@ FUSIONS = {  # in two layers
     "gpt_oss": {"rope": 2, "add, norm": 2},
     "cohere": {"mlp": 2, "rope": 2},
     "gpt_neox": {"rope": 2},
-    "t5": {"add, norm": 6},
-    "mt5": {"mlp": 4, "add, norm": 6},
+    "t5": {"add, norm": 2, "whole sublayers": 2},
+    "mt5": {"mlp": 2, "add, norm": 2, "whole sublayers": 2},
     "umt5": {"mlp": 4, "add, norm": 6},
 }
 
@@ -50,8 +50,9 @@ def fused(monkeypatch):
     spans = {(): "rope", (rope.EACH_HEAD,): "rope, each head", (rope.ALL_HEADS,): "rope, all heads"}
     spy(mlp, "gated_activation", lambda _: "mlp")
     spy(residual, "add_then_normalize", lambda _: "add, norm")
-    spy(t5_block, "gated_activation", lambda _: "mlp")
-    spy(t5_block, "add_then_normalize", lambda _: "add, norm")
+    spy(t5_paths, "gated_activation", lambda _: "mlp")
+    spy(t5_paths, "add_then_normalize", lambda _: "add, norm")
+    spy(t5_paths, "feed_forward_sublayer", lambda _: "whole sublayers")
     spy(residual, "normalize_then_add", lambda _: "norm, add")
     spy(rope_probe, "rope", lambda args: spans[args[6:7]])
     return counts

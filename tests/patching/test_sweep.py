@@ -45,13 +45,14 @@ def in_fp64(stock):
 
 
 @pytest.mark.parametrize(("task", "model_type"), tiny_models.architectures())
-def test_logits_and_gradients_keep_their_accuracy(device, task, model_type):
+def test_logits_and_gradients_keep_their_accuracy(device, task, model_type, record_property):
     try:
         stock = tiny_models.build(task, model_type).to(device)
     except tiny_models.CannotShrink as reason:
         pytest.skip(str(reason))
     patched = patch_model(copy.deepcopy(stock), fused_loss=device == "cpu")
     assert all(entry.reason for entry in patch_report(patched).skipped)
+    record_property("kinds", " ".join(sorted({entry.kind for entry in patch_report(patched).patched})))
     exact = in_fp64(stock)
     for mode in ("fp32", "bf16", "mixed"):
         try:

@@ -17,9 +17,17 @@ from support import HALVES, assert_as_accurate, launched_kernels, logits, pretra
 @pytest.fixture
 def lean(monkeypatch):
     """An entry for each attention that went lean."""
-    calls, real, direct = [], t5_attention.attend, t5_block._direct
-    monkeypatch.setattr(t5_block, "_direct", lambda *args: calls.append("direct") or direct(*args))
-    monkeypatch.setattr(t5_attention, "attend", lambda *args, **kwargs: calls.append("nested") or real(*args, **kwargs))
+    calls, attend, shortcut = [], t5_attention.attend, t5_block._shortcut
+
+    def noted_shortcut(sublayers, *args):
+        result = shortcut(sublayers, *args)
+        calls.extend(["direct"] * (len(sublayers) - 1) if result else [])
+        return result
+
+    monkeypatch.setattr(t5_block, "_shortcut", noted_shortcut)
+    monkeypatch.setattr(
+        t5_attention, "attend", lambda *args, **kwargs: calls.append("nested") or attend(*args, **kwargs)
+    )
     return calls
 
 
@@ -158,14 +166,16 @@ def test_one_stock_attention_keeps_its_stack_stock(device, lean):
 
 
 @pytest.mark.parametrize("model_type", ["t5", "mt5"])
-def test_encoder_blocks_run_directly_until_something_inside_changes(device, lean, model_type):
+def test_blocks_run_directly_until_something_inside_changes(device, lean, model_type):
     models = pair(device, model_type)
     lean.clear()
     assert_same(*(logits(model, padded=True) for model in models))
-    assert lean.count("direct") == 2
+    assert lean.count("direct") == 6
     for model in models:
         model.encoder.block[0].layer[0].dropout = torch.nn.Tanh().eval()
         model.encoder.block[1].layer[1].DenseReluDense.wo.register_forward_hook(lambda *args: 2 * args[2])
+        model.decoder.block[0].layer[1].EncDecAttention.k.bias = torch.nn.Parameter(torch.arange(128.0, device=device))
+        model.decoder.block[1].layer[0].SelfAttention.v.register_forward_hook(lambda *args: 2 * args[2])
     lean.clear()
     assert_same(*(logits(model, padded=True) for model in models))
     assert lean == ["nested"] * 6

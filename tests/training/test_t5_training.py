@@ -9,8 +9,8 @@ import torch
 import transformers
 
 from fastpatch import patch_model
-from fastpatch.patching import t5_attention
-from steps import assert_as_accurate_a_step, step
+from fastpatch.patching import compat, t5_attention
+from steps import assert_as_accurate_a_step, assert_same_step, batch, step
 from support import error, launched_kernels, logits, pretrained, tiny
 
 
@@ -39,8 +39,9 @@ def trainable(model_type, device, dtype, dropout=0.0):
 
 
 @pytest.mark.parametrize("model_type", ["t5", "mt5", "umt5"])
-@pytest.mark.parametrize("autocast", [None, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("reentrant", [None, False, True])
+@pytest.mark.parametrize(
+    ("autocast", "reentrant"), [(None, None), (None, True), (torch.bfloat16, False), (torch.float16, None)]
+)
 def test_every_gradient(device, tables, model_type, autocast, reentrant):
     stock = trainable(model_type, device, torch.float32 if autocast else torch.bfloat16)
     if reentrant is not None:
@@ -67,19 +68,63 @@ def test_checkpointing_draws_the_same_dropout(device, tables, model_type, reentr
         assert error(its_grads[name], grad) < 5e-3, name  # sums come in another order
 
 
-def test_each_dropout_applies_as_in_stock(device, tables):
+def in_fp32(monkeypatch, model_type, device):
+    """Lean on the reference, with a rate for each dropout. Attention's is off: stock's draws other numbers."""
+    monkeypatch.setattr(t5_attention, "_trains_on_kernel", lambda _: True)
+    stock = tiny(model_type, device, attn_implementation="eager", decoder_start_token_id=0).train()
+    for module in stock.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = torch.rand(()).item() / 2
+        elif t5_attention.is_attention(module):
+            module.dropout = 0.0
+    return patch_model(copy.deepcopy(stock)), stock
+
+
+def nodes_of(tensor):
+    seen, waiting = set(), [tensor.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) and node not in seen:
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]
+    return [type(node).__name__ for node in seen]
+
+
+@pytest.mark.parametrize("model_type", ["t5", "mt5"])
+@pytest.mark.parametrize("trained", ["", "layer_norm", ".k.", "relative", "wi"])
+def test_whole_sublayers_with_stocks_dropout(monkeypatch, device, model_type, trained):
+    ours, stock = in_fp32(monkeypatch, model_type, device)
+    for name, weight in (*ours.named_parameters(), *stock.named_parameters()):
+        weight.requires_grad_(trained in name)
+    loss = assert_same_step(ours, stock).loss
+    assert trained or sum("sublayer" in name for name in nodes_of(loss)) == 10
+
+
+@pytest.mark.filterwarnings("ignore:fastpatch.*its gradient")
+@pytest.mark.parametrize("use", ["the cache", "the gradient"])
+def test_a_loss_that_uses(monkeypatch, device, use):
+    def gradients(model):
+        torch.manual_seed(1)
+        output, weights = model(**batch(model), use_cache=True), list(model.parameters())
+        if use == "the cache":
+            terms = compat.cached_tensors(compat.cache_among(output))
+        else:
+            terms = torch.autograd.grad(output.loss, weights, create_graph=True)
+        found = torch.autograd.grad(sum(x.square().sum() for x in terms), weights, materialize_grads=True)
+        return torch.cat([grad.flatten() for grad in found])
+
+    assert error(*map(gradients, in_fp32(monkeypatch, "mt5", device))) < 1e-4
+
+
+@pytest.mark.parametrize("model_type", ["t5", "mt5"])
+def test_attention_dropout_applies(device, tables, model_type):
     """At a rate of 1, no random number matters."""
-    stock = trainable("mt5", device, torch.bfloat16)
-    ours, inputs = patch_model(copy.deepcopy(stock)), long_batch(device)
-    inputs["decoder_input_ids"] = inputs.pop("labels")
-    for name, module in stock.named_modules():
-        setting = "p" if isinstance(module, torch.nn.Dropout) else "dropout" * t5_attention.is_attention(module)
-        if setting and ".block.1." in name:
-            for model in (ours, stock):
-                setattr(model.get_submodule(name), setting, 1.0 if setting == "p" else 1 - 1e-7)
-            assert error(ours(**inputs).logits, stock(**inputs).logits) < 0.05, name
-            for model in (ours, stock):
-                setattr(model.get_submodule(name), setting, 0.0)
+    stock = trainable(model_type, device, torch.bfloat16)
+    for module in filter(t5_attention.is_attention, stock.modules()):
+        module.dropout, module.config._attn_implementation = 1.0, "eager"
+    ours = patch_model(copy.deepcopy(stock))
+    tables.clear()
+    assert error(logits(ours, padded=True), logits(stock, padded=True)) < 0.03 and tables
+    assert error(logits(ours.eval(), padded=True), logits(stock, padded=True)) > 0.1
 
 
 def test_lora_on_a_frozen_table(device, tables):

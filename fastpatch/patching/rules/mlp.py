@@ -1,19 +1,25 @@
-"""Gated MLPs: an activation whose result is at once multiplied by another tensor. The projections run as they are."""
+"""Gated MLPs: an activation whose result is at once multiplied by another tensor."""
 
+import contextlib
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
+from fastpatch.ops.dispatch import PLAIN_TENSORS, is_transformed
 from fastpatch.ops.gated_activation import gated_activation
+from fastpatch.ops.gated_projection import gated_projection
 from fastpatch.patching import probe
-from fastpatch.patching.deferred import Deferred, is_cpu_step, is_like
+from fastpatch.patching.deferred import Deferred, is_cpu_step, is_like, resolve
 from fastpatch.patching.hooks import is_bare
 from fastpatch.patching.overlay import Overlay
 from fastpatch.patching.rules import activation
 from fastpatch.patching.swap import Patched
 from fastpatch.patching.twin import BATCH, LENGTH, Escaped, Twin, has_only_small_tensors, input_width
 from fastpatch.patching.verdict import Findings, Unrecognised, Verdict, settings
+
+RECOMPUTING_DEVICES = ("cuda",)  # where making the product again costs little
 
 
 class MlpPlan(NamedTuple):
@@ -22,24 +28,52 @@ class MlpPlan(NamedTuple):
     # What the child was when it was verified.
     class_name: str
     settings: tuple[tuple[str, Any], ...]
+    output: str = ""  # the projection that is handed the product, if one is
 
     def defer(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if kwargs or len(args) != 1 or not self.activation.takes(args[0]):
             return module(*args, **kwargs)
-        return _Activated(module, args[0], self.activation.code)
+        return _Activated(module, args[0], self.activation.code, bool(self.output))
 
 
 class _Activated(Deferred):
-    def __init__(self, module: nn.Module, gate: Tensor, code: int) -> None:
-        self._module, self._gate, self._code = module, gate, code
+    def __init__(self, module: nn.Module, gate: Tensor, code: int, is_projected: bool) -> None:
+        self._module, self._gate, self._code, self._is_projected = module, gate, code, is_projected
 
     def compute(self) -> Tensor:
         return self._module(self._gate)
 
     def fuse(self, operation: str, other: Any) -> Any:
         if operation == "mul" and self._value is None and is_like(other, self._gate):
-            return gated_activation(self._gate, other, self._code)
+            waits = self._is_projected and torch.is_grad_enabled()
+            return (_Product if waits else gated_activation)(self._gate, other, self._code)
         return None
+
+
+class _Product(Deferred):
+    def __init__(self, gate: Tensor, up: Tensor, code: int) -> None:
+        self._gate, self._up, self._code = gate, up, code
+
+    def compute(self) -> Tensor:
+        with torch.enable_grad():  # as when it was put off
+            return gated_activation(self._gate, self._up, self._code)
+
+    def projected(self, layer: Any) -> Tensor:
+        """Only a weight that trains makes autograd hold the product."""
+        gate, kind = self._gate, self._gate.device.type
+        if kind in RECOMPUTING_DEVICES and type(layer) is nn.Linear and is_bare(layer) and not is_transformed():
+            held = [x for x in (layer.weight, layer.bias) if x is not None]
+            dtypes = [torch.get_autocast_dtype(kind)] if torch.is_autocast_enabled(kind) else [x.dtype for x in held]
+            is_usual = all(type(x) in PLAIN_TENSORS for x in held) and set(dtypes) == {gate.dtype}
+            if is_usual and layer.weight.requires_grad and self._value is None:
+                return gated_projection(gate, self._up, layer.weight, layer.bias, self._code)
+        return layer(self.value())
+
+
+def _project(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    if len(args) == 1 and not kwargs and isinstance(args[0], _Product):
+        return args[0].projected(layer)
+    return layer(*resolve(args), **{name: resolve(value) for name, value in kwargs.items()})
 
 
 class PatchedMlp(Patched):
@@ -64,15 +98,22 @@ class PatchedMlp(Patched):
 
 
 def _fused(forward: Any, plan: MlpPlan, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-    children = module._modules
-    return forward(
-        Overlay(module, **{**children, plan.child: Overlay(children[plan.child], plan.defer)}), *args, **kwargs
-    )
+    children = {**module._modules, plan.child: Overlay(module._modules[plan.child], plan.defer)}
+    if plan.output in children and torch.is_grad_enabled():
+        children[plan.output] = Overlay(children[plan.output], _project)
+    return forward(Overlay(module, **children), *args, **kwargs)
+
+
+def _projections(module: nn.Module) -> list[str]:
+    return [name for name, child in module.named_children() if hasattr(child, "out_features") or hasattr(child, "nf")]
 
 
 def examine(module: nn.Module, findings: Findings) -> Verdict | None:
-    projections = [child for child in module.children() if hasattr(child, "out_features") or hasattr(child, "nf")]
-    if len(projections) < 2 or isinstance(module, nn.Sequential | nn.ModuleList) or not has_only_small_tensors(module):
+    if (
+        len(_projections(module)) < 2
+        or isinstance(module, nn.Sequential | nn.ModuleList)
+        or not has_only_small_tensors(module)
+    ):
         return None
     return findings.remember(module, _judge, findings)
 
@@ -86,15 +127,21 @@ def _judge(module: nn.Module, findings: Findings) -> Verdict | None:
     child = module.get_submodule(name)
     plan = MlpPlan(name, kind, type(child).__qualname__, tuple(settings(child).items()))
     twin = Twin(module, lambda path, real: probe.stand_in(real) if path == name else None)
-    width = input_width(module)
+    x = probe.noise(BATCH, LENGTH, input_width(module))
+
+    def stepped_over(plan: MlpPlan) -> set[str]:
+        try:
+            return twin.stepped_over(lambda root, x: _fused(type(root).forward, plan, root, x), x)
+        except Escaped:
+            return set()
+
     try:
-        skipped = twin.stepped_over(
-            lambda root, x: _fused(type(root).forward, plan, root, x), probe.noise(BATCH, LENGTH, width)
-        )
-    except Escaped:
-        skipped = set()
+        if name not in stepped_over(plan):
+            return Verdict("mlp", reason="it has no gate: its activation is not multiplied by another projection")
     except Unrecognised as error:
         return Verdict("mlp", reason=str(error))
-    if name not in skipped:
-        return Verdict("mlp", reason="it has no gate: its activation is not multiplied by another projection")
+    for output in reversed(_projections(module)):
+        with contextlib.suppress(Unrecognised):
+            if name in stepped_over(longer := plan._replace(output=output)):
+                return Verdict("mlp", PatchedMlp, longer, steps_over=(name,))
     return Verdict("mlp", PatchedMlp, plan, steps_over=(name,))

@@ -1,150 +1,133 @@
-"""T5 encoder blocks, run as a plain sequence of calls.
+"""T5 blocks that are shown to be what `t5_paths` runs in their place."""
 
-On the kernels, an encoder of flan-t5-base's size spends longer in the block's 17 nested modules than on the GPU.
-"""
-
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fastpatch.ops.gated_activation import gated_activation
-from fastpatch.ops.norm import add_then_normalize
-from fastpatch.patching import probe
-from fastpatch.patching.deferred import is_like, is_plain
-from fastpatch.patching.hooks import is_bare
+from fastpatch.patching import compat, probe, t5_paths
+from fastpatch.patching.deferred import is_plain
 from fastpatch.patching.rules import residual
 from fastpatch.patching.rules.mlp import PatchedMlp
-from fastpatch.patching.rules.norm import fusable_norm
+from fastpatch.patching.rules.norm import is_rms_verdict
 from fastpatch.patching.swap import swap
-from fastpatch.patching.t5_attention import BIAS_CHILD, LEAN, PatchedT5Attention, attend
+from fastpatch.patching.t5_attention import BIAS_CHILD, LEAN, PatchedT5Attention
 from fastpatch.patching.twin import BATCH, LENGTH, Twin
 from fastpatch.patching.verdict import Findings, Unrecognised, Verdict
 
-_OPERATORS = probe.ARITHMETIC | {"pow", "mean", "rsqrt", "tanh", "gelu", "silu", "relu"}
-_IN_STUBS = {"arange", "remainder", "index", "sin"}
+_OPERATORS = probe.ARITHMETIC | {"pow", "mean", "rsqrt", "tanh", "gelu", "silu", "relu", "mm", "bernoulli_", "div_"}
+_WIDTH = 16  # of the probe's tokens, and of its hidden units
 
 
-class _Parts(NamedTuple):
-    first_norm: Any
-    attention: Any
-    second_norm: Any
-    mlp: Any
-    rest: tuple[Any, ...]  # what the direct path does without
-
-
-def _parts(block: Any) -> _Parts:
-    sublayers = tuple(block._modules["layer"]._modules.values())
-    first, second = sublayers[0]._modules, sublayers[-1]._modules
-    mlp = second["DenseReluDense"]
-    rest = (*sublayers, mlp, first["dropout"], second["dropout"], mlp._modules["dropout"])
-    return _Parts(first["layer_norm"], first["SelfAttention"], second["layer_norm"], mlp, rest)
-
-
-def _classes(parts: _Parts) -> tuple[str, ...]:
-    return tuple(type(module).__qualname__ for module in parts.rest)
-
-
-def _all_bare(module: nn.Module) -> bool:
-    """The stack has ruled out global hooks."""
-    for child in module._modules.values():
-        if child is not None:
-            hooked = child._forward_hooks or child._forward_pre_hooks or "forward" in child.__dict__
-            hooked = hooked or child._backward_hooks or child._backward_pre_hooks
-            if child.training or (hooked and not is_bare(child)) or (child._modules and not _all_bare(child)):
-                return False
-    return True
-
-
-def _direct(parts: _Parts, x: Tensor, mask: Tensor, bias: Any) -> Any:
-    """Nothing has a hook, so each forward is called as it is."""
-    heads, projections, mlp = parts.attention, parts.attention._modules, parts.mlp._modules
-    bias = heads._bias_table(device=x.device) if bias is None else bias
-    normed, shape = parts.first_norm.forward(x), (*x.shape[:2], -1, heads.key_value_proj_dim)
-    q, k, v = (projections[name].forward(normed).view(shape).transpose(1, 2) for name in "qkv")
-    attended = attend(heads, q, k, v, mask, scaling=heads.scaling, dropout=0.0, position_bias=bias)[0]
-    update = projections["o"].forward(attended.flatten(2))
-    del normed, q, k, v, attended
-    if is_like(update, x) and (fusable := fusable_norm(parts.second_norm, x)):
-        normed, x = add_then_normalize(update, x, *fusable)
-    else:
-        normed = parts.second_norm.forward(x := x + update)
-    if "wi" in mlp:
-        hidden = mlp["act"].forward(mlp["wi"].forward(normed))
-    else:
-        code = parts.mlp._fastpatch_plan.activation.code
-        hidden = gated_activation(mlp["wi_0"].forward(normed), mlp["wi_1"].forward(normed), code)
-    return x + mlp["wo"].forward(hidden), bias, None
+def _shortcut(sublayers: list[t5_paths.Sublayer], args: tuple[Any, ...], cache: Any) -> Any:
+    """The block's result, or None if neither path applies."""
+    result = t5_paths.encode(sublayers, *args[:3]) if len(sublayers) == 2 and cache is None else None
+    return result or t5_paths.run_sublayers(sublayers, *args[:5], cache)  # type: ignore[call-arg]
 
 
 class PatchedT5Block(residual.PatchedLayer):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if kwargs.get(LEAN) and len(args) >= 3 and (parts := self._ready(args[0])):
-            return _direct(parts, *args[:3])
-        return super().forward(*args, **kwargs)
+        sublayers = kwargs.get(LEAN) and len(args) == 6 and self._ready(args[0])
+        result = sublayers and _shortcut(sublayers, args, compat.cache_among(kwargs))
+        return result or super().forward(*args, **kwargs)
 
-    def _ready(self, x: Any) -> _Parts | None:
-        # In fp16 stock clamps, and under autocast it casts.
-        if not is_plain(x) or x.dtype is torch.float16 or torch.is_autocast_enabled(x.device.type):
+    def _ready(self, x: Any) -> list[t5_paths.Sublayer] | None:
+        if not is_plain(x) or x.dtype is torch.float16 or not x.numel():  # in fp16, stock clamps
             return None
         try:
-            parts = _parts(self)
+            sublayers = t5_paths.sublayers_of(self)
+            is_verified = t5_paths.skipped_classes(sublayers) == self._fastpatch_plan.sublayers
         except KeyError:
             return None
-        mlp = parts.mlp._modules
-        gated = isinstance(parts.mlp, PatchedMlp) and not parts.mlp.obstacle()
-        uncast = all(getattr(m, "weight", x).dtype is x.dtype for m in (parts.second_norm, mlp["wo"]))
-        verified = _classes(parts) == self._fastpatch_plan.sublayers
-        return (
-            parts
-            if not parts.attention.is_causal and verified and (gated or "wi" in mlp) and uncast and _all_bare(self)
-            else None
-        )
+        return sublayers if is_verified and t5_paths.is_unhooked(self) else None
 
 
 def examine(module: Any, findings: Findings) -> Verdict | None:
     try:
-        parts = _parts(module)
-    except (KeyError, IndexError):
+        sublayers = t5_paths.sublayers_of(module)
+        classes = t5_paths.skipped_classes(sublayers)
+    except (KeyError, AttributeError):
         return None
-    if (
-        getattr(module, "is_decoder", True)
-        or getattr(findings.verdicts.get(parts.attention), "mixin", None) is not PatchedT5Attention
-    ):
+    if any(getattr(findings.verdicts.get(x.core), "mixin", None) is not PatchedT5Attention for x in sublayers[:-1]):
         return None
     verdict = residual.examine(module, findings)
-    if not verdict or not verdict.mixin or not findings.remember(module, _runs_directly, findings):
+    if not verdict or not verdict.mixin or not findings.remember(module, _takes_shortcuts, findings):
         return None
-    return Verdict("residual", PatchedT5Block, verdict.plan._replace(sublayers=_classes(parts)))
+    return Verdict("residual", PatchedT5Block, verdict.plan._replace(sublayers=classes))
 
 
-def _runs_directly(block: nn.Module, findings: Findings) -> bool:
+def _narrow_twin(block: nn.Module, findings: Findings) -> Any:
+    """With real linear layers, but small ones, and another rate for each dropout."""
+    heads = t5_paths.sublayers_of(block)[0].core
+    inner = heads.n_heads * heads.key_value_proj_dim
+    shapes = dict.fromkeys("qkv", (_WIDTH, inner)) | {"o": (inner, _WIDTH)}
+
     def make_child(path: str, child: nn.Module) -> nn.Module | None:
-        if hasattr(child, "out_features") or path.endswith(BIAS_CHILD):
+        if path.endswith(BIAS_CHILD):
             return None
+        if hasattr(child, "out_features"):
+            inputs, outputs = shapes.get(path.rpartition(".")[2], (_WIDTH, _WIDTH))
+            return nn.Linear(inputs, outputs, bias=False, dtype=torch.float32)
         twin, verdict = probe.stand_in(child), findings.verdicts.get(child)
-        if verdict and verdict.mixin in (PatchedT5Attention, PatchedMlp):
+        if verdict and verdict.mixin and (verdict.mixin in (PatchedT5Attention, PatchedMlp) or is_rms_verdict(verdict)):
             swap(twin, verdict.mixin, verdict.plan, verdict.kind)
+        if is_rms_verdict(verdict):
+            twin._parameters.update(dict.fromkeys(twin._parameters, probe.noise(_WIDTH)))
+        for name in {"p", "dropout"} & vars(twin).keys():
+            vars(twin)[name] = 0.1 + torch.rand(()).item() / 4
         return twin
 
-    twin = Twin(block, make_child).root
-    parts = _parts(twin)
-    x = probe.noise(BATCH, LENGTH, parts.attention.o.out_features)
-    mask = torch.ones(BATCH, 1, 1, LENGTH, dtype=torch.bool)
-    bias = probe.noise(parts.attention.n_heads, 5)
+    return Twin(block, make_child).root
+
+
+def _outcome(twin: Any, forward: Callable[..., Any], arguments: list[Any]) -> list[Tensor]:
+    """The result, its gradient and what was cached, in a row."""
+    torch.default_generator.manual_seed(0)
+    x, cache = arguments[0].detach().requires_grad_(), None if arguments[3] is None else compat.new_cache()
+    with torch.enable_grad():
+        result = probe.run(twin, (x, *arguments[1:]), cache, through=forward)
+        if (
+            type(result) is not tuple
+            or len(result) != 3
+            or result[1] is not arguments[2]
+            or result[2] not in (None, ())
+        ):
+            raise Unrecognised("it returns something other than the hidden states and the biases")
+        return [result[0], *torch.autograd.grad(result[0].sin().sum(), x), *compat.cached_tensors(cache)]
+
+
+def _takes_shortcuts(block: nn.Module, findings: Findings) -> bool:
+    twin = _narrow_twin(block, findings)
+    sublayers = t5_paths.sublayers_of(twin)
+    masks = [torch.ones(BATCH, length, dtype=torch.bool).tril(1)[:, None, None] for length in (LENGTH, LENGTH + 1)]
+    source = probe.noise(BATCH, LENGTH + 1, _WIDTH) if len(sublayers) == 3 else None
+    x, bias = probe.noise(BATCH, LENGTH, _WIDTH), probe.noise(sublayers[0].core.n_heads, 5)
+    arguments = [x, masks[0], bias, source, masks[1], None]
+    keyword = next((p.name for p in probe.parameters_of(block) if p.name in compat.CACHE_KEYWORDS), "cache")
+
+    def stock(twin: Any, args: Any, cache: Any) -> Any:
+        return twin.forward(*args, **{keyword: cache, LEAN: True})
+
+    def ours(twin: Any, args: Any, cache: Any) -> Any:
+        return _shortcut(sublayers, args, cache) or stock(twin, args, cache)
+
     try:
-        stock = probe.run(twin, through=lambda twin: twin.forward(x, mask, bias, **{LEAN: True}))
-        ours = probe.run(twin, through=lambda _: _direct(parts, x, mask, bias))
-        # With the attention out of the way, the operators show any step that these numbers would not.
-        vars(parts.attention)["forward"] = lambda hidden, **_: (hidden, bias, None)
-        with probe.OpLog() as log:
-            for dtype in (torch.float32, torch.bfloat16):
-                probe.run(twin, x.to(dtype), mask, bias)
-        log.require_only(_OPERATORS | _IN_STUBS)
+        for training in (False, True):
+            for module in twin.modules():
+                vars(module)["training"] = training
+            found, expected = (_outcome(twin, forward, arguments) for forward in (ours, stock))
+            if len(found) != len(expected) or not all(map(probe.agree, found, expected, [torch.float16] * len(found))):
+                return False
+        # With the attentions out of the way, the operators show any step that these numbers would not.
+        for sublayer in sublayers[:-1]:
+            vars(sublayer.core)["forward"] = lambda hidden, **_: (hidden, bias, None)
+        for dtype in (torch.float32, torch.bfloat16):
+            for module in twin.modules():  # not .to(), which FSDP2 overrides
+                module._parameters.update({name: x.to(dtype) for name, x in module.named_parameters(recurse=False)})
+            with probe.OpLog() as log:
+                probe.run(twin, x.to(dtype), *arguments[1:])
+            log.require_only(_OPERATORS | {"empty_like"})
     except Unrecognised:
         return False
-    return (
-        isinstance(stock, tuple)
-        and probe.agree(ours[0], stock[0], torch.float16)
-        and list(map(id, stock[1:])) == list(map(id, ours[1:]))
-    )
+    return True

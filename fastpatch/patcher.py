@@ -10,10 +10,10 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from fastpatch.generation import entry
+from fastpatch.inspection import check_module, gpu_problem
 from fastpatch.ops.checks import check_bool, check_choice
 from fastpatch.ops.sparse_config import SparseAttentionConfig, as_config
 from fastpatch.patching import loss_forward, probe
-from fastpatch.patching.report import check_module, gpu_problem
 from fastpatch.patching.rules import KINDS, RULES, loss, sparse
 from fastpatch.patching.swap import ENTRY, has_foreign_forward, restore, swap
 from fastpatch.patching.verdict import Findings, Verdict

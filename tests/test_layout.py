@@ -1,0 +1,17 @@
+"""Imports point one way, toward `ops`."""
+
+import re
+from pathlib import Path
+
+import fastpatch
+
+LAYERS = ["version", "ops", "modules", "patching", "generation", "inspection", "patcher", "verification", "cli"]
+
+
+def test_no_layer_imports_a_later_one():
+    root = Path(fastpatch.__file__).parent
+    for path in set(root.rglob("*.py")) - set(root.glob("__*__.py")):
+        layer, source = path.relative_to(root).parts[0].removesuffix(".py"), path.read_text(encoding="utf-8")
+        imported = set(re.findall(r"(?:from|import) fastpatch\.(\w+)", source))
+        assert imported <= set(LAYERS[: LAYERS.index(layer) + 1]), path
+        assert layer not in ("ops", "modules") or not re.search(r"(from|import) transformers", source), path
