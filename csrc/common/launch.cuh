@@ -5,6 +5,7 @@
 #include <cuda_fp16.h>
 
 #include <algorithm>
+#include <set>
 #include <type_traits>
 
 #include "common/dtype.h"
@@ -46,6 +47,10 @@ inline int multiprocessor_count() { return device_attribute(cudaDevAttrMultiProc
 // thread's smaller launch cannot lower the limit under this one.
 template <class Kernel>
 void allow_all_shared(Kernel kernel) {
+  thread_local std::set<std::pair<const void*, int>> allowed;  // asking again takes as long as a launch
+  int device = 0;
+  cudaGetDevice(&device);
+  if (!allowed.emplace(reinterpret_cast<const void*>(kernel), device).second) return;
   cudaFuncAttributes attributes = {};
   cudaFuncGetAttributes(&attributes, kernel);
   cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from fastpatch.ops import attention_dropout
 from fastpatch.ops.attention_reference import reference
-from fastpatch.ops.dispatch import HALF_TYPES, define_op, gradients_of
+from fastpatch.ops.dispatch import HALF_TYPES, define_op, gradients_of, is_bare_launch
 from fastpatch.ops.layout import aligned, contiguous
 from fastpatch.ops.library import has_tensor_cores, kernels
 from fastpatch.ops.reduction import reduce_into
@@ -113,25 +113,55 @@ def _allocate_backward(q: Tensor, k: Tensor, v: Tensor, _: Maybe, bias: Any, *re
     return [_token_major(x, x.shape[1]) for x in (q, k, v)] + ([bias.new_empty(bias.shape)] if rest[-1] else [])
 
 
-def _launch_backward(q: Tensor, k: Tensor, v: Tensor, key_mask: Maybe, bias: Any, seed: Maybe, *rest: Any) -> Any:
+def _launch_into(
+    targets: Sequence[Tensor], q: Tensor, k: Tensor, v: Tensor, key_mask: Maybe, bias: Any, seed: Maybe, *rest: Any
+) -> Maybe:
+    """Each target has q's number of heads. Returns the bias's gradient."""
     out, log_sum_exp, grad, grad_log_sum_exp, *settings, trains_bias = rest
     batch, heads, queries, _ = q.shape
-    tiles, groups = -(-queries // _BACKWARD_TILE), k.shape[1]
-    grads = [_token_major(x, heads) for x in (q, k, v)]
-    statistics = log_sum_exp.new_empty(batch, heads, tiles * _BACKWARD_TILE, 2)
-    tables = log_sum_exp.new_empty(1, batch * tiles, bias.numel()) if trains_bias else None
+    tiles = -(-queries // _BACKWARD_TILE)
+    statistics = log_sum_exp.new_empty((batch, heads, tiles * _BACKWARD_TILE, 2))
+    tables = log_sum_exp.new_empty((1, batch * tiles, bias.numel())) if trains_bias else None
     forward = *_kernel_operands(q, k, v, key_mask, bias, seed), aligned(out), log_sum_exp.contiguous(), *settings
-    kernels.attention_backward(*forward, aligned(grad), contiguous(grad_log_sum_exp), statistics, *grads, tables)
+    kernels.attention_backward(*forward, aligned(grad), contiguous(grad_log_sum_exp), statistics, *targets, tables)
+    if tables is None:
+        return None
+    reduce_into(grad_bias := bias.new_empty(bias.shape), tables, "sum")
+    return grad_bias
+
+
+def _launch_backward(*arguments: Any) -> list[Tensor]:
+    heads, groups = arguments[0].shape[1], arguments[1].shape[1]
+    grads = [_token_major(x, heads) for x in arguments[:3]]
+    grad_bias = _launch_into(grads, *arguments)
     if groups != heads:
         grads[1:] = [x.transpose(1, 2).unflatten(2, (groups, -1)).sum(3).transpose(1, 2) for x in grads[1:]]
-    if tables is not None:
-        grads.append(bias.new_empty(bias.shape))
-        reduce_into(grads[3], tables, "sum")
-    return grads
+    return grads if grad_bias is None else [*grads, grad_bias]
+
+
+def _limit(
+    q: Tensor, k: Tensor, v: Tensor, key_mask: Maybe, bias: Maybe, _: Maybe, scale: float, *__: Any
+) -> str | None:
+    return kernel_limit(q, k, v, key_mask, bias, scale)
+
+
+def _backward_limit(*arguments: Any) -> str | None:
+    size = arguments[0].shape[3]
+    return f"head size {size}" if size > MAX_TRAINED_HEAD_SIZE else _limit(*arguments[:6], arguments[10])
+
+
+def attention_backward_into(targets: Sequence[Tensor], *arguments: Any) -> Maybe:
+    """Writes the gradients of q, k and v, which have as many heads, to aligned `targets`. Returns the bias's."""
+    if is_bare_launch(*arguments[:3]) and not _backward_limit(*arguments):
+        return _launch_into(targets, *arguments)
+    grads = _backward(*arguments)
+    for target, grad in zip(targets, grads, strict=False):
+        target.copy_(grad)
+    return grads[3] if arguments[-1] else None
 
 
 def _gradient(saved: Sequence[Any], settings: Sequence[Any], grads: Sequence[Tensor], needs: Sequence[bool]) -> Any:
-    results = attention_backward(*saved, *grads, *settings[:3], needs[4])
+    results = _backward(*saved, *grads, *settings[:3], needs[4])
     return *results[:3], None, results[3] if needs[4] else None, None
 
 
@@ -144,9 +174,9 @@ attention_op = define_op(
     dtypes=_TYPES,
     gradient=_gradient,
     save=lambda arguments, outputs: (*arguments[:6], *outputs),
-    limit=lambda q, k, v, key_mask, bias, _, scale, *__: kernel_limit(q, k, v, key_mask, bias, scale),
+    limit=_limit,
 )
-attention_backward = define_op(
+_backward = define_op(
     "attention_backward",
     f"({_OPERANDS}, Tensor out, Tensor log_sum_exp, Tensor grad, Tensor? grad_log_sum_exp, {_SETTINGS}, "
     "bool trains_bias) -> Tensor[]",
@@ -154,5 +184,5 @@ attention_backward = define_op(
     launch=_launch_backward,
     allocate=_allocate_backward,
     dtypes=_TYPES,
-    limit=lambda q, *_: f"head size {q.shape[3]}" if q.shape[3] > MAX_TRAINED_HEAD_SIZE else None,
+    limit=_backward_limit,
 )

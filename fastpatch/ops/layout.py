@@ -1,5 +1,6 @@
 """Brings tensors into the layouts that kernels read, copying only where a view cannot."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -35,6 +36,6 @@ def aligned(x: Tensor) -> Tensor:
     """`x`, or a copy if a row does not start on 16 bytes or an axis is broadcast. A row is a multiple of 16 bytes."""
     *strides, last = x.stride()
     pack = 16 // x.element_size()
-    if last == 1 and x.data_ptr() % 16 == 0 and all(stride and stride % pack == 0 for stride in strides):
+    if last == 1 and x.data_ptr() % 16 == 0 and all(strides) and math.gcd(*strides) % pack == 0:
         return x
     return x.clone(memory_format=torch.contiguous_format)

@@ -2,6 +2,7 @@
 
 A model of T5's size waits for the host, which spends longer on autograd's many small nodes than on launching kernels.
 x is [batch, tokens, width]. The norm is an RMS norm, and the weights are those of linear layers without a bias.
+Those that share an input have one shape.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,11 +12,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastpatch.ops import attention_dropout, gated_activation, norm_kernel
-from fastpatch.ops.attention import attention_backward, attention_op
-from fastpatch.ops.norm import Recipe
+from fastpatch.ops import attention_dropout, norm_kernel
+from fastpatch.ops.attention import attention_backward_into, attention_op
+from fastpatch.ops.gated_activation import gated_activation, gated_backward_into
+from fastpatch.ops.norm import Recipe, normalize
 
 Tensors = Sequence[Any]
+_scale_kept = torch.ops.aten.native_dropout_backward.default
 
 
 class Settings(NamedTuple):
@@ -38,7 +41,7 @@ def _rows(x: Tensor) -> Tensor:
 
 
 def _masked(x: Tensor, kept: Tensor | None, rate: float) -> Tensor:
-    return x if kept is None else torch.ops.aten.native_dropout_backward.default(x, kept, rate < 1 and 1 / (1 - rate))
+    return x if kept is None else _scale_kept(x, kept, 1 / (1 - rate) if rate < 1 else 0.0)
 
 
 def _dropped(x: Tensor, kept: Tensor | None, rate: float) -> tuple[Tensor, Tensor | None]:
@@ -46,16 +49,23 @@ def _dropped(x: Tensor, kept: Tensor | None, rate: float) -> tuple[Tensor, Tenso
     return torch.native_dropout(x, rate, True) if rate and kept is None else (_masked(x, kept, rate), kept)
 
 
+def _merged(weights: Tensors, dtype: torch.dtype) -> Tensor:
+    """Layers that share an input run as one: the host spends longer on a product than on this copy."""
+    return _cast(torch.cat(tuple(weights)) if len(weights) > 1 else weights[0], dtype)
+
+
 def _normalized(x: Tensor, weight: Tensor, settings: Settings) -> Tensor:
-    return norm_kernel.norm(x, None, weight, None, settings.dtype, *settings.recipe, norm_kernel.ALONE, 0)
+    if x.dtype is weight.dtype is settings.dtype:
+        return normalize(_rows(x), weight, None, settings.recipe)
+    return norm_kernel.norm(_rows(x), None, weight, None, settings.dtype, *settings.recipe, norm_kernel.ALONE, 0)
 
 
-def _linear_gradients(grads: Tensors, x: Tensor, weights: Tensors, needs: Sequence[bool]) -> list[Any]:
-    """Of layers that share the matrix `x`: its gradient, and then their weights'."""
-    total = grads[0].mm(weights[0])
-    for grad, weight in zip(grads[1:], weights[1:], strict=True):
-        total.addmm_(grad, weight)
-    return [total, *[grad.t().mm(x) if need else None for grad, need in zip(grads, needs, strict=True)]]
+def _linear_gradients(grad: Tensor, x: Tensor, weight: Tensor, needs: Sequence[bool]) -> list[Any]:
+    """Of the matrix `x`, and then of each weight that was merged."""
+    if not any(needs):
+        return [grad.mm(weight), *[None] * len(needs)]
+    of_weight = grad.t().mm(x)
+    return [grad.mm(weight), *(of_weight.chunk(len(needs)) if len(needs) > 1 else [of_weight])]
 
 
 def _norm_gradients(of_normed: Tensor, of_sum: Tensor, tensors: Tensors, trains: bool, recipe: Recipe) -> list[Any]:
@@ -69,58 +79,79 @@ def _attention_settings(settings: Settings) -> tuple[float, bool, int]:
     return settings.scale, settings.causal, attention_dropout.levels_of(settings.inner_dropout)
 
 
+def _heads(projected: Tensors, batch: int, head_size: int) -> list[Tensor]:
+    """q, k and v, from one matrix that holds them all, or one for q and one for the others."""
+    counts = (3,) if len(projected) == 1 else (1, 2)
+    return [
+        heads
+        for x, count in zip(projected, counts, strict=True)
+        for heads in x.view(batch, x.shape[0] // batch, count, -1, head_size).permute(2, 0, 3, 1, 4).unbind()
+    ]
+
+
+def _with_update(x: Tensor, hidden: Tensor, weight: Tensor, kept: Tensor | None, rate: float) -> tuple[Tensor, Any]:
+    update, kept = _dropped(F.linear(hidden, weight), kept, rate)
+    return x + update.view(x.shape), kept
+
+
 def _attend(settings: Settings, tensors: Tensors, drawn: Tensors) -> tuple[Tensors, Tensors, Tensors]:
     x, norm_weight, source, key_mask, bias = tensors[:5]
-    weights, (seed, kept) = [_cast(weight, settings.dtype) for weight in tensors[5:]], drawn or (None, None)
-    normed = _normalized(x, norm_weight, settings)
-    source = normed if source is None else _cast(source, settings.dtype)
-    q, k, v = [
-        F.linear(tokens, weight).view(*tokens.shape[:2], -1, settings.head_size).transpose(1, 2)
-        for tokens, weight in zip((normed, source, source), weights, strict=False)
-    ]
+    dtype, (seed, kept) = settings.dtype, drawn or (None, None)
+    inputs = [_normalized(x, norm_weight, settings)] + ([] if source is None else [_rows(_cast(source, dtype))])
+    weights = [_merged(group, dtype) for group in ([tensors[5:8]] if source is None else [tensors[5:6], tensors[6:8]])]
+    q, k, v = _heads(list(map(F.linear, inputs, weights)), x.shape[0], settings.head_size)
     if settings.inner_dropout and seed is None:
         seed = attention_dropout.new_seed(x.device)
     out, log_sum_exp = attention_op(q, k, v, key_mask, bias, seed, *_attention_settings(settings), bool(drawn))
-    update, kept = _dropped(F.linear(out.flatten(2), weights[3]), kept, settings.dropout)
-    return (x + update, k, v), (seed, kept), (normed, source, q, k, v, out, log_sum_exp, *weights)
+    last = _cast(tensors[8], dtype)
+    total, kept = _with_update(x, out.view(-1, last.shape[1]), last, kept, settings.dropout)
+    return (total, k, v), (seed, kept), (q, k, v, out, log_sum_exp, last, *inputs, *weights)
 
 
 def _attend_backward(settings: Settings, tensors: Tensors, saved: Tensors, grads: Tensors, needs: Tensors) -> Tensors:
-    seed, kept, normed, source, q, k, v, out, log_sum_exp, *weights = saved
-    of_update = _rows(_masked(_cast(grads[0], settings.dtype), kept, settings.dropout))
-    of_out, of_last = _linear_gradients([of_update], out.view(len(of_update), -1), weights[3:], needs[8:])
+    seed, kept, q, k, v, out, log_sum_exp, last, *rest = saved
+    inputs, weights = rest[: len(rest) // 2], rest[len(rest) // 2 :]
+    of_update = _masked(_rows(_cast(grads[0], settings.dtype)), kept, settings.dropout)
+    of_out, of_last = _linear_gradients(of_update, out.view(-1, last.shape[1]), last, needs[8:])
+    of_projected = [x.new_empty((x.shape[0], weight.shape[0])) for x, weight in zip(inputs, weights, strict=True)]
+    of_heads = _heads(of_projected, q.shape[0], settings.head_size)
     operands = q, k, v, *tensors[3:5], seed, out, log_sum_exp, of_out.view(out.shape), None
-    found = attention_backward(*operands, *_attention_settings(settings), needs[4])
-    heads = [x if cached is None else x + cached for x, cached in zip(found, (None, *grads[1:]), strict=False)]
-    heads = [x.transpose(1, 2).reshape(-1, len(weights[0])) for x in heads]
-    if tensors[2] is None:
-        of_source, (of_normed, *of_weights) = None, _linear_gradients(heads, _rows(normed), weights[:3], needs[5:8])
-    else:
-        of_normed, of_first = _linear_gradients(heads[:1], _rows(normed), weights[:1], needs[5:6])
-        of_source, *of_others = _linear_gradients(heads[1:], _rows(source), weights[1:3], needs[6:8])
-        of_source, of_weights = of_source.view(source.shape), [of_first, *of_others]
+    of_bias = attention_backward_into(of_heads, *operands, *_attention_settings(settings), needs[4])
+    for total, of_cached in zip(of_heads[1:], grads[1:], strict=True):
+        if of_cached is not None:
+            total += of_cached
+    is_cross = len(inputs) == 2
+    of_normed, *of_weights = _linear_gradients(of_projected[0], inputs[0], weights[0], needs[5 : 6 if is_cross else 8])
+    of_source = None
+    if is_cross:
+        of_source, *of_others = _linear_gradients(of_projected[1], inputs[1], weights[1], needs[6:8])
+        of_source, of_weights = of_source.view(tensors[2].shape), of_weights + of_others
     of_inputs = _norm_gradients(of_normed, grads[0], tensors, needs[1], settings.recipe)
-    return *of_inputs, of_source, None, found[3] if needs[4] else None, *of_weights, of_last
+    return *of_inputs, of_source, None, of_bias, *of_weights, of_last
+
+
+def _gate_and_up(projected: Tensor, tensors: Tensors) -> Any:
+    return projected.chunk(2, 1) if len(tensors) == 5 else (projected, None)
 
 
 def _feed(settings: Settings, tensors: Tensors, drawn: Tensors) -> tuple[Tensors, Tensors, Tensors]:
-    x, norm_weight = tensors[:2]
-    weights, (inner, kept) = [_cast(weight, settings.dtype) for weight in tensors[2:]], drawn or (None, None)
-    normed = _normalized(x, norm_weight, settings)
-    gate, up = F.linear(normed, weights[0]), F.linear(normed, weights[1]) if len(weights) == 3 else None
-    hidden = gated_activation.gated_activation(gate, up, settings.activation)
-    hidden, inner = _dropped(hidden, inner, settings.inner_dropout)
-    update, kept = _dropped(F.linear(hidden, weights[-1]), kept, settings.dropout)
-    return (x + update,), (inner, kept), (normed, gate, up, hidden, *weights)
+    x, (inner, kept) = tensors[0], drawn or (None, None)
+    first, last = _merged(tensors[2:-1], settings.dtype), _cast(tensors[-1], settings.dtype)
+    normed = _normalized(x, tensors[1], settings)
+    gate, up = _gate_and_up(F.linear(normed, first), tensors)
+    hidden, inner = _dropped(gated_activation(gate, up, settings.activation), inner, settings.inner_dropout)
+    total, kept = _with_update(x, hidden, last, kept, settings.dropout)
+    return (total,), (inner, kept), (normed, gate, up, hidden, first, last)
 
 
 def _feed_backward(settings: Settings, tensors: Tensors, saved: Tensors, grads: Tensors, needs: Tensors) -> Tensors:
-    inner, kept, normed, gate, up, hidden, *weights = saved
-    of_update = _rows(_masked(_cast(grads[0], settings.dtype), kept, settings.dropout))
-    of_hidden, of_last = _linear_gradients([of_update], _rows(hidden), weights[-1:], needs[-1:])
-    of_hidden = _masked(of_hidden.view(gate.shape), inner, settings.inner_dropout)
-    found = list(map(_rows, gated_activation.backward(of_hidden, gate, up, settings.activation, False)))
-    of_normed, *of_weights = _linear_gradients(found, _rows(normed), weights[:-1], needs[2:-1])
+    inner, kept, normed, gate, up, hidden, first, last = saved
+    of_update = _masked(_rows(_cast(grads[0], settings.dtype)), kept, settings.dropout)
+    of_hidden, of_last = _linear_gradients(of_update, hidden, last, needs[-1:])
+    of_hidden = _masked(of_hidden, inner, settings.inner_dropout)
+    of_projected = gate.new_empty((gate.shape[0], first.shape[0]))
+    gated_backward_into(_gate_and_up(of_projected, tensors), of_hidden, gate, up, settings.activation)
+    of_normed, *of_weights = _linear_gradients(of_projected, normed, first, needs[2:-1])
     return *_norm_gradients(of_normed, grads[0], tensors, needs[1], settings.recipe), *of_weights, of_last
 
 

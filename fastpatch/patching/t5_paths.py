@@ -20,6 +20,7 @@ from fastpatch.patching.rules.mlp import PatchedMlp
 from fastpatch.patching.rules.norm import fusable_norm
 from fastpatch.patching.t5_attention import attend
 
+_LARGEST_WEIGHT = 2**22  # past T5-large's, copying weights costs memory, and the host matters less
 _CORES = {2: ("SelfAttention", "DenseReluDense"), 3: ("SelfAttention", "EncDecAttention", "DenseReluDense")}
 
 
@@ -105,7 +106,8 @@ def _plain_weights(core: Any, names: Any, x: Tensor, dtypes: Any) -> list[Tensor
         if weight.dtype not in dtypes or weight.device != x.device:
             return None
         weights.append(weight)
-    return weights
+    is_even = all(weight.shape == weights[0].shape for weight in weights[1:-1])
+    return weights if is_even and weights[0].numel() <= _LARGEST_WEIGHT else None
 
 
 def _operands(sublayers: list[Sublayer], x: Tensor, source: Any) -> list[tuple[Settings, Any, Any]] | None:
@@ -141,7 +143,7 @@ def _operands(sublayers: list[Sublayer], x: Tensor, source: Any) -> list[tuple[S
 def run_sublayers(
     sublayers: list[Sublayer], x: Tensor, mask: Tensor, bias: Any, source: Any, source_mask: Any, cache: Any
 ) -> Any:
-    """Any block with plain linear layers and nothing cached yet, else None."""
+    """Any block with small, plain linear layers and nothing cached yet, else None."""
     if source is None or len(sublayers) == 2:
         sublayers, source = [sublayers[0], sublayers[-1]], None
     heads = sublayers[0].core

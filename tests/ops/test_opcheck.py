@@ -21,18 +21,22 @@ class FirstCalls(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def test_every_op(monkeypatch):
+def test_every_op(monkeypatch, request):
     monkeypatch.setenv("FASTPATCH_PORTABLE_ATTENTION", "0")  # to be restored
     with FirstCalls() as calls:
         for launch in sanitize.LAUNCHES:
             launch()
     registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("fastpatch::")}
     assert {op.name() for op in calls.arguments} == registered
+    # This fills new tensors, without which the unused ends of block lists would differ from call to call.
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+    failures = []
     for op, arguments in calls.arguments.items():
         trains = torch._library.custom_ops._maybe_get_opdef(op)._backward_fn is not None
-        torch.library.opcheck(
-            op,
-            tree_map_only(
-                torch.Tensor, lambda x, t=trains: x.detach().requires_grad_(t and x.requires_grad), arguments
-            ),
+        arguments = tree_map_only(
+            torch.Tensor, lambda x, t=trains: x.detach().requires_grad_(t and x.requires_grad), arguments
         )
+        results = torch.library.opcheck(op, arguments, raise_exception=False)
+        failures += [f"{op}, {check}: {result!r}" for check, result in results.items() if result != "SUCCESS"]
+    assert not failures, "\n".join(failures)

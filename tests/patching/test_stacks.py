@@ -34,9 +34,11 @@ def gradients(model, autocast=None):
 @pytest.mark.parametrize("autocast", [None, torch.bfloat16, torch.float16], ids=["bf16", "autocast", "fp16 autocast"])
 def test_every_gradient(device, model_type, autocast):
     dtype, precision = torch.float32 if autocast else torch.bfloat16, autocast or torch.bfloat16
-    exact = gradients(tiny(model_type, device, dtype).double())
-    stock = gradients(tiny(model_type, device, dtype), autocast)
-    ours = gradients(patch_model(tiny(model_type, device, dtype)), autocast)
+    # In fp16, one ReLU that rounds to the other side of zero outweighs all else in so small a model.
+    smooth = {"dense_act_fn": "gelu_new"} if (model_type, autocast) == ("t5", torch.float16) else {}
+    exact = gradients(tiny(model_type, device, dtype, **smooth).double())
+    stock = gradients(tiny(model_type, device, dtype, **smooth), autocast)
+    ours = gradients(patch_model(tiny(model_type, device, dtype, **smooth)), autocast)
     assert_gradients_as_accurate(ours, stock, exact, precision)
 
 

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import tiny_models
 from fastpatch import patch_model, patch_report
-from fastpatch.patching import t5_attention
+from fastpatch.patching import t5_attention, t5_paths
 from fastpatch.patching.rules import t5_block
 from support import HALVES, assert_as_accurate, launched_kernels, logits, pretrained, tiny
 
@@ -75,6 +75,14 @@ def test_buckets_equal_stocks_at_every_distance(device, stack, buckets, distance
     table, reach = ours._bias_table(), 100_000
     index = torch.arange(-reach, reach + 1, device=device).clamp(-(radius := table.shape[1] // 2), radius) + radius
     assert torch.equal(table[:, index], stock.compute_bias(1, 2 * reach + 1, past_seen_tokens=reach)[0, :, 0])
+
+
+def test_a_large_models_weights_are_not_copied(monkeypatch, lean):
+    monkeypatch.setattr(t5_paths, "_LARGEST_WEIGHT", 128 * 128 - 1)
+    models = pair("cpu")
+    lean.clear()
+    assert_same(*map(logits, models))
+    assert lean == ["direct"] * 2 + ["nested"] * 4
 
 
 def test_a_bias_that_reaches_too_far_stays_stock():

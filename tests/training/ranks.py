@@ -39,7 +39,7 @@ def fsdp_with_the_head_apart(model, _):
 
 
 def tensor_parallel(model, folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, tp_plan="auto").train()
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, tp_plan="auto").to(model.device).train()
 
 
 CASES = [

@@ -173,6 +173,7 @@ NOT_FOLLOWED = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:fastpatch.*torch.float64")
 @pytest.mark.parametrize("name", [*FOLLOWED, *NOT_FOLLOWED])
 def test_a_loss_function_of_the_users(device, name):
     ours, stock = pair(device=device)

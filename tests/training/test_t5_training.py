@@ -11,7 +11,7 @@ import transformers
 from fastpatch import patch_model
 from fastpatch.patching import compat, t5_attention
 from steps import assert_as_accurate_a_step, assert_same_step, batch, step
-from support import error, launched_kernels, logits, pretrained, tiny
+from support import assert_as_accurate, error, launched_kernels, logits, pretrained, tiny
 
 
 @pytest.fixture
@@ -168,14 +168,27 @@ def test_the_kernels_that_train():
 @pytest.mark.gpu
 @pytest.mark.hub
 @pytest.mark.parametrize("autocast", [None, torch.bfloat16, torch.float16])
-def test_pretrained_t5s_gradients(autocast):
+def test_pretrained_t5s_gradients(autocast, record_property):
     name, dtype = pretrained("google-t5/t5-small"), torch.float32 if autocast else torch.bfloat16
-    stock = transformers.AutoModelForSeq2SeqLM.from_pretrained(name, dtype=dtype, dropout_rate=0.0).cuda().train()
+    settings = {"dtype": dtype, "dropout_rate": 0.0}
+    stock = transformers.AutoModelForSeq2SeqLM.from_pretrained(name, **settings).cuda().train()
     words = (Path(__file__).parents[2] / "LICENSE").read_text(encoding="utf-8").split()
     texts = ["summarize: " + " ".join(words[row : 60 + 2 * row]) for row in range(48)]
     targets = [" ".join(words[2 * row : 2 * row + 40]) for row in range(48)]
     inputs = transformers.AutoTokenizer.from_pretrained(name)(
         texts, text_target=targets, padding=True, return_tensors="pt"
     )
-    ours = patch_model(copy.deepcopy(stock))
-    assert_as_accurate_a_step(ours, stock, autocast, scale=4, decoder_input_ids=None, **inputs.to("cuda"))
+    eager = transformers.AutoModelForSeq2SeqLM.from_pretrained(name, attn_implementation="eager", **settings)
+    runs = [(patch_model(copy.deepcopy(stock)), autocast), (stock, autocast), (copy.deepcopy(stock).float(), None)]
+    options = {"scale": 4, "decoder_input_ids": None, **inputs.to("cuda")}
+    *grads, in_eager = (step(x, autocast=cast, **options)[1] for x, cast in (*runs, (eager.cuda().train(), autocast)))
+    # Rounding swings a single layer's error by a factor of two, also between stock's two attentions.
+    # So each kind of weight is judged over all the layers.
+    for kind in {name.split(".")[-2] for name in grads[1]}:
+        pooled = [
+            torch.cat([x.flatten() for name, x in found.items() if name.split(".")[-2] == kind]) for found in grads
+        ]
+        assert_as_accurate(*pooled, autocast or dtype)
+    for label, found in (("fastpatch", grads[0]), ("eager", in_eager)):
+        ratios = sorted(error(found[name], exact) / error(grads[1][name], exact) for name, exact in grads[2].items())
+        record_property(f"{label}'s errors over stock's: least, median, most", ratios[:: (len(ratios) - 1) // 2])
