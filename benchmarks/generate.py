@@ -1,6 +1,9 @@
 """Whole generate calls, 128 tokens in and 256 out, on models of real shapes with random weights."""
 
+import gc
+import itertools
 import multiprocessing
+import statistics
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -13,6 +16,7 @@ from models import LLAMAS, T5_BASE, build, sharing_weights, tokens, under_liger
 from tables import installed, report
 from timing import device_ms, interleaved, main, noise, seconds
 
+T5 = "flan-t5-base"
 NEW_TOKENS = 256
 EAGER_TOKENS = 64  # for the greedy figures of stock and Liger, which are slow and even
 SAMPLING = {"do_sample": True, "temperature": 0.8, "top_k": 50, "top_p": 0.9}
@@ -31,25 +35,28 @@ def timer(generate: Callable[..., Any], batch: int = 1, new: int = NEW_TOKENS, *
 def serve_compiled(name: str, batch: int, pipe: Any) -> None:
     measure = timer(model_named(name).generate, batch, cache_implementation="static")
     pipe.send(measure())
-    while pipe.recv():
-        pipe.send(measure())
+    pipe.recv()
+    pipe.send(interleaved({"": measure}, rounds=1)[""])
 
 
-class Compiled:
-    """Static cache + torch.compile, as generate sets them up. A process each, so that they compile side by side."""
+def compiled_seconds() -> dict[tuple[str, int], tuple[float, float]]:
+    """The first and a later call under static cache + torch.compile, by model and batch size.
 
-    def __init__(self, name: str, batch: int) -> None:
-        context = multiprocessing.get_context("spawn")
-        self.pipe, theirs = context.Pipe()
-        context.Process(target=serve_compiled, args=(name, batch, theirs), daemon=True).start()
-
-    def __call__(self) -> float:
-        self.pipe.send(True)
-        return self.pipe.recv()
-
-
-def start_compiling(name: str) -> dict[int, Compiled]:
-    return {batch: Compiled(name, batch) for batch in ((1, 8, 64) if name in LLAMAS else (1,))}
+    Each has a process, so that they compile side by side. Then they are timed in turn. Together they take 75 GB.
+    """
+    context, peers = multiprocessing.get_context("spawn"), {}
+    for case in [*itertools.product(LLAMAS, (1, 8, 64)), (T5, 1)]:
+        pipe, theirs = context.Pipe()
+        peers[case] = pipe, context.Process(target=serve_compiled, args=(*case, theirs), daemon=True)
+        peers[case][1].start()
+        theirs.close()  # so that a process that dies is noticed
+    firsts, times = {case: pipe.recv() for case, (pipe, _) in peers.items()}, {}
+    for case, (pipe, _) in peers.items():
+        pipe.send("go")
+        times[case] = firsts[case], pipe.recv()
+    for _, process in peers.values():
+        process.join()
+    return times
 
 
 def limit(model: Any) -> float:
@@ -61,12 +68,11 @@ def limit(model: Any) -> float:
     return 2 * source.nbytes / copy_ms * 1000 / sum(layer.weight.nbytes for layer in layers)
 
 
-def compare(name: str, compiled: dict[int, Compiled]) -> None:
-    compile_seconds = {batch: peer.pipe.recv() for batch, peer in compiled.items()}
+def compare(name: str, compiled: dict[tuple[str, int], tuple[float, float]]) -> None:
     stock = model_named(name)
     ours = fastpatch.patch_model(sharing_weights(stock), strict=True)
     cases: dict[str, tuple[int, dict[str, Any]]] = {"greedy": (1, {}), "sampling": (1, SAMPLING)}
-    cases |= {f"batch {n}": (n, {}) for n in (4, 8, 16, 64)} if name in LLAMAS else {"4 beams": (1, {"num_beams": 4})}
+    cases |= {f"batch {n}": (n, {}) for n in (8, 16, 64)} if name in LLAMAS else {"4 beams": (1, {"num_beams": 4})}
     rows: dict[str, dict[str, float | str]] = {label: {} for label in cases}
 
     eager = {"stock": stock.generate}
@@ -78,32 +84,27 @@ def compare(name: str, compiled: dict[int, Compiled]) -> None:
         rows["4 beams"]["stock"] = NEW_TOKENS / interleaved({"": timer(stock.generate, num_beams=4)}, 1)[""]
 
     for label, (batch, options) in cases.items():
-        timers = {"fastpatch": timer(ours.generate, batch, **options)}
-        first = timers["fastpatch"]()
-        if batch in compiled and not options:
-            timers["torch.compile"] = compiled.pop(batch)
-        times = interleaved(timers, rounds=3 if label in ("greedy", "sampling", "4 beams") else 1)
-        rows[label] |= {contender: batch * NEW_TOKENS / time_taken for contender, time_taken in times.items()}
-        rows[label]["first call, extra s"] = first - times["fastpatch"]
-        if "torch.compile" in times:
-            rows[label]["torch.compile's"] = compile_seconds[batch] - times["torch.compile"]
-            timers["torch.compile"].pipe.send(False)
-        rows[label]["report"] = fastpatch.patch_report(ours).replay_reason
-    rows["greedy"]["limit"] = limit(stock)
-    report(f"{name}, tokens/s", rows)
+        measure, row = timer(ours.generate, batch, **options), rows[label]
+        first, later = measure(), statistics.median(measure() for _ in range(3 if batch == 1 else 1))
+        assert fastpatch.patch_report(ours).replayed
+        peer = None if options else compiled.get((name, batch))
+        if peer:
+            row["torch.compile"] = batch * NEW_TOKENS / peer[1]
+        row["fastpatch"] = batch * NEW_TOKENS / later
+        if label == "greedy":
+            row["of the limit"] = f"{NEW_TOKENS / later / limit(stock):.1%}"
+        row["first call, extra s"] = first - later
+        if peer:
+            row["torch.compile's"] = peer[0] - peer[1]
+    report(f"{name} generate, tokens/s", rows)
 
 
-def llama_1b() -> None:
-    compare("llama-1b", start_compiling("llama-1b"))
-
-
-def llama_8b() -> None:
-    compare("llama-8b", start_compiling("llama-8b"))
-
-
-def flan_t5_base() -> None:
-    compare("flan-t5-base", start_compiling("flan-t5-base"))
+def whole_calls() -> None:
+    compiled = compiled_seconds()
+    for name in (*LLAMAS, T5):
+        compare(name, compiled)
+        gc.collect()
 
 
 if __name__ == "__main__":
-    main(__doc__, [llama_1b, flan_t5_base, llama_8b])
+    main(__doc__, [whole_calls])

@@ -1,6 +1,7 @@
 """Whole models of real shapes with random weights: stock, patched, and under Liger if it is installed."""
 
 import copy
+import gc
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -96,6 +97,7 @@ def prefill() -> None:
         calls |= {f"{label}, 4 x 2048 padded": partial(model, **padded) for label, model in models.items()}
         report(f"{name} prefill, 8192 tokens", time_and_memory(calls, rounds=7))
         del stock, models, calls
+        gc.collect()  # a patched generate refers to its model
 
 
 def patch_time() -> None:

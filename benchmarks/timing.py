@@ -1,6 +1,7 @@
 """How every benchmark measures. Contenders take turns, and each figure is the median of their rounds."""
 
 import argparse
+import gc
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -88,3 +89,4 @@ def main(description: str | None, benchmarks: Sequence[Call]) -> None:
     torch.manual_seed(0)
     for name in chosen:
         by_name[name]()
+        gc.collect()  # or one table's models would count toward the next one's memory

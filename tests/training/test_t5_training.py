@@ -99,6 +99,17 @@ def test_whole_sublayers_with_stocks_dropout(monkeypatch, device, model_type, tr
     assert trained or sum("sublayer" in name for name in nodes_of(loss)) == 10
 
 
+def test_gradients_of_merged_weights_accumulate_and_clip(monkeypatch, device):
+    def gradients(model):
+        for seed in range(2):
+            torch.manual_seed(seed)
+            model(**batch(model)).loss.backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        return [weight.grad for weight in model.parameters()]
+
+    torch.testing.assert_close(*map(gradients, in_fp32(monkeypatch, "mt5", device)), atol=2e-5, rtol=1e-3)
+
+
 @pytest.mark.filterwarnings("ignore:fastpatch.*its gradient")
 @pytest.mark.parametrize("use", ["the cache", "the gradient"])
 def test_a_loss_that_uses(monkeypatch, device, use):
