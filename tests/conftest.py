@@ -30,3 +30,7 @@ def device(request):
 def fresh_state():
     torch.manual_seed(0)
     dispatch._warned.clear()
+    yield
+    # Workers share the GPU, and would fill it with what their largest tests left cached.
+    if torch.cuda.memory_reserved() > 2**31:
+        torch.cuda.empty_cache()

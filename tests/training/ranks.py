@@ -62,7 +62,7 @@ def check(wrap, model_type, order, device, folder):
         output = assert_same_step(ours, stock, input_ids=ids)
     assert normalize.called
     assert all(type(x) in PLAIN_TENSORS for call in normalize.call_args_list for x in call.args[:2]), "no kernel"
-    is_fused = wrap in (ddp, fsdp)
+    is_fused = wrap in (ddp, fsdp) or (wrap is tensor_parallel and dist.get_world_size() == 1)  # which shards nothing
     assert (output.logits is None) == is_fused
     assert any(entry.kind == "loss" and entry.reason for entry in patch_report(ours).skipped) != is_fused
 

@@ -1,6 +1,7 @@
 """T5 trained with its bias looked up from the table."""
 
 import copy
+import random
 from pathlib import Path
 
 import peft
@@ -11,7 +12,7 @@ import transformers
 from fastpatch import patch_model
 from fastpatch.patching import compat, t5_attention
 from steps import assert_as_accurate_a_step, assert_same_step, batch, step
-from support import assert_as_accurate, error, launched_kernels, logits, pretrained, tiny
+from support import error, launched_kernels, logits, pretrained, tiny
 
 
 @pytest.fixture
@@ -176,30 +177,30 @@ def test_the_kernels_that_train():
     assert {"summarize_logits", "logit_gradient", "norm_backward"} <= set(names)
 
 
+def summaries(tokenizer, seed):
+    draw, words = random.Random(seed), (Path(__file__).parents[2] / "LICENSE").read_text(encoding="utf-8").split()
+    starts = [draw.randrange(60) for _ in range(32)]
+    texts = ["summarize: " + " ".join(words[start : start + draw.randrange(40, 100)]) for start in starts]
+    targets = [" ".join(words[start + 10 : start + draw.randrange(30, 50)]) for start in starts]
+    return tokenizer(texts, text_target=targets, padding=True, return_tensors="pt")
+
+
 @pytest.mark.gpu
 @pytest.mark.hub
 @pytest.mark.parametrize("autocast", [None, torch.bfloat16, torch.float16])
 def test_pretrained_t5s_gradients(autocast, record_property):
+    """Chance roundings swing one batch's error by a factor of two or more, so each weight's is a mean over many."""
     name, dtype = pretrained("google-t5/t5-small"), torch.float32 if autocast else torch.bfloat16
-    settings = {"dtype": dtype, "dropout_rate": 0.0}
-    stock = transformers.AutoModelForSeq2SeqLM.from_pretrained(name, **settings).cuda().train()
-    words = (Path(__file__).parents[2] / "LICENSE").read_text(encoding="utf-8").split()
-    texts = ["summarize: " + " ".join(words[row : 60 + 2 * row]) for row in range(48)]
-    targets = [" ".join(words[2 * row : 2 * row + 40]) for row in range(48)]
-    inputs = transformers.AutoTokenizer.from_pretrained(name)(
-        texts, text_target=targets, padding=True, return_tensors="pt"
-    )
-    eager = transformers.AutoModelForSeq2SeqLM.from_pretrained(name, attn_implementation="eager", **settings)
-    runs = [(patch_model(copy.deepcopy(stock)), autocast), (stock, autocast), (copy.deepcopy(stock).float(), None)]
-    options = {"scale": 4, "decoder_input_ids": None, **inputs.to("cuda")}
-    *grads, in_eager = (step(x, autocast=cast, **options)[1] for x, cast in (*runs, (eager.cuda().train(), autocast)))
-    # Rounding swings a single layer's error by a factor of two, also between stock's two attentions.
-    # So each kind of weight is judged over all the layers.
-    for kind in {name.split(".")[-2] for name in grads[1]}:
-        pooled = [
-            torch.cat([x.flatten() for name, x in found.items() if name.split(".")[-2] == kind]) for found in grads
-        ]
-        assert_as_accurate(*pooled, autocast or dtype)
-    for label, found in (("fastpatch", grads[0]), ("eager", in_eager)):
-        ratios = sorted(error(found[name], exact) / error(grads[1][name], exact) for name, exact in grads[2].items())
-        record_property(f"{label}'s errors over stock's: least, median, most", ratios[:: (len(ratios) - 1) // 2])
+    stock = transformers.AutoModelForSeq2SeqLM.from_pretrained(name, dtype=dtype, dropout_rate=0.0).cuda().train()
+    runs = [(copy.deepcopy(stock).float(), None), (patch_model(copy.deepcopy(stock)), autocast), (stock, autocast)]
+    tokenizer, errors = transformers.AutoTokenizer.from_pretrained(name), []
+    for seed in range(48):
+        options = {"scale": 4, "decoder_input_ids": None, **summaries(tokenizer, seed).to(stock.device)}
+        exact, *found = (step(model, autocast=cast, **options)[1] for model, cast in runs)
+        errors += [(grads[key] - x).norm() / x.norm() for grads in found for key, x in exact.items()]
+    errors = torch.stack(errors).view(-1, 2, len(exact))
+    ours, stocks = errors.log().mean(0).exp()
+    for label, ratios in (("a batch", errors[:, 0] / errors[:, 1]), ("all batches", ours / stocks)):
+        record_property(f"error ÷ stock's, {label}", [x.item() for x in (ratios.min(), ratios.median(), ratios.max())])
+    holds = ours <= 1.25 * stocks + 2 * torch.finfo(autocast or dtype).eps
+    assert not [key for key, is_within in zip(exact, holds.tolist(), strict=True) if not is_within]
