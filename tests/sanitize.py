@@ -10,7 +10,7 @@ from fastpatch import SparseAttentionConfig, ops
 from fastpatch.ops import matvec, norm, norm_kernel, rope
 from fastpatch.ops.attention import attention
 from fastpatch.ops.cache_write import cache_write
-from fastpatch.ops.chunked_loss import summed_cross_entropy
+from fastpatch.ops.cross_entropy import logit_gradient, summarize_logits
 from fastpatch.ops.decode_attention import decode_attention
 from fastpatch.ops.gated_activation import gated_activation
 from fastpatch.ops.gated_projection import gated_projection
@@ -116,10 +116,12 @@ def attention_gradients():
         both_ways(attention(q, k, v, 0.1, causal, mask, noise(2, 41), dropout=0.1))
 
 
+@torch.no_grad()
 def losses():
+    """Without the projection: racecheck crashes in cuBLAS's kernel for a few rows of 9000 outputs."""
     for classes in (97, 9000):
-        target = torch.randint(classes, (5,)).cuda()
-        both_ways(summed_cross_entropy(noise(5, 16), noise(classes, 16), None, target, lambda logits, _: logits))
+        logits, target = noise(5, classes).detach(), torch.randint(classes, (5,)).cuda()
+        logit_gradient(logits, target, summarize_logits(logits, target, 0)[:2], torch.ones(()).cuda(), 0)
 
 
 @torch.no_grad()
