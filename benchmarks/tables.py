@@ -17,7 +17,9 @@ def installed(package: str) -> str | None:
 
 
 def as_text(cell: float | str) -> str:
-    return cell if isinstance(cell, str) else f"{cell:.{0 if cell >= 1000 else 1 if cell >= 20 else 2}f}"
+    if isinstance(cell, str):
+        return cell
+    return f"{cell:.{0 if cell >= 1000 else 1 if cell >= 20 else 2}f}".replace("-0.00", "0.00")
 
 
 def as_markdown(title: str, rows: Rows) -> str:
