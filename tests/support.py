@@ -21,10 +21,14 @@ def error(value, exact):
     return ((value.double() - exact.double()).norm() / exact.double().norm().clamp(min=1e-300)).item()
 
 
-def assert_as_accurate(ours, stock, exact, precision=None):
+def allowed_error(stock_error, precision):
     """The accuracy rule: at most 1.25 times stock's relative L2 error, plus two eps."""
+    return 1.25 * stock_error + 2 * torch.finfo(precision).eps
+
+
+def assert_as_accurate(ours, stock, exact, precision=None):
     assert (ours.shape, ours.dtype) == (stock.shape, stock.dtype)
-    ours_error, bound = error(ours, exact), 1.25 * error(stock, exact) + 2 * torch.finfo(precision or ours.dtype).eps
+    ours_error, bound = error(ours, exact), allowed_error(error(stock, exact), precision or ours.dtype)
     assert ours_error <= bound
 
 

@@ -12,7 +12,7 @@ import transformers
 from fastpatch import patch_model
 from fastpatch.patching import compat, t5_attention
 from steps import assert_as_accurate_a_step, assert_same_step, batch, step
-from support import error, launched_kernels, logits, pretrained, tiny
+from support import allowed_error, error, launched_kernels, logits, pretrained, tiny
 
 
 @pytest.fixture
@@ -197,10 +197,10 @@ def test_pretrained_t5s_gradients(autocast, record_property):
     for seed in range(48):
         options = {"scale": 4, "decoder_input_ids": None, **summaries(tokenizer, seed).to(stock.device)}
         exact, *found = (step(model, autocast=cast, **options)[1] for model, cast in runs)
-        errors += [(grads[key] - x).norm() / x.norm() for grads in found for key, x in exact.items()]
-    errors = torch.stack(errors).view(-1, 2, len(exact))
+        errors += [error(grads[key], x) for grads in found for key, x in exact.items()]
+    errors = torch.tensor(errors).view(-1, 2, len(exact))
     ours, stocks = errors.log().mean(0).exp()
     for label, ratios in (("a batch", errors[:, 0] / errors[:, 1]), ("all batches", ours / stocks)):
         record_property(f"error ÷ stock's, {label}", [x.item() for x in (ratios.min(), ratios.median(), ratios.max())])
-    holds = ours <= 1.25 * stocks + 2 * torch.finfo(autocast or dtype).eps
+    holds = ours <= allowed_error(stocks, autocast or dtype)
     assert not [key for key, is_within in zip(exact, holds.tolist(), strict=True) if not is_within]

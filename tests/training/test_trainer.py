@@ -6,7 +6,7 @@ import transformers
 
 import tiny_models
 from fastpatch import patch_model, patch_report, unpatch_model
-from support import error, tiny
+from support import allowed_error, error, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:fastpatch.*attention has none")
 
@@ -96,8 +96,8 @@ def test_mixed_precision(device, tmp_path, model_type, half):
     exact = moved(trainer_for(model_type, device, tmp_path))
     stock = moved(trainer_for(model_type, device, tmp_path, **{half: True}))
     trainer = trainer_for(model_type, device, tmp_path, "before", True, **{half: True})
-    eps = torch.finfo(torch.bfloat16 if half == "bf16" else torch.float16).eps
-    assert error(moved(trainer), exact) <= 1.25 * error(stock, exact) + 2 * eps
+    precision = torch.bfloat16 if half == "bf16" else torch.float16
+    assert error(moved(trainer), exact) <= allowed_error(error(stock, exact), precision)
 
     # accelerate's autocast wrapper now lies around ours, and stays.
     model, inputs = (
