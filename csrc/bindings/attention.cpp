@@ -36,9 +36,9 @@ cudaError_t pack(const AttentionParams& p, OptionalTensor key_mask, cudaStream_t
 // `out` is [batch, queries, heads, head_size]. `packed_mask` is scratch space, [batch, mask_words(keys)].
 void forward(Tensor q, Tensor k, Tensor v, OptionalTensor key_mask, OptionalTensor packed_mask, OptionalTensor bias,
              OptionalTensor seed, Tensor out, Tensor log_sum_exp, double scale, bool causal, int dropped_levels,
-             OptionalTensor lists, bool portable) {
+             OptionalTensor lists, OptionalTensor tile_counter, bool portable) {
   AttentionParams p = params_of(q, k, v, packed_mask, bias, seed, out, log_sum_exp, scale, causal, dropped_levels);
-  p.lists = lists_of(lists);
+  p.lists = lists_of(lists), p.tile_counter = pointer<unsigned>(tile_counter);
   launch_beside(q, "attention", [&](cudaStream_t stream) {
     const cudaError_t status = pack(p, key_mask, stream);
     return status == cudaSuccess ? attention(p, portable, stream) : status;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/activation.h"
+#include "common/fast_math.cuh"
 #include "common/pack.cuh"
 
 namespace fastpatch {
@@ -10,7 +11,7 @@ struct ValueAndSlope {
   float value, slope;
 };
 
-inline __device__ float sigmoid(float x) { return __fdividef(1.f, 1.f + __expf(-x)); }
+inline __device__ float sigmoid(float x) { return fast_reciprocal(1.f + fast_exp2(-kLog2E * x)); }
 
 // The slope is dead code wherever only the value is used. `kHalfPrecision` allows an error near 1e-7.
 template <Activation kActivation, bool kHalfPrecision>
@@ -27,9 +28,9 @@ __device__ ValueAndSlope activate(float x) {
     const float s = sigmoid(x * (kLinear + kCubic * x * x));
     return {x * s, s + x * s * (1.f - s) * (kLinear + 3.f * kCubic * x * x)};
   } else if constexpr (kActivation == Activation::kGelu) {
-    const float density = 0.3989422804014327f * __expf(-0.5f * x * x);
+    const float density = 0.3989422804014327f * fast_exp2(-0.5f * kLog2E * x * x);
     // Abramowitz and Stegun 26.2.17: erff would take longer than the memory access.
-    const float t = __fdividef(1.f, 1.f + 0.2316419f * fabsf(x));
+    const float t = fast_reciprocal(1.f + 0.2316419f * fabsf(x));
     const float tail =
         density * t *
         (0.319381530f + t * (-0.356563782f + t * (1.781477937f + t * (-1.821255978f + t * 1.330274429f))));

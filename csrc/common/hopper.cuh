@@ -37,6 +37,23 @@ struct TransactionBarrier {
   }
 };
 
+// Passes the stages of a buffer from writers to readers, and back. Each side counts its uses from 0.
+template <int kStages>
+struct Ring {
+  TransactionBarrier full[kStages], empty[kStages];
+
+  __device__ void init(int writers, int readers) {
+    for (int stage = 0; stage < kStages; ++stage) full[stage].init(writers), empty[stage].init(readers);
+  }
+  // Waits until a stage may be written. Gives the barrier at which to arrive once it is.
+  __device__ TransactionBarrier& claim(unsigned use) {
+    if (use >= kStages) empty[use % kStages].wait(use / kStages - 1);
+    return full[use % kStages];
+  }
+  __device__ void await(unsigned use) { full[use % kStages].wait(use / kStages); }
+  __device__ void release(unsigned use) { empty[use % kStages].arrive(); }
+};
+
 // Makes initialised barriers visible to the copy engine.
 inline __device__ void fence_barrier_init() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
@@ -48,6 +65,13 @@ inline __device__ void copy_box(void* target, const CUtensorMap& map, Transactio
       "[%2];" ::"r"(shared_address(target)),
       "l"(&map), "r"(shared_address(&done)), "r"(x), "r"(y), "r"(z), "r"(w)
       : "memory");
+}
+
+// The inverse of load_matrices().
+inline __device__ void store_matrices(void* row, const uint32_t (&words)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
+               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
 }
 
 inline __device__ void barrier_sync(int id, int threads) {

@@ -28,10 +28,11 @@ struct AttentionParams {
   // Optional [heads, 2 * bias_radius + 1], by key position minus query position. Its ends serve all greater distances.
   Array bias;
   int bias_radius;
-  const int64_t* seed;  // of the dropout; null for none
-  int dropped_levels;   // its rate, in units of 1 / kDropoutLevels
-  BlockLists lists;     // optional [batch, heads, tiles], for causal attention without bias or dropout
-  int section_heads;    // set by attention()
+  const int64_t* seed;     // of the dropout; null for none
+  int dropped_levels;      // its rate, in units of 1 / kDropoutLevels
+  BlockLists lists;        // optional [batch, heads, tiles], for causal attention without bias or dropout
+  unsigned* tile_counter;  // optional scratch space, by which blocks share out tiles of unequal length
+  int section_heads;       // set by attention()
 };
 
 // Takes the wgmma path on Hopper, unless `portable` or with dropout.

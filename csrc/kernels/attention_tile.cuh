@@ -4,12 +4,11 @@
 // elements 4j..4j+3 = (g, 8j + 2t), (g, 8j + 2t + 1), (g + 8, 8j + 2t), (g + 8, 8j + 2t + 1).
 #pragma once
 
+#include "common/fast_math.cuh"
 #include "common/group.cuh"
 #include "kernels/attention.h"
 
 namespace fastpatch {
-
-constexpr float kLog2E = 1.4426950408889634f;
 
 template <int kQueries>
 struct QueryTile {
@@ -133,12 +132,6 @@ struct BiasTable {
   }
 };
 
-inline __device__ float fast_exp2(float x) {
-  float y;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
-  return y;
-}
-
 // Which keys one warp's 16 queries see.
 template <int kKeys, bool kListed>
 struct KeyFilter {
@@ -241,17 +234,23 @@ struct Softmax : KeyFilter<kKeys, kListed> {
     for (int i = 0; i < kOutputs; ++i) out[i] *= correction[half_of(i)];
   }
 
+  // Writes the log-sum-exp of one of this thread's rows, and gives the factor that normalises its output.
+  __device__ float finish(int half, int batch, int head) const {
+    const float total = Group<>{4}.reduce_in_warp(sum[half], Sum{});
+    if (const unsigned query = first_query + lane_row() + 8 * half; query < p.queries && lane_column() == 0) {
+      p.log_sum_exp[(int64_t(batch) * p.heads + head) * p.queries + query] =
+          (maximum[half] + __log2f(total)) * (1.f / kLog2E);
+    }
+    return total == 0.f ? 0.f : fast_reciprocal(total);
+  }
+
   template <class T, int kOutputs>
   __device__ void write(const float (&out)[kOutputs], int batch, int head, float scale = 1.f) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float total = Group<>{4}.reduce_in_warp(sum[half], Sum{}), inverse = total == 0.f ? 0.f : scale / total;
+      const float inverse = finish(half, batch, head) * scale;
       const int query = first_query + lane_row() + 8 * half;
-      if (query >= p.queries) continue;
-      if (lane_column() == 0) {
-        p.log_sum_exp[(int64_t(batch) * p.heads + head) * p.queries + query] = maximum[half] / kLog2E + __logf(total);
-      }
-      write_row<T>(out, half, inverse, p.out, batch, head, query, p.head_size);
+      if (unsigned(query) < p.queries) write_row<T>(out, half, inverse, p.out, batch, head, query, p.head_size);
     }
   }
 };

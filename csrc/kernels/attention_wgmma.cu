@@ -1,36 +1,12 @@
-// The Hopper attention kernel. One thread feeds tiles through the copy engine. Each other warpgroup takes 64 queries,
-// and runs the softmax of one key block while the tensor cores work on its neighbours. A block stays for many tiles,
-// so that the next one loads while the last is written.
+// The Hopper attention kernel. One warpgroup plans tiles and feeds them through the copy engine. Each other one takes
+// 64 queries, and runs the softmax of one key block while the tensor cores work on its neighbours. A block stays for
+// many tiles, so that the next one loads and starts while the last is written.
 #include <cudaTypedefs.h>
 
-#include "common/hopper.cuh"
-#include "kernels/attention_tile.cuh"
+#include "kernels/attention_feed.cuh"
 
 namespace fastpatch {
 namespace {
-
-template <int kHeadSizeOf, bool kIsListed>
-struct Tiling {
-  static constexpr int kHeadSize = kHeadSizeOf;
-  static constexpr bool kListed = kIsListed;
-  // Small heads are bound by the softmax, which a third warpgroup hides better. A list serves only two.
-  static constexpr int kConsumers = kHeadSize == 64 && !kListed ? 3 : 2;
-  static constexpr int kQueries = 64 * kConsumers, kKeys = kHeadSize == 256 ? 64 : 128;
-  static constexpr int kKeysInBox = kListed ? kListKeys : kKeys;
-  static constexpr int kStages = 2, kSlabs = kHeadSize / kSlabColumns;
-  static constexpr int kThreads = (kConsumers + 1) * kWarpgroupSize;
-  static constexpr int kProducerRegisters = kConsumers == 3 ? 32 : 40, kConsumerRegisters = kConsumers == 3 ? 160 : 232;
-
-  struct Ring {
-    TransactionBarrier full[kStages], empty[kStages];
-  };
-  struct Shared {
-    char q[kSlabs][kQueries * kSlabRowBytes];
-    char k[kStages][kSlabs][kKeys * kSlabRowBytes], v[kStages][kSlabs][kKeys * kSlabRowBytes];
-    TransactionBarrier q_full, q_empty;
-    Ring k_ring, v_ring, bias_ring;
-  };
-};
 
 struct TensorMaps {
   CUtensorMap q, k, v;
@@ -38,96 +14,71 @@ struct TensorMaps {
 
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL)
 
-// Calls visit(tile, its key blocks) for each of this block's tiles. Rounds alternate in direction, which evens out
-// the lengths of causal tiles.
-template <class Shape, class Visitor>
-__device__ void for_each_tile(const AttentionParams& p, unsigned tiles, Visitor visit) {
-  for (unsigned round = 0; round * gridDim.x < tiles; ++round) {
-    const unsigned index = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
-    if (index >= tiles) return;
-    const QueryTile<Shape::kQueries> tile(p, index);
-    visit(tile, KeyBlocks<Shape::kKeys, Shape::kListed>(p, tile));
+// A lane holds four bytes here and there of a row. Through `outgoing`, eight rows of a slab at a time, the warp
+// writes whole lines instead.
+template <class T, class Softmax, int kOutputs>
+__device__ void write_lines(const AttentionParams& p, const Softmax& softmax, const float (&out)[kOutputs], int batch,
+                            int head, char* outgoing) {
+  const int lane = threadIdx.x % kWarpSize, column = lane % 8 * 8;
+  const auto pack_at = [&](int row, int pack) { return outgoing + row * kSlabRowBytes + (pack ^ row) * 16; };
+  T* const start = head_start<T>(p.out, batch, head) + (softmax.first_query + lane / 8) * p.out.token_stride + column;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const float inverse = softmax.finish(half, batch, head);
+#pragma unroll
+    for (int slab = 0; slab < 2 * kOutputs; slab += kSlabColumns) {
+#pragma unroll
+      for (int pack = 0; pack < 8; pack += 4) {
+        uint32_t words[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const float* pair = out + slab / 2 + 4 * (pack + i) + 2 * half;
+          words[i] = narrow_pair<T>(pair[0] * inverse, pair[1] * inverse);
+        }
+        store_matrices(pack_at(lane % 8, pack + lane / 8), words);
+      }
+      __syncwarp();
+      Pack<T, 8> packs[2];
+#pragma unroll
+      for (int i = 0; i < 2; ++i) packs[i] = load<8>(reinterpret_cast<T*>(pack_at(4 * i + lane / 8, lane % 8)));
+      __syncwarp();
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const int row = 8 * half + 4 * i;
+        if (unsigned(softmax.first_query + row + lane / 8) < p.queries && slab + column < p.head_size)
+          store(start + row * p.out.token_stride + slab, packs[i]);
+      }
+    }
   }
 }
 
-// The bias tables, one for each stage, follow the rest.
-template <class Shape>
-__device__ float* bias_stage(const AttentionParams& p, typename Shape::Shared& shared, int use) {
-  return reinterpret_cast<float*>(&shared + 1) + use % Shape::kStages * (BiasTable<Shape::kKeys>::bytes(p) / 4);
-}
-
-// Counts of tiles and of steps run on from tile to tile, and leave out tiles without keys.
-template <class Shape>
-__device__ void produce(const AttentionParams& p, const TensorMaps& maps, typename Shape::Shared& shared,
-                        unsigned tiles) {
-  int tiles_done = 0, steps_done = 0;
-  for_each_tile<Shape>(p, tiles, [&](const auto& tile, const auto& blocks) {
-    if (blocks.count == 0) return;
-    const auto fetch = [&](auto& slabs, int into, const CUtensorMap& map, TransactionBarrier& full, int from,
-                           int head) {
-#pragma unroll
-      for (int slab = 0; slab < Shape::kSlabs; ++slab) {
-        copy_box(slabs[slab] + into * kSlabRowBytes, map, full, slab * kSlabColumns, from, head, tile.batch);
-      }
-    };
-    const auto refill = [&](auto& stages, const CUtensorMap& map, typename Shape::Ring& ring, int step) {
-      const unsigned use = steps_done + step, stage = use % Shape::kStages;
-      const KeySpan span = blocks.span(step);
-      if (use >= Shape::kStages) ring.empty[stage].wait(use / Shape::kStages - 1);
-      ring.full[stage].arrive_expecting(sizeof(stages[stage]));
-#pragma unroll
-      for (int key = 0; key < Shape::kKeys; key += Shape::kKeysInBox) {
-        fetch(stages[stage], key, map, ring.full[stage], span.key_at(key), tile.kv_head);
-      }
-    };
-    refill(shared.k, maps.k, shared.k_ring, 0);
-    if (tiles_done) shared.q_empty.wait(tiles_done - 1);
-    shared.q_full.arrive_expecting(sizeof(shared.q));
-    fetch(shared.q, 0, maps.q, shared.q_full, tile.first_query, tile.head);
-#pragma unroll 1
-    for (int step = 0; step < blocks.count; ++step) {  // in the order of use: keys run one step ahead
-      if (step + 1 < blocks.count) refill(shared.k, maps.k, shared.k_ring, step + 1);
-      refill(shared.v, maps.v, shared.v_ring, step);
-    }
-    ++tiles_done, steps_done += blocks.count;
-  });
-}
-
-template <class Shape>
-__device__ void produce_bias(const AttentionParams& p, typename Shape::Shared& shared, unsigned tiles, int thread,
-                             int threads) {
-  unsigned use = 0;
-  for_each_tile<Shape>(p, tiles, [&](const auto& tile, const auto& blocks) {
-    if (blocks.count == 0) return;
-    if (use >= Shape::kStages) shared.bias_ring.empty[use % Shape::kStages].wait(use / Shape::kStages - 1);
-    BiasTable<Shape::kKeys>::fill(bias_stage<Shape>(p, shared, use), p, tile.head, thread, threads);
-    shared.bias_ring.full[use++ % Shape::kStages].arrive();
-  });
-}
-
 template <class T, class Shape>
-__device__ void consume(const AttentionParams& p, typename Shape::Shared& shared, unsigned tiles, int consumer) {
-  constexpr int kHeadSize = Shape::kHeadSize, kKeys = Shape::kKeys, kStages = Shape::kStages,
-                kConsumers = Shape::kConsumers;
+__device__ void consume(const AttentionParams& p, typename Shape::Shared& shared, int consumer) {
+  constexpr int kHeadSize = Shape::kHeadSize, kKeys = Shape::kKeys, kConsumers = Shape::kConsumers;
+  using Job = typename Shape::Job;
   const int warp = __shfl_sync(~0u, threadIdx.x / kWarpSize, 0) - kWarpgroupSize / kWarpSize;
+  const bool biased = !Shape::kListed && p.bias, leads = threadIdx.x % kWarpSize == 0;
 
+  unsigned round = 0, tile_use = 0, use = 0;
   float scores[kKeys / 2], out[kHeadSize / 2];
   uint32_t weights[kKeys / 4];
-  const auto start_scores = [&](unsigned step) {
-    const SlabDescriptor q(shared.q[0] + consumer * 64 * kSlabRowBytes, 16), k(shared.k[step % kStages], 16);
+  const auto start_scores = [&] {
+    const SlabDescriptor q(shared.q[tile_use % Shape::kQueryStages][0] + consumer * 64 * kSlabRowBytes, 16);
+    const SlabDescriptor k(shared.k[use % Shape::kStages], 16);
     wgmma_begin();
 #pragma unroll
     for (int feature = 0; feature < kHeadSize; feature += 16) {
       const int slab = feature / kSlabColumns, within = feature % kSlabColumns * 2;
-      wgmma_shared<T, kKeys>(scores, q.at(slab * sizeof(shared.q[0]) + within),
+      wgmma_shared<T, kKeys>(scores, q.at(slab * sizeof(shared.q[0][0]) + within),
                              k.at(slab * sizeof(shared.k[0][0]) + within), feature > 0);
     }
     wgmma_commit();
   };
-  const auto start_output = [&](unsigned step) {
+  // Values run one step behind keys.
+  const auto start_output = [&] {
     constexpr int kColumns = kHeadSize == 64 ? 64 : 128, kSlabBytes = sizeof(shared.v[0][0]);
-    const SlabDescriptor v(shared.v[step % kStages], kSlabBytes);
-    shared.v_ring.full[step % kStages].wait(step / kStages);
+    const SlabDescriptor v(shared.v[(use - 1) % Shape::kStages], kSlabBytes);
+    shared.v_ring.await(use - 1);
     pin(out), pin(weights);
     wgmma_begin();
 #pragma unroll
@@ -140,65 +91,93 @@ __device__ void consume(const AttentionParams& p, typename Shape::Shared& shared
     }
     wgmma_commit();
   };
-  const auto release = [&](TransactionBarrier& empty) {
-    if (threadIdx.x % kWarpSize == 0) empty.arrive();
+  const auto start_tile = [&] {
+    shared.q_ring.await(tile_use), shared.k_ring.await(use);
+    start_scores();
+  };
+  const auto end_output = [&] {
+    pin(out), pin(weights);
+    if (leads) shared.v_ring.release(use - 1);
   };
   // Warpgroups take turns to start their products, so that one's softmax meets another's tensor-core time.
   const auto take_turn = [&] { barrier_sync(1 + consumer, 2 * kWarpgroupSize); };
   const auto pass_turn = [&] { barrier_arrive(1 + (consumer + 1) % kConsumers, 2 * kWarpgroupSize); };
-  if (consumer == kConsumers - 1) pass_turn();
 
-  unsigned tiles_done = 0, use = 0;
-  for_each_tile<Shape>(p, tiles, [&](const auto& tile, const auto& blocks) {
-    const float* bias = BiasTable<kKeys>::centre(bias_stage<Shape>(p, shared, tiles_done), p);
-    Softmax<kKeys, Shape::kListed> softmax{{p, key_mask_row(p, tile.batch), tile.first_query + 16 * warp}, bias};
+  const auto softmax_of = [&](const Job& job) {
+    return Softmax<kKeys, Shape::kListed>{{p, key_mask_row(p, job.tile.batch), job.tile.first_query + 16 * warp},
+                                          BiasTable<kKeys>::centre(bias_stage<Shape>(p, shared, tile_use), p)};
+  };
+  // Tiles without keys get their zeros on the way.
+  const auto next_job = [&] {
+    for (;;) {
+      const Job job = take_job<Shape>(shared, round++);
+      if (job.blocks.count) return job;
+      const float zeros[kHeadSize / 2] = {};
+      softmax_of(job).template write<T>(zeros, job.tile.batch, job.tile.head);
+    }
+  };
+
+  Job job = next_job();
+  if (job.blocks.count < 0) return;
+  if (consumer == kConsumers - 1) pass_turn();
+  start_tile();
+  wgmma_wait<0>();
+  pin(scores);
+  for (;;) {
+    auto softmax = softmax_of(job);
+    const auto end_scores = [&](int step) {
+      if (leads) shared.k_ring.release(use);
+      if (leads && step + 1 == job.blocks.count) shared.q_ring.release(tile_use);
+    };
+    KeySpan span = job.blocks.span(0);
+    auto key_bits = softmax.load_key_bits(span);
+    end_scores(0);
+    if (biased) shared.bias_ring.await(tile_use);
+    softmax.update(scores, span, key_bits);
+    to_operand<T>(scores, weights);
 #pragma unroll
     for (float& element : out) element = 0.f;
-    if (blocks.count) {
-      const auto release_keys = [&](int step) {
-        release(shared.k_ring.empty[use % kStages]);
-        if (step + 1 == blocks.count) release(shared.q_empty);
-      };
-      KeySpan span = blocks.span(0);
-      auto key_bits = softmax.load_key_bits(span);
-      if (p.bias) shared.bias_ring.full[tiles_done % kStages].wait(tiles_done / kStages);
-      shared.q_full.wait(tiles_done);
-      shared.k_ring.full[use % kStages].wait(use / kStages);
-      start_scores(use);
-      wgmma_wait<0>();
-      pin(scores);
-      release_keys(0);
-      softmax.update(scores, span, key_bits);
-      to_operand<T>(scores, weights);
+    ++use;
 
-      for (int step = 1; step < blocks.count; ++step) {
-        ++use;
-        span = blocks.span(step), key_bits = softmax.load_key_bits(span);
-        shared.k_ring.full[use % kStages].wait(use / kStages);
-        take_turn();
-        start_scores(use);
-        start_output(use - 1);
-        pass_turn();
-        wgmma_wait<1>();
-        pin(scores);
-        release_keys(step);
-        softmax.update(scores, span, key_bits);
-        pin(scores);
-        wgmma_wait<0>();
-        pin(out), pin(weights);
-        release(shared.v_ring.empty[(use - 1) % kStages]);
-        softmax.correct(out);
-        to_operand<T>(scores, weights);
-      }
-      start_output(use);
-      if (p.bias) shared.bias_ring.empty[tiles_done % kStages].arrive();
+    for (int step = 1; step < job.blocks.count; ++step, ++use) {
+      span = job.blocks.span(step), key_bits = softmax.load_key_bits(span);
+      shared.k_ring.await(use);
+      take_turn();
+      start_scores();
+      start_output();
+      pass_turn();
+      wgmma_wait<1>();
+      pin(scores);
+      end_scores(step);
+      softmax.update(scores, span, key_bits);
+      pin(scores);
       wgmma_wait<0>();
-      pin(out), pin(weights);
-      release(shared.v_ring.empty[use % kStages]);
-      ++use, ++tiles_done;
+      end_output();
+      softmax.correct(out);
+      to_operand<T>(scores, weights);
     }
-    softmax.template write<T>(out, tile.batch, tile.head);
-  });
+    if (biased) shared.bias_ring.release(tile_use);
+    ++tile_use;
+
+    const auto tile = job.tile;
+    job = next_job();
+    const auto write = [&] {
+      end_output();
+      write_lines<T>(p, softmax, out, tile.batch, tile.head, shared.outgoing[warp]);
+    };
+    if (job.blocks.count < 0) {
+      start_output();
+      wgmma_wait<0>();
+      write();
+      break;
+    }
+    start_output();
+    start_tile();
+    wgmma_wait<1>();
+    write();
+    wgmma_wait<0>();
+    pin(scores);
+  }
   if (consumer == 0) take_turn();  // the last turn that was passed on
 }
 
@@ -209,17 +188,14 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
     attention_wgmma_kernel(const __grid_constant__ AttentionParams p, const __grid_constant__ TensorMaps maps,
                            unsigned tiles) {
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL)
-  constexpr int kBiasThreads = kWarpgroupSize - kWarpSize;
   extern __shared__ char memory[];
   auto& shared = *reinterpret_cast<typename Shape::Shared*>(memory + -shared_address(memory) % kSlabAlignment);
+  const bool biased = !Shape::kListed && p.bias;
   if (threadIdx.x == 0) {
-    constexpr int kConsumerWarps = Shape::kConsumers * kWarpgroupSize / kWarpSize;
-    shared.q_full.init(1), shared.q_empty.init(kConsumerWarps);
-    for (int stage = 0; stage < Shape::kStages; ++stage) {
-      for (auto* ring : {&shared.k_ring, &shared.v_ring})
-        ring->full[stage].init(1), ring->empty[stage].init(kConsumerWarps);
-      shared.bias_ring.full[stage].init(kBiasThreads), shared.bias_ring.empty[stage].init(kConsumerWarps * kWarpSize);
-    }
+    constexpr int kWarps = Shape::kConsumerWarps;
+    shared.job_ring.init(1, kWarps * kWarpSize + 2 + (biased ? kWarpSize : 0));  // all that take_job()
+    shared.q_ring.init(1, kWarps), shared.k_ring.init(1, kWarps), shared.v_ring.init(1, kWarps);
+    shared.bias_ring.init(kWarpSize, kWarps * kWarpSize);
     fence_barrier_init();
   }
   __syncthreads();
@@ -227,12 +203,19 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
   const int warpgroup = __shfl_sync(~0u, threadIdx.x / kWarpgroupSize, 0);  // tells the compiler that it is uniform
   if (warpgroup == 0) {
     give_up_registers<Shape::kProducerRegisters>();
-    if (threadIdx.x == 0) produce<Shape>(p, maps, shared, tiles);
-    if (!Shape::kListed && threadIdx.x >= kWarpSize && p.bias)
-      produce_bias<Shape>(p, shared, tiles, threadIdx.x - kWarpSize, kBiasThreads);
+    // A warp for each operand, so that none waits behind another's full ring.
+    if (threadIdx.x == 0) {
+      plan_and_feed_queries<Shape>(p, maps.q, shared, tiles);
+    } else if (threadIdx.x == kWarpSize) {
+      feed_blocks<Shape>(maps.k, shared, shared.k, shared.k_ring);
+    } else if (threadIdx.x == 2 * kWarpSize) {
+      feed_blocks<Shape>(maps.v, shared, shared.v, shared.v_ring);
+    } else if (threadIdx.x >= 3 * kWarpSize && biased) {
+      feed_bias<Shape>(p, shared);
+    }
   } else {
     claim_registers<Shape::kConsumerRegisters>();
-    consume<T, Shape>(p, shared, tiles, warpgroup - 1);
+    consume<T, Shape>(p, shared, warpgroup - 1);
   }
 #else
   __trap();
@@ -265,7 +248,7 @@ bool describe(CUtensorMap& map, const AttentionParams& p, const HeadArray& array
 }
 
 template <class T, class Shape>
-cudaError_t launch(const AttentionParams& p, cudaStream_t stream) {
+cudaError_t launch(AttentionParams p, cudaStream_t stream) {
   TensorMaps maps;
   if (!describe(maps.q, p, p.q, p.heads, p.queries, Shape::kQueries) ||
       !describe(maps.k, p, p.k, p.kv_heads, p.keys, Shape::kKeysInBox) ||
@@ -275,11 +258,12 @@ cudaError_t launch(const AttentionParams& p, cudaStream_t stream) {
   const int bytes =
       kSlabAlignment + sizeof(typename Shape::Shared) + Shape::kStages * BiasTable<Shape::kKeys>::bytes(p);
   const unsigned tiles = QueryTile<Shape::kQueries>::count(p);
-  // Fixed shares cannot even out lists, or causal tiles over several sections. The hardware's own queue does.
-  const bool even = !Shape::kListed && (!p.causal || p.section_heads == int64_t(p.heads) * p.batch);
-  return launch_with_shared(attention_wgmma_kernel<T, Shape>,
-                            even ? std::min<unsigned>(tiles, multiprocessor_count()) : tiles, Shape::kThreads, bytes,
-                            stream, p, maps, tiles);
+  const unsigned blocks = std::min<unsigned>(tiles, multiprocessor_count());
+  // Fixed shares cannot even out lists, or causal tiles over several sections.
+  const bool uneven = Shape::kListed || (p.causal && p.section_heads < int64_t(p.heads) * p.batch);
+  if (!uneven || tiles == blocks) p.tile_counter = nullptr;
+  if (p.tile_counter) cudaMemsetAsync(p.tile_counter, 0, sizeof(unsigned), stream);
+  return launch_with_shared(attention_wgmma_kernel<T, Shape>, blocks, Shape::kThreads, bytes, stream, p, maps, tiles);
 }
 
 }  // namespace

@@ -117,7 +117,8 @@ __device__ Floats<N> load_scale(const NormInputs& in, int64_t column) {
 
 template <int N>
 __device__ Activated<N> open_gate(const NormInputs& in, const Floats<N>& gate) {
-  return in.gate == Activation::kSilu ? activate<Activation::kSilu>(gate) : activate<Activation::kSigmoid>(gate);
+  const Activated<N> s = activate<Activation::kSigmoid>(gate);
+  return in.gate == Activation::kSilu ? Activated<N>{gate * s.value, gate * s.slope + s.value} : s;
 }
 
 }  // namespace fastpatch

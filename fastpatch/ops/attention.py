@@ -89,8 +89,10 @@ def _kernel_operands(q: Tensor, k: Tensor, v: Tensor, key_mask: Maybe, bias: May
 
 
 def launch_attention(*arguments: Any, lists: Maybe = None) -> tuple[Tensor, Tensor]:
-    outputs = _allocate(arguments[0])
-    kernels.attention(*_kernel_operands(*arguments[:6]), *outputs, *arguments[6:9], lists, _portable_is_forced())
+    q, causal = arguments[0], arguments[7]
+    outputs, tile_counter = _allocate(q), q.new_empty(1, dtype=torch.int32) if causal else None
+    operands = _kernel_operands(*arguments[:6])
+    kernels.attention(*operands, *outputs, *arguments[6:9], lists, tile_counter, _portable_is_forced())
     return outputs
 
 

@@ -101,3 +101,23 @@ def test_blocks_that_take_many_tiles_some_without_keys(heads, head_size, causal)
     key_mask = torch.arange(700, device="cuda") >= torch.tensor([[0], [700], [650], [300]], device="cuda")
     tensors = operands("cuda", torch.bfloat16, 650, 700, head_size, 4, heads, heads // 2)
     check(*tensors, causal, key_mask, torch.randn(heads, 61, device="cuda", dtype=torch.bfloat16))
+
+
+@pytest.mark.gpu
+def test_a_replayed_graph_hands_out_its_tiles_again():
+    q, k, v = operands("cuda", torch.bfloat16, 650, 700, 128, 4, 100, 100)
+    graph, expected = torch.cuda.CUDAGraph(), formula(q, k, v, 0.1, True, None, None)[0]
+    attention(q, k, v, 0.1, True)
+    with torch.cuda.graph(graph):
+        out = attention(q, k, v, 0.1, True)
+    for _ in range(2):
+        out.zero_()
+        graph.replay()
+        assert_rounded(out, expected)
+
+
+@pytest.mark.parametrize("queries", [1, 191, 192, 193, 383, 385])
+@pytest.mark.parametrize("earlier_keys", [0, 70])
+def test_causal_lengths_around_a_tile(device, queries, earlier_keys):
+    tensors = operands(device, torch.bfloat16, queries, queries + earlier_keys, 64, 2, 4, 2)
+    check(*tensors, True, None, torch.randn(4, 61, device=device, dtype=torch.bfloat16))
