@@ -62,6 +62,8 @@ def elementwise():
             weights = [noise(size * (heads if span == rope.ALL_HEADS else 1)) if span else None for heads in (7, 2)]
             q, k, tables = noise(2, 5, 7, size), noise(2, 5, 2, size), noise(2, 1, 5, rotated).detach()
             both_ways(rope.rope(q, k, *tables, q.dtype, interleaved, span, weights, norm.Recipe(1e-6)))
+    operands, weights = [*noise(2, 1, 400, 2, 64), *noise(2, 1, 400, 64).detach()], list(noise(2, 128))
+    rope.rope(*operands, torch.bfloat16, False, rope.ALL_HEADS, weights, norm.Recipe(1e-6))  # long enough to prefetch
 
 
 @torch.no_grad()
@@ -103,10 +105,10 @@ def attentions():
         attention(
             noise(3, 2, 201, size), noise(3, 1, 333, size), noise(3, 1, 333, size), 0.1, causal, mask, noise(2, 41)
         )
-    os.environ["FASTPATCH_PORTABLE_ATTENTION"] = (
-        "0"  # more tiles than multiprocessors, so that each block takes several
-    )
+    os.environ["FASTPATCH_PORTABLE_ATTENTION"] = "0"
+    # More tiles than multiprocessors, so that each block takes several: fixed ones, then by the counter.
     attention(*noise(3, 1, 420, 130, 64), 0.1, False, None, noise(420, 41))
+    attention(*noise(3, 1, 700, 130, 128), 0.1, True, None, noise(700, 41))
 
 
 def attention_gradients():
@@ -132,6 +134,8 @@ def sparse_attentions():
         mask = (torch.arange(901) >= torch.tensor([[0], [150], [901]])).cuda()
         heads = 9 if queries == 1 else 1
         ops.sparse_attention(noise(3, heads, queries, size), *noise(2, 3, 1, 901, size), config, mask=mask)
+    os.environ["FASTPATCH_PORTABLE_ATTENTION"] = "0"
+    ops.sparse_attention(*noise(3, 1, 80, 401, 64), config)  # more tiles than multiprocessors
 
 
 LAUNCHES = [matvecs, samples, decode_steps, norms, axes_and_pools, elementwise]

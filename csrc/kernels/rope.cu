@@ -1,4 +1,5 @@
 #include "common/group.cuh"
+#include "common/mma.cuh"
 #include "kernels/rope.h"
 
 namespace fastpatch {
@@ -38,9 +39,11 @@ __device__ Floats<2> block_sum(Floats<2> value) {
 // A block takes a token, and a group of threads two heads at a time. Of each head a thread holds two packs, which
 // are partners in a half-split rotation. Its cosines and sines serve all its heads. The launch bounds give each variant
 // the fewest registers that it needs not to spill.
-template <class T, class Table, int N, bool kNormed, bool kInterleaved>
-__global__ void __launch_bounds__(kNormed || kInterleaved ? kMaxRopeBlock : 512, sizeof(Table) * N > 16 ? 1 : 2)
-    rope_kernel(const __grid_constant__ RopeParams p, int group_size) {
+template <class T, class Table, int N, RopeNorm kNorm, bool kInterleaved>
+__global__ void __launch_bounds__(kNorm != RopeNorm::kNone || kInterleaved ? kMaxRopeBlock : 512,
+                                  sizeof(Table) * N > 16 ? 1 : 2)
+    rope_kernel(const __grid_constant__ RopeParams p, int group_size, int lead) {
+  constexpr bool kNormed = kNorm != RopeNorm::kNone, kTogether = kNorm == RopeNorm::kAllHeads;
   await_earlier_kernels();
   const int64_t token = blockIdx.x;
   const Group<> group{group_size};
@@ -86,13 +89,20 @@ __global__ void __launch_bounds__(kNormed || kInterleaved ? kMaxRopeBlock : 512,
       });
     }
 
+    // A block at its barrier has no loads in flight, so it first starts a later token on its way to L2.
+    if (kTogether && threadIdx.x < 2 && token + lead < p.tokens) {
+      const RopeOperand& operand = threadIdx.x ? p.k : p.q;
+      prefetch(static_cast<const T*>(operand.x.data) + (token + lead) * operand.token_stride,
+               operand.heads * p.head_size * sizeof(T));
+    }
+
     Floats<kHeadsInFlight> mean_squares = {};
     if constexpr (kNormed) {
 #pragma unroll
       for (int slot = 0; slot < kHeadsInFlight; ++slot) {
         for (auto& pack : packs[slot]) add_elements(mean_squares[slot], widen(pack) * widen(pack)), keep_narrow(pack);
       }
-      if (p.norm == RopeNorm::kEachHead) {
+      if constexpr (!kTogether) {
         mean_squares = group.reduce_in_warp(mean_squares, Sum{}) * p.q.per_column;
       } else {
         Floats<2> totals = {};
@@ -112,7 +122,7 @@ __global__ void __launch_bounds__(kNormed || kInterleaved ? kMaxRopeBlock : 512,
         const float inverse_rms = rsqrtf(mean_squares[slot] + p.eps);
         for_packs_of(slot, [&](int side, bool exists, const RopeOperand& operand, int offset) {
           x[side] = round_to(p.rounds_before_weight ? kDTypeOf<T> : DType::kFloat32, x[side] * inverse_rms);
-          const int column = p.norm == RopeNorm::kEachHead ? columns[side] : offset;
+          const int column = kTogether ? offset : columns[side];
           const T* weight = static_cast<const T*>(operand.weight.data);
           x[side] = x[side] * (widen(load_if<N>(exists && weight, weight + column)) + p.weight_offset);
         });
@@ -134,6 +144,7 @@ __global__ void __launch_bounds__(kNormed || kInterleaved ? kMaxRopeBlock : 512,
           store_floats({operand.out.data, out_dtype}, token * (operand.heads * p.head_size) + offset, x[side]);
       });
     }
+    if (kTogether) break;  // the block holds every head, and the compiler is spared a loop
   }
 }
 
@@ -147,11 +158,15 @@ cudaError_t launch(const RopeParams& p, cudaStream_t stream) {
   // Few tokens want many threads each. Many want small blocks, whose threads load the tables once for several rounds.
   const int wanted = together ? kMaxRopeBlock : p.tokens < 512 ? 256 : normed ? 32 : 64;
   const int block = std::max(std::min(whole_token, wanted), group_size);
+  const int lead = together ? multiprocessor_count() : 0;  // measured: past some 5 MB ahead, L2 loses the token again
   return dispatch_value<false, true>(p.interleaved, [&](auto interleaved) {
     constexpr bool kInterleaved = decltype(interleaved)::value;
-    const auto kernel =
-        normed ? rope_kernel<T, Table, N, (N > 1), kInterleaved> : rope_kernel<T, Table, N, false, kInterleaved>;
-    return launch_early(kernel, grid_of(p.tokens), block, stream, p, group_size);
+    using R = RopeNorm;
+    return dispatch_value<R::kNone, R::kEachHead, R::kAllHeads>(p.norm, [&](auto norm) {
+      constexpr RopeNorm kNorm = N > 1 ? decltype(norm)::value : R::kNone;
+      return launch_early(rope_kernel<T, Table, N, kNorm, kInterleaved>, grid_of(p.tokens), block, stream, p,
+                          group_size, lead);
+    });
   });
 }
 

@@ -68,6 +68,12 @@ def test_random_shapes_and_layouts(device, seed):
     check(device, dtype, shape, rotated, draw.random() < 0.5, span, *options, recipe)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("table", [None, torch.float32])
+def test_many_tokens_with_a_norm_of_all_heads(table):
+    check("cuda", torch.bfloat16, (2, 1001, 32, 8, 128), 128, False, ALL_HEADS, table=table)
+
+
 def test_slices_of_a_merged_projection_with_fp32_tables_and_output(device):
     q, k, _ = torch.randn(2, 9, 8, 64, device=device, dtype=torch.bfloat16).split([4, 2, 2], 2)
     cos, sin = torch.randn(2, 1, 9, 64, device=device)
