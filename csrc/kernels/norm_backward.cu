@@ -9,7 +9,7 @@ __device__ void prefetch_to_l2(const void* address) { asm volatile("prefetch.glo
 // The statistics are recomputed: that costs no memory traffic, and the forward pass saves nothing.
 template <class Kind>
 __global__ void __launch_bounds__(kMaxNormBlock)
-    norm_backward_kernel(NormInputs in, NormGradients grads, int group_size) {
+    norm_backward_kernel(NormInputs in, NormGradients grads, int group_size, bool prefetches) {
   using T = typename Kind::T;
   using Slice = RowSlice<T, Kind::kPacks>;
   constexpr int N = Slice::N;
@@ -39,6 +39,20 @@ __global__ void __launch_bounds__(kMaxNormBlock)
   };
   if constexpr (!Slice::kResident) Slice(group, in.width).for_each(write_partials);
 
+  struct Operands {
+    Pack<T, N> x[Slice::kSlots], other[Slice::kSlots], incoming[Slice::kSlots];
+  };
+  const auto fetch = [&](Operands& into, int64_t row) {
+    const Slice slice(group, row < in.rows ? in.width : 0);
+    slice.fetch(into.x, static_cast<const T*>(in.x.data) + row * in.x_stride);
+    slice.fetch(into.other, static_cast<const T*>(in.other.data) + row * in.other_stride, fused);
+    if constexpr (Kind::kUniform) slice.fetch(into.incoming, static_cast<const T*>(grads.out.data) + row * in.width);
+  };
+  // Where registers allow, the next row loads while this one is worked on.
+  constexpr bool kHoldsNextRow = Kind::kUniform && Kind::kPacks < kMaxPacks;
+  Operands next;
+  if constexpr (kHoldsNextRow) fetch(next, partial_row);
+
   int parity = 0;
   for (int64_t first_row = 0; first_row < in.rows; first_row += grads.partial_rows, parity ^= 1) {
     const int64_t row = first_row + partial_row;
@@ -46,18 +60,20 @@ __global__ void __launch_bounds__(kMaxNormBlock)
     const T* x_row = static_cast<const T*>(in.x.data) + row * in.x_stride;
     const T* other_row = static_cast<const T*>(in.other.data) + row * in.other_stride;
 
-    Pack<T, N> x[Slice::kSlots], other[Slice::kSlots], incoming[Slice::kSlots];
+    Operands own;
+    auto &x = own.x, &other = own.other, &incoming = own.incoming;
     const auto prefetch_next_row = [&](int, auto column) {
       prefetch_to_l2(x_row + grads.partial_rows * in.x_stride + column);
       if (fused) prefetch_to_l2(other_row + grads.partial_rows * in.other_stride + column);
       const int64_t index = (row + grads.partial_rows) * in.width + column;
       prefetch_to_l2(static_cast<const char*>(grads.out.data) + index * size_of(grads.out.dtype));
     };
-    if constexpr (Slice::kResident) {
-      slice.fetch(x, x_row);
-      slice.fetch(other, other_row, fused);
-      if constexpr (Kind::kUniform) slice.fetch(incoming, static_cast<const T*>(grads.out.data) + row * in.width);
-      if (row + grads.partial_rows < in.rows) slice.for_each(prefetch_next_row);
+    if constexpr (kHoldsNextRow) {
+      own = next;
+      fetch(next, row + grads.partial_rows);
+    } else if constexpr (Slice::kResident) {
+      fetch(own, row);
+      if (prefetches && row + grads.partial_rows < in.rows) slice.for_each(prefetch_next_row);
     }
 
     float mean = 0.f;
@@ -121,9 +137,13 @@ __global__ void __launch_bounds__(kMaxNormBlock)
   if constexpr (Slice::kResident) Slice(group, in.width).for_each(write_partials);
 }
 
-// Measured: narrow rows, and a third input with little arithmetic, do best with two packs a thread.
+// Measured: few packs and the next row in flight do best, unless that leaves many threads without a pack.
 RowShape backward_shape(int64_t width, DType dtype, NormFusion fusion) {
-  return row_shape(width, dtype, width <= 256 || fusion == NormFusion::kAddBefore ? 2 : 4);
+  const int64_t packs = ceil_div(width * size_of(dtype), 16);
+  if (packs <= kWarpSize) return row_shape(width, dtype, fusion == NormFusion::kGateAfter ? 1 : 2);
+  const RowShape few = row_shape(width, dtype, 2);
+  const bool is_filled = 4 * packs > 3 * few.packs * few.group_size;
+  return is_filled ? few : row_shape(width, dtype, kMaxPacks);
 }
 
 }  // namespace
@@ -138,11 +158,13 @@ cudaError_t norm_backward(const NormInputs& in, const NormGradients& grads, cuda
   const RowShape shape = backward_shape(in.width, in.x.dtype, in.fusion);
   const bool resident = fits_in_registers(in) && is_vectorizable(grads.out);
   using F = NormFusion;
+  // Three operands' next rows, at four packs a thread, would leave L2 again before their turn.
+  const bool prefetches = in.fusion == F::kNone || shape.packs < kMaxPacks;
   return dispatch_norm<F::kAddBefore, F::kGateBefore, F::kGateAfter>(
       in, resident ? shape.packs : kStreamed, is_uniform(in, grads.out), [&](auto kind) {
         norm_backward_kernel<decltype(kind)>
-            <<<grid_of(grads.partial_rows / shape.rows_per_block()), shape.block_size(), 0, stream>>>(in, grads,
-                                                                                                      shape.group_size);
+            <<<grid_of(grads.partial_rows / shape.rows_per_block()), shape.block_size(), 0, stream>>>(
+                in, grads, shape.group_size, prefetches);
         return cudaGetLastError();
       });
 }
