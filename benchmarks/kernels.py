@@ -41,12 +41,15 @@ def _elementwise_cases() -> Iterator[tuple[str, Callable[..., Any], Shapes]]:
     yield "layer norm", lambda x: ops.layer_norm(x, weight, weight), [hidden]
     yield "add, then norm", lambda *x: norm.add_then_normalize(*x, weight, recipe), [hidden] * 2
     yield "norm, then add", lambda *x: norm.normalize_then_add(*x, weight, recipe), [hidden] * 2
-    for name, fusion in [("gate, then norm", norm_kernel.GATE_BEFORE), ("norm, then gate", norm_kernel.GATE_AFTER)]:
+    gates = [("gate, then norm", norm_kernel.GATE_BEFORE), ("norm, then gate", norm_kernel.GATE_AFTER)]
+    for name, fusion in gates:
         settings = weight, torch.bfloat16, recipe, fusion, activations.SILU
         yield name, lambda *x, settings=settings: norm.gated_normalize(*x, *settings), [hidden] * 2
-    for name, fusion in [("add, then norm", norm_kernel.ADD_BEFORE), ("norm, then gate", norm_kernel.GATE_AFTER)]:
+    for name, fusion in [("add, then norm", norm_kernel.ADD_BEFORE), *gates]:
         settings = weight, None, 1e-6, 0.0, False, fusion, activations.SILU, True
         yield f"{name}, backward", lambda *x, settings=settings: norm_kernel.norm_backward(*x, *settings), [hidden] * 3
+    centred = None, weight, weight, 1e-6, 0.0, True, norm_kernel.ALONE, 0, True
+    yield "layer norm, backward", lambda *x: norm_kernel.norm_backward(*x, *centred), [hidden] * 2
 
     for name, size, rotated, interleaved, span in [
         ("RoPE", 128, 128, False, rope.NO_NORM),
@@ -103,5 +106,24 @@ def attention() -> None:
     report("Attention, µs", rows)
 
 
+@torch.no_grad()
+def crossover() -> None:
+    """Where an unpadded causal prompt should leave SDPA."""
+    rows: dict[str, dict[str, float | str]] = {}
+    layouts = [(1, 9, 3, 64), (1, 32, 8, 64), (1, 32, 32, 96), (1, 32, 8, 128), (4, 32, 32, 128), (1, 16, 8, 256)]
+    for batch, heads, kv_heads, size in layouts:
+        calls = {
+            "fastpatch": partial(our_attention, scale=size**-0.5, causal=True),
+            "SDPA": partial(F.scaled_dot_product_attention, is_causal=True, enable_gqa=heads != kv_heads),
+        }
+        row = rows[f"batch {batch}, {heads} heads and {kv_heads} KV heads of {size}"] = {}
+        for length in (512, 1024, 2048, 4096, 8192):
+            shapes = [(batch, length, count, size) for count in (heads, kv_heads, kv_heads)]
+            inputs = rotation(lambda shapes=shapes: [noise(*shape).transpose(1, 2) for shape in shapes])
+            times = replayed_us(calls, inputs, rounds=7)
+            row[f"{length} tokens"] = times["fastpatch"] / times["SDPA"]
+    report("Causal attention without a bias, our time ÷ SDPA's", rows)
+
+
 if __name__ == "__main__":
-    main(__doc__, [pool, elementwise, attention])
+    main(__doc__, [pool, elementwise, attention, crossover])

@@ -14,7 +14,8 @@ from fastpatch.ops.dispatch import is_bare_launch, is_intercepted
 from fastpatch.patching import compat
 
 _FEWEST_QUERIES = 512  # below this, examining the mask costs more than the kernel saves
-_FEWEST_UNMASKED_QUERIES = 2048  # below this, cuDNN is as fast
+# Without a mask, cuDNN is about as fast on shorter prompts, and faster on too few heads to fill the GPU.
+_FEWEST_UNMASKED_QUERIES, _FEWEST_IN_ALL_HEADS = 2048, 32768
 _MASK_BYTES = 2**28  # that are examined at once
 _last = threading.local()
 
@@ -41,7 +42,8 @@ def _outruns_sdpa(module: Any, q: Tensor, k: Tensor, causal: bool | None) -> boo
     """Without a mask, only on long causal prompts on Hopper."""
     return (
         _FEWEST_UNMASKED_QUERIES <= q.shape[2] == k.shape[2]
-        and q.shape[3] in (64, 128)
+        and q.shape[:3].numel() >= _FEWEST_IN_ALL_HEADS
+        and q.shape[3] in (64, 96, 128, 256)
         and (getattr(module, "is_causal", True) if causal is None else causal)
         and runs_wgmma(q.get_device())
     )

@@ -301,14 +301,16 @@ def test_long_padded_prompts_leave_sdpa(model_type, overrides, launches):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("length", "causal"), [(2100, True), (2100, False), (600, True)])
-def test_long_unpadded_prompts_leave_sdpa_on_hopper(length, causal):
-    stock = tiny("llama", "cuda", torch.bfloat16, head_dim=64)
+@pytest.mark.parametrize("head_size", [64, 96, 256])
+@pytest.mark.parametrize(
+    ("shape", "causal", "taken"),
+    [((4, 2100), True, True), ((4, 2100), False, False), ((1, 2100), True, False), ((16, 600), True, False)],
+)
+def test_long_unpadded_prompts_leave_sdpa_on_hopper(shape, causal, taken, head_size):
+    stock = tiny("llama", "cuda", torch.bfloat16, head_dim=head_size, num_attention_heads=4)
     ours, exact = patch_model(copy.deepcopy(stock)), copy.deepcopy(stock).double()
-    tokens = torch.randint(10, 90, (1, length), device="cuda")
+    tokens = torch.randint(10, 90, shape, device="cuda")
     with torch.no_grad(), launched_kernels() as names:
         results = [model(tokens, is_causal=causal).logits for model in (ours, stock, exact)]
-    assert names.count("attention_wgmma") == 2 * (
-        causal and length > 2048 and torch.cuda.get_device_capability()[0] == 9
-    )
+    assert names.count("attention_wgmma") == 2 * (taken and torch.cuda.get_device_capability()[0] == 9)
     assert_as_accurate(*results)
