@@ -52,9 +52,9 @@ bool try_forward(Tensor x, Tensor weight, OptionalTensor bias, Tensor out, doubl
   return true;
 }
 
-int64_t partial_rows(Tensor x, int fusion) {
+int64_t partial_rows(Tensor grad_out, Tensor x, OptionalTensor weight, int fusion) {
   const tvm::ffi::CUDADeviceGuard guard(x.device().device_id);
-  return norm_partial_rows(x.numel() / x.size(-1), x.size(-1), dtype_of(x), NormFusion(fusion));
+  return norm_partial_rows(inputs(x, {}, weight, {}, 0, 0, false, false, fusion, 0), array(grad_out));
 }
 
 void backward(Tensor grad_out, Tensor x, OptionalTensor other, OptionalTensor weight, Tensor grad_x,
@@ -66,7 +66,7 @@ void backward(Tensor grad_out, Tensor x, OptionalTensor other, OptionalTensor we
                             array(grad_other),
                             pointer<float>(weight_partials),
                             pointer<float>(bias_partials),
-                            partial_rows(x, fusion)};
+                            partial_rows(grad_out, x, weight, fusion)};
   launch_beside(x, "norm_backward", [&](cudaStream_t stream) { return norm_backward(in, grads, stream); });
 }
 

@@ -39,7 +39,8 @@ struct NormGradients {
   int64_t partial_rows;
 };
 
-int64_t norm_partial_rows(int64_t rows, int64_t width, DType dtype, NormFusion fusion);
+// Depends on the shape, the dtypes and the fusion alone.
+int64_t norm_partial_rows(const NormInputs& inputs, Array grad_out);
 
 // For kAddBefore, `x` is the sum and `other` is the sum's incoming gradient. kAddAfter needs only kNone.
 cudaError_t norm_backward(const NormInputs& inputs, const NormGradients& gradients, cudaStream_t stream);

@@ -137,25 +137,29 @@ __global__ void __launch_bounds__(kMaxNormBlock)
   if constexpr (Slice::kResident) Slice(group, in.width).for_each(write_partials);
 }
 
-// Measured: few packs and the next row in flight do best, unless that leaves many threads without a pack.
-RowShape backward_shape(int64_t width, DType dtype, NormFusion fusion) {
-  const int64_t packs = ceil_div(width * size_of(dtype), 16);
-  if (packs <= kWarpSize) return row_shape(width, dtype, fusion == NormFusion::kGateAfter ? 1 : 2);
-  const RowShape few = row_shape(width, dtype, 2);
-  const bool is_filled = 4 * packs > 3 * few.packs * few.group_size;
-  return is_filled ? few : row_shape(width, dtype, kMaxPacks);
+// Measured: few packs and the next row in flight do best, unless that leaves many threads without a pack. Many packs
+// take fewer instructions for each element, which a gate needs to keep up with memory faster than an H100's.
+RowShape backward_shape(const NormInputs& in, Array grad_out) {
+  constexpr int kH100BusBits = 5120;
+  const bool gated = in.fusion == NormFusion::kGateBefore || in.fusion == NormFusion::kGateAfter;
+  const RowShape few = row_shape(in.width, in.x.dtype, 2), many = row_shape(in.width, in.x.dtype, kMaxPacks);
+  if (gated && device_attribute(cudaDevAttrGlobalMemoryBusWidth) > kH100BusBits) return many;
+  const int64_t packs = ceil_div(in.width * size_of(in.x.dtype), 16);
+  if (packs <= kWarpSize) return in.fusion == NormFusion::kGateAfter ? row_shape(in.width, in.x.dtype, 1) : few;
+  const bool is_filled = 4 * packs > 3 * (gated ? few.packs : 2) * few.group_size;
+  return is_filled && (in.fusion != NormFusion::kNone || is_uniform(in, grad_out)) ? few : many;
 }
 
 }  // namespace
 
-int64_t norm_partial_rows(int64_t rows, int64_t width, DType dtype, NormFusion fusion) {
-  const RowShape shape = backward_shape(width, dtype, fusion);
+int64_t norm_partial_rows(const NormInputs& in, Array grad_out) {
+  const RowShape shape = backward_shape(in, grad_out);
   const int blocks = multiprocessor_count() * (kMaxNormBlock / shape.block_size());
-  return std::min<int64_t>(ceil_div(rows, shape.rows_per_block()), blocks) * shape.rows_per_block();
+  return std::min<int64_t>(ceil_div(in.rows, shape.rows_per_block()), blocks) * shape.rows_per_block();
 }
 
 cudaError_t norm_backward(const NormInputs& in, const NormGradients& grads, cudaStream_t stream) {
-  const RowShape shape = backward_shape(in.width, in.x.dtype, in.fusion);
+  const RowShape shape = backward_shape(in, grads.out);
   const bool resident = fits_in_registers(in) && is_vectorizable(grads.out);
   using F = NormFusion;
   // Three operands' next rows, at four packs a thread, would leave L2 again before their turn.

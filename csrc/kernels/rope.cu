@@ -36,6 +36,16 @@ __device__ Floats<2> block_sum(Floats<2> value) {
   return warp.reduce_in_warp(warp.rank() < warp.tiles_per_block() ? parts[warp.rank()] : Floats<2>{}, Sum{});
 }
 
+// One thread asks for the queries and cosines, and another for the keys and sines.
+template <class T, class Table>
+__device__ void prefetch_token(const RopeParams& p, int64_t token, bool second) {
+  const RopeOperand& operand = second ? p.k : p.q;
+  prefetch(static_cast<const T*>(operand.x.data) + token * operand.token_stride,
+           operand.heads * p.head_size * sizeof(T));
+  const Table* table = static_cast<const Table*>(second ? p.sin.data : p.cos.data);
+  prefetch(table + unsigned(token) % unsigned(p.table_rows) * int64_t(p.rotated), p.rotated * sizeof(Table));
+}
+
 // A block takes a token, and a group of threads two heads at a time. Of each head a thread holds two packs, which
 // are partners in a half-split rotation. Its cosines and sines serve all its heads. The launch bounds give each variant
 // the fewest registers that it needs not to spill.
@@ -90,11 +100,7 @@ __global__ void __launch_bounds__(kNorm != RopeNorm::kNone || kInterleaved ? kMa
     }
 
     // A block at its barrier has no loads in flight, so it first starts a later token on its way to L2.
-    if (kTogether && threadIdx.x < 2 && token + lead < p.tokens) {
-      const RopeOperand& operand = threadIdx.x ? p.k : p.q;
-      prefetch(static_cast<const T*>(operand.x.data) + (token + lead) * operand.token_stride,
-               operand.heads * p.head_size * sizeof(T));
-    }
+    if (kTogether && threadIdx.x < 2 && token + lead < p.tokens) prefetch_token<T, Table>(p, token + lead, threadIdx.x);
 
     Floats<kHeadsInFlight> mean_squares = {};
     if constexpr (kNormed) {
@@ -158,7 +164,8 @@ cudaError_t launch(const RopeParams& p, cudaStream_t stream) {
   // Few tokens want many threads each. Many want small blocks, whose threads load the tables once for several rounds.
   const int wanted = together ? kMaxRopeBlock : p.tokens < 512 ? 256 : normed ? 32 : 64;
   const int block = std::max(std::min(whole_token, wanted), group_size);
-  const int lead = together ? multiprocessor_count() : 0;  // measured: past some 5 MB ahead, L2 loses the token again
+  const int lead =
+      together ? 2 * multiprocessor_count() : 0;  // measured: past some 5 MB ahead, L2 loses the token again
   return dispatch_value<false, true>(p.interleaved, [&](auto interleaved) {
     constexpr bool kInterleaved = decltype(interleaved)::value;
     using R = RopeNorm;

@@ -84,7 +84,7 @@ def _allocate_backward(grad: Tensor, x: Tensor, other: Maybe, weight: Maybe, bia
 
 def _launch_backward(grad: Tensor, x: Tensor, other: Maybe, weight: Maybe, bias: Maybe, *settings: Any) -> list[Any]:
     grads = _empty_gradients(x, other, weight, bias, settings[3], settings[5])
-    shape = (1, kernels.norm_partial_rows(x, settings[3]), x.shape[-1])
+    shape = (1, kernels.norm_partial_rows(grad, x, weight, settings[3]), x.shape[-1])
     partials = [None if total is None else x.new_empty(shape, dtype=torch.float32) for total in grads[2:]]
     other = None if other is None else as_rows(other)
     kernels.norm_backward(
