@@ -164,8 +164,8 @@ cudaError_t launch(const RopeParams& p, cudaStream_t stream) {
   // Few tokens want many threads each. Many want small blocks, whose threads load the tables once for several rounds.
   const int wanted = together ? kMaxRopeBlock : p.tokens < 512 ? 256 : normed ? 32 : 64;
   const int block = std::max(std::min(whole_token, wanted), group_size);
-  const int lead =
-      together ? 2 * multiprocessor_count() : 0;  // measured: past some 5 MB ahead, L2 loses the token again
+  // Measured: past some 5 MB ahead, L2 loses the token again.
+  const int lead = together ? 2 * multiprocessor_count() : 0;
   return dispatch_value<false, true>(p.interleaved, [&](auto interleaved) {
     constexpr bool kInterleaved = decltype(interleaved)::value;
     using R = RopeNorm;
