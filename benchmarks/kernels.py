@@ -9,9 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastpatch import ops
-from fastpatch.ops import activations, norm, norm_kernel, rope
-from fastpatch.ops import gated_activation as gated
-from fastpatch.ops.attention import attention as our_attention
+from fastpatch.ops.activation import activations
+from fastpatch.ops.activation import gated_activation as gated
+from fastpatch.ops.attention import rope
+from fastpatch.ops.attention.flash import attention as our_attention
+from fastpatch.ops.norm import norm_kernel
+from fastpatch.ops.norm import variants as norm
 from tables import report
 from timing import main, noise, replayed_us, rotation
 

@@ -16,8 +16,8 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 import fastpatch
 from fastpatch import SparseAttentionConfig, ops
-from fastpatch.ops import sparse
-from fastpatch.ops.block_attention import block_attention
+from fastpatch.ops.sparse import attention as sparse
+from fastpatch.ops.sparse.block_attention import block_attention
 from models import LLAMAS, build, sharing_weights, tokens
 from tables import report
 from timing import device_ms, interleaved, main, noise, seconds

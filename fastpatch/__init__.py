@@ -4,7 +4,7 @@ from fastpatch import ops
 from fastpatch.inspection import patch_report
 from fastpatch.modules.norm import FastLayerNorm, FastRMSNorm, FastT5LayerNorm
 from fastpatch.modules.pool import BlockMeanPool
-from fastpatch.ops.sparse_config import SparseAttentionConfig
+from fastpatch.ops.sparse.config import SparseAttentionConfig
 from fastpatch.patcher import patch_model, unpatch_model
 from fastpatch.verification import verify
 from fastpatch.version import __version__ as __version__

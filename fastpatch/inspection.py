@@ -7,10 +7,10 @@ import torch
 from torch import nn
 
 from fastpatch.generation.entry import installed_on
-from fastpatch.ops import library
+from fastpatch.ops.core import library
 from fastpatch.patching.report import REPLAY_OFF, Entry, PatchReport
-from fastpatch.patching.rules.sparse import densities
 from fastpatch.patching.swap import ENTRY, Patched, has_foreign_forward
+from fastpatch.sparse.rule import densities
 
 
 def patch_report(model: nn.Module) -> PatchReport:

@@ -11,12 +11,15 @@ from torch.nn.utils import parametrize
 
 from fastpatch.generation import entry
 from fastpatch.inspection import check_module, gpu_problem
-from fastpatch.ops.checks import check_bool, check_choice
-from fastpatch.ops.sparse_config import SparseAttentionConfig, as_config
-from fastpatch.patching import loss_forward, probe
-from fastpatch.patching.rules import KINDS, RULES, loss, sparse
+from fastpatch.ops.core.checks import check_bool, check_choice
+from fastpatch.ops.sparse.config import SparseAttentionConfig, as_config
+from fastpatch.patching.loss import forward as loss_forward
+from fastpatch.patching.loss import rule as loss
+from fastpatch.patching.probing import probe
+from fastpatch.patching.probing.verdict import Findings, Verdict
+from fastpatch.patching.rules import KINDS, RULES
 from fastpatch.patching.swap import ENTRY, has_foreign_forward, restore, swap
-from fastpatch.patching.verdict import Findings, Verdict
+from fastpatch.sparse import rule as sparse
 
 Model = TypeVar("Model", bound=nn.Module)
 Names = str | Iterable[str] | None

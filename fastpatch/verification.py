@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from fastpatch.compat import modeling
 from fastpatch.inspection import check_module
-from fastpatch.ops.checks import REAL_TYPES
-from fastpatch.ops.dispatch import PLAIN_TENSORS
+from fastpatch.ops.core.checks import REAL_TYPES
+from fastpatch.ops.core.dispatch import PLAIN_TENSORS
 from fastpatch.patcher import patch_model, unpatch_model
-from fastpatch.patching import compat
 from fastpatch.patching.swap import ENTRY, Patched, restore
 
 FEWEST_VALUES = 4096  # with fewer, chance decides which error is the larger
@@ -120,7 +120,7 @@ def _run_widened(model: nn.Module, inputs: Mapping[str, Any], dtype: torch.dtype
         return x.to(device or x.device, dtype if x.is_floating_point() else x.dtype)
 
     wide: Any = unpatch_model(_twin(model))._apply(widen)
-    if compat.is_model(wide) and dtype is torch.float64:
+    if modeling.is_model(wide) and dtype is torch.float64:
         wide.set_experts_implementation("eager")  # the grouped product has no fp64
     with contextlib.ExitStack() as stack:
         for device_type in _device_types(wide):

@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 
-from fastpatch.ops import dispatch, library
+from fastpatch.ops.core import dispatch, library
 
 pytest.register_assert_rewrite("calls", "steps", "support")
 

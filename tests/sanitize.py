@@ -7,14 +7,17 @@ import sys
 import torch
 
 from fastpatch import SparseAttentionConfig, ops
-from fastpatch.ops import matvec, norm, norm_kernel, rope
-from fastpatch.ops.attention import attention
-from fastpatch.ops.cache_write import cache_write
-from fastpatch.ops.cross_entropy import logit_gradient, summarize_logits
-from fastpatch.ops.decode_attention import decode_attention
-from fastpatch.ops.gated_activation import gated_activation
-from fastpatch.ops.gated_projection import gated_projection
-from fastpatch.ops.sample import sample
+from fastpatch.ops.activation.gated_activation import gated_activation
+from fastpatch.ops.attention import rope
+from fastpatch.ops.attention.cache_write import cache_write
+from fastpatch.ops.attention.decode import decode_attention
+from fastpatch.ops.attention.flash import attention
+from fastpatch.ops.linear import matvec
+from fastpatch.ops.linear.gated_projection import gated_projection
+from fastpatch.ops.loss.cross_entropy import logit_gradient, summarize_logits
+from fastpatch.ops.norm import norm_kernel
+from fastpatch.ops.norm import variants as norm
+from fastpatch.ops.sampling.sample import sample
 
 
 def noise(*shape, dtype=torch.bfloat16):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import fastpatch
 
-LAYERS = ["version", "ops", "modules", "patching", "generation", "inspection", "patcher", "verification", "cli"]
+LAYERS = "version ops modules graphs compat patching sparse generation inspection patcher verification cli".split()  # noqa: SIM905
 
 
 def test_no_layer_imports_a_later_one():

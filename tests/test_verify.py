@@ -8,7 +8,7 @@ import transformers
 
 import tiny_models
 from fastpatch import patch_model, patch_report, verify
-from fastpatch.ops.activations import RELU
+from fastpatch.ops.activation.activations import RELU
 from support import FLOATS, error, logits, tiny
 
 

@@ -10,7 +10,7 @@ import torch
 
 from fastpatch.cli.output import Outcome, first_line, progress, table
 from fastpatch.cli.verify import padded_batch
-from fastpatch.ops import library
+from fastpatch.ops.core import library
 from fastpatch.verification import verify
 from fastpatch.version import __version__
 

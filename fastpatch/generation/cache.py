@@ -15,11 +15,11 @@ from transformers.cache_utils import (
 )
 
 from fastpatch.generation.eligibility import NotReplayable
-from fastpatch.ops.block_selection import KEY_GROUP, summarize
-from fastpatch.ops.cache_write import cache_write
-from fastpatch.ops.sparse import KeptSummaries
-from fastpatch.patching.sparse_attention import SUMMARIES
-from fastpatch.patching.t5_attention import REPLAYED_CACHE
+from fastpatch.ops.attention.cache_write import cache_write
+from fastpatch.ops.sparse.attention import KeptSummaries
+from fastpatch.ops.sparse.block_selection import KEY_GROUP, summarize
+from fastpatch.patching.t5.attention import REPLAYED_CACHE
+from fastpatch.sparse.attention import SUMMARIES
 
 # Fills the slots that a mask must hide: zero times this is zero, and verification cannot miss any other weight.
 _GLARING = 1e4

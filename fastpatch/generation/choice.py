@@ -7,8 +7,8 @@ import torch
 import transformers
 from torch import Tensor
 
-from fastpatch.ops.dispatch import HALF_TYPES, is_bare_launch
-from fastpatch.ops.sample import sample
+from fastpatch.ops.core.dispatch import HALF_TYPES, is_bare_launch
+from fastpatch.ops.sampling.sample import sample
 
 # They keep no state, read no earlier tokens, and never wait for the GPU. Each has its setting, and a value for "off".
 _WARPERS = {

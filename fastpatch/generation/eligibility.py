@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from fastpatch.ops.dispatch import PLAIN_TENSORS
-from fastpatch.patching import compat
+from fastpatch.compat import modeling
+from fastpatch.ops.core.dispatch import PLAIN_TENSORS
 from fastpatch.patching.hooks import has_global_hooks
 from fastpatch.patching.swap import ENTRY, PLAN, has_foreign_forward, is_our_hook
 
@@ -56,7 +56,7 @@ def _complaint(module: Any, device: torch.device) -> str | None:
         return "{} is in training mode"
     if module._forward_pre_hooks or module._forward_hooks:
         hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-        if not all(is_our_hook(hook) or compat.is_output_recorder(hook) for hook in hooks):
+        if not all(is_our_hook(hook) or modeling.is_output_recorder(hook) for hook in hooks):
             return "{} has a hook"
     if "_hf_hook" in state:
         return "accelerate places or offloads {}"

@@ -11,12 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastpatch.ops import activations, matvec, norm_kernel
-from fastpatch.ops.cache_write import cache_write
-from fastpatch.ops.dispatch import PLAIN_TENSORS, Interceptor
-from fastpatch.ops.gated_activation import gated_activation
-from fastpatch.ops.matvec import Layer, Matvec, Norm
-from fastpatch.ops.rope import NO_NORM, rope_op
+from fastpatch.ops.activation import activations
+from fastpatch.ops.activation.gated_activation import gated_activation
+from fastpatch.ops.attention.cache_write import cache_write
+from fastpatch.ops.attention.rope import NO_NORM, rope_op
+from fastpatch.ops.core.dispatch import PLAIN_TENSORS, Interceptor
+from fastpatch.ops.linear import matvec
+from fastpatch.ops.linear.matvec import Layer, Matvec, Norm
+from fastpatch.ops.norm import norm_kernel
 
 aten = torch.ops.aten
 _READ_NO_DATA = {

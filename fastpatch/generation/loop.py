@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from transformers.generation import utils
 
+from fastpatch.compat import modeling
 from fastpatch.generation import choice, sprint
 from fastpatch.generation.eligibility import NotReplayable
 from fastpatch.generation.owner import Owner
 from fastpatch.generation.session import Session, generating
-from fastpatch.patching import compat
 from fastpatch.patching.overlay import Overlay, with_globals
 
 _REPLAYED_LOOPS = ("_sample", "_beam_search")
@@ -108,7 +108,7 @@ def _sample_then_sprint(session: Session, prompt: torch.Tensor, arguments: dict[
 
 def _replay(session: Session, name: str, input_ids: torch.Tensor, arguments: dict[str, Any]) -> Any:
     owner, loop = session.owner, getattr(utils.GenerationMixin, name)
-    passed_in = getattr(compat.cache_among(arguments), "_is_user_defined", False)
+    passed_in = getattr(modeling.cache_among(arguments), "_is_user_defined", False)
     keeps_cache = passed_in or arguments["generation_config"].return_dict_in_generate
     may_overrun = name == "_sample" and not keeps_cache
     try:

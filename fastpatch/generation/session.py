@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
+from fastpatch.compat import modeling
 from fastpatch.generation import eligibility
 from fastpatch.generation.cache import lend
 from fastpatch.generation.eligibility import NotReplayable
 from fastpatch.generation.owner import Owner
 from fastpatch.generation.step import Step, signature_of
-from fastpatch.patching import compat
-from fastpatch.patching.sparse_attention import sharing_selections
+from fastpatch.sparse.attention import sharing_selections
 
 MOST_GRAPHS = 32
 IDLE_MEMORY_SHARE = 0.1  # of the GPU's, for the caches that wait between calls
@@ -116,7 +116,7 @@ class Session:
                 versions,
             ):
                 raise NotReplayable("its steps keep state on the model")
-            if compat.cache_among(stock) is not compat.cache_among(inputs):
+            if modeling.cache_among(stock) is not modeling.cache_among(inputs):
                 raise NotReplayable("its steps replace the cache")
             step.verify(stock, selections, next((other.replay for other in self.owner.steps.values()), None))
             self.owner.steps[signature] = step

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastpatch.compat import modeling
 from fastpatch.generation import recording
 from fastpatch.generation.cache import Store, layout_of, parts_of, static_cache
 from fastpatch.generation.eligibility import NotReplayable
 from fastpatch.generation.fusion import DecodeFusion
-from fastpatch.ops.sparse_config import fewest_keys
-from fastpatch.patching import compat
-from fastpatch.patching.rules.sparse import plans_of
-from fastpatch.patching.sparse_attention import sharing_selections
+from fastpatch.ops.sparse.config import fewest_keys
+from fastpatch.sparse.attention import sharing_selections
+from fastpatch.sparse.rule import plans_of
 
 _SMALLEST_CAPACITY = 512
 _LARGEST_GROWTH = 8192
@@ -57,7 +57,7 @@ def _tensors(model: Any, inputs: dict[str, Any], parts: list[Any]) -> dict[str, 
             if value.dim() != rank or value.shape[:2] != (batch, 1 if part is None else lengths[part]):
                 raise NotReplayable(f"its {name} has a shape that a step does not")
             found[name] = value, part
-        elif not (value is None or isinstance(value, bool | int | float | str) or name in compat.CACHE_KEYWORDS):
+        elif not (value is None or isinstance(value, bool | int | float | str) or name in modeling.CACHE_KEYWORDS):
             raise NotReplayable(f"its {name} is a {type(value).__name__}")
     if len(masks) == 2 and "attention_mask" not in found:  # the spare room after the encoder's output needs one
         found["attention_mask"] = torch.ones(batch, lengths[1], dtype=torch.bool, device=model.device), 1
@@ -66,7 +66,7 @@ def _tensors(model: Any, inputs: dict[str, Any], parts: list[Any]) -> dict[str, 
 
 def signature_of(model: Any, inputs: dict[str, Any]) -> tuple[Any, ...]:
     """Equal for the steps that one graph can serve. Raises if none can."""
-    if (cache := compat.cache_among(inputs)) is None:
+    if (cache := modeling.cache_among(inputs)) is None:
         raise NotReplayable("it keeps no key-value cache")
     parts = parts_of(cache)
     layouts, tensors = tuple(map(layout_of, parts)), _tensors(model, inputs, parts)
@@ -97,7 +97,7 @@ def _distance(ours: Tensor, expected: Tensor) -> float:
 
 class Step:
     def __init__(self, model: Any, inputs: dict[str, Any]) -> None:
-        cache = compat.cache_among(inputs)
+        cache = modeling.cache_among(inputs)
         parts = parts_of(cache)
         if parts[0].layers[0].keys.dtype in _TOLERANCES and not model._can_compile_fullgraph:
             # In fp32 the comparison settles it. Here, rounding could hide a small fault.
@@ -108,7 +108,7 @@ class Step:
         self.stores = [Store(part, size, self._is_sparse) for part, size in zip(parts, capacities, strict=True)]
         _require_free_memory(self.bytes, model.device)  # to hand the cache back, which must not fail
         self.position = torch.zeros((), dtype=torch.long, device=model.device)
-        self.cache_keyword = next(name for name in compat.CACHE_KEYWORDS if inputs.get(name) is cache)
+        self.cache_keyword = next(name for name in modeling.CACHE_KEYWORDS if inputs.get(name) is cache)
         self.settings = {name: x for name, x in inputs.items() if x is None or isinstance(x, bool | int | float | str)}
         self.fixed: dict[str, Tensor] = {}
         self.changing: list[tuple[str, int | None]] = []
@@ -134,7 +134,7 @@ class Step:
 
     def load(self, inputs: dict[str, Any]) -> None:
         """Takes on a call's cache, and all else that stays the same from step to step."""
-        parts = parts_of(compat.cache_among(inputs))
+        parts = parts_of(modeling.cache_among(inputs))
         for store, part in zip(self.stores, parts, strict=True):
             store.load(part)
         for name, (x, _) in _tensors(self.model, inputs, parts).items():
@@ -158,7 +158,7 @@ class Step:
         inputs = {**self.settings, **self.fixed}
         inputs[self.cache_keyword] = static_cache(self.stores, self.position, self.has_encoder)
         if "encoder_outputs" in inputs:
-            inputs["encoder_outputs"] = compat.encoder_output(inputs["encoder_outputs"])
+            inputs["encoder_outputs"] = modeling.encoder_output(inputs["encoder_outputs"])
         with DecodeFusion(self.model, poisons):
             return self.model(**inputs).logits
 
@@ -175,7 +175,7 @@ class Step:
 
     def verify(self, stock: Any, selections: list[Tensor], beside: recording.Replay | None) -> None:
         """Given the stock result of the loaded step. One call records, and one at another position earns trust."""
-        if extra := set(stock) - {"logits", "encoder_last_hidden_state", *compat.CACHE_KEYWORDS}:
+        if extra := set(stock) - {"logits", "encoder_last_hidden_state", *modeling.CACHE_KEYWORDS}:
             raise NotReplayable(f"its steps also return {min(extra)}")
         check = functools.partial(self._checked_forward, stock.logits, selections)
         if self.replay is None:

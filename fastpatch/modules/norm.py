@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastpatch.ops.checks import check_bool, check_float_tensor, check_number, check_size
-from fastpatch.ops.norm import ROUNDINGS, check_operands, layer_norm, normalize, rms_recipe
+from fastpatch.ops.core.checks import check_bool, check_float_tensor, check_number, check_size
+from fastpatch.ops.norm.variants import ROUNDINGS, check_operands, layer_norm, normalize, rms_recipe
 
 Device = torch.device | str | int | None
 

@@ -1,7 +1,7 @@
 from torch import Tensor, nn
 
-from fastpatch.ops.checks import check_size
-from fastpatch.ops.pool import block_mean_pool
+from fastpatch.ops.core.checks import check_size
+from fastpatch.ops.sparse.pool import block_mean_pool
 
 
 class BlockMeanPool(nn.Module):

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastpatch.ops.attention import attention, kernel_limit, runs_wgmma
-from fastpatch.ops.decode_attention import decode_attention
-from fastpatch.ops.dispatch import is_bare_launch, is_intercepted
-from fastpatch.patching import compat
+from fastpatch.compat import modeling
+from fastpatch.ops.attention.decode import decode_attention
+from fastpatch.ops.attention.flash import attention, kernel_limit, runs_wgmma
+from fastpatch.ops.core.dispatch import is_bare_launch, is_intercepted
 
 _FEWEST_QUERIES = 512  # below this, examining the mask costs more than the kernel saves
 # Without a mask, cuDNN is about as fast on shorter prompts, and faster on too few heads to fill the GPU.
@@ -101,7 +101,7 @@ def sdpa_or_kernel(module: Any, q: Tensor, k: Tensor, v: Tensor, /, *args: Any, 
             return attention(q, k, v, scale, True), None
         if (key_mask := key_mask_of(module, mask, q, k)) is not None:
             return attention(q, k, v, scale, True, key_mask), None
-    return compat.stock_sdpa()(module, q, k, v, *args, **kwargs)
+    return modeling.stock_sdpa()(module, q, k, v, *args, **kwargs)
 
 
 class Table:
@@ -111,14 +111,14 @@ class Table:
         self._sdpa = sdpa
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(compat.attention_table(), name)
+        return getattr(modeling.attention_table(), name)
 
     def __getitem__(self, name: str) -> Any:
-        return compat.attention_table()[name]
+        return modeling.attention_table()[name]
 
     def get_interface(self, *args: Any, **kwargs: Any) -> Any:
-        function = compat.attention_table().get_interface(*args, **kwargs)
-        return self._sdpa if function is compat.stock_sdpa() else function
+        function = modeling.attention_table().get_interface(*args, **kwargs)
+        return self._sdpa if function is modeling.stock_sdpa() else function
 
 
 CAUSAL_ATTENTION = Table(sdpa_or_kernel)

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from fastpatch.ops.dispatch import FLOAT_TYPES, is_intercepted
+from fastpatch.ops.core.dispatch import FLOAT_TYPES, is_intercepted
 
 
 class Deferred:

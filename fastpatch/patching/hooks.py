@@ -3,7 +3,7 @@
 from torch import nn
 from torch.nn.modules import module as torch_module
 
-from fastpatch.patching import compat
+from fastpatch.compat import modeling
 from fastpatch.patching.swap import has_foreign_forward
 
 TWIN = "_fastpatch_twin"  # marks a probe's stand-in, which global hooks do not see
@@ -24,7 +24,7 @@ def is_watched(module: nn.Module) -> bool:
         module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
-        or (module._forward_hooks and not all(map(compat.is_output_recorder, module._forward_hooks.values())))
+        or (module._forward_hooks and not all(map(modeling.is_output_recorder, module._forward_hooks.values())))
         or (has_global_hooks() and TWIN not in module.__dict__)
     )
 
@@ -34,4 +34,4 @@ def is_bare(module: nn.Module) -> bool:
     state = module.__dict__
     if "forward" in state and ("_hf_hook" in state or has_foreign_forward(module)):
         return False
-    return not is_watched(module) and all(map(compat.is_idle, module._forward_hooks.values()))
+    return not is_watched(module) and all(map(modeling.is_idle, module._forward_hooks.values()))

@@ -11,8 +11,8 @@ import tiny_models
 from calls import forced, generate, pair, prompts
 from fastpatch import ops, patch_model, patch_report
 from fastpatch.generation.fusion import DecodeFusion
-from fastpatch.ops import matvec
-from fastpatch.ops.gated_activation import gated_activation
+from fastpatch.ops.activation.gated_activation import gated_activation
+from fastpatch.ops.linear import matvec
 from support import assert_as_accurate
 
 

@@ -19,7 +19,7 @@ SOURCES = {"kernels/device.cu", "bindings/device.cpp"}
 LIBRARY = "fastpatch/ops/libfastpatch.so"
 USE = """
 import json, sys, torch, fastpatch
-from fastpatch.ops import library
+from fastpatch.ops.core import library
 
 model = fastpatch.patch_model(torch.nn.Sequential(torch.nn.LayerNorm(8)))
 x = torch.randn(3, 8)

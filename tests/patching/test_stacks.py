@@ -12,9 +12,9 @@ from torch.distributed.tensor import Replicate, distribute_module, distribute_te
 
 import tiny_models
 from fastpatch import patch_model, patch_report, unpatch_model
-from fastpatch.ops.norm import normalize
+from fastpatch.ops.norm.variants import normalize
 from fastpatch.patching import swap
-from fastpatch.patching.t5_attention import is_attention
+from fastpatch.patching.t5.attention import is_attention
 from steps import assert_gradients_as_accurate
 from support import assert_as_accurate, logits, tiny
 

@@ -3,7 +3,9 @@
 Each rule sees the whole model before the next does, so a later rule can build on an earlier one's verdicts.
 """
 
-from fastpatch.patching.rules import activation, gated_norm, mlp, norm, residual, rope, t5, t5_block
+from fastpatch.patching.rules import activation, gated_norm, mlp, norm, residual, rope
+from fastpatch.patching.t5 import block_rule as t5_block
+from fastpatch.patching.t5 import stack_rule as t5
 
 RULES = (
     norm.examine,

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from fastpatch.ops.activations import ACTIVATIONS, GELU, GELU_TANH, RELU, SILU
-from fastpatch.ops.dispatch import HALF_TYPES
-from fastpatch.ops.gated_activation import gated_activation
-from fastpatch.patching import probe
+from fastpatch.ops.activation.activations import ACTIVATIONS, GELU, GELU_TANH, RELU, SILU
+from fastpatch.ops.activation.gated_activation import gated_activation
+from fastpatch.ops.core.dispatch import HALF_TYPES
 from fastpatch.patching.deferred import is_plain
+from fastpatch.patching.probing import probe
+from fastpatch.patching.probing.verdict import Findings, Unrecognised, Verdict
 from fastpatch.patching.swap import Patched
-from fastpatch.patching.verdict import Findings, Unrecognised, Verdict
 
 _OPERATORS = probe.ARITHMETIC | {"gelu", "silu", "relu", "sigmoid", "tanh", "erf", "pow"}
 

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from fastpatch.modules.norm import tensor_of
-from fastpatch.ops.activations import SIGMOID, SILU
-from fastpatch.ops.norm import Recipe, check_operands, gated_normalize, output_dtype
-from fastpatch.ops.norm_kernel import GATE_AFTER, GATE_BEFORE, TO_INPUT, UNROUNDED
-from fastpatch.patching import probe
+from fastpatch.ops.activation.activations import SIGMOID, SILU
+from fastpatch.ops.norm.norm_kernel import GATE_AFTER, GATE_BEFORE, TO_INPUT, UNROUNDED
+from fastpatch.ops.norm.variants import Recipe, check_operands, gated_normalize, output_dtype
 from fastpatch.patching.hooks import is_bare
-from fastpatch.patching.norm_probe import DtypePairs, NormProbe, dtype_pairs, looks_like_a_norm
+from fastpatch.patching.probing import probe
+from fastpatch.patching.probing.norm_probe import DtypePairs, NormProbe, dtype_pairs, looks_like_a_norm
+from fastpatch.patching.probing.verdict import Findings, Unrecognised, Verdict
 from fastpatch.patching.swap import Patched, stock_class
-from fastpatch.patching.verdict import Findings, Unrecognised, Verdict
 
 
 class GatedNormPlan(NamedTuple):

@@ -7,17 +7,17 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from fastpatch.ops.dispatch import PLAIN_TENSORS, is_transformed
-from fastpatch.ops.gated_activation import gated_activation
-from fastpatch.ops.gated_projection import gated_projection
-from fastpatch.patching import probe
+from fastpatch.ops.activation.gated_activation import gated_activation
+from fastpatch.ops.core.dispatch import PLAIN_TENSORS, is_transformed
+from fastpatch.ops.linear.gated_projection import gated_projection
 from fastpatch.patching.deferred import Deferred, is_cpu_step, is_like, resolve
 from fastpatch.patching.hooks import is_bare
 from fastpatch.patching.overlay import Overlay
+from fastpatch.patching.probing import probe
+from fastpatch.patching.probing.twin import BATCH, LENGTH, Escaped, Twin, has_only_small_tensors, input_width
+from fastpatch.patching.probing.verdict import Findings, Unrecognised, Verdict, settings
 from fastpatch.patching.rules import activation
 from fastpatch.patching.swap import Patched
-from fastpatch.patching.twin import BATCH, LENGTH, Escaped, Twin, has_only_small_tensors, input_width
-from fastpatch.patching.verdict import Findings, Unrecognised, Verdict, settings
 
 RECOMPUTING_DEVICES = ("cuda",)  # where making the product again costs little
 

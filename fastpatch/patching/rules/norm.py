@@ -8,15 +8,15 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fastpatch.modules.norm import FastLayerNorm, FastRMSNorm, FastT5LayerNorm, tensor_of
-from fastpatch.ops.dispatch import PLAIN_TENSORS
-from fastpatch.ops.norm import Recipe, normalize, output_dtype, torch_like_layer_norm
-from fastpatch.ops.norm_kernel import TO_INPUT, TO_WEIGHT, UNROUNDED
-from fastpatch.patching import probe
+from fastpatch.ops.core.dispatch import PLAIN_TENSORS
+from fastpatch.ops.norm.norm_kernel import TO_INPUT, TO_WEIGHT, UNROUNDED
+from fastpatch.ops.norm.variants import Recipe, normalize, output_dtype, torch_like_layer_norm
 from fastpatch.patching.deferred import Deferred
 from fastpatch.patching.hooks import is_bare
-from fastpatch.patching.norm_probe import DtypePairs, NormProbe, dtype_pairs, looks_like_a_norm
+from fastpatch.patching.probing import probe
+from fastpatch.patching.probing.norm_probe import DtypePairs, NormProbe, dtype_pairs, looks_like_a_norm
+from fastpatch.patching.probing.verdict import Findings, Unrecognised, Verdict
 from fastpatch.patching.swap import Patched, stock_class, swap
-from fastpatch.patching.verdict import Findings, Unrecognised, Verdict
 
 
 class NormPlan(NamedTuple):

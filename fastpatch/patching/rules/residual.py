@@ -9,15 +9,16 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from fastpatch.ops.norm import add_then_normalize, normalize_then_add
-from fastpatch.patching import compat, probe
+from fastpatch.compat import modeling
+from fastpatch.ops.norm.variants import add_then_normalize, normalize_then_add
 from fastpatch.patching.deferred import Deferred, is_cpu_step, is_like, is_plain, resolve
 from fastpatch.patching.hooks import is_bare
 from fastpatch.patching.overlay import Overlay
+from fastpatch.patching.probing import probe
+from fastpatch.patching.probing.twin import BATCH, LENGTH, Stub, Twin, has_only_small_tensors, required_arguments
+from fastpatch.patching.probing.verdict import Findings, Unrecognised, Verdict
 from fastpatch.patching.rules.norm import DeferredNorm, fusable_norm, is_rms_verdict, norm_twin
 from fastpatch.patching.swap import Patched
-from fastpatch.patching.twin import BATCH, LENGTH, Stub, Twin, has_only_small_tensors, required_arguments
-from fastpatch.patching.verdict import Findings, Unrecognised, Verdict
 
 _INDEXED = (nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 _MOST_SUBLAYERS = 4  # a longer list is a stack of layers, not the parts of one
@@ -145,19 +146,19 @@ def _reach(module: nn.Module) -> dict[str, nn.Module]:
     for name, child in module.named_children():
         if isinstance(child, nn.ModuleList) and len(child) <= _MOST_SUBLAYERS:
             for index, member in enumerate(child):
-                if not compat.is_layer(member):
+                if not modeling.is_layer(member):
                     found |= {f"{name}.{index}.{inner}": part for inner, part in member.named_children()}
     return found
 
 
 def examine(module: nn.Module, findings: Findings) -> Verdict | None:
-    if not module._modules or isinstance(module, nn.Sequential | nn.ModuleList) or compat.is_model(module):
+    if not module._modules or isinstance(module, nn.Sequential | nn.ModuleList) or modeling.is_model(module):
         return None
     if sum(is_rms_verdict(findings.verdicts.get(child)) for child in _reach(module).values()) < 2:
         return None
     verdict = findings.remember(module, _judge, findings) if has_only_small_tensors(module) else None
     # Other modules hold two norms too, such as an attention.
-    return verdict if verdict and (verdict.mixin or compat.is_layer(module)) else None
+    return verdict if verdict and (verdict.mixin or modeling.is_layer(module)) else None
 
 
 def _judge(module: nn.Module, findings: Findings) -> Verdict:

@@ -8,16 +8,17 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from fastpatch.ops.rope import ALL_HEADS, EACH_HEAD, NO_NORM, fits_kernel
-from fastpatch.patching import compat, probe, rope_probe
+from fastpatch.compat import modeling
+from fastpatch.ops.attention.rope import ALL_HEADS, EACH_HEAD, NO_NORM, fits_kernel
 from fastpatch.patching.causal_attention import CAUSAL_ATTENTION, Table
 from fastpatch.patching.deferred import is_cpu_step, is_plain, resolve
 from fastpatch.patching.hooks import is_bare
 from fastpatch.patching.overlay import Overlay, globals_used, with_globals
+from fastpatch.patching.probing import probe, rope_probe
+from fastpatch.patching.probing.twin import BATCH, LENGTH, Twin, has_only_small_tensors, input_width, required_arguments
+from fastpatch.patching.probing.verdict import Findings, Unrecognised, Verdict
 from fastpatch.patching.rules.norm import DeferredNorm, is_rms_verdict, norm_twin
 from fastpatch.patching.swap import Patched, stock_class
-from fastpatch.patching.twin import BATCH, LENGTH, Twin, has_only_small_tensors, input_width, required_arguments
-from fastpatch.patching.verdict import Findings, Unrecognised, Verdict
 
 _ROTARY = re.compile("rotary|rope")
 
@@ -113,14 +114,14 @@ def _origin(function: Any) -> str:
 
 def uses_attention_table(forward: Any) -> bool:
     used = globals_used(forward)
-    return compat.ATTENTION_TABLE in used and used[compat.ATTENTION_TABLE] is compat.attention_table()
+    return modeling.ATTENTION_TABLE in used and used[modeling.ATTENTION_TABLE] is modeling.attention_table()
 
 
 @functools.lru_cache(maxsize=256)
 def _fused_forward(forward: Any, plan: RopePlan, stock: Any, table: Table) -> Any:
     replacements: list[tuple[str, Any]] = [(plan.name, functools.partial(_rotate, plan.rotation, stock))]
     if uses_attention_table(forward):
-        replacements.append((compat.ATTENTION_TABLE, table))
+        replacements.append((modeling.ATTENTION_TABLE, table))
     return _origin(stock) == plan.origin and with_globals(forward, *replacements)
 
 
@@ -159,7 +160,7 @@ def with_deferred(module: nn.Module, norms: tuple[str, ...]) -> Any:
 
 
 def examine(module: nn.Module, findings: Findings) -> Verdict | None:
-    if not module._modules or compat.is_model(module) or not _rotary_functions(stock_class(module).forward):
+    if not module._modules or modeling.is_model(module) or not _rotary_functions(stock_class(module).forward):
         return None
     return findings.remember(module, _judge, findings) if has_only_small_tensors(module) else None
 

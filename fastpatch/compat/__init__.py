@@ -1,0 +1,1 @@
+"""All that comes from the internals of other libraries, a file for each."""

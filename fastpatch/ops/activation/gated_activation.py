@@ -1,0 +1,73 @@
+"""activation(gate) * up, or the activation alone. `up` has the shape and dtype of `gate`; a sigmoid has no kernel."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from fastpatch.ops.activation.activations import ACTIVATIONS
+from fastpatch.ops.core.dispatch import define_op, gradients_of, is_bare_launch
+from fastpatch.ops.core.layout import as_rows
+from fastpatch.ops.core.library import kernels
+
+
+def _reference(gate: Tensor, up: Tensor | None, activation: int) -> Tensor:
+    activated = ACTIVATIONS[activation](gate)
+    return activated if up is None else activated * up
+
+
+def _allocate(gate: Tensor, up: Tensor | None, activation: int) -> Tensor:
+    return gate.new_empty(gate.shape)
+
+
+def _launch(gate: Tensor, up: Tensor | None, activation: int) -> Tensor:
+    out = gate.new_empty(gate.shape)
+    kernels.gated_activation(as_rows(gate), None if up is None else as_rows(up), out, activation)
+    return out
+
+
+def _backward_reference(grad: Tensor, gate: Tensor, up: Tensor | None, activation: int, repeats: bool) -> list[Tensor]:
+    grads = gradients_of(lambda gate, up: _reference(gate, up, activation), [gate, up], grad)
+    return [x for x in (*grads, _reference(gate, up, activation) if repeats else None) if x is not None]
+
+
+def _allocate_backward(grad: Tensor, gate: Tensor, up: Tensor | None, activation: int, repeats: bool) -> list[Tensor]:
+    return [gate.new_empty(gate.shape) for _ in range(1 + (up is not None) + repeats)]
+
+
+def _launch_backward(grad: Tensor, gate: Tensor, up: Tensor | None, activation: int, repeats: bool) -> list[Tensor]:
+    results = _allocate_backward(grad, gate, up, activation, repeats)
+    operands = as_rows(grad), as_rows(gate), None if up is None else as_rows(up)
+    kernels.gated_activation_backward(*operands, *[*results, None, None][:3], activation)
+    return results
+
+
+def gated_backward_into(targets: Sequence[Any], grad: Tensor, gate: Tensor, up: Tensor | None, activation: int) -> None:
+    """Writes the gradients to `targets`. All are matrices with dense rows, such as the halves of a wider one."""
+    if is_bare_launch(grad, gate, up):
+        kernels.gated_activation_backward(grad, gate, up, *targets, None, activation)
+    else:
+        for target, result in zip(targets, backward(grad, gate, up, activation, False), strict=False):
+            target.copy_(result)
+
+
+def _gradient(saved: Sequence[Any], settings: Sequence[Any], grads: Sequence[Tensor], needs: Sequence[bool]) -> Any:
+    return [*backward(grads[0], saved[0], saved[1], settings[0], False), None][:2]
+
+
+gated_activation = define_op(
+    "gated_activation",
+    "(Tensor gate, Tensor? up, int activation) -> Tensor",
+    reference=_reference,
+    launch=_launch,
+    allocate=_allocate,
+    gradient=_gradient,
+)
+# With `repeats`, which needs `up`, the forward result follows the gradients.
+backward = define_op(
+    "gated_activation_backward",
+    "(Tensor grad, Tensor gate, Tensor? up, int activation, bool repeats) -> Tensor[]",
+    reference=_backward_reference,
+    launch=_launch_backward,
+    allocate=_allocate_backward,
+)

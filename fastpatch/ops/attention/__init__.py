@@ -1,0 +1,1 @@
+"""Dense attention, RoPE and the cache write."""

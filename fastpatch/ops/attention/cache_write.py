@@ -1,0 +1,29 @@
+"""Puts one token into a key-value cache of [batch, heads, capacity, size], in place."""
+
+from torch import Tensor
+
+from fastpatch.ops.core.dispatch import hand_over, is_bare_launch, is_intercepted
+from fastpatch.ops.core.layout import aligned
+from fastpatch.ops.core.library import kernels
+
+
+def _fits_kernel(cache: Tensor, new: Tensor) -> bool:
+    batch, heads, _, size = cache.shape
+    return (
+        is_bare_launch(new, cache, None)
+        and (new.shape, new.dtype, new.device) == ((batch, heads, 1, size), cache.dtype, cache.device)
+        and cache.is_contiguous()
+        and cache.data_ptr() % 16 == size * cache.element_size() % 16 == 0
+    )
+
+
+def cache_write(keys: Tensor, values: Tensor, new_keys: Tensor, new_values: Tensor, position: Tensor) -> None:
+    """`position` is one int64 beside the cache, below its capacity."""
+    alike = keys.dtype is values.dtype and keys.shape[:2] == values.shape[:2]
+    if is_intercepted():
+        hand_over(cache_write, keys, values, new_keys, new_values, position)
+    elif alike and _fits_kernel(keys, new_keys) and _fits_kernel(values, new_values):
+        kernels.cache_write(keys, values, aligned(new_keys), aligned(new_values), position.view(1))
+    else:
+        keys.index_copy_(2, position.view(1), new_keys)
+        values.index_copy_(2, position.view(1), new_values)

@@ -1,0 +1,1 @@
+"""Reductions and scans along one axis."""

@@ -1,0 +1,1 @@
+"""What every op shares: dispatch, the CUDA library, argument checks and layouts."""

@@ -1,0 +1,152 @@
+"""Chooses, on each call of each op, among its reference, its bare kernel and the wrappers that torch needs."""
+
+import re
+import warnings
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, is_grad_enabled
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode, _pop_mode_temporarily
+
+from fastpatch.ops.core.library import device_problem
+
+HALF_TYPES = frozenset({torch.float16, torch.bfloat16})
+FLOAT_TYPES = HALF_TYPES | {torch.float32}
+PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+
+# (saved tensors, settings, incoming gradients, which tensors need one) -> a gradient or None for each tensor
+Gradient = Callable[[Sequence[Any], Sequence[Any], Sequence[Tensor], Sequence[bool]], Sequence[Tensor | None]]
+
+_warned: set[str] = set()
+
+
+@torch.compiler.assume_constant_result
+def warn_once(reason: str) -> None:
+    if reason not in _warned:
+        _warned.add(reason)
+        warnings.warn(f"fastpatch is using PyTorch instead of a CUDA kernel: {reason}", RuntimeWarning, stacklevel=4)
+
+
+@torch.compiler.assume_constant_result
+def _device_problem(index: int) -> str | None:
+    return device_problem(index)
+
+
+def is_transformed() -> bool:
+    """Whether something is watching torch's ops that would not see a kernel launch, and so lose its work."""
+    return _are_functorch_transforms_active() or _is_tracing() or forward_ad._current_level >= 0
+
+
+def is_bare_launch(x: Any, weight: Any, bias: Any) -> bool:
+    """A cheap test that `define_op` would go straight to the kernel. Device, shape and dtype of the rest are open."""
+    return (
+        not is_compiling()
+        and type(x) is Tensor
+        and x.is_cuda
+        and x.dtype in FLOAT_TYPES
+        and type(weight) in PLAIN_TENSORS
+        and weight.is_cuda
+        and (bias is None or (type(bias) in PLAIN_TENSORS and bias.is_cuda))
+        and not (is_grad_enabled() and (x.requires_grad or weight.requires_grad or getattr(bias, "requires_grad", 0)))
+        and not (_len_torch_dispatch_stack() or is_transformed() or device_problem(x.get_device()))
+    )
+
+
+class Interceptor(TorchDispatchMode):
+    """A mode that is handed our ops whole, on any device, as it is torch's. Their functions stand for them."""
+
+
+def is_intercepted() -> bool:
+    return bool(_len_torch_dispatch_stack()) and isinstance(_get_current_dispatch_mode(), Interceptor)
+
+
+def hand_over(op: Callable[..., Any], *args: Any) -> Any:
+    with _pop_mode_temporarily() as interceptor:
+        return interceptor.__torch_dispatch__(op, (), args)
+
+
+def define_op(
+    name: str,
+    schema: str,
+    *,
+    reference: Callable[..., Any],
+    launch: Callable[..., Any],
+    allocate: Callable[..., Any],
+    dtypes: Collection[torch.dtype] = FLOAT_TYPES,
+    gradient: Gradient | None = None,
+    save: Callable[[Sequence[Any], Any], Sequence[Tensor | None]] | None = None,
+    limit: Callable[..., str | None] | None = None,
+) -> Callable[..., Any]:
+    """Returns the op as a function of its tensors (the first is never None), then its settings.
+
+    `reference`, `launch` and `allocate` all take those arguments; `allocate` returns empty outputs. `limit` takes
+    them too, and names what else the kernel refuses. `save(arguments, outputs)` picks what `gradient` needs: by
+    default, the tensors. An op without a gradient uses its reference whenever one is needed.
+    """
+    count = schema.partition("->")[0].count("Tensor")
+
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        ctx.settings = inputs[count:]
+        ctx.save_for_backward(*(save(inputs, output) if save else inputs[:count]))
+
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        assert gradient is not None
+        return *gradient(ctx.saved_tensors, ctx.settings, grads, ctx.needs_input_grad), *[None] * len(ctx.settings)
+
+    def forward(ctx: Any, *args: Any) -> Any:
+        output = launch(*args)
+        setup_context(ctx, args, output)
+        return output
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    differentiable: Any = type(f"fastpatch_{name}", (torch.autograd.Function,), methods)
+    mutated = re.findall(r"!\)\?? (\w+)", schema)
+    traceable = torch.library.custom_op(f"fastpatch::{name}", launch, mutates_args=mutated, schema=schema)
+    traceable.register_fake(allocate)
+    if gradient is not None:
+        traceable.register_autograd(backward, setup_context=setup_context)
+
+    def call(*args: Any) -> Any:
+        first, compiling = args[0], is_compiling()
+        if not compiling and is_intercepted():
+            return hand_over(call, *args)
+        if not first.is_cuda or first.numel() == 0:
+            return reference(*args)
+        traced = compiling or _len_torch_dispatch_stack()
+        needs_grad = False
+        obstacle = _device_problem(first.get_device())
+        if limit and not obstacle and (refused := limit(*args)):
+            obstacle = f"{name} has none for {refused}"
+        for tensor in args[:count]:
+            if tensor is None:
+                continue
+            needs_grad = needs_grad or tensor.requires_grad
+            if tensor.dtype not in dtypes:
+                obstacle = f"{name} has none for {tensor.dtype}"
+            # Tracers bring subclasses of their own, which the custom op handles.
+            if type(tensor) not in PLAIN_TENSORS and (not traced or hasattr(tensor, "__tensor_flatten__")):
+                obstacle = f"{name} has none for a {type(tensor).__name__}"
+        if _are_functorch_transforms_active() if compiling else is_transformed():
+            obstacle = "kernels do not run under torch.func, forward-mode AD or torch.jit.trace"
+        needs_grad = needs_grad and is_grad_enabled()
+        if needs_grad and gradient is None:
+            obstacle = f"{name} has none for its gradient"
+        if obstacle:
+            warn_once(obstacle)
+            return reference(*args)
+        if traced:
+            return traceable(*args)
+        return differentiable.apply(*args) if needs_grad else launch(*args)
+
+    return call
+
+
+def gradients_of(function: Callable[..., Any], tensors: Sequence[Tensor | None], grad: Any) -> list[Tensor | None]:
+    """Differentiates a reference: the specification of a backward kernel, and itself differentiable."""
+    present = {index: tensor for index, tensor in enumerate(tensors) if tensor is not None}
+    pull_back = torch.func.vjp(lambda given: function(*map(given.get, range(len(tensors)))), present)[1]
+    return list(map(pull_back(grad)[0].get, range(len(tensors))))

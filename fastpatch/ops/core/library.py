@@ -1,0 +1,77 @@
+"""Loads the CUDA library on first use, and says why it cannot serve a GPU."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import torch
+
+PATH = Path(__file__).parents[1] / "libfastpatch.so"
+_REINSTALL = "pip install --force-reinstall --no-deps --no-cache-dir <fastpatch source>"
+
+
+@functools.cache
+def _module() -> Any:
+    import tvm_ffi  # not at the top: a broken install must not break `import fastpatch`
+
+    return tvm_ffi.load_module(str(PATH))
+
+
+class _Kernels:
+    """The library's functions. Each becomes a plain attribute, the cheapest lookup that Python has."""
+
+    def __getattr__(self, name: str) -> Any:
+        function = _module().get_function(name)
+        setattr(self, name, function)
+        return function
+
+
+kernels = _Kernels()
+
+
+def load_problem() -> str | None:
+    if not PATH.exists():
+        return f"it was installed without its CUDA library; on Linux, with FASTPATCH_NO_CUDA unset, run {_REINSTALL}"
+    try:
+        _module()
+    except Exception as error:
+        return f"its CUDA library does not load ({str(error).strip()}); run {_REINSTALL}"
+    return None
+
+
+@functools.cache
+def device_problem(index: int) -> str | None:
+    """The cause and the cure if kernels cannot run on this GPU, else None."""
+    if torch.version.hip:
+        return "its kernels are for NVIDIA GPUs, and this is a ROCm build of torch"
+    if problem := load_problem():
+        return problem
+    error = kernels.device_error(index)
+    if not error:
+        return None
+    if error in ("cudaErrorInsufficientDriver", "cudaErrorUnsupportedPtxVersion"):
+        cuda = kernels.cuda_version() // 1000
+        return (
+            f"the NVIDIA driver is missing or too old for CUDA {cuda}, which built the library; "
+            f"update it, or point CUDA_HOME at an older toolkit and run {_REINSTALL}"
+        )
+    if error in ("cudaErrorNoKernelImageForDevice", "cudaErrorInvalidDeviceFunction"):
+        major, minor = torch.cuda.get_device_capability(index)
+        if (major, minor) < (7, 5):
+            return f"its kernels need compute capability 7.5, and this GPU has {major}.{minor}"
+        return (
+            f"the library was built for {kernels.architectures()}, not for this GPU; "
+            f"set TORCH_CUDA_ARCH_LIST={major}.{minor} and run {_REINSTALL}"
+        )
+    return f"CUDA reports {error} for GPU {index}; check it with nvidia-smi"
+
+
+@functools.cache
+def _code_version(index: int) -> int:
+    return 0 if device_problem(index) else kernels.code_version(index)
+
+
+@torch.compiler.assume_constant_result
+def has_tensor_cores(index: int) -> bool:
+    """Whether the code that this GPU runs has sm_80's instructions. PTX for 7.5 lacks them on any GPU."""
+    return _code_version(index) >= 80

@@ -1,0 +1,1 @@
+"""Linear layers, fused with their neighbours."""

@@ -1,0 +1,33 @@
+"""A linear layer on activation(gate) * up. Its backward pass makes that product again, which saves a third of what an
+MLP holds in between.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastpatch.ops.activation import gated_activation
+
+
+class _GatedProjection(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor, bias: Tensor | None, activation: int) -> Tensor:
+        ctx.activation = activation
+        ctx.save_for_backward(gate, up, weight)
+        product = gated_activation.gated_activation(gate, up, activation)
+        return F.linear(product, weight.to(gate.dtype), None if bias is None else bias.to(gate.dtype))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        gate, up, weight = ctx.saved_tensors
+        *of_halves, product = gated_activation.backward(grad @ weight.to(grad.dtype), gate, up, ctx.activation, True)
+        rows = grad.reshape(-1, len(weight))
+        of_weight = rows.T @ product.reshape(-1, weight.shape[1])
+        return *of_halves, of_weight, rows.sum(0) if ctx.needs_input_grad[3] else None, None
+
+
+def gated_projection(gate: Tensor, up: Tensor, weight: Tensor, bias: Tensor | None, activation: int) -> Tensor:
+    """The weight and bias are cast to the gate's dtype, as under autocast."""
+    return _GatedProjection.apply(gate, up, weight, bias, activation)

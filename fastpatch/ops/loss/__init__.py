@@ -1,0 +1,1 @@
+"""The cross-entropy of an output layer."""

@@ -1,0 +1,132 @@
+"""The one op behind every norm: its reference, its kernel calls and its gradient. Arguments arrive checked."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastpatch.ops.activation.activations import ACTIVATIONS
+from fastpatch.ops.axis.reduction import reduce_into
+from fastpatch.ops.core.dispatch import HALF_TYPES, define_op, gradients_of
+from fastpatch.ops.core.layout import as_rows, contiguous
+from fastpatch.ops.core.library import kernels
+
+TO_INPUT, TO_WEIGHT, UNROUNDED = range(3)  # the dtype that the normalised value takes before it meets the weight
+ALONE, ADD_BEFORE, ADD_AFTER, GATE_BEFORE, GATE_AFTER = range(5)  # the kernels' NormFusion
+_HALF_MAX = torch.finfo(torch.float16).max
+_SETTINGS = "float eps, float offset, int rounding, bool center, bool clamp, int fusion, int gate"
+_ARGUMENTS = f"(Tensor x, Tensor? other, Tensor? weight, Tensor? bias, ScalarType dtype, {_SETTINGS})"
+
+Maybe = Tensor | None
+
+
+def _reference(x: Tensor, other: Any, weight: Maybe, bias: Maybe, dtype: torch.dtype, *settings: Any) -> Any:
+    eps, offset, rounding, center, clamp, fusion, gate = settings
+    if fusion == ADD_BEFORE:
+        x = x + other
+    if center and rounding == UNROUNDED and not offset and all(t is None or t.dtype == x.dtype for t in (weight, bias)):
+        return F.layer_norm(x, x.shape[-1:], weight, bias, eps).to(dtype)  # the same maths in one pass
+    wide = torch.float64 if x.dtype == torch.float64 else torch.float32
+    y = x.to(wide)
+    if fusion == GATE_BEFORE:
+        y = y * ACTIVATIONS[gate](other.to(wide))
+    if center:
+        y = y - y.mean(-1, keepdim=True)
+    y = y * torch.rsqrt(y.pow(2).mean(-1, keepdim=True) + eps)
+    if rounding == TO_INPUT:
+        y = y.to(x.dtype)
+    if weight is not None:
+        if rounding == TO_WEIGHT and weight.dtype in HALF_TYPES:
+            y = y.to(weight.dtype)
+        y = (weight.to(wide) + offset if offset else weight) * y
+    if bias is not None:
+        y = y + bias
+    if fusion == GATE_AFTER:
+        y = y * ACTIVATIONS[gate](other.to(wide))
+    y = (y.clamp(-_HALF_MAX, _HALF_MAX) if clamp else y).to(dtype)
+    if fusion == ADD_BEFORE:
+        return y, x
+    return other + y if fusion == ADD_AFTER else y
+
+
+def _allocate(x: Tensor, other: Maybe, weight: Maybe, bias: Maybe, dtype: torch.dtype, *settings: Any) -> Any:
+    out = x.new_empty(x.shape, dtype=dtype)
+    return (out, x.new_empty(x.shape)) if settings[-2] == ADD_BEFORE else out
+
+
+def _launch(x: Tensor, other: Maybe, weight: Maybe, bias: Maybe, dtype: torch.dtype, *settings: Any) -> Any:
+    result = _allocate(x, other, weight, bias, dtype, *settings)
+    outputs = result if isinstance(result, tuple) else (result, None)
+    other = None if other is None else as_rows(other)
+    kernels.norm(as_rows(x), other, contiguous(weight), contiguous(bias), *outputs, *settings)
+    return result
+
+
+def _backward_reference(grad: Tensor, x: Tensor, other: Any, weight: Maybe, bias: Maybe, *settings: Any) -> list[Any]:
+    eps, offset, center, fusion, gate, trains = settings
+    adds = fusion == ADD_BEFORE
+    forward = (grad.dtype, eps, offset, UNROUNDED, center, False, ALONE if adds else fusion, gate)
+    grads = gradients_of(lambda *t: _reference(*t, *forward), [x, None if adds else other, weight, bias], grad)
+    grads[0] = grads[0] + other if adds else grads[0]
+    return [gradient for gradient in grads[: 4 if trains else 2] if gradient is not None]
+
+
+def _empty_gradients(x: Tensor, other: Maybe, weight: Maybe, bias: Maybe, fusion: int, trains: bool) -> list[Maybe]:
+    wanted = [x, None if fusion == ADD_BEFORE else other, weight if trains else None, bias if trains else None]
+    return [None if tensor is None else tensor.new_empty(tensor.shape) for tensor in wanted]
+
+
+def _allocate_backward(grad: Tensor, x: Tensor, other: Maybe, weight: Maybe, bias: Maybe, *settings: Any) -> list[Any]:
+    return [t for t in _empty_gradients(x, other, weight, bias, settings[3], settings[5]) if t is not None]
+
+
+def _launch_backward(grad: Tensor, x: Tensor, other: Maybe, weight: Maybe, bias: Maybe, *settings: Any) -> list[Any]:
+    grads = _empty_gradients(x, other, weight, bias, settings[3], settings[5])
+    shape = (1, kernels.norm_partial_rows(grad, x, weight, settings[3]), x.shape[-1])
+    partials = [None if total is None else x.new_empty(shape, dtype=torch.float32) for total in grads[2:]]
+    other = None if other is None else as_rows(other)
+    kernels.norm_backward(
+        grad.contiguous(), as_rows(x), other, contiguous(weight), *grads[:2], *partials, *settings[:5]
+    )
+    for total, partial in zip(grads[2:], partials, strict=True):
+        if total is not None and partial is not None:
+            reduce_into(total, partial, "sum")
+    return [gradient for gradient in grads if gradient is not None]
+
+
+def _gradient(saved: Sequence[Any], settings: Sequence[Any], grads: Sequence[Tensor], needs: Sequence[bool]) -> Any:
+    x, other, weight, bias = saved
+    dtype, eps, offset, rounding, center, clamp, fusion, gate = settings
+    grad, trains = grads[0], needs[2] or needs[3]
+    if clamp:
+        unclamped = norm(x, other, weight, bias, dtype, eps, offset, rounding, center, False, fusion, gate)
+        grad = grad.where(~unclamped.isinf(), 0)
+    other = grads[1] if fusion == ADD_BEFORE else other
+    kernel_fusion = ALONE if fusion == ADD_AFTER else fusion
+    results = iter(norm_backward(grad, x, other, weight, bias, eps, offset, center, kernel_fusion, gate, trains))
+    grad_x = next(results)
+    gated = fusion in (GATE_BEFORE, GATE_AFTER)
+    grad_other = next(results) if gated else {ADD_BEFORE: grad_x, ADD_AFTER: grad}.get(fusion)
+    return grad_x, grad_other, *(next(results) if trains and t is not None else None for t in (weight, bias))
+
+
+_FORWARD: dict[str, Any] = {"reference": _reference, "launch": _launch, "allocate": _allocate, "gradient": _gradient}
+
+# `other` has the shape and dtype of `x`. Adding before the norm returns the sum too; no gradient needs an addend.
+norm = define_op("norm", f"{_ARGUMENTS} -> Tensor", **_FORWARD)
+norm_then_add = define_op(
+    "norm_then_add", f"{_ARGUMENTS} -> Tensor", **_FORWARD, save=lambda tensors, out: (tensors[0], None, *tensors[2:4])
+)
+add_then_norm = define_op(
+    "add_then_norm", f"{_ARGUMENTS} -> (Tensor, Tensor)", **_FORWARD, save=lambda t, out: (out[1], None, *t[2:4])
+)
+norm_backward = define_op(
+    "norm_backward",
+    "(Tensor grad, Tensor x, Tensor? other, Tensor? weight, Tensor? bias, "
+    "float eps, float offset, bool center, int fusion, int gate, bool trains) -> Tensor[]",
+    reference=_backward_reference,
+    launch=_launch_backward,
+    allocate=_allocate_backward,
+)

@@ -1,0 +1,47 @@
+"""Draws [rows, 1] tokens from [rows, vocabulary] logits, filtered by temperature, top-k, top-p and min-p in turn.
+
+`noise` is exponentially distributed, in fp32. Given the noise that torch.multinomial would draw, the tokens are its
+tokens. A row that has no distribution, through NaN or inf, gives -1.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastpatch.ops.core.dispatch import FLOAT_TYPES, HALF_TYPES, define_op
+from fastpatch.ops.core.layout import with_dense_rows
+from fastpatch.ops.core.library import kernels
+
+
+def _reference(logits: Tensor, noise: Tensor, temperature: float, top_k: int, top_p: float, min_p: float) -> Tensor:
+    scores, order = (logits.float() / temperature).sort(stable=True)
+    scores = scores.masked_fill(scores < scores[:, -min(top_k, scores.shape[1]), None], -math.inf)
+    shares = scores.softmax(-1)
+    dropped = (shares.cumsum(-1) <= 1 - top_p) | (shares < min_p * shares[:, -1:])
+    dropped[:, -1] = False
+    shares = shares.scatter(1, order, shares.masked_fill(dropped, 0))
+    return (shares / noise).argmax(-1, keepdim=True).where(scores[:, -1:].isfinite(), -1)
+
+
+def _allocate(logits: Tensor, *_: Any) -> Tensor:
+    return logits.new_empty(len(logits), 1, dtype=torch.long)
+
+
+def _launch(logits: Tensor, noise: Tensor, temperature: float, top_k: int, top_p: float, min_p: float) -> Tensor:
+    out, counts = _allocate(logits), logits.new_zeros(len(logits), 2**16, dtype=torch.int32)
+    top_k = min(top_k, logits.shape[1])
+    kernels.sample(with_dense_rows(logits), noise.contiguous(), counts, out, temperature, top_k, top_p, min_p)
+    return out
+
+
+sample = define_op(
+    "sample",
+    "(Tensor logits, Tensor noise, float temperature, int top_k, float top_p, float min_p) -> Tensor",
+    reference=_reference,
+    launch=_launch,
+    allocate=_allocate,
+    dtypes=FLOAT_TYPES,
+    limit=lambda logits, *_: None if logits.dtype in HALF_TYPES else str(logits.dtype),
+)

@@ -1,0 +1,112 @@
+"""Causal attention that skips the blocks of keys whose means score low."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastpatch.ops.attention.flash import attention, kernel_limit
+from fastpatch.ops.core.checks import check_float_tensor, check_number, check_tensor
+from fastpatch.ops.sparse.block_attention import block_attention
+from fastpatch.ops.sparse.block_selection import MOST_KEYS, select_for_decode, select_for_prefill, summarize
+from fastpatch.ops.sparse.config import SparseAttentionConfig, as_config, fewest_keys
+
+Maybe = Tensor | None
+
+
+class KeptSummaries(NamedTuple):
+    """What a cache with spare room keeps beside its keys, so that a decode step need not read them all."""
+
+    means: Tensor
+    position: Tensor  # of the newest key, [1]
+
+
+def sparse_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    config: SparseAttentionConfig | bool = True,
+    *,
+    scale: float | None = None,
+    mask: Tensor | None = None,
+) -> Tensor:
+    """Approximate causal attention on [b, h, s, d]. k and v may have fewer heads, and earlier tokens, than q.
+
+    `scale` defaults to d ** -0.5. `mask` ([b, keys], true or non-zero for real tokens) leaves padding out. With fewer
+    keys than the config's `min_length`, or when a gradient is needed, the attention is dense.
+    """
+    config = as_config("config", config)
+    _check_operands(q, k, v, mask)
+    if scale is not None:
+        check_number("scale", scale)
+    scale, mask = q.shape[3] ** -0.5 if scale is None else float(scale), None if mask is None else mask.bool()
+    if is_sparse(q, k, v, config):
+        return block_attention(q, k, v, *select(q, k, mask, scale, config), scale).transpose(1, 2)
+    if mask is None and q.shape[2] in (1, k.shape[2]):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=q.shape[2] != 1, scale=scale, enable_gqa=True)
+    has_kernel = q.is_cuda and not _needs_gradient(q, k, v) and not kernel_limit(q, k, v, None, None, scale)
+    if has_kernel:
+        return attention(q, k, v, scale, True, mask).transpose(1, 2)
+    seen = q.new_ones(q.shape[2], k.shape[2], dtype=torch.bool).tril(k.shape[2] - q.shape[2])
+    seen = seen if mask is None else seen & mask[:, None, None]
+    return F.scaled_dot_product_attention(q, k, v, seen, scale=scale, enable_gqa=True)
+
+
+def _needs_gradient(*tensors: Tensor) -> bool:
+    return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+
+
+def is_sparse(q: Tensor, k: Tensor, v: Tensor, config: SparseAttentionConfig) -> bool:
+    return q.numel() > 0 and k.shape[2] >= fewest_keys(config, q.shape[2]) and not _needs_gradient(q, k, v)
+
+
+def select(
+    q: Tensor,
+    k: Tensor,
+    key_mask: Maybe,
+    scale: float,
+    config: SparseAttentionConfig,
+    tally: Maybe = None,
+    kept: KeptSummaries | None = None,
+) -> tuple[Maybe, Tensor]:
+    """The key mask and the lists for block_attention. Without `kept` summaries it makes them, so none can be stale."""
+    keys, threshold, cap = k.shape[2], float(config.threshold), float(config.max_density or 1)
+    if keys > MOST_KEYS:
+        raise ValueError(f"sparse attention: expected at most {MOST_KEYS} keys, got {keys}")
+    q, k = q.detach(), k.detach()
+    if q.shape[2] > 1:
+        return key_mask, select_for_prefill(q, k, key_mask, tally, scale, threshold, cap)
+    # The largest of a group's shares runs above each head's own. The power is fitted on groups of three.
+    threshold *= (q.shape[1] // k.shape[1]) ** (1 / 6)
+    if key_mask is None:
+        key_mask = k.new_ones(len(k), keys, dtype=torch.bool)
+        kept = kept or KeptSummaries(summarize(k, None), k.new_full((1,), keys - 1, dtype=torch.long))
+    elif kept is None:  # a static cache has spare room after the newest key
+        newest = (key_mask.any(0) * torch.arange(keys, device=k.device)).amax(0, keepdim=True)
+        kept = KeptSummaries(summarize(k, key_mask), newest)
+    return key_mask, select_for_decode(q, k, key_mask, *kept, tally, fewest_keys(config, 1), scale, threshold, cap)
+
+
+def _check_operands(q: Any, k: Any, v: Any, mask: Any) -> None:
+    for name, x in ("q", q), ("k", k), ("v", v):
+        check_float_tensor(name, x)
+        if x.dim() != 4 or not x.shape[1] or not x.shape[3]:
+            raise ValueError(f"{name}: expected shape [batch, heads, tokens, head size], got {tuple(x.shape)}")
+        if x.dtype != q.dtype:
+            raise TypeError(f"{name}: expected the dtype of q, {q.dtype}, got {x.dtype}")
+        if x.device != q.device:
+            raise ValueError(f"{name}: expected the device of q, {q.device}, got {x.device}")
+    batch, heads, queries, size = q.shape
+    if len(k) != batch or heads % k.shape[1] or k.shape[2] < queries or k.shape[3] != size:
+        expected = f"[{batch}, a divisor of {heads}, at least {queries}, {size}]"
+        raise ValueError(f"k: expected shape {expected}, to suit q, got {tuple(k.shape)}")
+    if v.shape[:3] != k.shape[:3]:
+        raise ValueError(f"v: expected a shape that starts like k's, {tuple(k.shape[:3])}, got {tuple(v.shape)}")
+    if mask is not None:
+        check_tensor("mask", mask)
+        if mask.is_floating_point() or mask.is_complex():  # an additive mask would be read the wrong way round
+            raise TypeError(f"mask: expected a bool or integer dtype, got {mask.dtype}")
+        if (mask.shape, mask.device) != ((batch, k.shape[2]), q.device):
+            expected = f"shape {(batch, k.shape[2])} on {q.device}"
+            raise ValueError(f"mask: expected {expected}, got {tuple(mask.shape)} on {mask.device}")

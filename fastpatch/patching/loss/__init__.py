@@ -1,0 +1,1 @@
+"""The fused loss: its rule, and the logits that it puts off."""

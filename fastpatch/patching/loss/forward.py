@@ -1,0 +1,104 @@
+"""The `forward` that fused_loss=True puts on a model. Hooks would not do: PEFT calls `forward` past them."""
+
+import functools
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+from torch.compiler import is_compiling
+from torch.utils._pytree import tree_map_only
+
+from fastpatch.patching.hooks import is_bare
+from fastpatch.patching.loss import rule as loss
+from fastpatch.patching.loss.logits import Logits, Projection
+
+_REPLICATE = "_replicate_for_data_parallel"
+
+
+class Forward:
+    """Pickles name this class: keep its place and arguments. Once the head is unpatched, it changes nothing."""
+
+    def __init__(self, model: nn.Module, inner: Any = None) -> None:
+        self.model, self.inner = model, inner  # `inner` is what others had put on the instance
+        functools.update_wrapper(self, type(model).forward, ("__name__", "__doc__"), ())  # type: ignore[arg-type]
+        self.__wrapped__ = inner or type(model).forward.__get__(model)
+        self.labels_at = list(inspect.signature(type(model).forward).parameters).index("labels") - 1
+
+    @property
+    def is_stock_in_eval(self) -> bool:  # a property, or functools.wraps would copy it to others' wrappers
+        return self.inner is None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        labels = args[self.labels_at] if len(args) > self.labels_at else kwargs.get("labels")
+        # A second patch_model leaves one of us inside accelerate's wrapper, and the outer one decides.
+        if labels is None or not self.model.training or is_compiling() or loss.open_heads.get() is not None:
+            return self.__wrapped__(*args, **kwargs)
+        heads = dict(_heads(self.model))
+        made: dict[nn.Module, list[Projection]] = {head: [] for head, is_open in heads.items() if is_open}
+        token = loss.open_heads.set(made)
+        try:
+            output = self.__wrapped__(*args, **kwargs)
+        finally:
+            loss.open_heads.reset(token)
+        if any(made.values()):
+            output = tree_map_only(Logits, _settled, output, is_leaf=lambda x: not isinstance(x, dict | tuple | list))
+        loss.last_obstacles.update({head: _obstacle(made.get(head)) for head in heads})
+        return output
+
+    def __reduce__(self) -> Any:
+        return Forward, (self.model, self.inner)
+
+
+def _heads(module: nn.Module, is_open: bool = True) -> Iterator[tuple[nn.Module, bool]]:
+    """Each head, and whether its result gets to the model without a hook seeing it."""
+    for child in module.children():
+        if isinstance(child, loss.PatchedHead):
+            yield child, is_open and is_bare(child)
+        elif child._modules:
+            yield from _heads(child, is_open and is_bare(child))
+
+
+def _is_fused(projection: Projection) -> bool:
+    return projection.has_loss and not projection.is_computed
+
+
+def _settled(logits: Logits) -> Any:
+    return None if _is_fused(logits.projection) else logits.value()
+
+
+def _obstacle(made: list[Projection] | None) -> str | None:
+    if made is None:
+        return "a module around it has a hook, or is sharded or offloaded"
+    if not made:
+        return "the last training call did not run it on plain tensors"
+    return None if all(map(_is_fused, made)) else "the last training call needed its logits whole"
+
+
+def replica_of(model: nn.Module) -> nn.Module:
+    """DataParallel would copy our forward, and run every replica on one set of weights. Pickles name this function."""
+    replica = getattr(type(model), _REPLICATE)(model)
+    uninstall(replica)
+    install(replica)
+    return replica
+
+
+def install(module: nn.Module) -> None:
+    if loss.output_layer(module) is not None:
+        state = vars(module)
+        state["forward"] = Forward(module, state.get("forward"))
+        state[_REPLICATE] = functools.partial(replica_of, module)
+
+
+def uninstall(module: nn.Module) -> None:
+    state = vars(module)
+    loss.last_obstacles.pop(module, None)
+    if getattr(state.get(_REPLICATE), "func", None) is replica_of:
+        del state[_REPLICATE]
+    if isinstance(ours := state.get("forward"), Forward):
+        del state["forward"]
+        if ours.inner:
+            state["forward"] = ours.inner
+    for name in ("_old_forward", "_original_forward"):  # where accelerate keeps what it has wrapped
+        if isinstance(ours := state.get(name), Forward):
+            state[name] = ours.__wrapped__

@@ -1,0 +1,183 @@
+"""Logits that are put off, while the model's own code scales, caps, shifts and flattens them on the way to its loss."""
+
+import inspect
+import operator
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastpatch.ops.core.checks import REAL_TYPES
+from fastpatch.ops.core.dispatch import HALF_TYPES
+from fastpatch.ops.loss.chunked_loss import Finish, summed_cross_entropy
+from fastpatch.patching.deferred import Deferred, resolve
+
+_CROSS_ENTROPY = inspect.signature(F.cross_entropy)
+_PLAIN_OPTIONS = {"weight": None, "size_average": None, "reduce": None, "label_smoothing": 0.0}
+
+
+@dataclass
+class Projection:
+    """One call of an output layer."""
+
+    weight: Tensor
+    bias: Tensor | None
+    descendants: list[weakref.ref["Logits"]] = field(default_factory=list)
+    is_grad_enabled: bool = field(default_factory=torch.is_grad_enabled)
+    has_loss: bool = False
+    is_computed: bool = False
+
+    def can_wait(self) -> bool:
+        """A step that is put off runs in the projection's grad mode."""
+        return not self.is_computed and torch.is_grad_enabled() == self.is_grad_enabled
+
+    def compute_all(self) -> None:
+        """All at once and in order, so that a later change in place reaches just the views that it would in stock."""
+        if not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled():
+            raise RuntimeError(
+                "fused_loss: this model hands its logits to a custom autograd.Function, which would lose their "
+                "gradient; patch it without fused_loss"
+            )
+        self.is_computed = True
+        with torch.set_grad_enabled(self.is_grad_enabled), torch.autocast(self.weight.device.type, enabled=False):
+            for reference in self.descendants:
+                if (logits := reference()) is not None:
+                    logits._value = logits._stock()
+                    del logits._stock  # which holds the steps before
+
+
+class Logits(Deferred):
+    def __init__(
+        self, projection: Projection, hidden: Tensor, finish: Finish, dtype: torch.dtype, stock: Callable[[], Tensor]
+    ) -> None:
+        self.projection, self._hidden, self._finish, self._stock = projection, hidden, finish, stock
+        self.dtype, self.device, self.ndim = dtype, hidden.device, hidden.ndim
+        self.shape = torch.Size((*hidden.shape[:-1], len(projection.weight)))
+        projection.descendants.append(weakref.ref(self))
+
+    def compute(self) -> Tensor:
+        self.projection.compute_all()
+        return self.value()
+
+    def _then(
+        self,
+        step: Callable[[Tensor], Tensor],
+        dtype: Any = None,
+        on_columns: Finish | None = None,
+        keeps_values: bool = False,
+    ) -> Any:
+        """After a step that works on each value alone."""
+        if not self.projection.can_wait():
+            return step(self.value())
+        before, current, after = self._finish, self.dtype, on_columns or (lambda logits, _: step(logits))
+
+        def finish(logits: Tensor, columns: slice) -> Tensor:
+            return after(before(logits, columns).to(current), columns)
+
+        # The loss's kernels widen for themselves, which saves them a copy in fp32.
+        chosen = before if keeps_values else finish
+        return Logits(self.projection, self._hidden, chosen, dtype or current, lambda: step(self.value()))
+
+    def _rearranged(self, step: Callable[[Tensor], Tensor], rows: Callable[[Tensor], Tensor]) -> Any:
+        """After a step that picks or orders tokens, which `rows` does to the hidden states."""
+        if not self.projection.can_wait():
+            return step(self.value())
+        return Logits(self.projection, rows(self._hidden), self._finish, self.dtype, lambda: step(self.value()))
+
+    def fuse(self, operation: str, other: Any) -> Any:
+        apply = getattr(operator, operation)
+        if type(other) in (int, float):
+            return self._then(lambda logits: apply(logits, other))
+        is_row = type(other) is Tensor and other.shape in (self.shape[-1:], (1, self.shape[-1])) and self.ndim > 1
+        # BART's final_logits_bias. A chunk that is all -inf would have no gradient.
+        if is_row and other.dtype in REAL_TYPES and not other.requires_grad and other.isfinite().all():
+            row, dtype = other.clone(), torch.promote_types(self.dtype, other.dtype)
+            return self._then(lambda x: apply(x, row), dtype, lambda x, columns: apply(x, row[..., columns]))
+        return None
+
+    def __truediv__(self, other: Any) -> Any:
+        return self._combine("truediv", other)
+
+    def __getitem__(self, index: Any) -> Any:
+        parts = index if type(index) is tuple else (index,)
+        if all(type(part) is slice or part is ... for part in parts):
+            reaches_columns = ... in parts[:-1] or sum(part is not ... for part in parts) == self.ndim
+            if not reaches_columns or parts[-1] == slice(None):
+                return self._rearranged(lambda logits: logits[index], lambda hidden: hidden[index])
+        return self.value()[resolve(index)]
+
+    def _reshaped(self, method: str, sizes: tuple[Any, ...]) -> Any:
+        shape = sizes[0] if len(sizes) == 1 and isinstance(sizes[0], tuple | list) else sizes
+        step = operator.methodcaller(method, *sizes)
+        if not shape or shape[-1] != self.shape[-1]:
+            return step(self.value())
+        return self._rearranged(step, lambda hidden: hidden.reshape(*shape[:-1], hidden.shape[-1]))
+
+    def view(self, *sizes: Any) -> Any:
+        return self._reshaped("view", sizes)
+
+    def reshape(self, *sizes: Any) -> Any:
+        return self._reshaped("reshape", sizes)
+
+    def contiguous(self) -> Any:
+        return self._then(Tensor.contiguous, keeps_values=True)
+
+    def tanh(self) -> Any:
+        return self._then(torch.tanh)
+
+    def float(self) -> Any:
+        return self.to(torch.float32)
+
+    def to(self, *args: Any, **kwargs: Any) -> Any:
+        cast = self._hidden.new_empty(0, dtype=self.dtype).to(*args, **kwargs)
+        step = operator.methodcaller("to", *args, **kwargs)
+        is_followed = cast.device == self.device and cast.dtype in REAL_TYPES
+        widens = cast.dtype is self.dtype or (self.dtype in HALF_TYPES and cast.dtype is torch.float32)
+        return self._then(step, cast.dtype, keeps_values=widens) if is_followed else step(self.value())
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
+
+    def _loss(self, target: Any, ignore_index: int = -100, reduction: str = "mean", **options: Any) -> Tensor | None:
+        projection = self.projection
+        if (
+            projection.is_computed
+            or self.ndim != 2
+            or type(target) is not Tensor
+            or (target.dtype, target.shape, target.device) != (torch.int64, self.shape[:1], self.device)
+            or reduction not in ("mean", "sum")
+            or any(isinstance(value, Tensor) or value != _PLAIN_OPTIONS.get(name) for name, value in options.items())
+        ):
+            return None
+        rows = (target != ignore_index).nonzero()[:, 0]
+        target, classes = target[rows], self.shape[-1]
+        if len(wrong := target[(target < 0) | (target >= classes)]):
+            raise IndexError(f"labels: expected {ignore_index} or a token from 0 to {classes - 1}, got {int(wrong[0])}")
+        loss = summed_cross_entropy(self._hidden[rows], projection.weight, projection.bias, target, self._finish)
+        projection.has_loss = True
+        is_widened = torch.is_autocast_enabled(self.device.type)
+        return (loss / len(rows) if reduction == "mean" else loss).to(loss.dtype if is_widened else self.dtype)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.tanh, F.tanh) and len(args) == 1 and not kwargs:
+            return args[0].tanh()
+        if func is F.cross_entropy:
+            given = _CROSS_ENTROPY.bind(*args, **(kwargs or {})).arguments
+            if isinstance(logits := given.pop("input"), Logits) and (loss := logits._loss(**given)) is not None:
+                return loss
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+def project(hidden: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Logits:
+    """What F.linear would give in `dtype`."""
+    hidden = hidden.to(dtype, copy=True)  # the model may change its own in place before the loss
+
+    def stock() -> Tensor:
+        return F.linear(hidden, weight.to(dtype), None if bias is None else bias.to(dtype))
+
+    return Logits(Projection(weight, bias), hidden, lambda logits, _: logits, dtype, stock)

@@ -1,0 +1,75 @@
+"""Output layers that put their logits off during a training call with labels. Only with fused_loss=True."""
+
+import inspect
+import weakref
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+
+from fastpatch.compat import modeling
+from fastpatch.ops.core.dispatch import PLAIN_TENSORS, is_transformed
+from fastpatch.patching.deferred import is_plain
+from fastpatch.patching.hooks import is_bare
+from fastpatch.patching.loss.logits import project
+from fastpatch.patching.probing.verdict import Verdict
+from fastpatch.patching.swap import Patched, stock_class
+
+KIND = "loss"
+# The heads that may defer in the running call, each with the projections that it has made.
+open_heads: ContextVar[dict[nn.Module, list[Any]] | None] = ContextVar("fastpatch_open_heads", default=None)
+last_obstacles: weakref.WeakKeyDictionary[nn.Module, str | None] = weakref.WeakKeyDictionary()
+
+
+class PatchedHead(Patched):
+    label = "FastLossHead"
+    weight: Tensor
+    bias: Tensor | None
+
+    def obstacle(self) -> str | None:
+        if not is_bare(self):
+            return "it has a hook, or is sharded or offloaded by itself"
+        return last_obstacles.get(self)
+
+    def forward(self, input: Tensor) -> Any:
+        made = None if is_compiling() else (open_heads.get() or {}).get(self)
+        if made is None or not (dtype := self._product_dtype(input)):
+            return super().forward(input)
+        logits = project(input, self.weight, self.bias, dtype)
+        made.append(logits.projection)
+        return logits
+
+    def _product_dtype(self, x: Any) -> torch.dtype | None:
+        """None for what stock must multiply, or refuse."""
+        held = [self.weight] if self.bias is None else [self.weight, self.bias]
+        if not is_plain(x) or x.is_meta or x.shape[-1] != self.weight.shape[1] or is_transformed():
+            return None
+        if any(type(tensor) not in PLAIN_TENSORS or tensor.device != x.device for tensor in held):
+            return None
+        if torch.is_autocast_enabled(x.device.type):
+            return torch.get_autocast_dtype(x.device.type)
+        return x.dtype if all(tensor.dtype is x.dtype for tensor in held) else None
+
+
+def output_layer(module: Any) -> nn.Module | None:
+    """Of a model that takes labels."""
+    takes_labels = modeling.is_model(module) and "labels" in inspect.signature(type(module).forward).parameters
+    head = module.get_output_embeddings() if takes_labels else None
+    return head if isinstance(head, nn.Module) else None
+
+
+def add_to(verdicts: dict[nn.Module, Verdict], model: nn.Module) -> None:
+    layers = [layer for layer in map(output_layer, model.modules()) if layer is not None]
+    if not layers:
+        raise ValueError(
+            f"fused_loss: expected a model that takes labels and has output embeddings, got a {type(model).__name__}"
+        )
+    for layer in layers:
+        shape = getattr(getattr(layer, "weight", None), "shape", None)
+        # PEFT wraps the layer, and may keep a trainable copy beside it.
+        heads = [x for x in layer.modules() if stock_class(x).forward is nn.Linear.forward and x.weight.shape == shape]
+        verdicts.update(dict.fromkeys(heads, Verdict(KIND, PatchedHead)))
+        if not heads:
+            verdicts[layer] = Verdict(KIND, reason="it is not a plain linear layer")

@@ -1,0 +1,1 @@
+"""Shows what a module computes, by running its stock forward on made-up data."""

@@ -1,0 +1,116 @@
+"""Stand-ins for modules that have children, so that a probe can run their forward at any size in milliseconds."""
+
+import functools
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastpatch.patching.deferred import Deferred
+from fastpatch.patching.probing import probe
+from fastpatch.patching.probing.verdict import Unrecognised
+
+BATCH, LENGTH = 5, 3  # a batch that does not unpack like a tuple of results
+
+
+class Escaped(Unrecognised):
+    """A deferred result left the forward, where a hook could see it."""
+
+
+class Stub(nn.Module):
+    """In place of a child that a fusion leaves alone: some smooth function, with the child's output width."""
+
+    results: int  # how many it returns
+
+    def __init__(self, name: str, real: nn.Module) -> None:
+        super().__init__()
+        vars(self).update(real=real, phase=zlib.crc32(name.encode()) % 100 / 10, results=1)
+        self.weight = torch.zeros(1, dtype=torch.float32)  # some forwards cast to its dtype
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(vars(self)["real"], name)
+        if callable(value) or isinstance(value, Tensor):  # a probe must not run or change the real module
+            raise AttributeError(name)
+        return value
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        x = next(value for value in (*args, *kwargs.values()) if isinstance(value, Tensor | Deferred))
+        if isinstance(x, Deferred):
+            raise Escaped("it passes the result that a fusion would skip to another module")
+        features = torch.arange(getattr(self, "out_features", None) or getattr(self, "nf", x.shape[-1]))
+        out = 2 * torch.sin(x[..., features % x.shape[-1]] + (features % 11).float() + self.phase)
+        return out if self.results == 1 else (out, *[None] * (self.results - 1))
+
+
+class Twin:
+    """A stand-in that notes which children it calls. They come from `make_child`, or are stubs if that gives None."""
+
+    def __init__(self, module: nn.Module, make_child: Callable[[str, nn.Module], nn.Module | None]) -> None:
+        self.called: set[str] = set()
+        self._make_child = make_child
+        self.root = self._with_children("", module, probe.stand_in(module))
+
+    def _with_children(self, path: str, module: nn.Module, twin: nn.Module) -> Any:
+        for name, child in module._modules.items():
+            inner = f"{path}.{name}" if path else name
+            made = None if child is None else self._make_child(inner, child)
+            if child is not None and made is None:
+                made = Stub(inner, child)
+            elif child is not None and made is not None:
+                self._with_children(inner, child, made)
+            if made is not None:
+                # torch calls this attribute in place of the hooks and forward, so global hooks stay quiet too.
+                made._compiled_call_impl = functools.partial(self._call, inner, made)
+            twin._modules[name] = made
+        return twin
+
+    def _call(self, path: str, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        self.called.add(path)
+        return module.forward(*args, **kwargs)
+
+    def stepped_over(self, fused: Callable[..., Any], x: Tensor, **kwargs: Any) -> set[str]:
+        """The children that `fused(root, x, **kwargs)` does without. It must give stock's values and gradients."""
+        with probe.OpLog() as log:
+            probe.run(self.root, x, **kwargs)
+        log.refuse_changes_in_place()
+        skipped: set[str] = set()
+        for training in (True, False):
+            for module in self.root.modules():
+                vars(module)["training"] = training
+            stock, called_by_stock = self._outcome(type(self.root).forward, x, kwargs)
+            ours, called = self._outcome(fused, x, kwargs)
+            if len(ours) != len(stock) or not all(map(probe.agree, ours, stock, [torch.float16] * len(ours))):
+                raise Unrecognised("fusing it would change its results")
+            skipped = called_by_stock - called
+        return skipped
+
+    def _outcome(self, forward: Callable[..., Any], x: Tensor, kwargs: dict[str, Any]) -> tuple[list[Any], set[str]]:
+        self.called = set()
+        torch.default_generator.manual_seed(0)  # for dropout
+        x = x.detach().requires_grad_()
+        with torch.enable_grad():
+            result = probe.run(self.root, x, through=forward, **kwargs)
+            outputs = [out for out in (result if isinstance(result, tuple | list) else [result]) if out is not None]
+            if not outputs or not all(isinstance(out, Tensor) and out.is_floating_point() for out in outputs):
+                raise Unrecognised("it returns something other than floating-point tensors")
+            if outputs[0].requires_grad:
+                outputs += torch.autograd.grad(outputs[0].sin().sum(), x, materialize_grads=True)
+        return outputs, self.called
+
+
+def required_arguments(module: nn.Module) -> dict[str, None]:
+    """None for each argument, after the first, that the forward insists on."""
+    parameters = probe.parameters_of(module)[1:]
+    return {
+        p.name: None for p in parameters if p.default is p.empty and p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)
+    }
+
+
+def input_width(module: Any) -> int:
+    return next((child.in_features for child in module.children() if hasattr(child, "in_features")), 8)
+
+
+def has_only_small_tensors(module: nn.Module) -> bool:
+    return all(t is None or t.numel() <= 2**20 for t in (*module._parameters.values(), *module._buffers.values()))

@@ -1,0 +1,1 @@
+"""T5's biased attention: its rules and its run-time paths."""

@@ -1,0 +1,162 @@
+"""Two ways to run a T5 block in a lean call without going through its nested modules.
+
+On the kernels, a model of flan-t5-base's size spends longer in those modules than on the GPU.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fastpatch.compat import modeling
+from fastpatch.ops.activation.activations import RELU
+from fastpatch.ops.activation.gated_activation import gated_activation
+from fastpatch.ops.core.dispatch import FLOAT_TYPES, PLAIN_TENSORS
+from fastpatch.ops.linear.sublayers import Settings, attention_sublayer, feed_forward_sublayer
+from fastpatch.ops.norm.variants import add_then_normalize
+from fastpatch.patching.deferred import is_like, is_plain
+from fastpatch.patching.hooks import is_bare
+from fastpatch.patching.rules.mlp import PatchedMlp
+from fastpatch.patching.rules.norm import fusable_norm
+from fastpatch.patching.t5.attention import attend
+
+_LARGEST_WEIGHT = 2**22  # past T5-large's, copying weights costs memory, and the host matters less
+_CORES = {2: ("SelfAttention", "DenseReluDense"), 3: ("SelfAttention", "EncDecAttention", "DenseReluDense")}
+
+
+class Sublayer(NamedTuple):
+    whole: Any
+    norm: Any
+    core: Any  # an attention or an MLP
+    dropout: Any
+
+
+def sublayers_of(block: Any) -> list[Sublayer]:
+    """Raises KeyError for what is not laid out like T5's."""
+    layers = block._modules["layer"]._modules.values()
+    return [
+        Sublayer(layer, layer._modules["layer_norm"], layer._modules[core], layer._modules["dropout"])
+        for layer, core in zip(layers, _CORES[len(layers)], strict=True)
+    ]
+
+
+def skipped_classes(sublayers: list[Sublayer]) -> tuple[str, ...]:
+    """Of the modules whose code both paths do without."""
+    mlp = sublayers[-1].core
+    skipped = *(x.whole for x in sublayers), mlp, *(x.dropout for x in sublayers), mlp._modules["dropout"]
+    return tuple(type(module).__qualname__ for module in skipped)
+
+
+def is_unhooked(module: nn.Module) -> bool:
+    """Of everything inside. The stack has ruled out global hooks."""
+    for child in module._modules.values():
+        if child is not None:
+            hooked = child._forward_hooks or child._forward_pre_hooks or "forward" in child.__dict__
+            if (hooked or child._backward_hooks or child._backward_pre_hooks) and not is_bare(child):
+                return False
+            if child._modules and not is_unhooked(child):
+                return False
+    return True
+
+
+def _rate(dropout: Any) -> float:
+    return dropout.p if dropout.training else 0.0
+
+
+def _gate_code(mlp: Any) -> int | None:
+    is_fused = "wi" not in mlp._modules and isinstance(mlp, PatchedMlp) and not mlp.obstacle()
+    return mlp._fastpatch_plan.activation.code if is_fused else None
+
+
+def encode(sublayers: list[Sublayer], x: Tensor, mask: Tensor, bias: Any) -> Any:
+    """An encoder block without dropout or autocast, else None. Each projection's own forward runs."""
+    first, last = sublayers[0], sublayers[-1]
+    heads, projections, mlp, code = first.core, first.core._modules, last.core._modules, _gate_code(last.core)
+    if (
+        any(module.training for module in (heads, first.dropout, last.dropout, mlp["dropout"]))
+        or torch.is_autocast_enabled(x.device.type)
+        or (code is None and "wi" not in mlp)
+        or any(getattr(module, "weight", x).dtype is not x.dtype for module in (last.norm, mlp["wo"]))
+    ):
+        return None
+    bias = heads._bias_table(device=x.device) if bias is None else bias
+    normed, shape = first.norm.forward(x), (*x.shape[:2], -1, heads.key_value_proj_dim)
+    q, k, v = (projections[name].forward(normed).view(shape).transpose(1, 2) for name in "qkv")
+    attended = attend(heads, q, k, v, mask, scaling=heads.scaling, dropout=0.0, position_bias=bias)[0]
+    update = projections["o"].forward(attended.flatten(2))
+    del normed, q, k, v, attended
+    if is_like(update, x) and (fusable := fusable_norm(last.norm, x)):
+        normed, x = add_then_normalize(update, x, *fusable)
+    else:
+        normed = last.norm.forward(x := x + update)
+    if code is None:
+        hidden = mlp["act"].forward(mlp["wi"].forward(normed))
+    else:
+        hidden = gated_activation(mlp["wi_0"].forward(normed), mlp["wi_1"].forward(normed), code)
+    return x + mlp["wo"].forward(hidden), bias, None
+
+
+def _plain_weights(core: Any, names: Any, x: Tensor, dtypes: Any) -> list[Tensor] | None:
+    weights = []
+    for name in names:
+        layer = core._modules[name]
+        weight: Any = layer._parameters.get("weight") if type(layer) is nn.Linear else None
+        if type(weight) not in PLAIN_TENSORS or layer._parameters.get("bias", True) is not None:
+            return None
+        if weight.dtype not in dtypes or weight.device != x.device:
+            return None
+        weights.append(weight)
+    is_even = all(weight.shape == weights[0].shape for weight in weights[1:-1])
+    return weights if is_even and weights[0].numel() <= _LARGEST_WEIGHT else None
+
+
+def _operands(sublayers: list[Sublayer], x: Tensor, source: Any) -> list[tuple[Settings, Any, Any]] | None:
+    """Each sublayer's settings, norm weight and other weights, if all are plain."""
+    casts = torch.is_autocast_enabled(x.device.type)
+    dtype, dtypes = (torch.get_autocast_dtype(x.device.type), FLOAT_TYPES) if casts else (x.dtype, (x.dtype,))
+    if source is not None and not (
+        is_plain(source) and source.dtype in dtypes and source.device == x.device and source.shape[::2] == x.shape[::2]
+    ):
+        return None
+    found = []
+    for sublayer in sublayers:
+        core, norm = sublayer.core, fusable_norm(sublayer.norm, x)
+        if norm is None or norm[0] is None or norm[0].dtype not in dtypes:
+            return None
+        common = dtype, norm[1], _rate(sublayer.dropout)
+        if sublayer is not sublayers[-1]:
+            names: Any = "qkvo"
+            rate = core.dropout if core.training else 0.0
+            settings = Settings(*common, rate, 0, core.key_value_proj_dim, core.scaling, core.is_causal)
+        else:
+            is_relu = "wi" in core._modules and type(core._modules["act"]) is nn.ReLU
+            if (code := RELU if is_relu else _gate_code(core)) is None:
+                return None
+            names = ("wi", "wo") if is_relu else ("wi_0", "wi_1", "wo")
+            settings = Settings(*common, _rate(core._modules["dropout"]), code)
+        if (weights := _plain_weights(core, names, x, dtypes)) is None:
+            return None
+        found.append((settings, norm[0], weights))
+    return found
+
+
+def run_sublayers(
+    sublayers: list[Sublayer], x: Tensor, mask: Tensor, bias: Any, source: Any, source_mask: Any, cache: Any
+) -> Any:
+    """Any block with small, plain linear layers and nothing cached yet, else None."""
+    if source is None or len(sublayers) == 2:
+        sublayers, source = [sublayers[0], sublayers[-1]], None
+    heads = sublayers[0].core
+    if (cache is not None and not modeling.is_unfilled(cache, heads.layer_idx)) or (
+        operands := _operands(sublayers, x, source)
+    ) is None:
+        return None
+    bias = heads._bias_table(device=x.device) if bias is None else bias
+    attentions = (None, mask, None if type(bias) is tuple else bias), (source, source_mask, None)
+    for (settings, norm_weight, weights), (keys_from, seen, table) in zip(operands[:-1], attentions, strict=False):
+        key_mask = seen[:, 0, 0] if seen.shape[0] else None
+        x, keys, values = attention_sublayer(settings, x, norm_weight, keys_from, key_mask, table, *weights)
+        if cache is not None:
+            modeling.fill(cache, heads.layer_idx, keys, values, is_cross=keys_from is not None)
+    settings, norm_weight, weights = operands[-1]
+    return feed_forward_sublayer(settings, x, norm_weight, *weights)[0], bias, None if source is None else ()

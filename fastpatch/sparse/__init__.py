@@ -1,0 +1,1 @@
+"""Sparse attention in a model: its rule, and what its layers run."""

@@ -1,0 +1,174 @@
+"""The fastpatch command, on small models in folders."""
+
+import io
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+import fastpatch
+from fastpatch.cli import doctor, main
+from fastpatch.ops.norm.variants import normalize
+from support import tiny, word_tokenizer
+
+PROMPT = "w10 w20 w30 w40"
+TEXT = " ".join(f"w{index}" for index in range(10, 60))
+CHAT_TEMPLATE = "w5 {{ messages[0].content }}{% if add_generation_prompt %} w6{% endif %}"
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    root = tmp_path_factory.mktemp("models")
+    models = {"llama": tiny("llama"), "chat": tiny("llama"), "t5": tiny("t5"), "beams": tiny("t5")}
+    models["beams"].generation_config.num_beams = 2
+    models["classifier"] = transformers.BertForSequenceClassification(tiny("bert", is_decoder=False).config)
+    for name, model in models.items():
+        model.save_pretrained(root / name)
+        tokenizer = word_tokenizer()
+        tokenizer.chat_template = CHAT_TEMPLATE if name == "chat" else None
+        tokenizer.save_pretrained(root / name)
+    models["llama"].config.save_pretrained(root / "config only")
+    word_tokenizer().save_pretrained(root / "cut short")
+    models["llama"].save_pretrained(root / "cut short")
+    os.truncate(root / "cut short/model.safetensors", 1000)
+    (root / "own code").mkdir()
+    (root / "own code/config.json").write_text('{"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}')
+    (root / "latin-1.txt").write_bytes("café au lait".encode("latin-1"))
+    return root
+
+
+@pytest.fixture
+def run(folders, monkeypatch, capsys):
+    monkeypatch.chdir(folders)
+
+    def run(*arguments, status=0, stdin=b""):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            sys.exit(main.main(list(map(str, arguments))))
+        out, err = capsys.readouterr()
+        assert stop.value.code == status, err
+        return err if status == main.MISTAKE else json.loads(out) if "--json" in arguments else out
+
+    return run
+
+
+@pytest.mark.parametrize("name", ["llama", "chat", "t5", "beams"])
+def test_generate_gives_stocks_text(run, device, name):
+    stock, tokenizer = tiny("t5" if name in ("t5", "beams") else "llama", device), word_tokenizer()
+    ids = tokenizer(f"w5 {PROMPT} w6" if name == "chat" else PROMPT, return_tensors="pt").input_ids.to(device)
+    tokens = stock.generate(ids, max_new_tokens=6, num_beams=2 if name == "beams" else 1)[0, -6:]
+    arguments = "generate", name, "--max-new-tokens", 6, PROMPT, "--device", device
+    result = run(*arguments, "--json")
+    assert result["text"] == tokenizer.decode(tokens, skip_special_tokens=True) != ""
+    assert (result["prompt_tokens"], result["new_tokens"]) == (ids.shape[1], 6)
+    assert run(*arguments) == result["text"] + "\n"
+
+
+def test_the_prompt_from_a_file_or_a_pipe(run, tmp_path):
+    saved = b"\xef\xbb\xbfw10 w20\r\nw30 w40\r\n"
+    (tmp_path / "prompt.txt").write_bytes(saved)
+    arguments = "generate", "llama", "--max-new-tokens=4"
+    expected = run(*arguments, PROMPT)
+    assert run(*arguments, "--file", tmp_path / "prompt.txt") == expected
+    assert run(*arguments, stdin=saved) == run(*arguments, "-", stdin=saved) == expected
+    assert run(*arguments, "--sparse", PROMPT) == expected  # too short to be sparse
+
+
+def test_generation_stops_at_the_last_position(run):
+    assert run("generate", "llama", "w10 " * 509, "--json")["new_tokens"] == 3
+
+
+def test_inspect_needs_only_the_config(run):
+    report = fastpatch.patch_report(fastpatch.patch_model(tiny("llama")))
+    assert run("inspect", "config only", "--json")["patched"] == [vars(entry) for entry in report.patched]
+    assert re.search(r"skipped .* mlp .* it has no gate", run("inspect", "t5"))
+
+
+@pytest.mark.parametrize("name", ["llama", "t5", "classifier"])
+def test_verify_passes(run, device, name):
+    result = run("verify", name, "--text", TEXT, "--device", device, "--reference-on-cpu", "--json")
+    assert result["passed"] and 0 < result["patched_error"] <= result["allowed_error"] < 1e-5
+    assert result["generated_alike"] == result["generated_tokens"] == (None if name == "classifier" else 32)
+
+
+@pytest.mark.parametrize("factor", [1.2, float("nan")])
+def test_a_wrong_kernel_fails_verify_and_doctor(run, monkeypatch, factor):
+    def wrong(x, *rest):
+        return normalize(x, *rest) * (factor if x.shape[1] in (50, 96) else 1)  # lengths that no probe uses
+
+    monkeypatch.setattr("fastpatch.patching.rules.norm.normalize", wrong)
+    assert "FAILED, first at model.layers.0.input_layernorm" in run("verify", "llama", "--text", TEXT, status=1)
+    assert not run("verify", "llama", "--text", TEXT, "--json", status=1)["passed"]
+    assert re.search(r"PROBLEM +the self-test .* is not accurate, first at", run("doctor", status=1))
+
+
+@pytest.mark.parametrize("arguments", [("t5",), ("config only", "--random-weights", "--dtype=bfloat16")])
+def test_bench(run, device, arguments):
+    result = run("bench", *arguments, "--batch=2", "--prompt-tokens=9", "--new-tokens=8", "--device", device, "--json")
+    assert result["dtype"] == ("float32" if len(arguments) == 1 else "bfloat16")
+    assert result["replayed"] == (device == "cuda")
+    for figures in (result["stock"], result["patched"]):
+        assert min(figures["prefill_ms"], figures["first_call_s"], figures["later_call_s"]) > 0
+        assert (figures["peak_memory_gb"] is None) == (device == "cpu")
+
+
+def test_doctor(run, monkeypatch):
+    monkeypatch.setattr(doctor, "_driver", lambda: "580.1" if torch.cuda.is_available() else None)
+    result = run("doctor", "--json")
+    assert result["versions"]["transformers"] == transformers.__version__
+    assert list(result["self_test"].values()) == [True] * max(torch.cuda.device_count(), 1)
+
+    monkeypatch.setattr(doctor, "_driver", lambda: "580.1")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    assert "there is an NVIDIA GPU, but torch does not see it" in run("doctor", status=1)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "required: command"),
+        (["train"], "invalid choice: 'train'"),
+        (["inspect", "./missing"], "cannot load the config of './missing'"),
+        (["inspect", "own code"], "pass --trust-remote-code"),
+        (["generate", "llama"], "expected a prompt, got an empty one"),
+        (["generate", "llama", "w1", "--file", "x"], "either PROMPT or --file"),
+        (["generate", "llama", "--file", "missing.txt"], "No such file or directory: 'missing.txt'"),
+        (["generate", "llama", "--file", "latin-1.txt"], "latin-1.txt: expected UTF-8 text"),
+        (["generate", "llama", "w10 " * 512], "leaves room in the model's 512 positions, got 512"),
+        (["generate", "llama", "w1", "--max-new-tokens=0"], "expected at least 1, got 0"),
+        (["generate", "llama", "w1", "--device=cuda:99"], "got 'cuda:99'"),
+        (["generate", "t5", "w1", "--sparse"], "a layer that can use it"),
+        (["generate", "classifier", "w1"], "causal or seq2seq language model, got a BertForSequenceClassification"),
+        (["generate", "config only", "w1"], "cannot load the tokenizer of 'config only'"),
+        (["verify", "llama", "--text="], "the tokenizer finds a token, got none"),
+        (["verify", "cut short"], "cannot load the weights of 'cut short'"),
+        (["bench", "config only"], "cannot load the weights of 'config only'"),
+        (["bench", "llama", "--new-tokens=400"], "at most the 384 positions that are left, got 400"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_mistake_gets_one_line(run, arguments, message):
+    last = run(*arguments, status=main.MISTAKE).splitlines()[-1]
+    assert last.startswith("fastpatch") and message in last
+
+
+def test_python_dash_m_into_a_closed_pipe(folders):
+    command = [sys.executable, "-m", "fastpatch", "generate", folders / "llama", PROMPT]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        process.stdout.close()
+        assert "Traceback" not in (errors := process.stderr.read()) and "loading" in errors
+    assert process.returncode == main.FAILED
+
+
+def test_the_readmes_code(capsys):
+    readme = (Path(__file__).parents[2] / "README.md").read_text(encoding="utf-8")
+    (code,) = re.findall(r"```python\n(.*?)```", readme, re.DOTALL)
+    exec(code.replace("generate(...)", "generate(max_new_tokens=2)"), {"model": tiny("llama")})
+    assert "runs as FastRMSNorm" in capsys.readouterr().out

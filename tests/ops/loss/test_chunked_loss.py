@@ -1,0 +1,39 @@
+"""The chunked cross-entropy against fp64, over many chunks."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from fastpatch.ops.loss import chunked_loss
+from support import FLOATS, assert_as_accurate, doubled, with_gradients
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(("spread", "level"), [(3, 0), (10, 100), (30, -100)])
+@pytest.mark.parametrize("is_confident", [False, True])
+def test_logits_of_any_size(device, monkeypatch, dtype, spread, level, is_confident):
+    monkeypatch.setattr(chunked_loss, "CHUNK_VALUES", 1)
+    hidden, weight, bias = torch.randn(128, 64), torch.randn(4100, 64) * spread / 8, torch.randn(4100) + level
+    target = (F.linear(hidden, weight, bias).argmax(1) if is_confident else torch.randint(4100, (128,))).to(device)
+    tensors, one = [x.to(device, dtype) for x in (hidden, weight, bias)], torch.ones((), device=device)
+
+    def plain(*tensors):
+        logits = F.linear(*tensors)
+        return F.cross_entropy(logits.to(torch.promote_types(logits.dtype, torch.float32)), target, reduction="sum")
+
+    ours = with_gradients(lambda *x: chunked_loss.summed_cross_entropy(*x, target, lambda y, _: y), tensors, one)
+    stock, exact = with_gradients(plain, tensors, one), with_gradients(plain, doubled(tensors), one)
+    torch.testing.assert_close(ours[0], stock[0], atol=0, rtol=max(1e-5, torch.finfo(dtype).eps))
+    for grads in zip(ours[1:], stock[1:], exact[1:], strict=True):
+        assert_as_accurate(*grads)
+
+
+def test_a_second_derivative(device):
+    hidden, weight = torch.randn(2, 40, 16, device=device)
+    target = torch.randint(40, (40,), device=device)
+
+    def second(loss):
+        return with_gradients(lambda x: torch.autograd.grad(loss(x), x, create_graph=True)[0], [hidden], weight)
+
+    ours = second(lambda x: chunked_loss.summed_cross_entropy(x, weight, None, target, lambda y, _: y / 2))
+    torch.testing.assert_close(ours, second(lambda x: F.cross_entropy(x @ weight.T / 2, target, reduction="sum")))

@@ -1,0 +1,73 @@
+"""The sampler against transformers' warpers and torch.multinomial, under the same seed."""
+
+import functools
+import math
+
+import pytest
+import torch
+import transformers
+
+from fastpatch.ops.sampling.sample import sample
+from support import HALVES, laid_out
+
+OFF = 2**31 - 1
+
+
+@pytest.fixture(autouse=True)
+def stable_sort_on_cpu(device, monkeypatch):
+    """Which of equal logits top-p drops is up to torch.sort. On a GPU it keeps their order."""
+    if device == "cpu":
+        monkeypatch.setattr(torch, "sort", functools.partial(torch.sort, stable=True))
+
+
+def stock_scores(logits, temperature, top_k, top_p, min_p):
+    warpers = [transformers.TemperatureLogitsWarper(temperature), transformers.TopKLogitsWarper(top_k)]
+    warpers += [transformers.TopPLogitsWarper(top_p), transformers.MinPLogitsWarper(min_p)]
+    return transformers.LogitsProcessorList(warpers)(None, logits.float())
+
+
+settings = pytest.mark.parametrize(
+    "settings",
+    [
+        (1.0, OFF, 1.0, 0.0),
+        (0.8, 50, 0.9, 0.0),
+        (1.7, 3, 1.0, 0.0),
+        (0.6, OFF, 0.73, 0.0),
+        (1.0, OFF, 0.0, 0.0),
+        (1.3, 900, 0.97, 0.05),
+    ],
+    ids=str,
+)
+
+
+@settings
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize(("tokens", "shift"), [(97, 0), (9001, -30), (128256, 0)])
+def test_a_seed_gives_stocks_tokens(device, settings, dtype, tokens, shift):
+    logits = (torch.randn(6, tokens, device=device) * torch.logspace(-1, 1, 6, device=device)[:, None] + shift).to(
+        dtype
+    )
+    logits[:, ::7] = -math.inf
+    torch.manual_seed(1)
+    expected = torch.multinomial(stock_scores(logits, *settings).softmax(-1), 1)
+    torch.manual_seed(1)
+    noise = torch.empty(logits.shape, device=device).exponential_()
+    assert torch.equal(sample(laid_out(logits, "padded rows"), noise, *settings), expected)
+
+
+@settings
+def test_among_equal_logits_the_same_ones_are_kept(device, settings):
+    """Noise that favours a token enough shows whether it was kept. Both zeros count as equal."""
+    logits = (torch.randn(1, 20011, device=device) * 0.7).round().bfloat16()
+    kept = stock_scores(logits, *settings)[0].isfinite()
+    least = (logits[0] == logits[0, kept].min()).nonzero()[:, 0]
+    edge = int(kept[least].int().argmax())
+    probed = torch.cat([least[max(edge - 2, 0) : edge + 2], least[-1:], logits.argmin(1)])
+    noise = torch.ones(len(probed), 20011, device=device).scatter(1, probed[:, None], 1e-20)
+    assert torch.equal(sample(logits.expand_as(noise), noise, *settings)[:, 0] == probed, kept[probed])
+
+
+def test_rows_without_a_distribution_give_no_token(device):
+    logits = torch.randn(5, 300, device=device).half()
+    logits[0, 5], logits[1, 7], logits[2], logits[3, 9], logits[4, 11] = math.nan, math.inf, -math.inf, -math.nan, 99
+    assert sample(logits, torch.ones(5, 300, device=device), 1.0, 20, 0.9, 0.0).flatten().tolist() == [-1] * 4 + [11]
