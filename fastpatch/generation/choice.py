@@ -7,7 +7,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from fastpatch.ops.core.dispatch import HALF_TYPES, is_bare_launch
+from fastpatch.ops.core.dispatch import HALF_TYPES, launches_directly
 from fastpatch.ops.sampling.sample import sample
 
 # They keep no state, read no earlier tokens, and never wait for the GPU. Each has its setting, and a value for "off".
@@ -49,7 +49,7 @@ class Choice:
         scores = logits[:, -1]
         if not (self._samples or self._warpers):
             return scores.argmax(-1, keepdim=True)
-        has_kernel = self._samples and scores.dtype in HALF_TYPES and is_bare_launch(scores, scores, None)
+        has_kernel = self._samples and scores.dtype in HALF_TYPES and launches_directly(scores, scores, None)
         if has_kernel and (settings := _kernel_settings(self._warpers)):
             noise = scores.new_empty(scores.shape, dtype=torch.float32).exponential_()
             return sample(scores, noise, *settings)

@@ -11,7 +11,7 @@ from torch import Tensor
 from fastpatch.compat import modeling
 from fastpatch.ops.attention.decode import decode_attention
 from fastpatch.ops.attention.flash import attention, kernel_limit, runs_wgmma
-from fastpatch.ops.core.dispatch import is_bare_launch, is_intercepted
+from fastpatch.ops.core.dispatch import is_intercepted, launches_directly
 
 _FEWEST_QUERIES = 512  # below this, examining the mask costs more than the kernel saves
 # Without a mask, cuDNN is about as fast on shorter prompts, and faster on too few heads to fill the GPU.
@@ -67,7 +67,7 @@ def key_mask_of(module: Any, mask: Any, q: Tensor, k: Tensor) -> Tensor | None:
 
 def _reaches_kernel(x: Any, y: Any, z: Any) -> bool:
     """A recorded step needs no gradient, and its interceptor passes our ops on."""
-    return is_bare_launch(x, y, z) or (is_intercepted() and type(x) is Tensor and x.is_cuda)
+    return launches_directly(x, y, z) or (is_intercepted() and type(x) is Tensor and x.is_cuda)
 
 
 def _is_step_bias(bias: Any, q: Tensor, k: Tensor) -> bool:

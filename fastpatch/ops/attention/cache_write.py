@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from fastpatch.ops.core.dispatch import hand_over, is_bare_launch, is_intercepted
+from fastpatch.ops.core.dispatch import hand_over, is_intercepted, launches_directly
 from fastpatch.ops.core.layout import aligned
 from fastpatch.ops.core.library import kernels
 
@@ -10,7 +10,7 @@ from fastpatch.ops.core.library import kernels
 def _fits_kernel(cache: Tensor, new: Tensor) -> bool:
     batch, heads, _, size = cache.shape
     return (
-        is_bare_launch(new, cache, None)
+        launches_directly(new, cache, None)
         and (new.shape, new.dtype, new.device) == ((batch, heads, 1, size), cache.dtype, cache.device)
         and cache.is_contiguous()
         and cache.data_ptr() % 16 == size * cache.element_size() % 16 == 0

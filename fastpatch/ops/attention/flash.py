@@ -16,7 +16,7 @@ from torch import Tensor
 from fastpatch.ops.attention import dropout as attention_dropout
 from fastpatch.ops.attention.reference import reference
 from fastpatch.ops.axis.reduction import reduce_into
-from fastpatch.ops.core.dispatch import HALF_TYPES, define_op, gradients_of, is_bare_launch
+from fastpatch.ops.core.dispatch import HALF_TYPES, define_op, gradients_of, launches_directly
 from fastpatch.ops.core.layout import aligned, contiguous
 from fastpatch.ops.core.library import has_tensor_cores, kernels
 
@@ -154,7 +154,7 @@ def _backward_limit(*arguments: Any) -> str | None:
 
 def attention_backward_into(targets: Sequence[Tensor], *arguments: Any) -> Maybe:
     """Writes the gradients of q, k and v, which have as many heads, to aligned `targets`. Returns the bias's."""
-    if is_bare_launch(*arguments[:3]) and not _backward_limit(*arguments):
+    if launches_directly(*arguments[:3]) and not _backward_limit(*arguments):
         return _launch_into(targets, *arguments)
     grads = _backward(*arguments)
     for target, grad in zip(targets, grads, strict=False):

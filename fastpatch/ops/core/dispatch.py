@@ -1,4 +1,4 @@
-"""Chooses, on each call of each op, among its reference, its bare kernel and the wrappers that torch needs."""
+"""Chooses, on each call of an op, among its reference, a direct kernel launch and the wrappers that torch needs."""
 
 import re
 import warnings
@@ -41,7 +41,7 @@ def is_transformed() -> bool:
     return _are_functorch_transforms_active() or _is_tracing() or forward_ad._current_level >= 0
 
 
-def is_bare_launch(x: Any, weight: Any, bias: Any) -> bool:
+def launches_directly(x: Any, weight: Any, bias: Any) -> bool:
     """A cheap test that `define_op` would go straight to the kernel. Device, shape and dtype of the rest are open."""
     return (
         not is_compiling()

@@ -13,7 +13,7 @@ from fastpatch.ops.core.checks import (
     check_float_tensor,
     check_number,
 )
-from fastpatch.ops.core.dispatch import HALF_TYPES, is_bare_launch
+from fastpatch.ops.core.dispatch import HALF_TYPES, launches_directly
 from fastpatch.ops.core.layout import in_memory_order
 from fastpatch.ops.core.library import kernels
 from fastpatch.ops.core.sharded import on_local_rows
@@ -98,7 +98,7 @@ def normalize(
 ) -> Tensor:
     """Checks its tensors. The result is laid out like `x`."""
     eps, offset, rounding, center, clamp = recipe
-    if not clamp and is_bare_launch(x, weight, bias) and x.is_contiguous():  # most calls: each microsecond shows
+    if not clamp and launches_directly(x, weight, bias) and x.is_contiguous():  # most calls: each microsecond shows
         out = torch.empty_like(x)
         if kernels.try_norm(x, weight, bias, out, eps, offset, rounding, center):
             return out
