@@ -13,6 +13,7 @@ from fastpatch.generation import entry
 from fastpatch.inspection import check_module, gpu_problem
 from fastpatch.ops.core.checks import check_bool, check_choice
 from fastpatch.ops.sparse.config import SparseAttentionConfig, as_config
+from fastpatch.patching import methods
 from fastpatch.patching.loss import forward as loss_forward
 from fastpatch.patching.loss import rule as loss
 from fastpatch.patching.probing import probe
@@ -88,8 +89,9 @@ def unpatch_model(model: Model) -> Model:
     check_module(model)
     for module in model.modules():
         restore(module)
-        entry.uninstall(module)
-        loss_forward.uninstall(module)
+        loss.last_obstacles.pop(module, None)
+        for method in methods.detach_all(module):
+            method.release()
     return model
 
 

@@ -1,29 +1,30 @@
 """The `generate` that patch_model puts on a model. Imports no transformers until it is called."""
 
-import functools
 from collections import OrderedDict
 from typing import Any
 
 from torch import nn
 
 from fastpatch.generation.owner import Owner
+from fastpatch.patching.methods import Method
 
 
-class Generate(Owner):
+class Generate(Method, Owner):
     """Pickles name this class: keep its place and its argument."""
 
+    name = "generate"
+
     def __init__(self, model: nn.Module) -> None:
-        super().__init__(model)
-        functools.update_wrapper(self, type(model).generate, ("__name__", "__doc__"), ())  # type: ignore
-        self.__wrapped__ = type(model).generate.__get__(model)  # type: ignore[attr-defined]
+        Method.__init__(self, model)
+        Owner.__init__(self, model)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         from fastpatch.generation.loop import generate
 
         return generate(self, *args, **kwargs)
 
-    def __reduce__(self) -> Any:
-        return Generate, (self.model,)  # a copy records its own graphs
+    def release(self) -> None:
+        self.steps = OrderedDict()
 
 
 def installed_on(module: nn.Module) -> Generate | None:
@@ -33,10 +34,4 @@ def installed_on(module: nn.Module) -> Generate | None:
 
 def install(module: nn.Module) -> None:
     if "generate" not in vars(module) and hasattr(type(module), "generate") and hasattr(type(module), "_sample"):
-        vars(module)["generate"] = Generate(module)
-
-
-def uninstall(module: nn.Module) -> None:
-    if generate := installed_on(module):
-        generate.steps = OrderedDict()
-        del vars(module)["generate"]
+        Generate.install(module)

@@ -165,6 +165,17 @@ def test_a_copy_is_patched_and_independent(model_type, duplicate):
     assert snapshot(unpatch_model(twin)) == snapshot(model)
 
 
+def test_a_shallow_copy_has_its_own_generate_and_forward():
+    model = patch_model(tiny("llama"), fused_loss=True)
+    twin, inputs = copy.copy(model), tiny_models.inputs(model)
+    twin.generation_config = transformers.GenerationConfig(min_new_tokens=3, max_new_tokens=3)
+    assert twin.generate(**inputs).shape[1] == 16 + 3
+    twin.training = True
+    labels = inputs["input_ids"]
+    assert twin(**inputs, labels=labels).logits is None and model(**inputs, labels=labels).logits is not None
+    assert vars(unpatch_model(twin)).keys() == vars(tiny("llama")).keys()
+
+
 @families
 def test_a_pickle_from_other_versions_opens_as_stock(monkeypatch, model_type):
     stored = pickle.dumps(patch_model(tiny(model_type)))

@@ -1,8 +1,7 @@
 """The `forward` that fused_loss=True puts on a model. Hooks would not do: PEFT calls `forward` past them."""
 
-import functools
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
@@ -12,17 +11,16 @@ from torch.utils._pytree import tree_map_only
 from fastpatch.patching.hooks import is_bare
 from fastpatch.patching.loss import rule as loss
 from fastpatch.patching.loss.logits import Logits, Projection
+from fastpatch.patching.methods import Method
 
-_REPLICATE = "_replicate_for_data_parallel"
 
-
-class Forward:
+class Forward(Method):
     """Pickles name this class: keep its place and arguments. Once the head is unpatched, it changes nothing."""
 
-    def __init__(self, model: nn.Module, inner: Any = None) -> None:
-        self.model, self.inner = model, inner  # `inner` is what others had put on the instance
-        functools.update_wrapper(self, type(model).forward, ("__name__", "__doc__"), ())  # type: ignore[arg-type]
-        self.__wrapped__ = inner or type(model).forward.__get__(model)
+    name = "forward"
+
+    def __init__(self, model: nn.Module, inner: Callable[..., Any] | None = None) -> None:
+        super().__init__(model, inner)
         self.labels_at = list(inspect.signature(type(model).forward).parameters).index("labels") - 1
 
     @property
@@ -45,9 +43,6 @@ class Forward:
             output = tree_map_only(Logits, _settled, output, is_leaf=lambda x: not isinstance(x, dict | tuple | list))
         loss.last_obstacles.update({head: _obstacle(made.get(head)) for head in heads})
         return output
-
-    def __reduce__(self) -> Any:
-        return Forward, (self.model, self.inner)
 
 
 def _heads(module: nn.Module, is_open: bool = True) -> Iterator[tuple[nn.Module, bool]]:
@@ -75,30 +70,6 @@ def _obstacle(made: list[Projection] | None) -> str | None:
     return None if all(map(_is_fused, made)) else "the last training call needed its logits whole"
 
 
-def replica_of(model: nn.Module) -> nn.Module:
-    """DataParallel would copy our forward, and run every replica on one set of weights. Pickles name this function."""
-    replica = getattr(type(model), _REPLICATE)(model)
-    uninstall(replica)
-    install(replica)
-    return replica
-
-
 def install(module: nn.Module) -> None:
     if loss.output_layer(module) is not None:
-        state = vars(module)
-        state["forward"] = Forward(module, state.get("forward"))
-        state[_REPLICATE] = functools.partial(replica_of, module)
-
-
-def uninstall(module: nn.Module) -> None:
-    state = vars(module)
-    loss.last_obstacles.pop(module, None)
-    if getattr(state.get(_REPLICATE), "func", None) is replica_of:
-        del state[_REPLICATE]
-    if isinstance(ours := state.get("forward"), Forward):
-        del state["forward"]
-        if ours.inner:
-            state["forward"] = ours.inner
-    for name in ("_old_forward", "_original_forward"):  # where accelerate keeps what it has wrapped
-        if isinstance(ours := state.get(name), Forward):
-            state[name] = ours.__wrapped__
+        Forward.install(module)

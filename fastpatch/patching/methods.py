@@ -1,0 +1,99 @@
+"""Methods that we put on one model, whose class must not change. Every kind of copy gets its own."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+from torch import nn
+
+from fastpatch.compat import accelerate
+
+
+class Method:
+    """An instance attribute in place of the method `name`, which it can call as `__wrapped__`.
+
+    A copy is made by calling the class, maybe before the model has any attributes.
+    """
+
+    name: ClassVar[str]
+
+    def __init__(self, model: nn.Module, inner: Callable[..., Any] | None = None) -> None:
+        self.model: Any = model
+        self.inner = inner  # what others had put on the instance
+        stock = getattr(type(model), self.name)
+        self.__name__, self.__doc__ = self.name, stock.__doc__
+        self.__wrapped__ = inner or stock.__get__(model)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.model,) if self.inner is None else (self.model, self.inner)
+
+    def release(self) -> None:
+        """Frees what the method holds, when it is taken off its model."""
+
+    @classmethod
+    def install(cls, model: nn.Module) -> None:
+        """Puts a new one on `model`, around whatever the instance has under that name."""
+        inner = vars(model).get(cls.name)
+        attach(cls(model) if inner is None else cls(model, inner))
+
+
+def attach(method: Method) -> None:
+    """Puts a method on its model."""
+    state = vars(method.model)
+    state[method.name] = method
+    for name, copier in _COPIERS.items():
+        state.setdefault(name, functools.partial(copier, method.model))
+
+
+def detach_all(model: nn.Module) -> list[Method]:
+    """Takes our methods off `model`, and returns those that no other wrapper had covered."""
+    state, detached = vars(model), []
+    for name, value in list(state.items()):
+        if _is_copier(name, value):
+            del state[name]
+        elif isinstance(value, Method) and name in accelerate.SAVED_FORWARDS:
+            state[name] = value.__wrapped__
+        elif isinstance(value, Method) and name == value.name:
+            detached.append(value)
+            if value.inner is None:
+                del state[name]
+            else:
+                state[name] = value.inner
+    return detached
+
+
+def _is_copier(name: str, value: Any) -> bool:
+    return isinstance(value, functools.partial) and value.func is _COPIERS.get(name)
+
+
+def _reduce(model: nn.Module, protocol: int) -> Any:
+    """Leaves our methods out of the state, which a shallow copy would share, and has them made anew."""
+    reduced = type(model).__reduce_ex__(model, protocol)
+    if isinstance(reduced, str) or len(reduced) < 3 or not isinstance(reduced[2], dict):
+        return reduced
+    create, arguments, state, *rest = reduced
+    # One around another's wrapper stays in the state, and is bound to whichever model that wrapper is.
+    own = {name: type(x) for name, x in state.items() if isinstance(x, Method) and x.name == name and x.inner is None}
+    state = {name: value for name, value in state.items() if name not in own and not _is_copier(name, value)}
+    return rebuild, (create, arguments, tuple(own.values())), state, *rest
+
+
+def rebuild(create: Callable[..., nn.Module], arguments: tuple[Any, ...], kinds: tuple[type[Method], ...]) -> nn.Module:
+    """Makes an empty model with methods of its own. Pickles name this function."""
+    model = create(*arguments)
+    vars(model).update({name: functools.partial(copier, model) for name, copier in _COPIERS.items()})
+    for kind in kinds:
+        attach(kind(model))
+    return model
+
+
+def replica_of(model: nn.Module) -> nn.Module:
+    """Makes a DataParallel replica with methods of its own. Pickles name this function."""
+    replica = type(model)._replicate_for_data_parallel(model)
+    for method in detach_all(replica):
+        method.install(replica)
+    return replica
+
+
+# copy, pickle and DataParallel look these up on the instance.
+_COPIERS: dict[str, Callable[..., Any]] = {"__reduce_ex__": _reduce, "_replicate_for_data_parallel": replica_of}
