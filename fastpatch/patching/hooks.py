@@ -3,8 +3,8 @@
 from torch import nn
 from torch.nn.modules import module as torch_module
 
-from fastpatch.compat import modeling
-from fastpatch.patching.swap import has_foreign_forward
+from fastpatch.compat import accelerate, modeling
+from fastpatch.patching.swap import has_foreign_forward, has_hub_forward
 
 TWIN = "_fastpatch_twin"  # marks a probe's stand-in, which global hooks do not see
 
@@ -29,9 +29,14 @@ def is_watched(module: nn.Module) -> bool:
     )
 
 
-def is_bare(module: nn.Module) -> bool:
-    """Whether calling the module would run its class's forward and nothing else."""
+def is_unhooked(module: nn.Module, *, is_verified: bool = False) -> bool:
+    """Whether calling the module would run its class's forward and nothing else.
+
+    With `is_verified`, the caller computes that forward itself, and so takes over from a hub kernel too.
+    """
     state = module.__dict__
-    if "forward" in state and ("_hf_hook" in state or has_foreign_forward(module)):
+    if "forward" in state and (
+        accelerate.HOOK in state or has_foreign_forward(module) or (not is_verified and has_hub_forward(module))
+    ):
         return False
     return not is_watched(module) and all(map(modeling.is_idle, module._forward_hooks.values()))

@@ -2,12 +2,14 @@
 
 import functools
 import importlib.metadata
+import inspect
 import pickle
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any, ClassVar
 
 from torch import nn
 
+from fastpatch.compat import accelerate, kernels
 from fastpatch.version import __version__
 
 ENTRY = "_fastpatch_entry"  # (kind, reason or None) on every module that the report lists
@@ -36,6 +38,9 @@ class Patched(nn.Module):
         return self.label
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name == "forward" and kernels.is_hub_forward(self, value):  # train() and eval() choose hub kernels anew
+            _use_class_forward(self)
+            return
         before = getattr(self, name, value)
         super().__setattr__(name, value)
         if before is not value and is_setting(name, before) and not (type(before) is type(value) and before == value):
@@ -69,10 +74,17 @@ def revive(stock: type[nn.Module], stamp: str, kind: str, patch: bytes) -> nn.Mo
 
 
 @functools.cache
-def _swapped_class(mixin: type, stock: type) -> type:
+def _swapped_class(mixin: type[Patched], stock: type[nn.Module]) -> type:
     # Weight decay, _no_split_modules, FSDP wrapping and output capturing all go by the stock name.
     names = {"__module__": stock.__module__, "__qualname__": stock.__qualname__, "_swapped_bases": (mixin, stock)}
-    return type(stock.__name__, (mixin, stock), names)
+    return type(stock.__name__, (mixin, stock), {**names, "forward": _with_signature(mixin.forward, stock.forward)})
+
+
+def _with_signature(ours: Any, stock: Any) -> Any:
+    """A copy of `ours` that shows stock's parameters, by which the kernels library checks a layer."""
+    copy: Any = FunctionType(ours.__code__, ours.__globals__, ours.__name__, ours.__defaults__, ours.__closure__)
+    copy.__signature__ = inspect.signature(stock)
+    return copy
 
 
 @functools.cache
@@ -97,24 +109,48 @@ def _is_own_forward(module: nn.Module, value: Any) -> bool:
     return isinstance(value, MethodType) and value.__self__ is module and value.__func__ is type(module).forward
 
 
+def _instance_forward(module: nn.Module) -> Any:
+    return vars(module).get(accelerate.forward_slot(module))
+
+
+def has_hub_forward(module: nn.Module) -> bool:
+    """Whether the instance runs a hub kernel in place of its class's forward."""
+    return kernels.is_hub_forward(module, _instance_forward(module))
+
+
 def has_foreign_forward(module: nn.Module) -> bool:
-    """Whether the instance runs something other than its class's forward. accelerate's wrapper does run that."""
-    state = vars(module)
-    forward = state.get("_old_forward" if "_hf_hook" in state else "forward")
-    return not (forward is None or _is_own_forward(module, forward) or getattr(forward, "is_stock_in_eval", False))
+    """Whether the instance runs something other than its class's forward, or a hub kernel that stands for it."""
+    forward = _instance_forward(module)
+    return not (
+        forward is None
+        or _is_own_forward(module, forward)
+        or getattr(forward, "is_stock_in_eval", False)
+        or kernels.is_hub_forward(module, forward)
+    )
+
+
+def _use_class_forward(module: nn.Module) -> None:
+    if (slot := accelerate.forward_slot(module)) == "forward":
+        vars(module).pop(slot, None)
+    else:
+        vars(module)[slot] = MethodType(type(module).forward, module)
 
 
 def _set_class(module: nn.Module, cls: type) -> None:
     # accelerate keeps forward as a bound method, which a new class alone would not reach.
-    bound = [name for name in ("forward", "_old_forward") if _is_own_forward(module, vars(module).get(name))]
+    slots = "forward", accelerate.HOOKED_FORWARD
+    bound = [name for name in slots if _is_own_forward(module, vars(module).get(name))]
     object.__setattr__(module, "__class__", cls)
     for name in bound:
         vars(module)[name] = MethodType(type(module).forward, module)
 
 
 def swap(module: nn.Module, mixin: type[Patched], plan: Any, kind: str) -> None:
+    """Puts `mixin` in front of the module's class, and in the place of any hub kernel."""
     vars(module).update({PLAN: plan, ENTRY: (kind, None)})
     _set_class(module, _swapped_class(mixin, type(module)))  # type: ignore[arg-type]
+    if has_hub_forward(module):
+        _use_class_forward(module)
 
 
 def is_our_hook(hook: Any) -> bool:
@@ -124,6 +160,8 @@ def is_our_hook(hook: Any) -> bool:
 def restore(module: nn.Module) -> None:
     if isinstance(module, Patched):
         _set_class(module, stock_class(module))
+        if (hub_forward := kernels.chosen_forward(module)) and not has_foreign_forward(module):
+            vars(module)[accelerate.forward_slot(module)] = hub_forward
     for key, hook in list(module._forward_pre_hooks.items()):
         if is_our_hook(hook):
             del module._forward_pre_hooks[key], module._forward_pre_hooks_with_kwargs[key]

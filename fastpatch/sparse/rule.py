@@ -38,7 +38,11 @@ class PatchedSparseAttention(Patched):
         if is_compiling():
             return super().forward(*args, **kwargs)
         forward, plan = super().forward.__func__, self._fastpatch_plan.rope  # type: ignore[attr-defined]
-        if plan and not is_cpu_step(args, kwargs) and (fused := rope.fused_forward(forward, plan, SPARSE_ATTENTION)):
+        if (
+            plan
+            and not is_cpu_step(args, kwargs)
+            and (fused := rope.fused_forward(self, forward, plan, SPARSE_ATTENTION))
+        ):
             return fused(rope.with_deferred(self, plan.norms), *args, **kwargs)
         return with_globals(forward, (modeling.ATTENTION_TABLE, SPARSE_ATTENTION))(self, *args, **kwargs)
 

@@ -8,7 +8,7 @@ from torch import nn
 from torch.compiler import is_compiling
 from torch.utils._pytree import tree_map_only
 
-from fastpatch.patching.hooks import is_bare
+from fastpatch.patching.hooks import is_unhooked
 from fastpatch.patching.loss import rule as loss
 from fastpatch.patching.loss.logits import Logits, Projection
 from fastpatch.patching.methods import Method
@@ -49,9 +49,9 @@ def _heads(module: nn.Module, is_open: bool = True) -> Iterator[tuple[nn.Module,
     """Each head, and whether its result gets to the model without a hook seeing it."""
     for child in module.children():
         if isinstance(child, loss.PatchedHead):
-            yield child, is_open and is_bare(child)
+            yield child, is_open and is_unhooked(child)
         elif child._modules:
-            yield from _heads(child, is_open and is_bare(child))
+            yield from _heads(child, is_open and is_unhooked(child))
 
 
 def _is_fused(projection: Projection) -> bool:

@@ -12,7 +12,7 @@ from torch.compiler import is_compiling
 from fastpatch.compat import modeling
 from fastpatch.ops.core.dispatch import PLAIN_TENSORS, is_transformed
 from fastpatch.patching.deferred import is_plain
-from fastpatch.patching.hooks import is_bare
+from fastpatch.patching.hooks import is_unhooked
 from fastpatch.patching.loss.logits import project
 from fastpatch.patching.probing.verdict import Verdict
 from fastpatch.patching.swap import Patched, stock_class
@@ -29,7 +29,7 @@ class PatchedHead(Patched):
     bias: Tensor | None
 
     def obstacle(self) -> str | None:
-        if not is_bare(self):
+        if not is_unhooked(self):
             return "it has a hook, or is sharded or offloaded by itself"
         return last_obstacles.get(self)
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from fastpatch.compat import kernels
 from fastpatch.patching.hooks import TWIN
 from fastpatch.patching.probing.verdict import Unrecognised, own_state
 from fastpatch.patching.swap import stock_class
@@ -81,7 +82,7 @@ def stand_in(module: nn.Module, dtype: torch.dtype = torch.float32, training: bo
         bound_here = getattr(value, "__self__", None) is module
         value = value.__func__.__get__(twin) if bound_here else value
         vars(twin)[name] = value.copy() if type(value) in _CONTAINERS else value
-    vars(twin).update({TWIN: True}, training=training, gradient_checkpointing=False)
+    vars(twin).update({TWIN: True, **kernels.stock_functions(module)}, training=training, gradient_checkpointing=False)
     for mine, theirs in ((twin._parameters, module._parameters), (twin._buffers, module._buffers)):
         for name, tensor in theirs.items():
             mine[name] = None if tensor is None else noise(*tensor.shape, dtype=dtype)

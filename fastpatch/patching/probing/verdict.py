@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from fastpatch.compat import accelerate, kernels
 from fastpatch.patching.swap import Patched, is_setting, stock_class
 
 
@@ -53,7 +54,10 @@ class Findings:
 
 
 _TORCH_STATE = frozenset(vars(nn.Module()))
-_FOREIGN_STATE = ("forward", "_old_forward", "_hf_hook", "_compiled_call_impl", "gradient_checkpointing")
+_FOREIGN_STATE = frozenset(
+    {"forward", "_compiled_call_impl", "gradient_checkpointing"}
+    | {accelerate.HOOK, *accelerate.SAVED_FORWARDS, kernels.REPOSITORY, kernels.FUNCTIONS}
+)
 
 
 def own_state(module: nn.Module) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from fastpatch.modules.norm import tensor_of
 from fastpatch.ops.activation.activations import SIGMOID, SILU
 from fastpatch.ops.norm.norm_kernel import GATE_AFTER, GATE_BEFORE, TO_INPUT, UNROUNDED
 from fastpatch.ops.norm.variants import Recipe, check_operands, gated_normalize, output_dtype
-from fastpatch.patching.hooks import is_bare
+from fastpatch.patching.hooks import is_unhooked
 from fastpatch.patching.probing import probe
 from fastpatch.patching.probing.norm_probe import DtypePairs, NormProbe, dtype_pairs, looks_like_a_norm
 from fastpatch.patching.probing.verdict import Findings, Unrecognised, Verdict
@@ -31,7 +31,8 @@ class PatchedGatedNorm(Patched):
     _fastpatch_plan: GatedNormPlan
 
     def obstacle(self) -> str | None:
-        return None if all(map(is_bare, self.children())) else "its activation has a hook"
+        is_free = all(is_unhooked(child, is_verified=True) for child in self.children())
+        return None if is_free else "its activation has a hook"
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         plan = self._fastpatch_plan

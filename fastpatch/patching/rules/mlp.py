@@ -11,7 +11,7 @@ from fastpatch.ops.activation.gated_activation import gated_activation
 from fastpatch.ops.core.dispatch import PLAIN_TENSORS, is_transformed
 from fastpatch.ops.linear.gated_projection import gated_projection
 from fastpatch.patching.deferred import Deferred, is_cpu_step, is_like, resolve
-from fastpatch.patching.hooks import is_bare
+from fastpatch.patching.hooks import is_unhooked
 from fastpatch.patching.overlay import Overlay
 from fastpatch.patching.probing import probe
 from fastpatch.patching.probing.twin import BATCH, LENGTH, Escaped, Twin, has_only_small_tensors, input_width
@@ -61,7 +61,7 @@ class _Product(Deferred):
     def projected(self, layer: Any) -> Tensor:
         """Only a weight that trains makes autograd hold the product."""
         gate, kind = self._gate, self._gate.device.type
-        if kind in RECOMPUTING_DEVICES and type(layer) is nn.Linear and is_bare(layer) and not is_transformed():
+        if kind in RECOMPUTING_DEVICES and type(layer) is nn.Linear and is_unhooked(layer) and not is_transformed():
             held = [x for x in (layer.weight, layer.bias) if x is not None]
             dtypes = [torch.get_autocast_dtype(kind)] if torch.is_autocast_enabled(kind) else [x.dtype for x in held]
             is_usual = all(type(x) in PLAIN_TENSORS for x in held) and set(dtypes) == {gate.dtype}
@@ -89,7 +89,7 @@ class PatchedMlp(Patched):
             or not vars(child).items() >= set(plan.settings)
         ):
             return "its activation changed after patching; call patch_model again"
-        return None if is_bare(child) else "its activation has a hook"
+        return None if is_unhooked(child, is_verified=True) else "its activation has a hook"
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if is_compiling() or is_cpu_step(args, kwargs) or self.obstacle():

@@ -12,7 +12,7 @@ from fastpatch.ops.core.dispatch import PLAIN_TENSORS
 from fastpatch.ops.norm.norm_kernel import TO_INPUT, TO_WEIGHT, UNROUNDED
 from fastpatch.ops.norm.variants import Recipe, normalize, output_dtype, torch_like_layer_norm
 from fastpatch.patching.deferred import Deferred
-from fastpatch.patching.hooks import is_bare
+from fastpatch.patching.hooks import is_unhooked
 from fastpatch.patching.probing import probe
 from fastpatch.patching.probing.norm_probe import DtypePairs, NormProbe, dtype_pairs, looks_like_a_norm
 from fastpatch.patching.probing.verdict import Findings, Unrecognised, Verdict
@@ -79,7 +79,7 @@ class PatchedTorchLayerNorm(PatchedLayerNorm):
 
 def fusable_norm(norm: nn.Module, x: Tensor) -> tuple[Tensor | None, Recipe] | None:
     """The weight and recipe, if a fused kernel may do this RMS norm's work on `x`."""
-    if not isinstance(norm, PatchedRMSNorm | PatchedT5LayerNorm) or not is_bare(norm):
+    if not isinstance(norm, PatchedRMSNorm | PatchedT5LayerNorm) or not is_unhooked(norm):
         return None
     plan = norm._fastpatch_plan
     weight = tensor_of(norm, plan.weight) if plan.weight else None

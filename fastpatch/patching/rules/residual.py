@@ -12,7 +12,7 @@ from torch.compiler import is_compiling
 from fastpatch.compat import modeling
 from fastpatch.ops.norm.variants import add_then_normalize, normalize_then_add
 from fastpatch.patching.deferred import Deferred, is_cpu_step, is_like, is_plain, resolve
-from fastpatch.patching.hooks import is_bare
+from fastpatch.patching.hooks import is_unhooked
 from fastpatch.patching.overlay import Overlay
 from fastpatch.patching.probing import probe
 from fastpatch.patching.probing.twin import BATCH, LENGTH, Stub, Twin, has_only_small_tensors, required_arguments
@@ -103,7 +103,11 @@ def _overlay(module: nn.Module, plan: ResidualPlan, prefix: str = "") -> Overlay
 
 def _sublayer(module: nn.Module, plan: ResidualPlan, prefix: str) -> Overlay:
     """T5 keeps each norm and add in a sublayer, so a sum made by one meets the norm of the next."""
-    if isinstance(module, Patched) or not any(path.startswith(prefix) for path in plan.norms) or not is_bare(module):
+    if (
+        isinstance(module, Patched)
+        or not any(path.startswith(prefix) for path in plan.norms)
+        or not is_unhooked(module)
+    ):
         return Overlay(module, _call_with_tensors)
     return Overlay(
         module, lambda _, *args, **kwargs: type(module).forward(_overlay(module, plan, prefix), *args, **kwargs)
@@ -122,7 +126,7 @@ class PatchedLayer(Patched):
         norms = (module for path, module in self.named_modules() if path in self._fastpatch_plan.norms)
         return (
             None
-            if any(isinstance(norm, Patched) and is_bare(norm) for norm in norms)
+            if any(isinstance(norm, Patched) and is_unhooked(norm) for norm in norms)
             else "its norms are stock or have hooks"
         )
 

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from fastpatch.compat import modeling
+from fastpatch.compat import kernels, modeling
 from fastpatch.ops.attention.rope import ALL_HEADS, EACH_HEAD, NO_NORM, fits_kernel
 from fastpatch.patching.causal_attention import CAUSAL_ATTENTION, Table
 from fastpatch.patching.deferred import is_cpu_step, is_plain, resolve
-from fastpatch.patching.hooks import is_bare
+from fastpatch.patching.hooks import is_unhooked
 from fastpatch.patching.overlay import Overlay, globals_used, with_globals
 from fastpatch.patching.probing import probe, rope_probe
 from fastpatch.patching.probing.twin import BATCH, LENGTH, Twin, has_only_small_tensors, input_width, required_arguments
@@ -125,11 +125,14 @@ def _fused_forward(forward: Any, plan: RopePlan, stock: Any, table: Table) -> An
     return _origin(stock) == plan.origin and with_globals(forward, *replacements)
 
 
-def fused_forward(forward: Any, plan: RopePlan, table: Table) -> Any:
+def fused_forward(module: nn.Module, forward: Any, plan: RopePlan, table: Table) -> Any:
     """False if the rotary function is no longer the one that was verified."""
     stock = _scope(forward).get(plan.name)
-    # Newer transformers wraps the function in a module, which hooks and hub kernels can change.
-    return (not isinstance(stock, nn.Module) or is_bare(stock)) and _fused_forward(forward, plan, stock, table)
+    if isinstance(stock, nn.Module):  # the kernels library wraps the function in modules, which can have hooks
+        for wrapper in (stock, *kernels.functions_of(module).values()):
+            if not is_unhooked(wrapper, is_verified=True):
+                return False
+    return _fused_forward(forward, plan, stock, table)
 
 
 @functools.cache
@@ -142,7 +145,7 @@ class PatchedRopeAttention(Patched):
     _fastpatch_plan: RopePlan
 
     def _fused(self) -> Any:
-        return fused_forward(super().forward.__func__, self._fastpatch_plan, CAUSAL_ATTENTION)  # type: ignore[attr-defined]
+        return fused_forward(self, super().forward.__func__, self._fastpatch_plan, CAUSAL_ATTENTION)  # type: ignore[attr-defined]
 
     def obstacle(self) -> str | None:
         return None if self._fused() else "its rotary function was replaced or has a hook"
@@ -209,7 +212,8 @@ def _judge(module: nn.Module, findings: Findings) -> Verdict:
     try:
         name, args, kwargs = _call_to_rotary(twin, ())
         function = _scope(type(twin.root).forward)[name]
-        rotation = rope_probe.identify(function.forward if isinstance(function, nn.Module) else function)
+        is_wrapped = isinstance(function, nn.Module)
+        rotation = rope_probe.identify(type(function).forward.__get__(function) if is_wrapped else function)
         if kwargs or len(args) != 4 or not all(is_plain(x) and x.dim() == 4 for x in args[:2]):
             raise Unrecognised("it does not call its rotary function with just q, k, cos and sin")
     except Unrecognised as error:

@@ -42,7 +42,7 @@ class PatchedT5Block(residual.PatchedLayer):
             is_verified = t5_paths.skipped_classes(sublayers) == self._fastpatch_plan.sublayers
         except KeyError:
             return None
-        return sublayers if is_verified and t5_paths.is_unhooked(self) else None
+        return sublayers if is_verified and t5_paths.is_unhooked_inside(self) else None
 
 
 def examine(module: Any, findings: Findings) -> Verdict | None:

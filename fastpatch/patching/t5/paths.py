@@ -15,7 +15,7 @@ from fastpatch.ops.core.dispatch import FLOAT_TYPES, PLAIN_TENSORS
 from fastpatch.ops.linear.sublayers import Settings, attention_sublayer, feed_forward_sublayer
 from fastpatch.ops.norm.variants import add_then_normalize
 from fastpatch.patching.deferred import is_like, is_plain
-from fastpatch.patching.hooks import is_bare
+from fastpatch.patching.hooks import is_unhooked
 from fastpatch.patching.rules.mlp import PatchedMlp
 from fastpatch.patching.rules.norm import fusable_norm
 from fastpatch.patching.t5.attention import attend
@@ -47,14 +47,15 @@ def skipped_classes(sublayers: list[Sublayer]) -> tuple[str, ...]:
     return tuple(type(module).__qualname__ for module in skipped)
 
 
-def is_unhooked(module: nn.Module) -> bool:
-    """Of everything inside. The stack has ruled out global hooks."""
-    for child in module._modules.values():
+def is_unhooked_inside(module: nn.Module) -> bool:
+    """Whether no descendant has a hook. The stack has ruled out global hooks."""
+    for name, child in module._modules.items():
         if child is not None:
             hooked = child._forward_hooks or child._forward_pre_hooks or "forward" in child.__dict__
-            if (hooked or child._backward_hooks or child._backward_pre_hooks) and not is_bare(child):
+            hooked = hooked or child._backward_hooks or child._backward_pre_hooks
+            if hooked and not is_unhooked(child, is_verified=name == "act"):  # which is fused, or else called
                 return False
-            if child._modules and not is_unhooked(child):
+            if child._modules and not is_unhooked_inside(child):
                 return False
     return True
 

@@ -1,0 +1,46 @@
+"""What we rely on in the `kernels` library, through which transformers puts hub kernels on a model.
+
+It gives a module an instance `forward` and notes the repository that it came from. For a function such as the rotary
+one, each module that calls it keeps a small module of its own, which is treated in the same way.
+
+If the library no longer looks like this, no forward counts as the hub's, and such modules stay as they are.
+"""
+
+import sys
+from collections.abc import Callable, Mapping
+from types import MethodType
+from typing import Any
+
+from torch import nn
+
+REPOSITORY = "_kernel_repo"
+FUNCTIONS = "_kernel_funcs"
+
+
+def _loaded_layers() -> Mapping[object, type[nn.Module]]:
+    """By repository. What was never imported has loaded nothing."""
+    return getattr(sys.modules.get("kernels._internals.layer.layer"), "_CACHED_LAYER", {})
+
+
+def is_hub_forward(module: nn.Module, forward: object) -> bool:
+    """Whether `forward` is that of a hub layer, bound to `module`."""
+    if type(forward) is not MethodType or forward.__self__ is not module:
+        return False
+    return any(forward.__func__ is layer.forward for layer in list(_loaded_layers().values()))
+
+
+def chosen_forward(module: nn.Module) -> Callable[..., Any] | None:
+    """The hub's forward that the library last chose for `module`, if it chose one."""
+    layer = _loaded_layers().get(vars(module).get(REPOSITORY))
+    return None if layer is None else MethodType(layer.forward, module)
+
+
+def functions_of(module: nn.Module) -> Mapping[str, nn.Module]:
+    """The modules through which this module's calls of hub-replaceable functions go."""
+    return module.__dict__.get(FUNCTIONS, {})
+
+
+def stock_functions(module: nn.Module) -> dict[str, Any]:
+    """The attributes with which a copy of `module` calls those functions as transformers wrote them."""
+    functions = functions_of(module)
+    return {FUNCTIONS: {name: type(function)() for name, function in functions.items()}} if functions else {}
