@@ -1,5 +1,6 @@
-"""Puts one token into a key-value cache of [batch, heads, capacity, size], in place."""
+"""Puts a step's tokens into a key-value cache of [batch, heads, capacity, size], in place."""
 
+import torch
 from torch import Tensor
 
 from fastpatch.ops.core.dispatch import hand_over, is_intercepted, launches_directly
@@ -18,12 +19,14 @@ def _fits_kernel(cache: Tensor, new: Tensor) -> bool:
 
 
 def cache_write(keys: Tensor, values: Tensor, new_keys: Tensor, new_values: Tensor, position: Tensor) -> None:
-    """`position` is one int64 beside the cache, below its capacity."""
+    """`position`, the first token's, is one int64 beside the cache. All tokens must fit."""
     alike = keys.dtype is values.dtype and keys.shape[:2] == values.shape[:2]
     if is_intercepted():
         hand_over(cache_write, keys, values, new_keys, new_values, position)
     elif alike and _fits_kernel(keys, new_keys) and _fits_kernel(values, new_values):
         kernels.cache_write(keys, values, aligned(new_keys), aligned(new_values), position.view(1))
     else:
-        keys.index_copy_(2, position.view(1), new_keys)
-        values.index_copy_(2, position.view(1), new_values)
+        count = new_keys.shape[2]
+        slots = position.view(1) if count == 1 else position + torch.arange(count, device=position.device)
+        keys.index_copy_(2, slots, new_keys)
+        values.index_copy_(2, slots, new_values)

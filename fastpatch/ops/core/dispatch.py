@@ -57,7 +57,9 @@ def launches_directly(x: Any, weight: Any, bias: Any) -> bool:
 
 
 class Interceptor(TorchDispatchMode):
-    """A mode that is handed our ops whole, on any device, as it is torch's. Their functions stand for them."""
+    """A mode that is handed our ops whole, on any device, as it is torch's. Their functions stand for them,
+    and carry a `_schema` and a `reference`.
+    """
 
 
 def is_intercepted() -> bool:
@@ -142,6 +144,7 @@ def define_op(
             return traceable(*args)
         return differentiable.apply(*args) if needs_grad else launch(*args)
 
+    vars(call).update(reference=reference, _schema=torch._C.parse_schema(name + schema))
     return call
 
 

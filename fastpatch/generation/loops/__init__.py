@@ -1,0 +1,1 @@
+"""Our decoding loops, which transformers calls in place of its own."""

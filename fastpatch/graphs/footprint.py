@@ -1,0 +1,58 @@
+"""Notes the older memory that a run reads and writes, so that a graph can keep it alive and a trial can be undone."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from fastpatch.graphs.operands import storage_of, tensors_in, written_by
+from fastpatch.ops.core.dispatch import Interceptor
+
+aten = torch.ops.aten
+_TABLE_AXES = {
+    aten.embedding.default: lambda *_: [0],
+    aten.index_select.default: lambda _, axis, *__: [axis],
+    aten.index.Tensor: lambda _, indices: [axis for axis, index in enumerate(indices) if index is not None],
+}
+
+
+def _without_repeats(x: Tensor) -> Tensor:
+    return x[tuple(slice(1 if stride == 0 else None) for stride in x.stride())]
+
+
+class Footprint(Interceptor):
+    """Watches one run. With `undoes`, leaving it puts back what the run changed in place."""
+
+    def __init__(self, *, undoes: bool) -> None:
+        super().__init__()
+        self.storages: dict[int, UntypedStorage] = {}  # that were there before the run
+        self.written: list[Tensor] = []  # views of some of those
+        self.table_sizes: set[int] = set()  # of the axes of those that an index looks into
+        self._made: set[int] = set()
+        self._originals: list[tuple[Tensor, Tensor]] | None = [] if undoes else None
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(cls.__torch_dispatch__ is not Tensor.__torch_dispatch__ for cls in types):
+            return NotImplemented  # a quantised weight turns this into plain operators, which come back here
+        kwargs = kwargs or {}
+        for x in tensors_in((*args, *kwargs.values())):
+            if x.layout is torch.strided and (key := storage_of(x)) not in self._made:
+                self.storages[key] = x.untyped_storage()
+        if func in _TABLE_AXES and storage_of(args[0]) in self.storages:
+            self.table_sizes.update(args[0].shape[axis] for axis in _TABLE_AXES[func](*args) if args[0].dim())
+        for x in written_by(func, args, kwargs):
+            if storage_of(x) in self.storages:
+                self.written.append(x := _without_repeats(x))
+                if self._originals is not None:
+                    self._originals.append((x, x.clone()))
+        result = func(*args, **kwargs)
+        self._made.update(
+            {storage_of(x) for x in tensors_in([result]) if x.layout is torch.strided} - self.storages.keys()
+        )
+        return result
+
+    def __exit__(self, *failure: Any) -> None:
+        super().__exit__(*failure)
+        while self._originals:
+            x, original = self._originals.pop()
+            x.copy_(original)

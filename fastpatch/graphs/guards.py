@@ -1,0 +1,242 @@
+"""What a graph has built in about a module tree: classes, code, settings and addresses, as flat lists.
+
+Values of tensors on the device are not among them, as a replay reads those in place. A check is a few passes in C
+over the lists. Weights are held weakly, so that guards never keep a model's memory.
+"""
+
+import functools
+import operator
+import sys
+import weakref
+from collections.abc import Callable, Collection, Iterable
+from itertools import chain
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage, nn
+from torch.nn.modules import module as torch_module
+
+from fastpatch.graphs.code_guards import CodeGuards, is_trusted
+from fastpatch.graphs.operands import storage_of
+
+_SCALARS = frozenset({bool, int, float, str, bytes, type(None), torch.dtype, torch.device, torch.Size})
+_TORCH_STATE = frozenset(vars(nn.Module())) - {"training"}
+_DEEPEST, _LONGEST, _LARGEST_BY_VALUE = 6, 4096, 1024
+
+
+def _settings() -> tuple[Any, ...]:
+    """torch's own that choose a kernel, or add to every module's call."""
+    matmul, cuda, cudnn = torch.backends.cuda.matmul, torch.backends.cuda, torch.backends.cudnn
+    return (
+        matmul.fp32_precision,
+        matmul.allow_bf16_reduced_precision_reduction,
+        matmul.allow_fp16_reduced_precision_reduction,
+        matmul.allow_fp16_accumulation,
+        cudnn.conv.fp32_precision,  # type: ignore[attr-defined]
+        cuda.mem_efficient_sdp_enabled(),
+        cuda.cudnn_sdp_enabled(),
+        torch.are_deterministic_algorithms_enabled(),
+        torch.get_default_dtype(),
+        len(torch_module._global_forward_hooks) + len(torch_module._global_forward_pre_hooks),
+    )
+
+
+def _plain_parts(x: Tensor) -> list[Tensor]:
+    """The tensors that hold the memory of `x`, which may be quantised."""
+    if hasattr(x, "__tensor_flatten__"):
+        return [part for name in x.__tensor_flatten__()[0] for part in _plain_parts(getattr(x, name))]
+    return [x] if x.layout is torch.strided else []
+
+
+class _Anything:
+    """Stands in a copy of a dictionary for a value that does not matter."""
+
+    def __eq__(self, other: object) -> bool:
+        return True
+
+
+class _SameTensor:
+    """Stands in a copy of a container for a tensor that is neither a parameter nor a buffer.
+
+    On the device, any tensor will do until a graph reads it: a prompt may leave one there that the steps never use.
+    """
+
+    def __init__(self, x: Tensor, device: torch.device) -> None:
+        self._by_value = x.device != device and x.is_cpu and x.numel() <= _LARGEST_BY_VALUE
+        self.is_read, self._facts, self.latest = x.device != device, self._describe(x), weakref.ref(x)
+
+    def _describe(self, x: Tensor) -> Any:
+        if self._by_value:
+            return x.dtype, repr(x.tolist()) if x.numel() <= _LARGEST_BY_VALUE else None
+        return [(part.data_ptr(), part.shape, part.stride(), part.dtype) for part in _plain_parts(x)]
+
+    def pin(self, x: Tensor) -> None:
+        self.is_read, self._facts = True, self._describe(x)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Tensor):
+            return False
+        self.latest = weakref.ref(other)
+        return not self.is_read or self._describe(other) == self._facts
+
+
+class Guards:
+    """Taken from `root` as it is now. `on_freed` is called, from any thread, if one of its modules or weights dies."""
+
+    def __init__(self, root: nn.Module, device: torch.device, on_freed: Callable[[], None] = lambda: None) -> None:
+        self._device, self._on_freed, self._code = device, lambda _: on_freed(), CodeGuards()
+        self._containers: list[Any] = []  # each must equal its copy
+        self._copies: list[Any] = []
+        self._empty: list[dict[Any, Any]] = []
+        self._children: list[dict[str, Any]] = []
+        self._tensor_tables: list[dict[str, Any]] = []
+        self._loose: list[_SameTensor] = []
+        self._modules: list[weakref.ref[nn.Module]] = []
+        self._seen: set[int] = set()
+        self._add(root, 0)
+        while self._code.unvisited_data:
+            self._add(self._code.unvisited_data.pop(), 1)
+        # Users and libraries hang all sorts of things on the root.
+        self._copies[0].update({name: _Anything() for name in vars(root).keys() - self._code.names - _TORCH_STATE})
+        self._copies[0]["training"] = root.training
+        self._code.close()
+        del self._seen
+
+        tensors = [x for x in chain.from_iterable(map(dict.values, self._tensor_tables)) if x is not None]
+        parts = [part for x in tensors for part in _plain_parts(x)]
+        self._tensors = [weakref.ref(part, self._on_freed) for part in parts]
+        self._storages = {storage_of(x): weakref.ref(x.untyped_storage(), self._on_freed) for x in parts}
+        self._facts = self._gather()
+
+    @property
+    def storages(self) -> Collection[int]:
+        """Of the parameters and buffers. A graph may borrow them, if it is only replayed under `pin`."""
+        return self._storages.keys()
+
+    def hold(self) -> bool:
+        try:
+            return (
+                self._containers == self._copies
+                and not any(self._empty)
+                and self._code.hold()
+                and self._gather() == self._facts
+            )
+        except (TypeError, ValueError, RuntimeError, AttributeError):  # something is gone, or is now an array
+            return False
+
+    def pin(self) -> list[UntypedStorage] | None:
+        """The weights' memory, for a caller to keep while it replays. None if some is gone."""
+        storages = list(map(weakref.ref.__call__, self._storages.values()))
+        return None if any(x is None for x in storages) else storages
+
+    def loose_tensors(self) -> list[Tensor | None]:
+        """Those that are neither parameters nor buffers, as the last check found them."""
+        return [guard.latest() for guard in self._loose]
+
+    def depend_on(self, storages: Collection[int]) -> None:
+        """From now on, also guards the loose tensors that a new graph reads."""
+        for guard in self._loose:
+            x = guard.latest()
+            if x is not None and any(storage_of(part) in storages for part in _plain_parts(x)):
+                guard.pin(x)
+
+    def _gather(self) -> list[Any]:
+        tensors: list[Any] = list(map(weakref.ref.__call__, self._tensors))
+        with torch._C.DisableTorchFunction():
+            return [
+                _settings(),
+                list(map(type, map(weakref.ref.__call__, self._modules))),
+                list(map(id, chain.from_iterable(map(dict.values, self._children)))),
+                list(map(id, chain.from_iterable(map(dict.values, self._tensor_tables)))),
+                list(map(Tensor.data_ptr, tensors)),
+                list(map(Tensor.stride, tensors)),
+                list(map(Tensor.numel, tensors)),
+            ]
+
+    def _add(self, value: Any, depth: int) -> None:
+        if type(value) in _SCALARS or id(value) in self._seen or depth > _DEEPEST:
+            return
+        self._seen.add(id(value))
+        if isinstance(value, nn.Module):
+            self._add_module(value)
+        elif isinstance(value, dict | list | set):
+            self._add_container(value, depth)
+        elif isinstance(value, tuple | frozenset):
+            self._add_all(value, depth)
+        elif isinstance(value, FunctionType):
+            self._code.add_function(value)
+        elif isinstance(value, MethodType):
+            self._code.add_function(value.__func__, type(value.__self__))
+            if not isinstance(value.__self__, nn.Module):
+                self._add(value.__self__, depth)
+        elif isinstance(value, functools.partial):
+            self._add_all((value.func, *(x for x in value.args if not isinstance(x, nn.Module)), value.keywords), depth)
+        elif _has_settings(value):
+            self._add_object(value, depth)
+
+    def _add_all(self, values: Iterable[Any], depth: int) -> None:
+        for value in values:
+            self._add(value, depth + 1)
+
+    def _add_object(self, value: Any, depth: int) -> None:
+        if callable(value):
+            self._code.add_class(type(value))
+        for cls in type(value).__mro__:
+            for name, member in vars(cls).items():
+                if type(member).__name__ == "member_descriptor" and hasattr(value, name):  # a slot
+                    self._code.add_attribute(value, name)
+        if hasattr(value, "__dict__"):
+            self._add_container(vars(value), depth)
+
+    def _add_container(self, container: Any, depth: int, skipped: Collection[str] = ()) -> None:
+        if len(container) > _LONGEST:  # such as a vocabulary
+            return
+        values: Iterable[Any] = container
+        if isinstance(container, dict):
+            copy: Any = {name: self._stand_in(value) for name, value in dict.items(container)}
+            values = [value for name, value in dict.items(container) if name not in skipped]
+        else:
+            copy = set(container) if isinstance(container, set) else list(map(self._stand_in, container))
+        self._containers.append(container)
+        self._copies.append(copy)
+        self._add_all(values, depth)
+
+    def _stand_in(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            self._loose.append(_SameTensor(value, self._device))
+            return self._loose[-1]
+        return value
+
+    def _add_module(self, module: nn.Module) -> None:
+        is_root = not self._modules
+        self._modules.append(weakref.ref(module, self._on_freed))
+        self._code.add_class(type(module))
+        self._add_container(vars(module), 0, vars(module) if is_root else _TORCH_STATE)
+        for hooks in module._forward_pre_hooks, module._forward_hooks:
+            if hooks:
+                self._add_container(hooks, _DEEPEST)
+            else:
+                self._empty.append(hooks)
+        for table in module._parameters, module._buffers:
+            (self._tensor_tables if table else self._empty).append(table)
+            self._add_all((vars(x) for x in table.values() if type(x) not in (Tensor, nn.Parameter, type(None))), 0)
+        if module._modules:
+            self._children.append(module._modules)
+        for child in module._modules.values():
+            self._add(child, 0)
+        if is_root:
+            self._add_all(map(vars(module).get, vars(module).keys() & self._code.names - _TORCH_STATE), 0)
+
+
+def _has_settings(value: Any) -> bool:
+    """Whether an object's attributes may be settings. Those of loggers, locks and our own objects are not."""
+    if isinstance(value, type | ModuleType | Tensor):
+        return False
+    package = type(value).__module__.partition(".")[0]
+    is_plumbing = package in sys.stdlib_module_names and package not in ("argparse", "collections")
+    return isinstance(value, SimpleNamespace) or not (is_plumbing or is_trusted(type(value).__module__))
+
+
+def are_identical(before: list[Any], after: list[Any]) -> bool:
+    return all(map(operator.is_, before, after))

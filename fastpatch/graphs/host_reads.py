@@ -1,0 +1,161 @@
+"""Sees each read of a device value on the host, and each copy to the device, neither of which a capture allows.
+
+An eager run notes them. In the capture a copy becomes a constant, and a read gets the noted answer and becomes a
+condition that every replay checks. What neither covers is refused, with its file and line.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from fastpatch.graphs.failures import NotReplayable, calling_line
+from fastpatch.graphs.operands import argument, tensors_in
+from fastpatch.ops.core.dispatch import Interceptor
+
+aten = torch.ops.aten
+_READS = {
+    aten._local_scalar_dense.default: lambda x: x,
+    aten.equal.default: lambda a, b: (a == b).all() if a.shape == b.shape else a.new_zeros((), dtype=torch.bool),
+}
+_LOOKUPS = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
+_DOWNLOADS = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
+_LARGEST_CONSTANT = 2**16
+
+
+@dataclass
+class Noted:
+    """What the eager run saw."""
+
+    answers: dict[tuple[str, int], Any] = field(default_factory=dict)  # by line, and by turn at that line
+    constants: dict[Hashable, Tensor] = field(default_factory=dict)  # on the device, by value
+
+
+def _refusal(what: str) -> NotReplayable:
+    return NotReplayable(f"it {what} at {calling_line()}")
+
+
+class HostReads(Interceptor):
+    """Watches one run. Enter `literals` with it, for the copies that torch hides from a mode like this."""
+
+    def __init__(self, device: torch.device, noted: Noted, *, is_capturing: bool) -> None:
+        super().__init__()
+        self.device, self.literals = device, _Literals(self)
+        self.conditions: list[tuple[str, Tensor]] = []  # a line, and whether it would get the same answer
+        self.host_draws: list[Callable[[], Tensor]] = []
+        self._noted, self._is_capturing = noted, is_capturing
+        self._turns: Counter[str] = Counter()
+        self._undrawn: list[Tensor] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not hasattr(func, "tags"):  # one of our ops
+            return func(*args, **kwargs)
+        if self._undrawn and any(x is y for x in tensors_in(args) for y in self._undrawn):
+            raise _refusal("draws random numbers")
+        if torch.Tag.nondeterministic_seeded in func.tags and argument(func, args, kwargs, "dropout_p", 1):
+            return self._draw(func, args, kwargs)
+        if func is aten._to_copy.default and kwargs.get("device", args[0].device) != args[0].device:
+            return self._move(*args, **kwargs)
+        if func is aten.copy_.default and args[0].device != args[1].device:
+            return args[0].copy_(self._move(args[1], device=args[0].device))
+        if any(x.device == self.device for x in tensors_in(args[:1])):
+            if func in _READS:
+                return self._read(_READS[func](*args))
+            if func.overloadpacket in _LOOKUPS:
+                args = args[0], self._indices(func, *args[1:3]), *args[2:]
+            elif _is_data_dependent(func, kwargs):
+                raise _refusal(f"waits for the GPU ({func.overloadpacket.__name__})")
+        return func(*args, **kwargs)
+
+    def _read(self, value: Tensor) -> Any:
+        line = calling_line()
+        turn = line, self._turns[line]
+        self._turns[line] += 1
+        if not self._is_capturing:
+            self._noted.answers[turn] = value.item()
+        elif turn in self._noted.answers:
+            self.conditions.append((line, value.reshape(()) == self._noted.answers[turn]))
+        else:
+            raise _refusal("reads a GPU value on the host")
+        return self._noted.answers[turn]
+
+    def _move(self, x: Tensor, *, device: torch.device, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
+        if not x.is_cpu:
+            raise _refusal("copies a GPU tensor to the host" if device.type == "cpu" else "uses a second device")
+        return self.constant(x.to(dtype or x.dtype))
+
+    def constant(self, x: Tensor) -> Tensor:
+        """A host tensor on the device, without a copy in the graph."""
+        if x.numel() > _LARGEST_CONSTANT:
+            raise _refusal("copies a large tensor to the GPU")
+        with torch._C._DisableTorchDispatch():
+            key = x.dtype, x.shape, repr(x.tolist())
+            if key not in self._noted.constants and not self._is_capturing:
+                self._noted.constants[key] = x.to(self.device, copy=True)
+        if key not in self._noted.constants:
+            raise _refusal("copies changing values to the GPU")
+        return self._noted.constants[key].clone()
+
+    def _indices(self, func: Any, indices: list[Tensor | None], value: Tensor | None = None) -> list[Tensor | None]:
+        given = [index for index in indices if index is not None]
+        if any(index.dtype in (torch.bool, torch.uint8) for index in given):
+            is_masked_fill = value is not None and value.is_cpu and value.numel() == len(given) == 1
+            if not is_masked_fill:
+                raise _refusal("selects by a mask, which waits for the GPU,")
+        return [x if x is None or x.device == self.device else self.constant(x) for x in indices]
+
+    def _draw(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
+        """Layer drop draws a number on the host even when it is off. A replay draws it too, to keep the stream."""
+        if func is not aten.rand.default or args[0] or kwargs["device"].type != "cpu":
+            raise _refusal("draws random numbers")
+        self.host_draws.append(lambda: func(*args, **kwargs))
+        self._undrawn.append(torch.empty((), **kwargs))
+        return self._undrawn[-1]
+
+
+def _is_data_dependent(func: Any, kwargs: dict[str, Any]) -> bool:
+    is_sized = kwargs.get("output_size") is not None
+    return torch.Tag.data_dependent_output in func.tags or (
+        torch.Tag.dynamic_output_shape in func.tags and not is_sized
+    )
+
+
+def _is_list_of_numbers(index: Any) -> bool:
+    return isinstance(index, list | range) and len(index) > 0 and all(type(item) is int for item in index)
+
+
+class _Literals(TorchFunctionMode):
+    """Sees Python data become device tensors, and the reverse."""
+
+    def __init__(self, reads: HostReads) -> None:
+        super().__init__()
+        self._device, self._constant = reads.device, reads.constant
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _DOWNLOADS and args[0].device == self._device:
+            raise _refusal("copies a GPU tensor to the host")
+        if func in (torch.tensor, torch.as_tensor, Tensor.new_tensor) and not isinstance(args[-1], Tensor):
+            default = args[0].device if func is Tensor.new_tensor else torch.get_default_device()
+            if torch.device(default if kwargs.get("device") is None else kwargs["device"]).type == self._device.type:
+                if any(x.device == self._device for x in tensors_in(args[-1:])):
+                    raise _refusal("builds a tensor from GPU values on the host")
+                return self._hoisted(lambda: func(*args, **kwargs | {"device": "cpu"}))
+        elif func in (Tensor.__getitem__, Tensor.__setitem__) and args[0].device == self._device:
+            indices = args[1] if type(args[1]) is tuple else (args[1],)
+            if any(map(_is_list_of_numbers, indices)):
+                args = args[0], tuple(map(self._index, indices)), *args[2:]
+        return func(*args, **kwargs)
+
+    def _index(self, index: Any) -> Any:
+        return self._hoisted(lambda: torch.tensor(index, device="cpu")) if _is_list_of_numbers(index) else index
+
+    def _hoisted(self, make: Callable[[], Tensor]) -> Tensor:
+        with torch._C._DisableTorchDispatch():
+            on_host = make()
+        return self._constant(on_host)

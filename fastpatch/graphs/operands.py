@@ -1,0 +1,59 @@
+"""Picks tensors and settings out of an operator's arguments."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+def tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    """The tensors among `values`, and in their lists and tuples."""
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += tensors_in(value)
+    return found
+
+
+def storage_of(x: Tensor) -> int:
+    """Equal for tensors that share their memory."""
+    return x.untyped_storage()._cdata
+
+
+def argument(func: Any, args: Any, kwargs: dict[str, Any], name: str, missing: Any) -> Any:
+    """One argument of a torch operator, or `missing` if it has none of that name."""
+    for index, parameter in enumerate(func._schema.arguments):
+        if parameter.name == name:
+            return args[index] if index < len(args) else kwargs.get(name, parameter.default_value)
+    return missing
+
+
+def written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors that an operator, torch's or ours, changes in place."""
+    schema = getattr(func, "_schema", None)
+    if schema is None or not schema.is_mutable:
+        return []
+    names = [x.name for x in schema.arguments if x.alias_info and x.alias_info.is_write]
+    return tensors_in(argument(func, args, kwargs, name, None) for name in names)
+
+
+class Attention(NamedTuple):
+    """The arguments of F.scaled_dot_product_attention."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    attn_mask: Tensor | None = None
+    dropout_p: float = 0.0
+    is_causal: bool = False
+    scale: float | None = None
+    enable_gqa: bool = False
+
+    def as_autocast_would(self) -> "Attention":
+        if not torch.is_autocast_enabled(kind := self.query.device.type):
+            return self
+        dtype, floats = torch.get_autocast_dtype(kind), (torch.float16, torch.bfloat16, torch.float32)
+        return self._make(x.to(dtype) if isinstance(x, Tensor) and x.dtype in floats else x for x in self)

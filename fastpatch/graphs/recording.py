@@ -1,0 +1,137 @@
+"""The CUDA side of a capture: its stream, cuBLAS's workspace, torch's RNG, and the order of replays."""
+
+import contextlib
+import functools
+import gc
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+import torch
+
+from fastpatch.graphs.failures import NotNow, summary
+
+DEVICE_TYPES = ("cuda",)
+_RARE_PRIORITY = -2  # torch hands out the same 32 streams of a priority to everyone, and few ask for this one
+
+_capturing = threading.Lock()
+_retired: list[torch.cuda.CUDAGraph] = []  # CUDA forbids destroying a graph during a capture
+# Held to draw random numbers on a GPU: a capture swaps the generator's state for a moment.
+random_draws = threading.Lock()
+
+
+class Recording(Protocol):
+    nbytes: int
+
+    def replay(self) -> None: ...
+
+
+class _Device:
+    """What all graphs of a GPU share. They share cuBLAS's workspace too, so their replays never overlap."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.default_stream = device, torch.cuda.default_stream(device)
+        self.capture_stream = torch.cuda.Stream(device, priority=_RARE_PRIORITY)
+        self.has_dead_pools = False
+        self._workspaces = torch.cuda.MemPool()
+        self._order = threading.Lock()
+        self._last_stream, self._last_replay = self.default_stream, torch.cuda.Event()
+
+    def reserve_workspace(self) -> None:
+        """torch frees cuBLAS's workspaces at will. Taken from a pool that we keep, the memory stays ours."""
+        x, out = torch.empty(2, 16, 16, dtype=torch.float16, device=self.device)
+        with torch.cuda.use_mem_pool(self._workspaces, self.device), torch.autocast("cuda", enabled=False):
+            torch.mm(x, x, out=out)
+            torch.addmm(x[0], x, x, out=out)  # cuBLASLt may have its own
+
+    def replay(self, graph: torch.cuda.CUDAGraph) -> None:
+        stream = torch.cuda.current_stream(self.device)
+        with self._order:
+            if stream != self._last_stream:
+                if self._last_stream == self.default_stream:
+                    self._last_replay.record(self.default_stream)
+                stream.wait_event(self._last_replay)
+                self._last_stream = stream
+            graph.replay()
+            if stream != self.default_stream:  # later it may be gone, or capturing
+                self._last_replay.record(stream)
+
+
+_device = functools.cache(_Device)
+
+
+class _CudaRecording:
+    def __init__(self, graph: torch.cuda.CUDAGraph, shared: _Device, nbytes: int) -> None:
+        self._graph, self._shared, self.nbytes = graph, shared, nbytes
+
+    def replay(self) -> None:
+        self._shared.replay(self._graph)
+
+    def __del__(self, retired: list[torch.cuda.CUDAGraph] = _retired, lock: Any = _capturing) -> None:
+        """The defaults outlive the module's globals at exit."""
+        retired.append(vars(self).pop("_graph"))
+        self._shared.has_dead_pools = True
+        if lock.acquire(blocking=False):
+            try:
+                retired.clear()
+            finally:
+                lock.release()
+
+
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """A collection might destroy someone's graph, which would end the capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _begin(graph: torch.cuda.CUDAGraph, device: torch.device, pool: tuple[int, int]) -> None:
+    """torch locks the default generator's state for a whole capture, in every thread. It gets a spare state."""
+    generator, spare = torch.cuda.default_generators[device.index], torch.Generator(device)
+    spare.seed()
+    with random_draws:
+        real = generator.graphsafe_get_state()
+        generator.graphsafe_set_state(spare)
+        try:
+            graph.capture_begin(pool, capture_error_mode="thread_local")  # type: ignore[arg-type]
+        finally:
+            generator.graphsafe_set_state(real)
+
+
+def _end(graph: torch.cuda.CUDAGraph, device: torch.device, pool: tuple[int, int], cause: Exception | None) -> None:
+    try:
+        graph.capture_end()
+    except RuntimeError as error:
+        # torch leaves its allocator routing to the pool of a capture that CUDA refused.
+        with contextlib.suppress(RuntimeError):
+            torch._C._cuda_endAllocateToPool(device.index, pool)
+            torch._C._cuda_releasePool(device.index, pool)
+        raise NotNow(f"CUDA refused the capture ({summary(cause or error)})") from None
+
+
+def record(function: Callable[[], None], device: torch.device) -> Recording:
+    """Captures what `function` launches, and runs none of it. It must have run before, in this thread."""
+    with _capturing, torch.cuda.device(device):
+        shared = _device(device)
+        _retired.clear()
+        if shared.has_dead_pools:  # torch keeps them reserved, and never uses them again
+            shared.has_dead_pools = False
+            torch.cuda.empty_cache()
+        graph, pool, cause = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle(), None
+        with torch.cuda.stream(shared.capture_stream), _without_garbage_collection():
+            shared.reserve_workspace()
+            try:
+                _begin(graph, device, pool)
+                function()
+            except Exception as error:
+                cause, shared.has_dead_pools = error, True
+                raise
+            finally:
+                _end(graph, device, pool, cause)
+        segments = torch.cuda.memory_snapshot(pool)
+        return _CudaRecording(graph, shared, sum(segment["total_size"] for segment in segments))

@@ -1,0 +1,89 @@
+"""The checks that a graph must pass before its first use. They are exact, so rounding cannot hide a fault.
+
+Two runs that differ only in their padding add up the same numbers in another order. `exact_sums` takes that difference
+away, so that such runs give equal bits in any dtype, and a router breaks its ties alike in both.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from fastpatch.graphs.operands import Attention
+from fastpatch.ops.attention.decode import decode_attention
+from fastpatch.ops.attention.flash import attention_op
+from fastpatch.ops.core.dispatch import FLOAT_TYPES, Interceptor
+from fastpatch.ops.sparse.block_attention import block_attention
+
+aten = torch.ops.aten
+_TOLERANCE = 2e-5  # some roundings of fp32, and far less than one of a half type
+_MOST_WIDENED = 2**24  # values of one operand at a time
+
+
+def agree(ours: Tensor, expected: Tensor) -> bool:
+    """Whether each row is the same. Some models rule tokens out with an infinite or huge logit."""
+    if (ours.shape, ours.dtype) != (expected.shape, expected.dtype):
+        return False
+    is_ordinary = expected.abs() < 1e4
+    difference, size = (x.float().where(is_ordinary, 0).norm(dim=-1) for x in (ours - expected, expected))
+    return bool((difference <= _TOLERANCE * size).all())
+
+
+def _widened(x: Any) -> Any:
+    return x.double() if isinstance(x, Tensor) and x.is_floating_point() else x
+
+
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    rows = max(_MOST_WIDENED // max(a[:1].numel(), b[:1].numel(), 1), 1)
+    return torch.cat([x.double() @ y.double() for x, y in zip(a.split(rows), b.split(rows), strict=True)])
+
+
+def _attention(call: Attention) -> Tensor:
+    """A few heads at a time."""
+    q, k, v, mask = call.query, call.key, call.value, call.attn_mask
+    group, count = q.shape[1] // k.shape[1], max(_MOST_WIDENED // max(k[:, :1].numel(), 1), 1)
+    settings: Any = {"is_causal": call.is_causal, "scale": call.scale, "enable_gqa": call.enable_gqa}
+    results = []
+    for first in range(0, k.shape[1], count):
+        own, served = slice(first, first + count), slice(first * group, (first + count) * group)
+        part = mask if mask is None or mask.dim() < 3 or mask.shape[-3] == 1 else mask[..., served, :, :]
+        operands = map(_widened, (q[:, served], k[:, own], v[:, own], part))
+        results.append(F.scaled_dot_product_attention(*operands, **settings).to(q.dtype))
+    return torch.cat(results, 1)
+
+
+class _ExactAttention(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.scaled_dot_product_attention:
+            call = Attention(*args, **(kwargs or {})).as_autocast_would()
+            if call.query.dim() == 4 and not call.dropout_p:
+                return _attention(call)
+        return func(*args, **(kwargs or {}))
+
+
+class _ExactOperators(Interceptor):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in (decode_attention, attention_op, block_attention):
+            return func.reference(*args)
+        if not args or getattr(args[0], "dtype", None) not in FLOAT_TYPES:
+            return func(*args, **kwargs)
+        dtype = kwargs.get("dtype") or args[0].dtype
+        if func is aten.bmm.default:
+            return _product(*args).to(dtype)
+        if func is aten._softmax.default:
+            return func(args[0].double(), args[1], False).to(torch.float32 if args[2] else dtype)
+        if func in (aten.baddbmm.default, aten.sum.dim_IntList, aten.logsumexp.default) and "dtype" not in kwargs:
+            return func(*map(_widened, args), **kwargs).to(dtype)
+        return func(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def exact_sums() -> Iterator[None]:
+    """Runs attention, and the products and sums that it is spelled with, in fp64, and rounds each result once."""
+    with _ExactOperators(), _ExactAttention():
+        yield
