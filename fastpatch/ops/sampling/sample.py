@@ -10,9 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastpatch.ops.core.dispatch import FLOAT_TYPES, HALF_TYPES, define_op
+from fastpatch.ops.core.dispatch import FLOAT_TYPES, HALF_TYPES, define_op, launches_directly
 from fastpatch.ops.core.layout import with_dense_rows
 from fastpatch.ops.core.library import kernels
+
+_LARGEST_FP32_TOP_K = 256
 
 
 def _reference(logits: Tensor, noise: Tensor, temperature: float, top_k: int, top_p: float, min_p: float) -> Tensor:
@@ -30,10 +32,20 @@ def _allocate(logits: Tensor, *_: Any) -> Tensor:
 
 
 def _launch(logits: Tensor, noise: Tensor, temperature: float, top_k: int, top_p: float, min_p: float) -> Tensor:
-    out, counts = _allocate(logits), logits.new_zeros(len(logits), 2**16, dtype=torch.int32)
-    top_k = min(top_k, logits.shape[1])
-    kernels.sample(with_dense_rows(logits), noise.contiguous(), counts, out, temperature, top_k, top_p, min_p)
+    out, (rows, vocabulary) = _allocate(logits), logits.shape
+    if logits.dtype in HALF_TYPES:
+        kernel, scratch = kernels.sample, logits.new_zeros(rows, 2**16, dtype=torch.int32)
+    else:
+        kernel, scratch = kernels.sample_fp32, logits.new_empty(rows, 1024, dtype=torch.int32)
+    kernel(with_dense_rows(logits), noise.contiguous(), scratch, out, temperature, min(top_k, vocabulary), top_p, min_p)
     return out
+
+
+def beats_sorting(logits: Tensor, top_k: int, top_p: float) -> bool:
+    """Whether a kernel serves these logits, and quickly. In fp32 it is slow to find a cut among many tokens."""
+    return launches_directly(logits, logits, None) and (
+        logits.dtype in HALF_TYPES or top_k <= _LARGEST_FP32_TOP_K or (top_k >= logits.shape[1] and top_p >= 1)
+    )
 
 
 sample = define_op(
@@ -43,5 +55,4 @@ sample = define_op(
     launch=_launch,
     allocate=_allocate,
     dtypes=FLOAT_TYPES,
-    limit=lambda logits, *_: None if logits.dtype in HALF_TYPES else str(logits.dtype),
 )

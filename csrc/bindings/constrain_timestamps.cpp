@@ -1,0 +1,22 @@
+#include "kernels/constrain_timestamps.h"
+
+#include "bindings/tensors.h"
+
+namespace fastpatch {
+namespace {
+
+void forward(Tensor scores, Tensor text, Tensor out, int start, int first_timestamp, int end_token, int last_opening,
+             bool weighs) {
+  TimestampParams p;
+  p.scores = array(scores), p.scores_stride = stride(scores, 0);
+  p.text = pointer<int64_t>(text), p.text_stride = stride(text, 0), p.out = pointer<float>(out);
+  p.rows = scores.size(0), p.tokens = scores.size(1), p.length = text.size(1);
+  p.start = start, p.first_timestamp = first_timestamp, p.end_token = end_token, p.last_opening = last_opening;
+  p.weighs = weighs;
+  launch_beside(scores, "constrain_timestamps", [&](cudaStream_t stream) { return constrain_timestamps(p, stream); });
+}
+
+}  // namespace
+}  // namespace fastpatch
+
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(constrain_timestamps, fastpatch::forward);

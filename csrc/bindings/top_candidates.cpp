@@ -1,0 +1,21 @@
+#include "kernels/top_candidates.h"
+
+#include "bindings/tensors.h"
+
+namespace fastpatch {
+namespace {
+
+void forward(Tensor scores, Tensor beam_scores, Tensor shortlists, Tensor values, Tensor indices) {
+  CandidateParams p;
+  p.scores = pointer<float>(scores), p.beam_scores = pointer<float>(beam_scores);
+  p.shortlists = pointer<uint64_t>(shortlists), p.values = pointer<float>(values),
+  p.indices = pointer<int64_t>(indices);
+  p.prompts = beam_scores.size(0), p.beams = beam_scores.size(1), p.tokens = scores.size(1);
+  p.slices = shortlists.size(1), p.count = shortlists.size(2);
+  launch_beside(scores, "top_candidates", [&](cudaStream_t stream) { return top_candidates(p, stream); });
+}
+
+}  // namespace
+}  // namespace fastpatch
+
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(top_candidates, fastpatch::forward);
