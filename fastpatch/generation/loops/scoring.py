@@ -1,0 +1,112 @@
+"""From the model's logits to the scores that tokens are picked by."""
+
+from dataclasses import dataclass, replace
+from operator import is_
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastpatch.compat import processors as compat
+from fastpatch.generation.loops.call import Call
+from fastpatch.generation.loops.equivalents import equivalent
+from fastpatch.ops.core.dispatch import FLOAT_TYPES
+
+_FILTER_ORDER = "temperature", "top_k", "top_p", "min_p"
+
+
+@dataclass(frozen=True)
+class Filters:
+    """The settings of the sample op. Each is off by default."""
+
+    temperature: float = 1.0
+    top_k: int = 2**31 - 1
+    top_p: float = 1.0
+    min_p: float = 0.0
+
+
+@dataclass(frozen=True)
+class _Stage:
+    stock: Any
+    ours: compat.Processor | None  # None if the processor is unknown
+
+
+class Scorer:
+    """Runs a call's logits processors, and keeps the logits and scores that it asks for.
+
+    The warpers that end the list come apart as `filters`, so that the sample op can take their place.
+    """
+
+    def __init__(self, call: Call, *, copies_kept: bool = False) -> None:
+        """With `copies_kept`, the kept scores are safe from an unknown processor that reuses its output."""
+        returns = call.config.return_dict_in_generate
+        self.logits: tuple[Tensor, ...] | None = () if returns and call.config.output_logits else None
+        self.scores: tuple[Tensor, ...] | None = () if returns and call.config.output_scores else None
+        self.filters = Filters()
+        self._processors, self._device = call.processors, call.input_ids.device
+        self._copies_kept = copies_kept
+        self._stages: list[_Stage] = []
+        self._warpers: list[_Stage] = []
+        self._settings: list[object] | None = None
+        self._shape = torch.Size()
+        self._has_unknown = False
+
+    def receive(self, logits: Tensor) -> Tensor:
+        """Brings logits to the prompt's device. They are copied to fp32, as in stock, only if anyone could tell."""
+        now, then = self._read_settings(), self._settings
+        if then is None or len(now) != len(then) or not all(map(is_, now, then)):
+            self._plan(logits.to(self._device))
+            self._settings = self._read_settings()
+        is_seen = self._has_unknown or self.logits is not None or self.scores is not None
+        if is_seen or logits.device != self._device or logits.dtype not in FLOAT_TYPES:
+            logits = logits.to(self._device, torch.float32, copy=True)
+        if self.logits is not None:
+            self.logits += (logits,)
+        return logits
+
+    def process(self, text: Tensor, scores: Tensor) -> Tensor:
+        """Applies every processor but the filters."""
+        return self._run(self._stages, text, scores)
+
+    def finish(self, text: Tensor, scores: Tensor) -> Tensor:
+        """Applies the filters, and keeps the scores if they are wanted."""
+        scores = self._run(self._warpers, text, scores)
+        if self.scores is not None:
+            self.scores += (scores.clone() if self._copies_kept and self._has_unknown else scores,)
+        return scores
+
+    def is_ordinary(self, scores: Tensor) -> bool:
+        """False if an unknown processor has changed the dtype, shape or device, which only stock's code follows."""
+        expected = torch.float32, self._shape, self._device
+        return not self._has_unknown or (scores.dtype, scores.shape, scores.device) == expected
+
+    def _run(self, stages: list[_Stage], text: Tensor, scores: Tensor) -> Tensor:
+        for stage in stages:
+            if stage.ours is not None and self.is_ordinary(scores):
+                scores = stage.ours(text, scores)
+            else:
+                scores = compat.call_unknown(self._processors, stage.stock, text, scores)
+        return scores
+
+    def _read_settings(self) -> list[object]:
+        """All that the plan rests on. A callback may change it between steps, as by setting a temperature."""
+        members = compat.members(self._processors)
+        known = [stage.stock for stage in self._stages + self._warpers if stage.ours is not None]
+        return [*members, *(value for processor in known for value in vars(processor).values())]
+
+    def _plan(self, like: Tensor) -> None:
+        members = compat.members(self._processors)
+        descriptions = list(map(compat.describe, members))
+        self._shape, self._has_unknown = like.shape, any(each is None for each in descriptions)
+        if self._has_unknown and self.logits is not None:
+            # One that works in place changes the returned logits, unless a processor before it has made a copy.
+            descriptions = [None] * len(members)
+        stages = [
+            _Stage(stock, None if description is None else equivalent(description, stock, like))
+            for stock, description in zip(members, descriptions, strict=True)
+        ]
+        self.filters, split = Filters(), len(stages)
+        for setting in reversed(_FILTER_ORDER):
+            if split and isinstance(last := descriptions[split - 1], compat.Warper) and last.setting == setting:
+                self.filters, split = replace(self.filters, **{setting: last.value}), split - 1  # type: ignore[arg-type]
+        self._stages, self._warpers = stages[:split], stages[split:]
