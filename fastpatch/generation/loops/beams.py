@@ -32,11 +32,11 @@ def beam_search(decoder: Decoder, call: Call) -> Result:
 
     logits = decoder.prefill(text)
     while True:
-        scores = scorer.finish(text, scorer.process(text, scorer.receive(logits).float().log_softmax(-1))).float()
+        scores = scorer.receive(logits).float().log_softmax(-1)
+        scores = scorer.finish(text, scorer.process(text, scores)).float()
         totals, indices = (_draw_candidates if config.do_sample else top_candidates)(scores, beam_scores, count)
         vocabulary, text = scores.shape[1], text.long()
-        stops = None if stops_on_device else call.criteria(_spell(text, indices, vocabulary), scorer.scores).long()
-        stops = None if stops is None else stops.view_as(indices)
+        stops = None if stops_on_device else _judge(call, scorer, text, indices, vocabulary)
         text, beam_scores, parents, summary = advance_beams(totals, indices, text, ends, stops, vocabulary)
         download.start(summary)
         decoder.reorder(parents)
@@ -80,11 +80,12 @@ def _draw_candidates(scores: Tensor, beam_scores: Tensor, count: int) -> tuple[T
     return totals, indices.gather(1, order)
 
 
-def _spell(text: Tensor, indices: Tensor, vocabulary: int) -> Tensor:
-    """The whole text of each candidate."""
+def _judge(call: Call, scorer: Scorer, text: Tensor, indices: Tensor, vocabulary: int) -> Tensor:
+    """Shows the criteria each candidate's whole text, and returns which ones stop."""
     first_rows = torch.arange(0, len(text), len(text) // len(indices), device=text.device)
     parents = first_rows[:, None] + indices // vocabulary
-    return torch.cat([text[parents.flatten()], (indices % vocabulary).view(-1, 1)], 1)
+    texts = torch.cat([text[parents.flatten()], (indices % vocabulary).view(-1, 1)], 1)
+    return call.criteria(texts, scorer.scores).long().view_as(indices)
 
 
 def _is_out_of_time(criteria: compat.Criteria) -> bool:

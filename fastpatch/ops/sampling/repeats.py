@@ -26,10 +26,12 @@ def _reference(scores: Tensor, text: Tensor, ngrams: Tensor, starts: Tensor | No
         repeats &= torch.arange(count, device=starts.device) >= starts[:, None]
     out = torch.nn.functional.pad(scores.float(), (0, 1))  # the spare column takes the tokens that do not repeat
     tokens = tokens.where(repeats, vocabulary)
-    found = out.gather(1, tokens)
     if penalty is None:
-        return out.scatter_(1, tokens, -math.inf)[:, :-1]
-    return out.scatter_(1, tokens, torch.where(found < 0, found * penalty, found / penalty))[:, :-1]
+        out.scatter_(1, tokens, -math.inf)
+    else:
+        found = out.gather(1, tokens)
+        out.scatter_(1, tokens, torch.where(found < 0, found * penalty, found / penalty))
+    return out[:, :-1].contiguous()
 
 
 def _allocate(scores: Tensor, *_: Any) -> Tensor:

@@ -42,6 +42,19 @@ def test_beams_allocate_nothing_by_the_largest_length(device):
     assert_equal(outcome(ours, new=10**9, **options), outcome(stock, new=100, **options))
 
 
+def test_beams_that_are_allowed_few_tokens(device):
+    """Most candidates then tie at -inf, and none of them may win."""
+    endings = [[20, 21, 9], [20, 22, 23, 9], [24, 9]]
+
+    def allowed(_, text):
+        new = text[16:].tolist()
+        return [ending[len(new)] for ending in endings if ending[:-1][: len(new)] == new] or [9]
+
+    options = {"prefix_allowed_tokens_fn": allowed, "eos_token_id": 9, "pad_token_id": 3, "num_return_sequences": 3}
+    found = assert_like_stock(*pair(device), num_beams=4, length_penalty=0.0, **options)["sequences"]
+    assert sorted(found[:3, 16:].tolist()) == [[20, 21, 9, 3], [20, 22, 23, 9], [24, 9, 3, 3]]
+
+
 @pytest.mark.parametrize(("model_type", "overrides"), [("t5", {}), ("mistral", {"sliding_window": 26})])
 @choices
 def test_a_long_text_and_a_filling_window(device, model_type, overrides, options):
