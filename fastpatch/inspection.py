@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from fastpatch.generation.entry import installed_on
+from fastpatch.generation.outcome import History, Outcome
 from fastpatch.ops.core import library
 from fastpatch.patching.report import REPLAY_OFF, Entry, PatchReport
 from fastpatch.patching.swap import ENTRY, Patched, has_foreign_forward
@@ -28,8 +29,20 @@ def patch_report(model: nn.Module) -> PatchReport:
         else:
             patched.append(Entry(name, kind, f"runs as {module._get_name()}"))
     generate = next(filter(None, map(installed_on, model.modules())), None)
-    replay = (generate.replayed, generate.reason) if generate else (False, REPLAY_OFF)
-    return PatchReport(patched, skipped, *_backend(model), *replay, *densities(model))
+    history = generate.history if generate else History(Outcome(reason=REPLAY_OFF))
+    (backend, backend_reason), (prefill_density, decode_density), last = _backend(model), densities(model), history.last
+    return PatchReport(
+        patched=patched,
+        skipped=skipped,
+        backend=backend,
+        backend_reason=backend_reason,
+        replayed=last.steps > 0,
+        replay_reason=str(last),
+        prefill_density=prefill_density,
+        decode_density=decode_density,
+        replayed_calls=history.replayed_calls,
+        unreplayed_calls=dict(history.unreplayed_calls),
+    )
 
 
 def check_module(model: Any) -> None:

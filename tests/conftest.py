@@ -3,12 +3,14 @@ import os
 import pytest
 import torch
 
+import tape
 from fastpatch.ops.core import dispatch, library
 
 pytest.register_assert_rewrite("calls", "steps", "support")
 
 
 def pytest_configure(config):
+    os.environ["FASTPATCH_DEBUG"] = "1"  # a fault of our own is raised, not reported
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
 
@@ -24,6 +26,12 @@ def pytest_runtest_setup(item):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def replay_on_cpu():
+    with tape.installed():
+        yield
 
 
 @pytest.fixture(autouse=True)

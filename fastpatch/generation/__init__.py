@@ -1,1 +1,1 @@
-"""Replays the decode steps of a stock generate() call as CUDA graphs over a static cache."""
+"""Replays the decode steps of generate. docs/how-it-works.md follows one call through these files."""

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 from fastpatch.graphs import recording
 from fastpatch.graphs.failures import NotNow, explained
 from fastpatch.graphs.footprint import Footprint
-from fastpatch.graphs.host_reads import HostReads, Noted
+from fastpatch.graphs.host_reads import HostReads, NoDraws, Noted
 
 Result = TypeVar("Result")
 Mode = Callable[[], AbstractContextManager[Any]]
@@ -28,6 +28,7 @@ def for_any_call(device: torch.device) -> Iterator[None]:
     kind = device.type
     casts = torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), cache_enabled=False)
     with explained(), torch.inference_mode(False), torch.no_grad(), casts:
+        torch.clear_autocast_cache()  # for code that turns the cache on again
         yield
 
 
@@ -38,8 +39,16 @@ def trial(
     noted: Noted | None = None,
 ) -> Result:
     """Runs `function` eagerly, then undoes its changes in place. Raises NotReplayable for what no graph can hold."""
-    reads = HostReads(device, noted or Noted(), is_capturing=False)
-    with for_any_call(device), mode(), reads, reads.literals, Footprint(undoes=True):
+    return _undone(function, device, mode, HostReads(device, noted or Noted(), is_capturing=False))
+
+
+def reference(function: Callable[[], Result], device: torch.device, mode: Mode) -> Result:
+    """Like `trial`, for a function that will not be recorded, and so may wait for the GPU."""
+    return _undone(function, device, mode, NoDraws())
+
+
+def _undone(function: Callable[[], Result], device: torch.device, mode: Mode, reads: NoDraws) -> Result:
+    with for_any_call(device), mode(), reads.watching(), Footprint(undoes=True):
         return tree_map_only(Tensor, Tensor.clone, function())  # before the undoing, in case it is a view of state
 
 
@@ -62,12 +71,12 @@ class Graph(Generic[Result]):
     ) -> None:
         self._noted = Noted()  # its constants are the graph's
         # Libraries set themselves up on first use, which a capture forbids.
-        self.eager_result = trial(function, device, warm_up_mode or mode, self._noted)
+        self._eager_result = trial(function, device, warm_up_mode or mode, self._noted)
         reads, footprint = HostReads(device, self._noted, is_capturing=True), Footprint(undoes=False)
         self._holds: Tensor | None = None
 
         def run() -> None:
-            with mode(), reads, reads.literals, footprint:
+            with mode(), reads.watching(), footprint:
                 self.result = function()
             if reads.conditions:
                 self._holds = torch.stack([holds for _, holds in reads.conditions])
@@ -89,6 +98,10 @@ class Graph(Generic[Result]):
     def has_conditions(self) -> bool:
         """If so, a replay waits for the GPU, and may raise ConditionFailed."""
         return self._holds is not None
+
+    def take_eager_result(self) -> Result:
+        """What the run before the capture gave. It is given once, and then freed."""
+        return vars(self).pop("_eager_result")
 
     def replay(self) -> Result:
         """The result lasts until the next replay."""

@@ -36,7 +36,7 @@ class CodeGuards:
         self._places: list[list[Any]] | None = None
 
     def hold(self) -> bool:
-        return self._current() == self._values
+        return self._values == self._current()
 
     def _current(self) -> list[Any]:
         assert self._places is not None

@@ -84,7 +84,7 @@ class _SameTensor:
 class Guards:
     """Taken from `root` as it is now. `on_freed` is called, from any thread, if one of its modules or weights dies."""
 
-    def __init__(self, root: nn.Module, device: torch.device, on_freed: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, root: nn.Module, device: torch.device, on_freed: Callable[[], object] = lambda: None) -> None:
         self._device, self._on_freed, self._code = device, lambda _: on_freed(), CodeGuards()
         self._containers: list[Any] = []  # each must equal its copy
         self._copies: list[Any] = []
@@ -107,6 +107,7 @@ class Guards:
         parts = [part for x in tensors for part in _plain_parts(x)]
         self._tensors = [weakref.ref(part, self._on_freed) for part in parts]
         self._storages = {storage_of(x): weakref.ref(x.untyped_storage(), self._on_freed) for x in parts}
+        self.parameter_storages = frozenset(storage_of(x) for x in parts if isinstance(x, nn.Parameter))
         self._facts = self._gather()
 
     @property
@@ -117,7 +118,7 @@ class Guards:
     def hold(self) -> bool:
         try:
             return (
-                self._containers == self._copies
+                self._copies == self._containers  # in this order, so that stand-ins do the comparing
                 and not any(self._empty)
                 and self._code.hold()
                 and self._gather() == self._facts
@@ -133,6 +134,13 @@ class Guards:
     def loose_tensors(self) -> list[Tensor | None]:
         """Those that are neither parameters nor buffers, as the last check found them."""
         return [guard.latest() for guard in self._loose]
+
+    def has_loose_tensors(self, earlier: list[Tensor | None]) -> bool:
+        """Whether the last check found the very tensors that an earlier one did."""
+        return all(map(operator.is_, earlier, self.loose_tensors()))
+
+    def loose_storages(self) -> set[int]:
+        return {storage_of(part) for x in self.loose_tensors() if x is not None for part in _plain_parts(x)}
 
     def depend_on(self, storages: Collection[int]) -> None:
         """From now on, also guards the loose tensors that a new graph reads."""
@@ -236,7 +244,3 @@ def _has_settings(value: Any) -> bool:
     package = type(value).__module__.partition(".")[0]
     is_plumbing = package in sys.stdlib_module_names and package not in ("argparse", "collections")
     return isinstance(value, SimpleNamespace) or not (is_plumbing or is_trusted(type(value).__module__))
-
-
-def are_identical(before: list[Any], after: list[Any]) -> bool:
-    return all(map(operator.is_, before, after))

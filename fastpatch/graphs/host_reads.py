@@ -4,8 +4,10 @@ An eager run notes them. In the capture a copy becomes a constant, and a read ge
 condition that every replay checks. What neither covers is refused, with its file and line.
 """
 
+import contextlib
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -39,17 +41,16 @@ def _refusal(what: str) -> NotReplayable:
     return NotReplayable(f"it {what} at {calling_line()}")
 
 
-class HostReads(Interceptor):
-    """Watches one run. Enter `literals` with it, for the copies that torch hides from a mode like this."""
+class NoDraws(Interceptor):
+    """Watches one run, and refuses to draw random numbers: a run that is only a check must leave their stream alone."""
 
-    def __init__(self, device: torch.device, noted: Noted, *, is_capturing: bool) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.device, self.literals = device, _Literals(self)
-        self.conditions: list[tuple[str, Tensor]] = []  # a line, and whether it would get the same answer
         self.host_draws: list[Callable[[], Tensor]] = []
-        self._noted, self._is_capturing = noted, is_capturing
-        self._turns: Counter[str] = Counter()
         self._undrawn: list[Tensor] = []
+
+    def watching(self) -> AbstractContextManager[Any]:
+        return self
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -59,6 +60,33 @@ class HostReads(Interceptor):
             raise _refusal("draws random numbers")
         if torch.Tag.nondeterministic_seeded in func.tags and argument(func, args, kwargs, "dropout_p", 1):
             return self._draw(func, args, kwargs)
+        return self._run(func, args, kwargs)
+
+    def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        return func(*args, **kwargs)
+
+    def _draw(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
+        """Layer drop draws a number on the host even when it is off. A replay draws it too, to keep the stream."""
+        if func is not aten.rand.default or args[0] or kwargs["device"].type != "cpu":
+            raise _refusal("draws random numbers")
+        self.host_draws.append(lambda: func(*args, **kwargs))
+        self._undrawn.append(torch.empty((), **kwargs))
+        return self._undrawn[-1]
+
+
+class HostReads(NoDraws):
+    def __init__(self, device: torch.device, noted: Noted, *, is_capturing: bool) -> None:
+        super().__init__()
+        self.device, self._noted, self._is_capturing = device, noted, is_capturing
+        self.conditions: list[tuple[str, Tensor]] = []  # a line, and whether it would get the same answer
+        self._turns: Counter[str] = Counter()
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:  # type: ignore[override]
+        with self, _Literals(self):
+            yield
+
+    def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func is aten._to_copy.default and kwargs.get("device", args[0].device) != args[0].device:
             return self._move(*args, **kwargs)
         if func is aten.copy_.default and args[0].device != args[1].device:
@@ -108,14 +136,6 @@ class HostReads(Interceptor):
             if not is_masked_fill:
                 raise _refusal("selects by a mask, which waits for the GPU,")
         return [x if x is None or x.device == self.device else self.constant(x) for x in indices]
-
-    def _draw(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
-        """Layer drop draws a number on the host even when it is off. A replay draws it too, to keep the stream."""
-        if func is not aten.rand.default or args[0] or kwargs["device"].type != "cpu":
-            raise _refusal("draws random numbers")
-        self.host_draws.append(lambda: func(*args, **kwargs))
-        self._undrawn.append(torch.empty((), **kwargs))
-        return self._undrawn[-1]
 
 
 def _is_data_dependent(func: Any, kwargs: dict[str, Any]) -> bool:

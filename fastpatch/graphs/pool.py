@@ -56,12 +56,39 @@ class _Failure:
         self.left = self.wait
 
 
-class Shelf:
+class Failures:
+    """What could not be recorded, by key."""
+
+    def __init__(self) -> None:
+        self._failures: OrderedDict[Hashable, _Failure] = OrderedDict()
+
+    def note_failure(self, key: Hashable, error: NotReplayable) -> None:
+        """A passing failure is tried again, each time after four times the wait."""
+        with _lock:
+            last = self._failures.pop(key, None)
+            wait = min(4 * last.wait, _LONGEST_WAIT) if last else _FIRST_WAIT
+            self._failures[key] = _Failure(str(error), wait if isinstance(error, NotNow) else math.inf)
+            if len(self._failures) > _MOST_FAILURES:
+                self._failures.popitem(last=False)
+
+    def require_no_failure(self, key: Hashable) -> None:
+        """Counts as an attempt. Raises the key's last failure again, unless it is time to try."""
+        if (failure := self._failures.get(key)) and failure.left > 0:
+            failure.left -= 1
+            raise (NotReplayable if failure.left == math.inf else NotNow)(failure.reason)
+
+    def forgive(self, key: Hashable) -> None:
+        """After a success, so that a later failure starts from the shortest wait."""
+        with _lock:
+            self._failures.pop(key, None)
+
+
+class Shelf(Failures):
     """One client's idle entries and failures, by key. The pool holds it weakly, so it goes with its model."""
 
     def __init__(self) -> None:
+        super().__init__()
         self._idle: list[Lease] = []  # the least recently used first
-        self._failures: OrderedDict[Hashable, _Failure] = OrderedDict()
         self._epoch = 0
         with _lock:
             _shelves.add(self)
@@ -109,21 +136,6 @@ class Shelf:
         """Drops all entries, the leased ones as they come back, and all failures."""
         with _lock:
             self._idle, self._failures, self._epoch = [], OrderedDict(), self._epoch + 1
-
-    def note_failure(self, key: Hashable, error: NotReplayable) -> None:
-        """A passing failure is tried again, each time after four times the wait."""
-        with _lock:
-            last = self._failures.pop(key, None)
-            wait = min(4 * last.wait, _LONGEST_WAIT) if last else _FIRST_WAIT
-            self._failures[key] = _Failure(str(error), wait if isinstance(error, NotNow) else math.inf)
-            if len(self._failures) > _MOST_FAILURES:
-                self._failures.popitem(last=False)
-
-    def require_no_failure(self, key: Hashable) -> None:
-        """Counts as an attempt. Raises the key's last failure again, unless it is time to try."""
-        if (failure := self._failures.get(key)) and failure.left > 0:
-            failure.left -= 1
-            raise (NotReplayable if failure.left == math.inf else NotNow)(failure.reason)
 
 
 def _idle_on(device: torch.device) -> list[tuple[Shelf, Lease]]:

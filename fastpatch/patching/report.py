@@ -1,8 +1,8 @@
 """What patch_report returns, and how it prints."""
 
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 NOT_CALLED = "generate has not been called"
 REPLAY_OFF = "cuda_graphs is off, or the model has no stock generate"
@@ -26,6 +26,12 @@ class PatchReport:
     # The share of visible key blocks that sparse attention kept since the last prompt began. None if it stayed dense.
     prefill_density: float | None = None
     decode_density: float | None = None
+    # All generate calls since patching: those that replayed any step, and the others by reason.
+    replayed_calls: int = 0
+    unreplayed_calls: Mapping[str, int] = field(default_factory=dict)
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update({"unreplayed_calls": {}} | state)  # older pickles have no counts
 
     def __repr__(self) -> str:
         rows = [*_grouped("patched", self.patched), *_grouped("skipped", self.skipped)]
@@ -34,6 +40,9 @@ class PatchReport:
         title += f"; backend {self.backend} ({self.backend_reason})"
         if self.replay_reason not in (NOT_CALLED, REPLAY_OFF):
             lines.append(f"last generate: {'' if self.replayed else 'not replayed: '}{self.replay_reason}")
+        if (calls := self.replayed_calls + sum(self.unreplayed_calls.values())) > 1:
+            lines.append(f"generate calls: {self.replayed_calls} of {calls} replayed")
+            lines += [f"  {count} did not: {reason}" for reason, count in self.unreplayed_calls.items()]
         reached = {"prefill": self.prefill_density, "decode": self.decode_density}
         if parts := [f"{density:.2f} in {phase}" for phase, density in reached.items() if density is not None]:
             lines.append(f"sparse attention's density: {', '.join(parts)}")

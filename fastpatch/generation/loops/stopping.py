@@ -38,6 +38,11 @@ class Stopping:
             return tokens
         return [self._pad if stopped else token for token, stopped in zip(tokens, self._has_stopped, strict=True)]
 
+    def skip(self, tokens: list[int]) -> None:
+        """Takes tokens of a single row that are not judged, as they came in one step with the next."""
+        if self._host_text is not None and tokens:
+            self._host_text = torch.cat([self._host_text, torch.tensor([tokens], device="cpu")], 1)
+
     def update(self, text: Tensor, tokens: list[int], scores: tuple[Tensor, ...] | None) -> None:
         """Takes the text, and the host's copy of its last column."""
         stops = self._judge(text, tokens) if self._criteria.are_all_known else self._stock(text, scores).tolist()

@@ -27,13 +27,18 @@ def _allocate(q: Tensor, *_: Any) -> Tensor:
     return q.new_empty(len(q), 1, q.shape[1], q.shape[3])
 
 
+def _aligned_keys(x: Tensor) -> Tensor:
+    """Rows that share their keys, as the tokens of a draft do, read them in place."""
+    return aligned(x) if x.stride(0) else aligned(x[0][None]).expand_as(x)
+
+
 def launch_decode_attention(
     q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor, bias: Tensor | None, scale: float, lists: Tensor | None = None
 ) -> Tensor:
     out, splits = _allocate(q), kernels.decode_attention_splits(q, k)
     partial = q.new_empty(*q.shape[:2], splits, q.shape[3] + 1, dtype=torch.float32)
     scores = with_dense_rows(key_mask), None if bias is None else with_dense_rows(bias)
-    kernels.decode_attention(aligned(q), aligned(k), aligned(v), *scores, lists, partial, out, scale)
+    kernels.decode_attention(aligned(q), _aligned_keys(k), _aligned_keys(v), *scores, lists, partial, out, scale)
     return out
 
 

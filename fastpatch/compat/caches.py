@@ -1,0 +1,176 @@
+"""What we rely on in transformers' caches: the kinds of layer, and the attributes in which each keeps its state."""
+
+import copy
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from transformers import Cache as Cache
+else:
+    Cache = object  # importing transformers takes seconds
+
+Layer: TypeAlias = Any  # their classes have no common base
+KEYWORDS = ("cache", "past_key_values", "cache_params")
+STATIC = "_fastpatch_replayed"  # marks the cache of a recorded step
+
+_WITH_KEYS = (
+    "DynamicLayer",
+    "DynamicSlidingWindowLayer",
+    "LinearAttentionAndFullAttentionLayer",
+    "LinearAttentionAndSlidingWindowAttentionLayer",
+)
+_WITHOUT_KEYS = ("LinearAttentionLayer", "DummyLayer")
+_NOT_RECURRENT = ("keys", "values", "_sliding_window_tensor")
+
+
+def _is_one_of(value: object, names: tuple[str, ...]) -> bool:
+    """A subclass may keep more state. A class that transformers no longer has simply matches nothing."""
+    return type(value).__module__ == "transformers.cache_utils" and type(value).__name__ in names
+
+
+def keyword_in(arguments: dict[str, Any]) -> str | None:
+    return next((name for name in KEYWORDS if arguments.get(name) is not None), None)
+
+
+def is_users(cache: Cache | None) -> bool:
+    """Whether it was passed to generate. If that cannot be told, it may have been."""
+    return getattr(cache, "_is_user_defined", False)
+
+
+def is_paired(cache: Cache) -> bool:
+    return _is_one_of(cache, ("EncoderDecoderCache",))
+
+
+def parts_of(cache: Cache) -> list[Cache]:
+    """The self-attention cache, then the cross-attention one if there is one."""
+    return [cache.self_attention_cache, cache.cross_attention_cache] if is_paired(cache) else [cache]
+
+
+def oddity(cache: Cache) -> str | None:
+    """What about the cache is unknown to us."""
+    for part in parts_of(cache):
+        if not _is_one_of(part, ("DynamicCache",)):
+            return f"is a {type(part).__name__}"
+        if part.offloading:
+            return "is offloaded"
+        for layer in part.layers:
+            if not _is_one_of(layer, _WITH_KEYS + _WITHOUT_KEYS):
+                return f"has a {type(layer).__name__}"
+    return None
+
+
+def holds_keys(layer: Layer) -> bool:
+    return getattr(layer, "keys", None) is not None and layer.keys.numel() > 0
+
+
+def window_of(layer: Layer) -> int | None:
+    return layer.sliding_window if getattr(layer, "is_sliding", False) else None
+
+
+def keeps_history(layer: Layer) -> bool:
+    """Whether the layer has been told to keep what a crop needs."""
+    return getattr(layer, "record_past", False)
+
+
+def can_crop_anywhere(cache: Cache) -> bool:
+    return not oddity(cache) and all(_is_one_of(layer, _WITH_KEYS[:2]) for layer in parts_of(cache)[0].layers)
+
+
+def set_keys(layer: Layer, keys: Tensor, values: Tensor, length: int) -> None:
+    """`length` also counts the tokens that a window has dropped."""
+    layer.keys, layer.values = keys, values
+    if window_of(layer):
+        layer.cumulative_length = length
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where in a layer a convolution's or a recurrence's state is: an attribute, or an item of one."""
+
+    name: str
+    item: int | None = None
+
+    def get(self, layer: Layer) -> Tensor:
+        return vars(layer)[self.name] if self.item is None else vars(layer)[self.name][self.item]
+
+    def set(self, layer: Layer, value: Tensor) -> None:
+        if self.item is None:
+            vars(layer)[self.name] = value
+        else:
+            vars(layer)[self.name][self.item] = value
+
+
+def recurrent_places(layer: Layer) -> list[Place]:
+    if not any(getattr(layer, "has_previous_state", {}).values()):
+        return []
+    places = []
+    for name, value in vars(layer).items():
+        if isinstance(value, Tensor) and name not in _NOT_RECURRENT:
+            places.append(Place(name))
+        elif isinstance(value, dict):
+            places += [Place(name, item) for item, x in value.items() if isinstance(x, Tensor)]
+    return places
+
+
+def _with_own_dicts(original: Any) -> Any:
+    twin = copy.copy(original)
+    vars(twin).update({name: dict(value) for name, value in vars(twin).items() if type(value) is dict})
+    return twin
+
+
+def shallow_copy(cache: Cache) -> Cache:
+    """A cache with layers of its own, which share their tensors with the original's."""
+    twin = _with_own_dicts(cache)
+    if is_paired(cache):
+        twin.self_attention_cache, twin.cross_attention_cache = map(shallow_copy, parts_of(cache))
+    else:
+        twin.layers = list(map(_with_own_dicts, cache.layers))
+    return twin
+
+
+def snapshot(cache: Cache) -> Cache:
+    """A copy that a step on the original leaves alone. A step replaces keys, but changes other state in place."""
+    twin = shallow_copy(cache)
+    for layer in parts_of(twin)[0].layers:
+        for place in recurrent_places(layer):
+            place.set(layer, place.get(layer).clone())
+    return twin
+
+
+class _StaticKeys:
+    """What a layer's class gains for one recorded step. Its keys have spare room, and its length is a tensor."""
+
+    is_compileable = True
+    keys: Tensor
+    values: Tensor
+    _length: Tensor | int
+    _write: Callable[[Tensor, Tensor], Tensor]
+
+    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        self._length = self._write(keys, values)
+        return self.keys, self.values
+
+    def get_mask_sizes(self, *_: Any) -> tuple[int, int]:
+        return self.keys.shape[2], 0
+
+    def get_seq_length(self) -> Tensor | int:
+        return self._length
+
+    def get_max_length(self) -> int:
+        return self.keys.shape[2]
+
+
+@functools.cache
+def _static_class(stock: type) -> type:
+    members = {name: x for name, x in vars(_StaticKeys).items() if not name.startswith("__")}
+    return type(stock.__name__, (stock,), members)  # a second base would change the instances' layout
+
+
+def make_static(layer: Layer, length: Tensor | int, write: Callable[[Tensor, Tensor], Tensor]) -> None:
+    """For a copy of a layer. `write` stores new keys and values in the layer's own, and returns the new length."""
+    layer.__class__ = _static_class(type(layer))
+    layer._length, layer._write = length, write

@@ -1,0 +1,207 @@
+"""What we rely on in transformers' generate: how it calls a loop, and how a loop feeds the model."""
+
+import contextlib
+import copy
+import functools
+import inspect
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+from torch import Tensor
+
+from fastpatch.compat import caches
+
+if TYPE_CHECKING:
+    from transformers import GenerationConfig, PreTrainedModel
+else:
+    GenerationConfig = PreTrainedModel = object  # importing transformers takes seconds
+
+Model: TypeAlias = PreTrainedModel
+Config: TypeAlias = GenerationConfig
+Inputs: TypeAlias = dict[str, Any]
+
+# transformers' loop for each mode that we have one for.
+SAMPLING, BEAMS, DRAFTS = "_sample", "_beam_search", "_assisted_decoding"
+_LOOPS = {
+    **dict.fromkeys(("greedy_search", "sample"), SAMPLING),
+    **dict.fromkeys(("beam_search", "beam_sample"), BEAMS),
+    "assisted_generation": DRAFTS,
+}
+_MODE_SETTINGS = (
+    *("constraints", "force_words_ids", "num_beams", "num_beam_groups", "do_sample", "penalty_alpha", "dola_layers"),
+    *("token_healing", "stop_strings", "cache_implementation"),
+)
+_FEEDING = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
+# Each method that we call, with the parameters that we name.
+_METHODS = {
+    "generate": ("custom_generate",),
+    "_prefill": ("is_first_iteration",),
+    "prepare_inputs_for_generation": ("next_sequence_length", "is_first_iteration"),
+    "_update_model_kwargs_for_generation": ("is_encoder_decoder", "num_new_tokens"),
+    "_extract_generation_mode_kwargs": ("synced_gpus",),
+    "_validate_generation_mode": ("generation_mode_kwargs",),
+    "_get_candidate_generator": ("inputs_tensor", "target_tokenizer"),
+    "_has_unfinished_sequences": (),
+    **dict.fromkeys((SAMPLING, BEAMS, DRAFTS), ("stopping_criteria",)),
+}
+_OUTPUTS = [f"Generate{beam}{kind}Output" for beam in ("", "Beam") for kind in ("DecoderOnly", "EncoderDecoder")]
+_LENGTH_SETTINGS = ("max_position_embeddings", "max_target_positions", "max_seq_len")
+
+
+def _utils() -> Any:
+    from transformers.generation import utils
+
+    return utils
+
+
+@functools.cache
+def missing_internal() -> str | None:
+    """The first thing that our loops need, and this transformers lacks."""
+    for name, parameters in _METHODS.items():
+        method = getattr(_utils().GenerationMixin, name, None)
+        if method is None or not set(parameters) <= inspect.signature(method).parameters.keys():
+            return f"GenerationMixin.{name}({', '.join(parameters)})"
+    return next((name for name in _OUTPUTS if not hasattr(_utils(), name)), None)
+
+
+def _is_stock(model: Model, name: str) -> bool:
+    return getattr(getattr(model, name), "__func__", None) is getattr(_utils().GenerationMixin, name)
+
+
+@functools.cache
+def takes_a_loop(cls: type) -> bool:
+    """Whether `custom_generate=` reaches transformers' generate. An override is judged by its calling super()."""
+    for base in cls.__mro__[: cls.__mro__.index(_utils().GenerationMixin)]:
+        if "generate" in vars(base):
+            codes = (getattr(inspect.unwrap(x), "__code__", None) for x in vars(base).values() if callable(x))
+            calls_super = any(code and {"super", "generate"} <= set(code.co_names) for code in codes)
+            if not (calls_super and inspect.getfullargspec(inspect.unwrap(vars(base)["generate"])).varkw):
+                return False
+    return True
+
+
+def has_own_loop(model: Model, loop: str) -> bool:
+    own = not (_is_stock(model, loop) and _is_stock(model, "_has_unfinished_sequences"))
+    return own or (loop == BEAMS and hasattr(model, "_reorder_cache"))
+
+
+def preview(model: Model, arguments: Inputs) -> Config:
+    """The few settings that choose a loop, as generate will resolve them. Its own way copies a whole config."""
+    config, given = copy.copy(model.generation_config), arguments.get("generation_config")
+    for name in _MODE_SETTINGS:
+        if name in arguments:
+            setattr(config, name, arguments[name])
+        elif getattr(given, name, None) is not None:
+            setattr(config, name, getattr(given, name))
+    config.top_k = 2  # so that penalty_alpha alone counts
+    return config
+
+
+def loop_for(config: Config, assistant: Model | None) -> str | None:
+    return _LOOPS.get(config.get_generation_mode(assistant).value)
+
+
+def is_synchronised(model: Model, synced_gpus: bool | None) -> bool:
+    return model._extract_generation_mode_kwargs(None, {}, synced_gpus, None, None)["synced_gpus"]
+
+
+def check_mode(model: Model, config: Config, helpers: Inputs) -> None:
+    """transformers' check of the streamer and the assistant, which it skips for a custom loop."""
+    model._validate_generation_mode(config.get_generation_mode(helpers.get("assistant_model")), config, helpers)
+
+
+def run_stock_loop(model: Model, loop: str, input_ids: Tensor, helpers: Inputs, arguments: Inputs) -> Any:
+    function = getattr(type(model), loop)
+    taken = inspect.signature(function).parameters
+    return function(model, input_ids, **{name: x for name, x in helpers.items() if name in taken}, **arguments)
+
+
+def with_stop_strings(criteria: Any, tokenizer: Any, stop_strings: Any) -> Any:
+    import transformers
+
+    if any(isinstance(criterion, transformers.StopStringCriteria) for criterion in criteria or ()):
+        return criteria
+    return transformers.StoppingCriteriaList(
+        [transformers.StopStringCriteria(tokenizer, stop_strings), *(criteria or ())]
+    )
+
+
+class Names(NamedTuple):
+    """Of a decoder's inputs."""
+
+    tokens: str
+    positions: str
+    mask: str
+
+
+def names_of(model: Model) -> Names:
+    prefix = "decoder_" if model.config.is_encoder_decoder else ""
+    return Names(f"{prefix}input_ids", f"{prefix}position_ids", f"{prefix}attention_mask")
+
+
+@functools.cache
+def takes(cls: type, name: str) -> bool:
+    return name in inspect.signature(cls.forward).parameters  # type: ignore[attr-defined]
+
+
+def is_fed_plainly(model: Model, model_kwargs: Inputs) -> bool:
+    """Whether a step's inputs follow from the text in the usual way: one more position, and one more mask bit."""
+    return all(_is_stock(model, name) for name in _FEEDING) and model_kwargs.get("token_type_ids") is None
+
+
+def reads_outputs(model: Model) -> bool:
+    """Whether the next inputs may depend on more of a step's outputs than its cache."""
+    return not _is_stock(model, _FEEDING[1])
+
+
+def prefill(model: Model, input_ids: Tensor, config: Config, model_kwargs: Inputs) -> Any:
+    return model._prefill(input_ids, config, model_kwargs, is_first_iteration=not config.is_assistant)
+
+
+def step_inputs(model: Model, text: Tensor, count: int | None, model_kwargs: Inputs, is_first: bool = False) -> Inputs:
+    """For the last `count` tokens of the text."""
+    first = {"is_first_iteration": True} if is_first else {}
+    count = count if model_kwargs["use_cache"] else None
+    return model.prepare_inputs_for_generation(text, next_sequence_length=count, **first, **model_kwargs)
+
+
+def after_step(model: Model, outputs: Any, model_kwargs: Inputs) -> Inputs:
+    """With room for one more token."""
+    is_paired = model.config.is_encoder_decoder
+    return model._update_model_kwargs_for_generation(outputs, model_kwargs, is_encoder_decoder=is_paired)
+
+
+def resized(model: Model, model_kwargs: Inputs, change: int) -> Inputs:
+    """For a text that is longer, or shorter, by `change` tokens. The model must be fed plainly."""
+    if change > 0:
+        return model._update_model_kwargs_for_generation(
+            {}, model_kwargs, is_encoder_decoder=model.config.is_encoder_decoder, num_new_tokens=change
+        )
+    names = (*names_of(model)[1:], "mm_token_type_ids") if change else ()
+    return model_kwargs | {
+        name: model_kwargs[name][..., :change] for name in names if model_kwargs.get(name) is not None
+    }
+
+
+def decoding(model: Model) -> AbstractContextManager[Any]:
+    """Around the steps of a call. In it, transformers 5.17 switches experts to a product that suits few tokens."""
+    return getattr(model, "_optimize_model_for_decode", contextlib.nullcontext)()
+
+
+def position_limits(model: Model) -> list[int]:
+    """The lengths past which the model may fail, or rescale its positions."""
+    config = model.config.get_text_config(decoder=True)
+    rope = getattr(config, "rope_parameters", None) or {}
+    limits = [getattr(config, name, None) for name in _LENGTH_SETTINGS]
+    if rope.get("rope_type") == "longrope":
+        limits.append(rope.get("original_max_position_embeddings"))
+    return [limit for limit in limits if isinstance(limit, int)]
+
+
+def output(model: Model, loop: str, model_kwargs: Inputs, **fields: Any) -> Any:
+    """What generate returns with return_dict_in_generate."""
+    cls = getattr(_utils(), _OUTPUTS[2 * (loop == BEAMS) + model.config.is_encoder_decoder])
+    keyword = caches.keyword_in(model_kwargs)
+    cache_field = next(name for name in caches.KEYWORDS if name in cls.__dataclass_fields__)
+    given = {name: value for name, value in fields.items() if value is not None}
+    return cls(**given, **{cache_field: keyword and model_kwargs[keyword]})

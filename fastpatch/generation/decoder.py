@@ -1,0 +1,121 @@
+"""The model as a loop sees it: text in, logits out. It keeps the arguments that transformers threads through a call."""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastpatch.compat import caches, drafting, generation
+from fastpatch.compat.generation import Config, Inputs, Model
+from fastpatch.generation.graphs import ModelGraphs
+from fastpatch.generation.outcome import Outcome
+from fastpatch.generation.session import Session, host_turn
+
+_DRAFT_WIDTHS = (1, 8, 16, 32)  # a step's tokens are padded to one of these, so that few graphs serve all drafts
+
+
+class ModelDecoder(contextlib.AbstractContextManager["ModelDecoder"]):
+    """Implements `loops.call.Decoder`. On leaving it, the cache in `model_kwargs` is an ordinary one."""
+
+    def __init__(
+        self, model: Model, config: Config, model_kwargs: Inputs, graphs: ModelGraphs, outcome: Outcome
+    ) -> None:
+        self.model_kwargs, self.shelf = model_kwargs, graphs.shelf
+        self._model, self._config, self._outcome = model, config, outcome
+        self._session, self._exits = Session(model, graphs, outcome), contextlib.ExitStack()
+        self._is_plain = generation.is_fed_plainly(model, model_kwargs)
+        self._is_cache_users = caches.is_users(self.cache)
+        self._keeps_cache = self._is_cache_users or bool(config.return_dict_in_generate)
+        self._covered = 0  # the length of the text that `model_kwargs` are for
+        self._is_on_device, self._padding = True, 0
+
+    def __exit__(self, *_: object) -> None:
+        with self._exits:
+            self._session.close(keeps_cache=self._keeps_cache)
+
+    @property
+    def cache(self) -> Any:
+        return self.model_kwargs.get(caches.keyword_in(self.model_kwargs) or "")
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether the prompt has run."""
+        return self._covered > 0
+
+    @property
+    def is_replaying(self) -> bool:
+        return self._session.last is not None
+
+    @property
+    def can_run_ahead(self) -> bool:
+        # Inputs that the model prepares in its own way may need a step that cannot be undone.
+        is_safe = self._is_on_device and (self._is_plain or not self._keeps_cache)
+        return is_safe and self._session.can_run_ahead(must_undo=self._keeps_cache)
+
+    def prefill(self, input_ids: Tensor) -> Tensor:
+        with host_turn():
+            outputs = generation.prefill(self._model, input_ids, self._config, self.model_kwargs)
+        self._begin(input_ids, outputs)
+        return outputs.logits[:, -1].clone()  # a view would keep all the prompt's logits
+
+    def step(self, text: Tensor) -> Tensor:
+        return self._logits(text, 1)[:, -1]
+
+    def reorder(self, rows: Tensor) -> None:
+        if not self._session.reorder(rows) and self.cache is not None:
+            self.cache.reorder_cache(rows)
+
+    def discard(self) -> None:
+        self._outcome.steps -= 1
+        self._session.roll_back(1)
+
+    def check_draft(self, text: Tensor, drafted: int) -> Tensor:
+        """[drafted + 1, vocabulary] logits, for one text that ends in a draft. `roll_back` must follow."""
+        if not self.has_begun:
+            drafting.allow_crops(self.cache)
+            self.model_kwargs = generation.resized(self._model, self.model_kwargs, drafted)
+            inputs = generation.step_inputs(self._model, text, None, self.model_kwargs, is_first=True)
+            with host_turn():
+                outputs = self._model(**inputs | _keeping(inputs, drafted + 1))
+            self._begin(text, outputs)
+            return outputs.logits[0, -drafted - 1 :]
+        padding = next((width for width in _DRAFT_WIDTHS if width > drafted), drafted + 1) - drafted - 1
+        if any(text.shape[1] <= end < text.shape[1] + padding for end in generation.position_limits(self._model)):
+            padding = 0
+        if padding:
+            text = torch.cat([text, text[:, -1:].expand(1, padding)], 1)
+        logits = self._logits(text, drafted + 1 + padding)[0, : drafted + 1]
+        self._padding = padding
+        return logits
+
+    def roll_back(self, rejected: int) -> None:
+        """Forgets the last tokens of a draft."""
+        count, self._padding = rejected + self._padding, 0
+        if not self._session.roll_back(count):
+            drafting.crop(self.cache, count)
+
+    def _begin(self, text: Tensor, outputs: Any) -> None:
+        self.model_kwargs = generation.after_step(self._model, outputs, self.model_kwargs)
+        self._covered, self._is_on_device = text.shape[1] + 1, text.device == self._model.device
+        self._exits.enter_context(generation.decoding(self._model))
+        self._session.note_prompt(self.model_kwargs)
+
+    def _logits(self, text: Tensor, count: int) -> Tensor:
+        """For the last `count` tokens, which the cache has not seen."""
+        session, model = self._session, self._model
+        logits = session.advance(text[:, -count:]) if self._is_plain else None
+        if logits is None:
+            session.show_cache()
+            self.model_kwargs = generation.resized(model, self.model_kwargs, text.shape[1] - self._covered)
+            inputs = generation.step_inputs(model, text, count, self.model_kwargs)
+            outputs = session.forward(inputs | _keeping(inputs, count) | {"return_dict": True})
+            self.model_kwargs = generation.after_step(model, outputs, self.model_kwargs)
+            self._covered, logits = text.shape[1] + 1, outputs.logits
+        if self._is_cache_users:
+            session.show_cache()
+        return logits
+
+
+def _keeping(inputs: Inputs, count: int) -> Inputs:
+    return {"logits_to_keep": count} if "logits_to_keep" in inputs and count > 1 else {}

@@ -1,0 +1,41 @@
+"""What the report says of generate calls."""
+
+import threading
+from collections import Counter
+from dataclasses import dataclass
+
+from fastpatch.patching.report import NOT_CALLED
+
+_MOST_REASONS = 64
+
+
+@dataclass
+class Outcome:
+    """Of one call."""
+
+    steps: int = 0  # that were replayed
+    reason: str = ""  # why some were not
+
+    def __str__(self) -> str:
+        if not self.steps:
+            return self.reason or "the call ended before a graph was verified"
+        return f"{self.steps} steps were replayed" + (f", and not others, as {self.reason}" if self.reason else "")
+
+
+class History:
+    """Of all calls of one model, from any thread."""
+
+    def __init__(self, last: Outcome | None = None) -> None:
+        self.last = last or Outcome(reason=NOT_CALLED)
+        self.replayed_calls = 0
+        self.unreplayed_calls: Counter[str] = Counter()
+        self._lock = threading.Lock()
+
+    def add(self, outcome: Outcome) -> None:
+        with self._lock:
+            self.last = outcome
+            if outcome.steps:
+                self.replayed_calls += 1
+            else:
+                is_listed = str(outcome) in self.unreplayed_calls or len(self.unreplayed_calls) < _MOST_REASONS
+                self.unreplayed_calls[str(outcome) if is_listed else "other reasons"] += 1

@@ -1,0 +1,150 @@
+"""Has transformers prepare a generate call, and hands it our loop through `custom_generate`."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastpatch.compat import caches, drafting, generation, processors
+from fastpatch.compat.generation import BEAMS, DRAFTS, SAMPLING, Config, Inputs, Model
+from fastpatch.generation.decoder import ModelDecoder
+from fastpatch.generation.graphs import ModelGraphs
+from fastpatch.generation.loops.beams import beam_search
+from fastpatch.generation.loops.call import Call
+from fastpatch.generation.loops.drafts import check_drafts
+from fastpatch.generation.loops.sampling import sample
+from fastpatch.generation.outcome import Outcome
+from fastpatch.graphs import pool, recording
+
+_HELPERS = ("streamer", "tokenizer")  # generate passes these to its own loops alone
+
+
+def generate(model: Model, graphs: ModelGraphs, outcome: Outcome, args: tuple[Any, ...], kwargs: Inputs) -> Any:
+    stock: Callable[..., Any] = type(model).generate
+    if reason := _why_stock(model, args, kwargs):
+        outcome.reason = reason
+        return stock(model, *args, **kwargs)
+    loop = _Loop(model, graphs, outcome, kwargs)
+    kwargs = _with_stop_strings(model, kwargs)
+    kwargs = {name: value for name, value in kwargs.items() if name not in _HELPERS} | {"custom_generate": loop}
+    pool.trim(model.device)
+    try:
+        return stock(model, *args, **kwargs)
+    except torch.OutOfMemoryError:
+        if not (pool.evict(model.device) and loop.can_start_again):
+            raise
+    return stock(model, *args, **kwargs)  # outside the handler, whose traceback holds memory
+
+
+def _why_stock(model: Model, args: tuple[Any, ...], kwargs: Inputs) -> str | None:
+    """Why the whole call is left to transformers, if it is."""
+    if model.device.type not in recording.DEVICE_TYPES:
+        return f"the model is on {model.device.type}, not on a CUDA GPU"
+    if missing := generation.missing_internal():
+        return f"this transformers has no {missing}"
+    if not generation.takes_a_loop(type(model)) or kwargs.get("custom_generate") is not None:
+        return "the call has a generate function of its own"
+    if len(args) > 5:
+        return "the call passes more than five arguments by position"
+    config = generation.preview(model, {"generation_config": args[1]} | kwargs if len(args) > 1 else kwargs)
+    if not generation.loop_for(config, None) or config.token_healing or config.cache_implementation == "paged":
+        return "its kind of decoding has no loop of ours"
+    if kwargs.get("assistant_tokenizer") is not None:
+        return "its assistant has another tokenizer"
+    if config.stop_strings is not None and (len(args) > 3 or kwargs.get("tokenizer") is None):
+        return "its stop strings have no tokenizer"
+    if generation.is_synchronised(model, kwargs.get("synced_gpus")):
+        return "the call is synchronised across GPUs"
+    return None
+
+
+def _with_stop_strings(model: Model, kwargs: Inputs) -> Inputs:
+    """generate needs the tokenizer to make their criterion, and drops it for a custom loop."""
+    if kwargs.get("tokenizer") is None or (strings := generation.preview(model, kwargs).stop_strings) is None:
+        return kwargs
+    criteria = generation.with_stop_strings(kwargs.get("stopping_criteria"), kwargs["tokenizer"], strings)
+    kwargs = kwargs | {"stopping_criteria": criteria}
+    if "stop_strings" in kwargs or model.generation_config.stop_strings is not None:
+        return kwargs | {"stop_strings": None}
+    config = copy.copy(kwargs["generation_config"])
+    config.stop_strings = None
+    return kwargs | {"generation_config": config}
+
+
+class _Loop:
+    """What generate calls in place of its own loop. A model such as Whisper calls it once for each segment."""
+
+    def __init__(self, model: Model, graphs: ModelGraphs, outcome: Outcome, kwargs: Inputs) -> None:
+        self._model, self._graphs, self._outcome = model, graphs, outcome
+        names = (*_HELPERS, "assistant_model")
+        self._helpers = {name: kwargs[name] for name in names if kwargs.get(name) is not None}
+        # Until the first prompt has run, nothing has been drawn, or written to a cache that the caller keeps.
+        self.can_start_again = caches.keyword_in(kwargs) is None
+        self._has_streamed_prompt = False
+
+    def __call__(
+        self,
+        model: Model,
+        input_ids: Tensor,
+        *,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Config,
+        inputs_tensor: Tensor,
+        **model_kwargs: Any,
+    ) -> Any:
+        config, helpers = generation_config, self._helpers | {"inputs_tensor": inputs_tensor}
+        loop = generation.loop_for(config, helpers.get("assistant_model"))
+        assert loop
+        generation.check_mode(model, config, helpers)
+        call = Call(input_ids, logits_processor, stopping_criteria, config, helpers.get("streamer"))
+        if call.streamer is not None and not (self._has_streamed_prompt and self.can_start_again):
+            call.streamer.put(input_ids.cpu())
+        self._has_streamed_prompt = True
+
+        reason, drafter = self._why_stock_loop(model, loop, call, model_kwargs), None
+        if loop == DRAFTS and not reason:
+            drafter = drafting.drafter_for(model, input_ids, config, logits_processor, helpers, model_kwargs)
+            reason = None if drafter else "its kind of assisted decoding has no loop of ours"
+        if reason:
+            self._outcome.reason, self.can_start_again = reason, False
+            arguments = {"logits_processor": logits_processor, "stopping_criteria": stopping_criteria}
+            arguments |= {"generation_config": config, **model_kwargs}
+            return generation.run_stock_loop(model, loop, input_ids, helpers, arguments)
+
+        decoder = ModelDecoder(model, config, model_kwargs, self._graphs, self._outcome)
+        try:
+            with decoder:
+                if drafter:
+                    self.can_start_again = False
+                    result = check_drafts(decoder, call, drafter, frozenset(processors.special_tokens(config, "eos")))
+                else:
+                    result = (sample if loop == SAMPLING else beam_search)(decoder, call)
+        finally:
+            self.can_start_again &= not decoder.has_begun
+        if not config.return_dict_in_generate:
+            return result.sequences
+        return generation.output(model, loop, decoder.model_kwargs, **vars(result))
+
+    def _why_stock_loop(self, model: Model, loop: str, call: Call, model_kwargs: Inputs) -> str | None:
+        config, keyword = call.config, caches.keyword_in(model_kwargs)
+        if model is not self._model or generation.has_own_loop(model, loop):
+            return "the model has a decoding loop of its own"
+        if config.output_attentions or config.output_hidden_states:
+            return "attentions or hidden states were asked for"
+        if keyword and (oddity := caches.oddity(model_kwargs[keyword])):
+            return f"its cache {oddity}"
+        if loop == BEAMS and not keyword:
+            return "it keeps no cache" if not config.use_cache else "it makes a cache of its own"
+        if loop == DRAFTS and len(call.input_ids) > 1:
+            return "assisted decoding takes one row"
+        if loop == DRAFTS and not (
+            keyword
+            and caches.can_crop_anywhere(model_kwargs[keyword])
+            and not caches.is_users(model_kwargs[keyword])
+            and generation.is_fed_plainly(model, model_kwargs)
+        ):
+            return "a draft cannot be rolled back in its cache"
+        return None

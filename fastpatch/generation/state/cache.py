@@ -1,0 +1,151 @@
+"""A whole cache at fixed addresses, and how a stock cache moves into it and back."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fastpatch.compat import caches
+from fastpatch.compat.caches import Cache, Layer
+from fastpatch.generation.state.adapter import Adapter, Cursor, Layout
+from fastpatch.generation.state.keys import KeysLayout
+from fastpatch.generation.state.recurrent import RecurrentLayout
+from fastpatch.generation.state.summaries import SummarizedKeys, SummarizedLayout
+from fastpatch.graphs.failures import NotReplayable
+
+SMALLEST_CAPACITY, LARGEST_GROWTH = 512, 8192
+LARGEST_WITH_WINDOWS = 32768  # beyond this, keeping all the text for sliding layers costs more than replay gains
+
+Index = tuple[int, int]  # a part of the cache, and a layer of that part
+
+
+def _capacity(needed: int) -> int:
+    """A power of two, and then a multiple of LARGEST_GROWTH."""
+    return max(min(1 << (needed - 1).bit_length(), -(-needed // LARGEST_GROWTH) * LARGEST_GROWTH), SMALLEST_CAPACITY)
+
+
+def length_of(cache: Cache) -> int:
+    """The tokens that its keys have seen. A cache without keys does not need to know."""
+    return next((int(x.get_seq_length()) for x in caches.parts_of(cache)[0].layers if caches.holds_keys(x)), 0)
+
+
+@dataclass(frozen=True)
+class CacheLayout:
+    """Equal for the caches that one StaticCache can take."""
+
+    groups: tuple[tuple[Layout, tuple[Index, ...]], ...]
+    kinds: tuple[tuple[type, ...], ...]  # of each part's layers
+    capacity: int  # of the self-attention keys; 0 if there are none
+    cross_capacity: int
+    limit: float  # the most tokens that it may hold: a window that fills up calls for another graph
+
+    @property
+    def nbytes(self) -> int:
+        return sum(layout.nbytes * len(indices) for layout, indices in self.groups)
+
+
+def layout_of(
+    cache: Cache, *, new_tokens: int, position_limits: Sequence[int], pads_cross: bool, sparse_from: float
+) -> CacheLayout:
+    """With room for `new_tokens`. Raises NotReplayable for a cache that no adapter takes.
+
+    Keys get no room past one of the `position_limits`, which a model may not be able to mask. They get summaries
+    from a capacity of `sparse_from`. `pads_cross` says that a mask can hide spare room after the encoder's keys.
+    """
+    if oddity := caches.oddity(cache):
+        raise NotReplayable(f"its cache {oddity}")
+    parts, length = caches.parts_of(cache), length_of(cache)
+    needed = length + new_tokens
+    capacity = min([_capacity(needed), *(x for x in position_limits if x >= needed)]) if length else 0
+    groups: dict[Layout, list[Index]] = {}
+    cross_capacity, limit = 0, capacity or math.inf
+    for part, layers in enumerate(x.layers for x in parts):
+        for number, layer in enumerate(layers):
+            layouts: list[Layout] = [RecurrentLayout.of(layer, place) for place in caches.recurrent_places(layer)]
+            if layouts and caches.keeps_history(layer):
+                raise NotReplayable("its recurrent state keeps a history")
+            if caches.holds_keys(layer):
+                held, window = layer.keys.shape[-2], caches.window_of(layer)
+                if part or (held != length and not window):
+                    size = _capacity(held + 1) if part and pads_cross else held
+                    cross_capacity = size if part else cross_capacity
+                    layouts.append(KeysLayout.of(layer, size, held, is_cross=True))
+                elif window:
+                    _check_window(layer, length, window, capacity)
+                    limit = min(limit, window) if length < window else limit
+                    layouts.append(KeysLayout.of(layer, capacity, length, is_cross=False))
+                else:
+                    kind = SummarizedLayout if capacity >= sparse_from else KeysLayout
+                    layouts.append(kind.of(layer, capacity, length, is_cross=False))
+            for layout in layouts:
+                groups.setdefault(layout, []).append((part, number))
+    if not groups:
+        raise NotReplayable("its steps leave the cache empty")
+    return CacheLayout(
+        groups=tuple((layout, tuple(indices)) for layout, indices in groups.items()),
+        kinds=tuple(tuple(map(type, part.layers)) for part in parts),
+        capacity=capacity,
+        cross_capacity=cross_capacity,
+        limit=limit,
+    )
+
+
+def _check_window(layer: Layer, length: int, window: int, capacity: int) -> None:
+    if capacity > LARGEST_WITH_WINDOWS:
+        raise NotReplayable(f"the text has reached {LARGEST_WITH_WINDOWS} tokens, and the model has sliding windows")
+    if (layer.get_seq_length(), layer.keys.shape[-2]) != (length, min(length, window - 1)):
+        raise NotReplayable("the layers of its cache differ in length")
+
+
+class StaticCache:
+    def __init__(self, layout: CacheLayout, device: torch.device) -> None:
+        self.layout, self.length = layout, 0
+        self.position = torch.zeros((), dtype=torch.long, device=device)  # the length, where a graph can read it
+        self.adapters = [(kind.build(len(indices), device), indices) for kind, indices in layout.groups]
+        self.can_roll_back = all(adapter.can_roll_back for adapter, _ in self.adapters)
+
+    def _with_layers(self, cache: Cache) -> Iterator[tuple[Adapter, list[Layer]]]:
+        parts = caches.parts_of(cache)
+        for adapter, indices in self.adapters:
+            yield adapter, [parts[part].layers[number] for part, number in indices]
+
+    def load(self, cache: Cache, mask: Tensor | None) -> None:
+        """`mask` is [batch, at least the cache's length], or None if nothing is padding."""
+        self.set_length(length_of(cache))
+        for adapter, layers in self._with_layers(cache):
+            adapter.load(layers, self.length)
+            if isinstance(adapter, SummarizedKeys):
+                is_real = adapter.keys.new_zeros(adapter.keys.shape[1], self.layout.capacity, dtype=torch.bool)
+                is_real[:, : self.length] = True if mask is None else mask[:, : self.length]
+                adapter.summarize(is_real)
+
+    def export(self, cache: Cache, *, copies: bool) -> None:
+        for adapter, layers in self._with_layers(cache):
+            adapter.export(layers, self.length, copies=copies)
+
+    def set_length(self, length: int) -> None:
+        """To roll back, if `can_roll_back`."""
+        self.length = length
+        self.position.fill_(length)
+
+    def reorder(self, rows: Tensor, start: int) -> None:
+        for adapter, _ in self.adapters:
+            adapter.reorder(rows, start, self.length)
+
+    def poison(self, value: float) -> None:
+        for adapter, _ in self.adapters:
+            adapter.poison(self.length, value)
+
+    @contextlib.contextmanager
+    def bound(self, like: Cache, cursor: Cursor) -> Iterator[Cache]:
+        """The cache to give the model in a recorded step. `like` is a stock one of this layout, and is left alone."""
+        cache = caches.shallow_copy(like)
+        setattr(cache, caches.STATIC, True)
+        for adapter, layers in self._with_layers(cache):
+            adapter.bind(layers, cursor)
+        yield cache
+        for adapter, layers in self._with_layers(cache):
+            adapter.collect(layers)
