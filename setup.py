@@ -20,7 +20,7 @@ class BuildLibrary(build_ext):
         return str(Path(*fullname.split(".")).with_suffix(".so"))
 
     def build_extension(self, ext: Extension) -> None:
-        build_library(ROOT / "csrc", ROOT / "build" / "objects", Path(self.get_ext_fullpath(ext.name)))
+        build_library(ROOT / "csrc", Path(self.get_ext_fullpath(ext.name)))
 
 
 class WheelForAnyPython(bdist_wheel):

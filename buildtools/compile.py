@@ -1,60 +1,55 @@
 """Compiles and links the library, reusing every object whose inputs have not changed."""
 
-import hashlib
 import importlib.metadata
 import os
-import re
 import subprocess
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from buildtools import toolkit
+from buildtools.architectures import choose_targets
+from buildtools.cache import ObjectCache, user_folder
+from buildtools.units import Unit, find_units
 
-FLAGS = ["-std=c++17", "-O3", "--expt-relaxed-constexpr", "-Xcompiler=-fPIC,-fvisibility=hidden"]
-
-
-def with_headers(source: Path, root: Path) -> set[Path]:
-    includes = re.findall(r'^#include "(.+)"', source.read_text(encoding="utf-8"), re.MULTILINE)
-    return {source}.union(*(with_headers(root / name, root) for name in includes))
-
-
-def fingerprint(source: Path, root: Path, settings: list[str]) -> str:
-    """By content, not by time or path: pip builds each time in a new environment."""
-    digest = hashlib.sha256(repr(settings).encode())
-    for path in sorted(with_headers(source, root)):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()[:16]
+# The runtime is static and hidden, so it cannot clash with torch's.
+LINK_FLAGS = ("-shared", "-cudart=static", "-Xlinker=--exclude-libs,ALL", "-Wno-deprecated-gpu-targets", "-ltvm_ffi")
 
 
-def build_library(root: Path, cache: Path, library: Path) -> None:
+def job_count() -> int:
+    jobs = os.environ.get("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
+    if not jobs.isdecimal() or int(jobs) < 1:
+        raise ValueError(f"MAX_JOBS: expected a whole number of at least 1, got {jobs!r}")
+    return int(jobs)
+
+
+def build_library(root: Path, library: Path) -> None:
     nvcc = toolkit.system_nvcc() or toolkit.pypi_nvcc()
-    version = toolkit.ask(nvcc, "--version")
-    targets = toolkit.targets(os.environ.get("TORCH_CUDA_ARCH_LIST"), toolkit.supported_architectures(nvcc))
+    targets = choose_targets(os.environ.get("TORCH_CUDA_ARCH_LIST"), toolkit.supported_architectures(nvcc))
     print(f"fastpatch: using {nvcc} for {' '.join(targets)}", flush=True)
     ffi = importlib.metadata.distribution("apache-tvm-ffi")
-    flags = [*FLAGS, *(f"-gencode=arch={target.replace('sm_', 'compute_')},code={target}" for target in targets)]
-    flags.append(f'-DFASTPATCH_ARCHITECTURES="{" ".join(targets)}"')
-    if "sm_90a" in targets:
-        flags.append("-DFASTPATCH_HAS_SM90A")
     includes = [f"-I{root}", f"-I{ffi.locate_file('tvm_ffi/include')}"]
+    compiler, cache = toolkit.identity(nvcc), ObjectCache(user_folder())
 
-    def compile_one(source: Path) -> Path:
-        settings = [version, *flags, ffi.version if source.parent.name == "bindings" else ""]
-        target = cache / f"{source.parent.name}-{source.stem}-{fingerprint(source, root, settings)}.o"
-        if not target.exists():
-            print(f"fastpatch: compiling {source.relative_to(root)}", flush=True)
-            unfinished = target.with_suffix(".unfinished")
-            subprocess.run([nvcc, *flags, *includes, "-c", source, "-o", unfinished], check=True)
-            unfinished.replace(target)
+    def make_object(unit: Unit, scratch: Path) -> Path:
+        key = unit.key(root, compiler)
+        target = scratch / f"{key}.o"
+        if cache.fetch(key, target):
+            return target
+        print(f"fastpatch: compiling {unit.name}", flush=True)
+        source = unit.sources[0]
+        if len(unit.sources) > 1:
+            source = scratch / f"{unit.name}{source.suffix}"
+            source.write_text("".join(f'#include "{path.relative_to(root)}"\n' for path in unit.sources))
+        subprocess.run([nvcc, *unit.flags, *includes, "-c", source, "-o", target], check=True)
+        if unit.key(root, compiler) == key:  # a file that was edited meanwhile must not spoil later builds
+            cache.store(key, target)
         return target
 
-    cache.mkdir(parents=True, exist_ok=True)
     library.parent.mkdir(parents=True, exist_ok=True)
-    with ThreadPoolExecutor(int(os.environ.get("MAX_JOBS", len(os.sched_getaffinity(0))))) as pool:
-        objects = list(
-            pool.map(compile_one, [*sorted(root.glob("kernels/*.cu")), *sorted(root.glob("bindings/*.cpp"))])
-        )
-    # The runtime is static and hidden, so it cannot clash with torch's. PyPI's toolkit keeps it in lib/, not lib64/.
-    link = ["-shared", "-cudart=static", "-Xlinker=--exclude-libs,ALL", "-Wno-deprecated-gpu-targets", "-ltvm_ffi"]
-    folders = [f"-L{nvcc.parent.parent / 'lib'}", f"-L{ffi.locate_file('tvm_ffi/lib')}"]
-    subprocess.run([nvcc, *objects, *folders, *link, "-o", library], check=True)
+    with tempfile.TemporaryDirectory(prefix="fastpatch-") as scratch, ThreadPoolExecutor(job_count()) as pool:
+        objects = list(pool.map(lambda unit: make_object(unit, Path(scratch)), find_units(root, targets, ffi.version)))
+        # PyPI's toolkit keeps the runtime in lib/, not lib64/.
+        folders = [f"-L{nvcc.parent.parent / 'lib'}", f"-L{ffi.locate_file('tvm_ffi/lib')}"]
+        subprocess.run([nvcc, *objects, *folders, *LINK_FLAGS, "-o", library], check=True)
+    cache.trim()

@@ -1,4 +1,4 @@
-"""Finds a CUDA compiler and decides which GPUs to compile for."""
+"""Finds a CUDA compiler and asks it about itself."""
 
 import os
 import platform
@@ -11,21 +11,6 @@ from pathlib import Path
 # nvidia-cuda-nvcc alone would pull a mismatched nvvm.
 PYPI_COMPILER = "cuda-toolkit[nvcc,nvvm,crt,cudart,cccl]==13.0.2"
 OLDEST_CUDA = 12
-OLDEST_ARCHITECTURE = 75
-# Machine code also runs on later minor versions (8.6, 8.9, 10.3, 12.1); the PTX serves every other GPU from 9.0 on.
-DEFAULT_ARCHITECTURES = "7.5 8.0 9.0+PTX 10.0 12.0"
-NAMED_ARCHITECTURES = {
-    "Maxwell": "5.0",
-    "Pascal": "6.0",
-    "Volta": "7.0",
-    "Turing": "7.5+PTX",
-    "Ampere": "8.0 8.6+PTX",
-    "Ada": "8.9+PTX",
-    "Hopper": "9.0+PTX",
-    "Blackwell": "10.0 12.0+PTX",
-    "All": DEFAULT_ARCHITECTURES,
-    "Common": DEFAULT_ARCHITECTURES,
-}
 
 
 def reason_to_skip_cuda() -> str | None:
@@ -37,7 +22,7 @@ def reason_to_skip_cuda() -> str | None:
 
 
 def ask(program: Path | str, *arguments: str) -> str:
-    return subprocess.run([program, *arguments], check=True, capture_output=True, text=True).stdout
+    return subprocess.check_output([program, *arguments], text=True)
 
 
 def system_nvcc() -> Path | None:
@@ -58,28 +43,11 @@ def pypi_nvcc() -> Path:
     )
 
 
-def targets(requested: str | None, supported: set[int]) -> list[str]:
-    """Turns a TORCH_CUDA_ARCH_LIST into nvcc's names: sm_NN for machine code, compute_NN for PTX."""
-    requested = (requested or "").strip()
-    entries = re.split(r"[;,\s]+", requested or DEFAULT_ARCHITECTURES)
-    chosen = []
-    for entry in " ".join(NAMED_ARCHITECTURES.get(entry, entry) for entry in entries).split():
-        match = re.fullmatch(r"(\d+)\.(\d)[af]?(\+PTX)?", entry)
-        if not match:
-            raise ValueError(f"TORCH_CUDA_ARCH_LIST: expected entries such as 8.0 or 9.0+PTX, got {entry!r}")
-        number = int(match[1] + match[2])
-        # Lists written for torch often name GPUs older than ours, and the default names some that CUDA 12.0 lacks.
-        if number < OLDEST_ARCHITECTURE or (number not in supported and not requested):
-            print(f"fastpatch: not compiling for {entry}", file=sys.stderr)
-            continue
-        if number not in supported:
-            raise ValueError(f"TORCH_CUDA_ARCH_LIST: this nvcc cannot compile for {entry}")
-        chosen.append("sm_90a" if number == 90 else f"sm_{number}")  # wgmma needs the "a"
-        if match[3]:
-            chosen.append(f"compute_{number}")
-    if not chosen:
-        raise ValueError(f"TORCH_CUDA_ARCH_LIST: expected at least one GPU from 7.5 on, got {requested!r}")
-    return list(dict.fromkeys(chosen))
+def identity(nvcc: Path) -> str:
+    """What about the tools decides an object. The macros tell the host compiler in use, its target and its libc."""
+    macros = ask(nvcc, "-E", "-x", "cu", "-Xcompiler=-dM", os.devnull).splitlines()
+    flags = [os.environ.get(name, "") for name in ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")]
+    return "\n".join([ask(nvcc, "--version"), *sorted(macros), *flags])
 
 
 def supported_architectures(nvcc: Path) -> set[int]:

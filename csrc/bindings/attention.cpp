@@ -1,8 +1,9 @@
-#include "kernels/attention.h"
+#include "kernels/attention/attention.h"
 
+#include "bindings/export.h"
 #include "bindings/tensors.h"
 
-namespace fastpatch {
+namespace fastpatch::attention_binding {
 namespace {
 
 int64_t mask_words(int keys) { return key_mask_words(keys); }
@@ -39,7 +40,7 @@ void forward(Tensor q, Tensor k, Tensor v, OptionalTensor key_mask, OptionalTens
              OptionalTensor lists, OptionalTensor tile_counter, bool portable) {
   AttentionParams p = params_of(q, k, v, packed_mask, bias, seed, out, log_sum_exp, scale, causal, dropped_levels);
   p.lists = lists_of(lists), p.tile_counter = pointer<unsigned>(tile_counter);
-  launch_beside(q, "attention", [&](cudaStream_t stream) {
+  launch_on_device_of(q, "attention", [&](cudaStream_t stream) {
     const cudaError_t status = pack(p, key_mask, stream);
     return status == cudaSuccess ? attention(p, portable, stream) : status;
   });
@@ -56,15 +57,15 @@ void backward(Tensor q, Tensor k, Tensor v, OptionalTensor key_mask, OptionalTen
   p.statistics = pointer<QueryStatistics>(statistics);
   p.grad_q = heads_of(grad_q), p.grad_k = heads_of(grad_k), p.grad_v = heads_of(grad_v);
   p.grad_bias = pointer<float>(grad_bias);
-  launch_beside(q, "attention_backward", [&](cudaStream_t stream) {
+  launch_on_device_of(q, "attention_backward", [&](cudaStream_t stream) {
     const cudaError_t status = pack(p, key_mask, stream);
     return status == cudaSuccess ? attention_backward(p, stream) : status;
   });
 }
 
 }  // namespace
-}  // namespace fastpatch
+}  // namespace fastpatch::attention_binding
 
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(attention, fastpatch::forward);
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(attention_backward, fastpatch::backward);
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(attention_mask_words, fastpatch::mask_words);
+FASTPATCH_EXPORT(attention, fastpatch::attention_binding::forward);
+FASTPATCH_EXPORT(attention_backward, fastpatch::attention_binding::backward);
+FASTPATCH_EXPORT(attention_mask_words, fastpatch::attention_binding::mask_words);

@@ -1,8 +1,9 @@
-#include "kernels/block_mean_pool.h"
+#include "kernels/sparse/block_mean_pool.h"
 
+#include "bindings/export.h"
 #include "bindings/tensors.h"
 
-namespace fastpatch {
+namespace fastpatch::block_mean_pool_binding {
 namespace {
 
 PoolParams params(Tensor tokens, OptionalTensor mean, OptionalTensor mask, Tensor pooled, int64_t block_size) {
@@ -11,18 +12,19 @@ PoolParams params(Tensor tokens, OptionalTensor mean, OptionalTensor mask, Tenso
 }
 
 void forward(Tensor x, OptionalTensor mean, OptionalTensor mask, Tensor out, int64_t block_size) {
-  launch_beside(x, "block_mean_pool",
-                [&](cudaStream_t stream) { return block_mean_pool(params(x, mean, mask, out, block_size), stream); });
+  launch_on_device_of(x, "block_mean_pool", [&](cudaStream_t stream) {
+    return block_mean_pool(params(x, mean, mask, out, block_size), stream);
+  });
 }
 
 void backward(Tensor grad_out, OptionalTensor mask, Tensor grad_x, int64_t block_size) {
-  launch_beside(grad_out, "block_mean_pool_backward", [&](cudaStream_t stream) {
+  launch_on_device_of(grad_out, "block_mean_pool_backward", [&](cudaStream_t stream) {
     return block_mean_pool_backward(params(grad_x, {}, mask, grad_out, block_size), stream);
   });
 }
 
 }  // namespace
-}  // namespace fastpatch
+}  // namespace fastpatch::block_mean_pool_binding
 
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(block_mean_pool, fastpatch::forward);
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(block_mean_pool_backward, fastpatch::backward);
+FASTPATCH_EXPORT(block_mean_pool, fastpatch::block_mean_pool_binding::forward);
+FASTPATCH_EXPORT(block_mean_pool_backward, fastpatch::block_mean_pool_binding::backward);

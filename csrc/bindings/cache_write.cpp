@@ -1,8 +1,9 @@
-#include "kernels/cache_write.h"
+#include "kernels/attention/cache_write.h"
 
+#include "bindings/export.h"
 #include "bindings/tensors.h"
 
-namespace fastpatch {
+namespace fastpatch::cache_write_binding {
 namespace {
 
 void forward(Tensor keys, Tensor values, Tensor new_keys, Tensor new_values, Tensor position) {
@@ -12,10 +13,10 @@ void forward(Tensor keys, Tensor values, Tensor new_keys, Tensor new_values, Ten
   p.position = pointer<int64_t>(position);
   p.batch = keys.size(0), p.heads = keys.size(1), p.key_size = keys.size(3), p.value_size = values.size(3);
   p.dtype = dtype_of(keys);
-  launch_beside(keys, "cache_write", [&](cudaStream_t stream) { return cache_write(p, stream); });
+  launch_on_device_of(keys, "cache_write", [&](cudaStream_t stream) { return cache_write(p, stream); });
 }
 
 }  // namespace
-}  // namespace fastpatch
+}  // namespace fastpatch::cache_write_binding
 
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(cache_write, fastpatch::forward);
+FASTPATCH_EXPORT(cache_write, fastpatch::cache_write_binding::forward);

@@ -1,8 +1,9 @@
-#include "kernels/decode_attention.h"
+#include "kernels/attention/decode_attention.h"
 
+#include "bindings/export.h"
 #include "bindings/tensors.h"
 
-namespace fastpatch {
+namespace fastpatch::decode_attention_binding {
 namespace {
 
 int64_t splits(Tensor q, Tensor k) {
@@ -24,11 +25,11 @@ void forward(Tensor q, Tensor k, Tensor v, Tensor key_mask, OptionalTensor bias,
   p.bias = bias.has_value() ? heads_of(bias.value()) : HeadArray{};
   p.lists = lists_of(lists);
   p.splits = partial.size(2), p.partial = pointer<float>(partial);
-  launch_beside(q, "decode_attention", [&](cudaStream_t stream) { return decode_attention(p, stream); });
+  launch_on_device_of(q, "decode_attention", [&](cudaStream_t stream) { return decode_attention(p, stream); });
 }
 
 }  // namespace
-}  // namespace fastpatch
+}  // namespace fastpatch::decode_attention_binding
 
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(decode_attention, fastpatch::forward);
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(decode_attention_splits, fastpatch::splits);
+FASTPATCH_EXPORT(decode_attention, fastpatch::decode_attention_binding::forward);
+FASTPATCH_EXPORT(decode_attention_splits, fastpatch::decode_attention_binding::splits);

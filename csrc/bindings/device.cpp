@@ -2,9 +2,10 @@
 
 #include <tvm/ffi/string.h>
 
+#include "bindings/export.h"
 #include "bindings/tensors.h"
 
-namespace fastpatch {
+namespace fastpatch::device_binding {
 namespace {
 
 // The name of the CUDA error that keeps kernels from running on a GPU; empty if there is none.
@@ -20,7 +21,7 @@ tvm::ffi::String device_error(int index) {
   return status == cudaSuccess ? "" : cudaGetErrorName(status);
 }
 
-tvm::ffi::String architectures() { return FASTPATCH_ARCHITECTURES; }
+tvm::ffi::String architectures() { return built_architectures(); }
 
 int code_version_on(int index) {
   const tvm::ffi::CUDADeviceGuard guard(index);
@@ -30,9 +31,9 @@ int code_version_on(int index) {
 int cuda_version() { return CUDART_VERSION; }
 
 }  // namespace
-}  // namespace fastpatch
+}  // namespace fastpatch::device_binding
 
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(device_error, fastpatch::device_error);
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(architectures, fastpatch::architectures);
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(code_version, fastpatch::code_version_on);
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(cuda_version, fastpatch::cuda_version);
+FASTPATCH_EXPORT(device_error, fastpatch::device_binding::device_error);
+FASTPATCH_EXPORT(architectures, fastpatch::device_binding::architectures);
+FASTPATCH_EXPORT(code_version, fastpatch::device_binding::code_version_on);
+FASTPATCH_EXPORT(cuda_version, fastpatch::device_binding::cuda_version);

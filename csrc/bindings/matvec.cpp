@@ -1,10 +1,11 @@
-#include "kernels/matvec.h"
+#include "kernels/linear/matvec.h"
 
 #include <tvm/ffi/container/array.h>
 
+#include "bindings/export.h"
 #include "bindings/tensors.h"
 
-namespace fastpatch {
+namespace fastpatch::matvec_binding {
 namespace {
 
 // weight, bias, out, result, cache
@@ -32,11 +33,11 @@ void forward(Tensor x, OptionalTensor norm_weight, OptionalTensor normed, double
   p.residual = p.cos = pointer<void>(operand), p.sin = pointer<void>(sin);
   if (sin.has_value()) p.table_stride = stride(sin.value(), 0), p.rotated = sin.value().size(-1);
   p.interleaved = interleaved, p.head_size = head_size, p.position = pointer<int64_t>(position);
-  launch_beside(x, "matvec", [&](cudaStream_t stream) { return matvec(p, stream); });
+  launch_on_device_of(x, "matvec", [&](cudaStream_t stream) { return matvec(p, stream); });
 }
 
 }  // namespace
-}  // namespace fastpatch
+}  // namespace fastpatch::matvec_binding
 
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(matvec, fastpatch::forward);
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(matvec_takes_norm, fastpatch::matvec_takes_norm);
+FASTPATCH_EXPORT(matvec, fastpatch::matvec_binding::forward);
+FASTPATCH_EXPORT(matvec_takes_norm, fastpatch::matvec_takes_norm);

@@ -1,8 +1,9 @@
-#include "kernels/norm.h"
+#include "kernels/norm/norm.h"
 
+#include "bindings/export.h"
 #include "bindings/tensors.h"
 
-namespace fastpatch {
+namespace fastpatch::norm_binding {
 namespace {
 
 NormInputs inputs(Tensor x, const OptionalTensor& other, const OptionalTensor& weight, const OptionalTensor& bias,
@@ -30,7 +31,7 @@ enum Rounding { kToInput, kToWeight, kUnrounded };
 
 void run(Tensor x, const NormInputs& in, int rounding, Array out, Array sum) {
   const DType rounded = rounding == kToInput ? in.x.dtype : rounding == kToWeight ? in.weight.dtype : DType::kFloat32;
-  launch_beside(x, "norm", [&](cudaStream_t stream) { return norm(in, rounded, out, sum, stream); });
+  launch_on_device_of(x, "norm", [&](cudaStream_t stream) { return norm(in, rounded, out, sum, stream); });
 }
 
 void forward(Tensor x, OptionalTensor other, OptionalTensor weight, OptionalTensor bias, Tensor out, OptionalTensor sum,
@@ -67,13 +68,13 @@ void backward(Tensor grad_out, Tensor x, OptionalTensor other, OptionalTensor we
                             pointer<float>(weight_partials),
                             pointer<float>(bias_partials),
                             partial_rows(grad_out, x, weight, fusion)};
-  launch_beside(x, "norm_backward", [&](cudaStream_t stream) { return norm_backward(in, grads, stream); });
+  launch_on_device_of(x, "norm_backward", [&](cudaStream_t stream) { return norm_backward(in, grads, stream); });
 }
 
 }  // namespace
-}  // namespace fastpatch
+}  // namespace fastpatch::norm_binding
 
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(norm, fastpatch::forward);
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(try_norm, fastpatch::try_forward);
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(norm_partial_rows, fastpatch::partial_rows);
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(norm_backward, fastpatch::backward);
+FASTPATCH_EXPORT(norm, fastpatch::norm_binding::forward);
+FASTPATCH_EXPORT(try_norm, fastpatch::norm_binding::try_forward);
+FASTPATCH_EXPORT(norm_partial_rows, fastpatch::norm_binding::partial_rows);
+FASTPATCH_EXPORT(norm_backward, fastpatch::norm_binding::backward);

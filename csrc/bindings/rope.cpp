@@ -1,8 +1,9 @@
-#include "kernels/rope.h"
+#include "kernels/attention/rope.h"
 
+#include "bindings/export.h"
 #include "bindings/tensors.h"
 
-namespace fastpatch {
+namespace fastpatch::rope_binding {
 namespace {
 
 // `x` is [batch, length, heads, head_size], dense within a token and evenly strided over tokens.
@@ -23,10 +24,10 @@ void rotate(Tensor q, Tensor k, Tensor cos, Tensor sin, OptionalTensor q_weight,
   p.interleaved = interleaved, p.transposed = transposed;
   p.eps = float(eps), p.weight_offset = q_weight.has_value() ? float(weight_offset) : 1.f;
   p.rounds_before_weight = rounds_before_weight;
-  launch_beside(q, "rope", [&](cudaStream_t stream) { return rope(p, stream); });
+  launch_on_device_of(q, "rope", [&](cudaStream_t stream) { return rope(p, stream); });
 }
 
 }  // namespace
-}  // namespace fastpatch
+}  // namespace fastpatch::rope_binding
 
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(rope, fastpatch::rotate);
+FASTPATCH_EXPORT(rope, fastpatch::rope_binding::rotate);

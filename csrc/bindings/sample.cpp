@@ -1,8 +1,9 @@
-#include "kernels/sample.h"
+#include "kernels/sampling/sample.h"
 
+#include "bindings/export.h"
 #include "bindings/tensors.h"
 
-namespace fastpatch {
+namespace fastpatch::sample_binding {
 namespace {
 
 void forward(Tensor logits, Tensor noise, Tensor counts, Tensor out, double temperature, int top_k, double top_p,
@@ -13,10 +14,10 @@ void forward(Tensor logits, Tensor noise, Tensor counts, Tensor out, double temp
   p.rows = logits.size(0), p.tokens = logits.size(1);
   p.inverse_temperature = 1.f / float(temperature), p.top_k = top_k;
   p.dropped_mass = float(1 - top_p), p.min_p = float(min_p);
-  launch_beside(logits, "sample", [&](cudaStream_t stream) { return sample(p, stream); });
+  launch_on_device_of(logits, "sample", [&](cudaStream_t stream) { return sample(p, stream); });
 }
 
 }  // namespace
-}  // namespace fastpatch
+}  // namespace fastpatch::sample_binding
 
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(sample, fastpatch::forward);
+FASTPATCH_EXPORT(sample, fastpatch::sample_binding::forward);

@@ -1,9 +1,10 @@
-#include "kernels/select_blocks.h"
+#include "kernels/sparse/select_blocks.h"
 
+#include "bindings/export.h"
 #include "bindings/tensors.h"
-#include "kernels/attention.h"
+#include "kernels/attention/attention.h"
 
-namespace fastpatch {
+namespace fastpatch::select_blocks_binding {
 namespace {
 
 SelectionParams common(Tensor q, Tensor summaries, Tensor lists, const OptionalTensor& tally, double scale,
@@ -20,7 +21,7 @@ void for_prefill(Tensor q_means, Tensor summaries, OptionalTensor key_mask, Opti
                  OptionalTensor tally, int queries, int keys, double scale, double threshold, double max_density) {
   SelectionParams p = common(q_means, summaries, lists, tally, scale, threshold, max_density);
   p.queries = queries, p.keys = keys, p.packed_mask = pointer<uint32_t>(packed_mask);
-  launch_beside(q_means, "select_for_prefill", [&](cudaStream_t stream) {
+  launch_on_device_of(q_means, "select_for_prefill", [&](cudaStream_t stream) {
     cudaError_t status = cudaSuccess;
     if (p.packed_mask)
       status = pack_key_mask(pointer<uint8_t>(key_mask), pointer<uint32_t>(packed_mask), p.batch, keys, stream);
@@ -35,14 +36,14 @@ void for_decode(Tensor q, Tensor k, Tensor key_mask, Tensor summaries, Tensor sc
   p.queries = 1, p.keys = k.size(2), p.k = heads_of(k);
   p.key_mask = pointer<uint8_t>(key_mask), p.mask_stride = stride(key_mask, 0);
   p.position = pointer<int64_t>(position), p.fewest_keys = fewest_keys, p.scores = pointer<float>(scores);
-  launch_beside(q, "select_for_decode", [&](cudaStream_t stream) {
+  launch_on_device_of(q, "select_for_decode", [&](cudaStream_t stream) {
     const cudaError_t status = score_for_decode(p, stream);
     return status == cudaSuccess ? select_blocks(p, stream) : status;
   });
 }
 
 }  // namespace
-}  // namespace fastpatch
+}  // namespace fastpatch::select_blocks_binding
 
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(select_for_prefill, fastpatch::for_prefill);
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(select_for_decode, fastpatch::for_decode);
+FASTPATCH_EXPORT(select_for_prefill, fastpatch::select_blocks_binding::for_prefill);
+FASTPATCH_EXPORT(select_for_decode, fastpatch::select_blocks_binding::for_decode);

@@ -1,4 +1,5 @@
 // Turns tvm-ffi tensors into what kernels take. Shapes, dtypes and devices are checked by the Python ops.
+// The bindings compile as one unit, because these headers are slow to parse, so each file has a namespace of its own.
 #pragma once
 
 #include <tvm/ffi/container/tensor.h>
@@ -9,7 +10,7 @@
 
 #include "common/dtype.h"
 #include "common/heads.h"
-#include "kernels/block_list.h"
+#include "kernels/attention/block_list.h"
 
 namespace fastpatch {
 
@@ -55,7 +56,7 @@ inline int64_t row_stride(Tensor x) { return x.ndim() == 2 ? stride(x, 0) : x.si
 
 // Runs `enqueue(stream)` on the GPU that holds `tensor` and on the framework's current stream there.
 template <class Enqueue>
-void launch_beside(Tensor tensor, const char* name, Enqueue enqueue) {
+void launch_on_device_of(Tensor tensor, const char* name, Enqueue enqueue) {
   const DLDevice device = tensor.device();
   const tvm::ffi::CUDADeviceGuard guard(device.device_id);
   const cudaError_t status =

@@ -2,12 +2,12 @@
 //
 // CUB and cooperative groups fix a group's size at compile time and have no strided groups, so each row width
 // would need its own kernel. These take the shape at run time, and fold to the same shuffles when it is constant.
+// Their headers would also add seconds to the compile of every file.
 #pragma once
-
-#include <cooperative_groups.h>
 
 #include "common/launch.cuh"
 #include "common/operators.cuh"
+#include "common/shuffle.cuh"
 
 namespace fastpatch {
 
@@ -57,7 +57,7 @@ struct Group {
   __device__ T reduce_in_warp(T value, Op op) const {
 #pragma unroll
     for (int offset = 1; offset < kWarpSize; offset *= 2) {
-      if (offset >= stride && offset < span()) value = op(value, warp().shfl_xor(value, offset));
+      if (offset >= stride && offset < span()) value = op(value, from_lane_xor(value, offset));
     }
     return value;
   }
@@ -69,7 +69,7 @@ struct Group {
     total = reduce_in_warp(value, Sum{});
     for (int offset = stride; offset < lanes; offset *= 2) {
       const int source = reverse ? position + offset : position - offset;
-      const T other = warp().shfl(value, (lane() - position + source) & (kWarpSize - 1));
+      const T other = from_lane(value, (lane() - position + source) & (kWarpSize - 1));
       if (source >= 0 && source < lanes) value += other;
     }
     if (span() <= kWarpSize) return value;
@@ -82,9 +82,6 @@ struct Group {
  private:
   static __device__ int divide(int n, int power_of_two) { return n >> (31 - __clz(power_of_two)); }
   static __device__ int lane() { return threadIdx.x % kWarpSize; }
-  static __device__ auto warp() {
-    return cooperative_groups::tiled_partition<kWarpSize>(cooperative_groups::this_thread_block());
-  }
 
   // A part is the members of one group that share a warp.
   __device__ int parts() const { return divide(span(), max(stride, kWarpSize)); }

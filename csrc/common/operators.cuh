@@ -1,7 +1,7 @@
 // The operators that reductions and scans combine values with.
 #pragma once
 
-#include <cuda/std/limits>
+#include <limits>
 
 #include "common/pack.cuh"
 
@@ -26,7 +26,7 @@ struct Sum {
 struct Max {
   template <class T>
   static __device__ T identity() {
-    using Limits = cuda::std::numeric_limits<T>;
+    using Limits = std::numeric_limits<T>;
     return Limits::has_infinity ? -Limits::infinity() : Limits::lowest();
   }
   template <class T>
@@ -38,7 +38,7 @@ struct Max {
 struct Min {
   template <class T>
   static __device__ T identity() {
-    using Limits = cuda::std::numeric_limits<T>;
+    using Limits = std::numeric_limits<T>;
     return Limits::has_infinity ? Limits::infinity() : Limits::max();
   }
   template <class T>

@@ -7,6 +7,8 @@ __global__ void never_launched() {}
 
 }  // namespace
 
+const char* built_architectures() { return FASTPATCH_ARCHITECTURES; }
+
 cudaError_t check_device() {
   cudaFuncAttributes attributes;
   return cudaFuncGetAttributes(&attributes, never_launched);

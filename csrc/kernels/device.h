@@ -4,6 +4,9 @@
 
 namespace fastpatch {
 
+// The targets that the library was compiled for, in nvcc's names, with spaces between them.
+const char* built_architectures();
+
 // Whether the driver is new enough, and the library holds code, for the current GPU.
 cudaError_t check_device();
 

@@ -16,6 +16,7 @@ pytestmark = [pytest.mark.packaging, pytest.mark.skipif(sys.platform != "linux",
 
 ROOT = Path(__file__).parents[2]
 SOURCES = {"kernels/device.cu", "bindings/device.cpp"}
+UNUSED = ".unused"  # hides any other source from the build, but not from an sdist
 LIBRARY = "fastpatch/ops/libfastpatch.so"
 USE = """
 import json, sys, torch, fastpatch
@@ -40,15 +41,13 @@ def environment(monkeypatch):
 
 
 @pytest.fixture
-def whole_project(tmp_path):
+def project(tmp_path):
     leftovers = shutil.ignore_patterns(".*", "build", "dist", "*.egg-info", "*.so", "__pycache__")
-    return shutil.copytree(ROOT, tmp_path / "project", ignore=leftovers, symlinks=True)
-
-
-@pytest.fixture
-def project(whole_project):
-    cut_down(whole_project)
-    return whole_project
+    project = shutil.copytree(ROOT, tmp_path / "project", ignore=leftovers, symlinks=True)
+    for name in files(project / "csrc", "*") - SOURCES:
+        if name.endswith((".cu", ".cpp")):
+            (project / "csrc" / name).rename(project / "csrc" / f"{name}{UNUSED}")
+    return project
 
 
 @pytest.fixture
@@ -56,14 +55,17 @@ def site(tmp_path):
     return tmp_path / "site"
 
 
-def cut_down(project):
-    for name in files(project / "csrc", "*") - SOURCES:
-        if name.endswith((".cu", ".cpp")):
-            (project / "csrc" / name).unlink()
-
-
 def files(folder, pattern):
     return {str(path.relative_to(folder)) for path in folder.rglob(pattern) if path.is_file()}
+
+
+def contents(site):
+    """The package's files. The library holds the names of nvcc's temporary files, so its bytes vary."""
+    paths = {name: site / "fastpatch" / name for name in files(site / "fastpatch", "*")}
+    return {
+        name: b"sm_80" in path.read_bytes() if path.suffix == ".so" else path.read_bytes()
+        for name, path in paths.items()
+    }
 
 
 def run(*command, fails=False, **options):
@@ -94,23 +96,40 @@ def use(site, project):
     return facts
 
 
-def test_a_folder_builds_without_torch_and_rebuilds_only_what_changed(project, site):
+def test_a_folder_builds_without_torch_and_other_copies_reuse_its_objects(project, site, tmp_path, cache_folder):
     log = install(site, ".", cwd=project)
-    assert compiled(log) == SOURCES
+    assert compiled(log) == {"device", "bindings"}
+    assert len(files(cache_folder, "*.o")) == 2
     build_environment = " ".join(re.findall(r"Successfully installed (.*)", log))
     assert "setuptools" in build_environment
     assert "torch" not in build_environment
 
-    with (project / "csrc/common/dtype.h").open("a") as header:  # which the binding reaches through another header
-        header.write("// changed\n")
-    (project / "csrc/kernels/device.cu").touch()
-    assert compiled(install(site, ".", cwd=project)) == {"bindings/device.cpp"}
+    (project / LIBRARY).write_bytes(b"left by an editable install")
+    run(sys.executable, "-m", "build", "--sdist", "--outdir", tmp_path, project)
+    (sdist,) = tmp_path.glob("fastpatch-*.tar.gz")
+    with tarfile.open(sdist) as archive:
+        packed = {name.partition("/")[2].removesuffix(UNUSED) for name in archive.getnames()}
+    assert {f"csrc/{name}" for name in files(ROOT / "csrc", "*")} <= packed
+    assert LIBRARY not in packed
+
+    shutil.copy(ROOT / ".gitignore", project)
+    git = ["git", "-C", project, "-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "--message", "Add the project"]):
+        run(*git, *command)
+
+    for name, source in [("from sdist", sdist), ("from git", f"git+{project.as_uri()}")]:
+        assert not compiled(install(tmp_path / name, source))
+        assert contents(tmp_path / name) == contents(site)
     assert use(site, project)["built for"] == "sm_80"
 
 
-def test_a_default_wheel_serves_any_python_and_the_oldest_tvm_ffi(project, site, tmp_path, monkeypatch):
+def test_a_portable_wheel_from_pypis_compiler_serves_any_python_and_the_oldest_tvm_ffi(
+    project, site, tmp_path, monkeypatch, fake_program
+):
+    fake_program("nvidia-smi", "exit 9")
     monkeypatch.delenv("TORCH_CUDA_ARCH_LIST")
-    pip("wheel", "--wheel-dir", tmp_path, project)
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    assert re.search(r"fastpatch: using \S+/nvidia/cu13/bin/nvcc", pip("wheel", "--wheel-dir", tmp_path, project))
     (wheel,) = tmp_path.glob("fastpatch-*-py3-none-linux_*.whl")
     with zipfile.ZipFile(wheel) as archive:
         packed = {name for name in archive.namelist() if ".dist-info/" not in name}
@@ -123,39 +142,10 @@ def test_a_default_wheel_serves_any_python_and_the_oldest_tvm_ffi(project, site,
     assert "{generate,inspect,verify,bench,doctor}" in usage
 
 
-def test_an_sdist_holds_all_of_csrc_and_installs(whole_project, site, tmp_path):
-    def sdist():
-        run(sys.executable, "-m", "build", "--sdist", "--outdir", tmp_path, whole_project)
-        return next(tmp_path.glob("fastpatch-*.tar.gz"))
-
-    (whole_project / LIBRARY).write_bytes(b"left by an editable install")
-    with tarfile.open(sdist()) as archive:
-        packed = {name.partition("/")[2] for name in archive.getnames()}
-    assert {f"csrc/{name}" for name in files(ROOT / "csrc", "*")} <= packed
-    assert LIBRARY not in packed
-
-    cut_down(whole_project)
-    install(site, sdist())
-    assert use(site, whole_project)["built for"] == "sm_80"
-
-
-def test_a_git_url_installs(project, site):
-    shutil.copy(ROOT / ".gitignore", project)
-    git = ["git", "-C", project, "-c", "user.name=test", "-c", "user.email=test@example.com"]
-    for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "--message", "Add the project"]):
-        run(*git, *command)
-    install(site, f"git+{project.as_uri()}")
-    assert use(site, project)["built for"] == "sm_80"
-
-
-def test_without_a_system_nvcc_the_compiler_comes_from_pypi(project, site, tmp_path, monkeypatch):
-    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
-    assert re.search(r"fastpatch: using \S+/nvidia/cu13/bin/nvcc", install(site, project))
-    assert use(site, project)["built for"] == "sm_80"
-
-
-def test_opting_out_installs_the_pytorch_path_whatever_was_built_before(project, site, monkeypatch):
-    install(site, "--editable", project)
+def test_opting_out_installs_the_pytorch_path_whatever_was_built_before(project, site, monkeypatch, fake_program):
+    fake_program("nvidia-smi", "echo 8.6")
+    monkeypatch.delenv("TORCH_CUDA_ARCH_LIST")
+    assert " for sm_86 compute_86" in install(site, "--editable", project)
     assert (project / LIBRARY).exists()
     install(site, project)
     assert list(project.glob(f"build/*/{LIBRARY}"))

@@ -1,53 +1,15 @@
-"""Which compiler the build takes, and which GPUs it compiles for."""
+"""Which compiler the build takes, and that the sources suit the oldest."""
 
 import platform
-import runpy
+import re
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
+from buildtools import toolkit
+
 pytestmark = pytest.mark.packaging
-
-# buildtools is not installed, and the checkout must stay off sys.path for an installed fastpatch to be tested.
-toolkit = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "buildtools/toolkit.py")))
-
-CUDA_12_0 = {50, 60, 70, 75, 80, 86, 89, 90}
-CUDA_13_0 = {75, 80, 86, 89, 90, 100, 103, 110, 120, 121}
-
-
-@pytest.mark.parametrize("unset", [None, "", " "])
-def test_the_default_is_every_generation_that_the_compiler_knows(unset, capsys):
-    assert toolkit.targets(unset, CUDA_13_0) == ["sm_75", "sm_80", "sm_90a", "compute_90", "sm_100", "sm_120"]
-    assert toolkit.targets(unset, CUDA_12_0) == ["sm_75", "sm_80", "sm_90a", "compute_90"]
-    assert "not compiling for 12.0" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize(
-    ("requested", "expected"),
-    [
-        ("8.6", "sm_86"),
-        ("8.0;8.9+PTX", "sm_80 sm_89 compute_89"),
-        (" 7.5, 12.0 10.0;", "sm_75 sm_120 sm_100"),
-        ("9.0 9.0a+PTX", "sm_90a compute_90"),
-        ("12.0f", "sm_120"),
-        ("6.0 7.0 8.0", "sm_80"),
-        ("Ampere;Hopper", "sm_80 sm_86 compute_86 sm_90a compute_90"),
-        ("Volta;Turing", "sm_75 compute_75"),
-    ],
-)
-def test_lists_written_for_torch(requested, expected):
-    assert toolkit.targets(requested, CUDA_13_0) == expected.split()
-
-
-@pytest.mark.parametrize(
-    ("requested", "message"),
-    [("sm_80", "such as 8.0.*got 'sm_80'"), ("7.0", "from 7.5 on, got '7.0'"), ("12.0", "cannot compile for 12.0")],
-)
-def test_a_bad_list_is_explained(requested, message):
-    with pytest.raises(ValueError, match=f"TORCH_CUDA_ARCH_LIST: .*{message}"):
-        toolkit.targets(requested, CUDA_12_0)
 
 
 @pytest.mark.parametrize(
@@ -91,3 +53,12 @@ def test_no_compiler_at_all_is_explained(monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(RuntimeError, match=r"cuda-toolkit.*FASTPATCH_NO_CUDA=1"):
         patch.setattr(sys, "path", [])
         toolkit.pypi_nvcc()
+
+
+def test_no_kernel_computes_in_a_half_type():
+    """CUDA 12.0 and 12.1 lack these bf16 intrinsics below sm_80. The build's flags take the operators away."""
+    sources = [path.read_text() for path in (Path(__file__).parents[2] / "csrc").rglob("*.cu*")]
+    intrinsics = set(
+        re.findall(r"\b(__h\w+|h2?(?:exp|log|r?sqrt|rcp|sin|cos|tanh)\w*|\w*bfloat16\w*)\(", "".join(sources))
+    )
+    assert intrinsics == {"__floats2bfloat162_rn"}

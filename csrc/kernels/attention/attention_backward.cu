@@ -1,0 +1,266 @@
+// Attention's gradients, for sm_80 and later. One kernel owns queries and walks their keys; a second owns keys and
+// walks their queries. Each computes the weights again, which costs two products more than atomics would and gives the
+// same bits on every run.
+#include "kernels/attention/attention_bias_gradient.cuh"
+#include "kernels/attention/attention_dropout.cuh"
+#include "kernels/attention/attention_mma.cuh"
+
+namespace fastpatch {
+namespace {
+
+constexpr int kOwn = kBackwardTile, kThreads = kOwn / 16 * kWarpSize;
+
+// Sized to fit the 99 KB of shared memory that sm_86, sm_89 and sm_120 have. The bias table follows.
+template <class T, int kHeadSize>
+struct Tiles {
+  static constexpr int kStep = kHeadSize == 64 ? 64 : 32, kResidentBlocks = kHeadSize == 64 ? 3 : 2;
+
+  TokenTile<T, kHeadSize, kOwn> own[2];         // q and the incoming gradient, or k and v
+  TokenTile<T, kHeadSize, kStep> walked[2][2];  // two stages of the other pair
+  union {
+    typename BiasGradient<kOwn, kStep>::Shared bias_gradient;
+    QueryStatistics statistics[2][kStep];
+  };
+};
+
+#if __CUDA_ARCH__ >= 800
+
+// From dot products to logits in base 2. The distance at (row, column) is corner + kSign * (column - row).
+template <int kSign, int N>
+__device__ void scale_and_bias(float (&scores)[N], const AttentionParams& p, const float* bias, int corner) {
+  const float factor = p.scale * kLog2E;
+  if (bias && kSign * corner - 15 < p.bias_radius && kSign * corner + 2 * N - 1 > -p.bias_radius) {
+    const float* mine = bias + corner + kSign * (lane_column() - lane_row());
+#pragma unroll
+    for (int i = 0; i < N; ++i) scores[i] = fmaf(scores[i], factor, mine[kSign * (column_of(i) - 8 * half_of(i))]);
+  } else {
+    const float shift = bias ? bias[corner > 0 ? p.bias_radius : -p.bias_radius] : 0.f;
+#pragma unroll
+    for (float& score : scores) score = fmaf(score, factor, shift);
+  }
+}
+
+// Zeros the gradients of the 8 weights that an operand's masks drop.
+__device__ void drop(float* grads, const Pack<uint32_t, 4>& kept) {
+#pragma unroll
+  for (int i = 0; i < 8; ++i) grads[i] = kept[i / 2] & (i % 2 ? 0x10000u : 1u) ? grads[i] : 0.f;
+}
+
+// Of one of this thread's two queries. Padding and queries that see no key get weights of zero.
+template <class T, int kHeadSize>
+__device__ QueryStatistics statistics_of(const AttentionBackwardParams& p, int batch, int head, int query) {
+  float mean = 0.f, log_sum = -INFINITY;
+  const int64_t index = (int64_t(batch) * p.heads + head) * p.queries + query;
+  if (query < p.queries) {
+    const T* out = head_start<T>(p.out, batch, head) + query * p.out.token_stride;
+    const T* grad = head_start<T>(p.grad_out, batch, head) + query * p.grad_out.token_stride;
+#pragma unroll
+    for (int pass = 0; pass < kHeadSize; pass += 32) {
+      const int feature = pass + 4 * lane_column();
+      const bool exists = feature < p.head_size;
+      add_elements(mean, widen(load_if<8>(exists, out + feature)) * widen(load_if<8>(exists, grad + feature)));
+    }
+    log_sum = p.log_sum_exp[index];
+    if (p.grad_log_sum_exp && lane_column() == 0) mean -= p.grad_log_sum_exp[index];
+  }
+  mean = Group<>{4}.reduce_in_warp(mean, Sum{});
+  return log_sum == -INFINITY ? QueryStatistics{INFINITY, 0.f} : QueryStatistics{log_sum * kLog2E, mean};
+}
+
+__device__ QueryStatistics* statistics_row(const AttentionBackwardParams& p, int batch, int head) {
+  return p.statistics + (int64_t(batch) * p.heads + head) * ceil_div(p.queries, kOwn) * kOwn;
+}
+
+#endif
+
+template <class T, int kHeadSize>
+__global__ void __launch_bounds__(kThreads, Tiles<T, kHeadSize>::kResidentBlocks)
+    attention_backward_queries_kernel(const __grid_constant__ AttentionBackwardParams p) {
+#if __CUDA_ARCH__ >= 800
+  constexpr int kKeys = Tiles<T, kHeadSize>::kStep;
+  extern __shared__ __align__(16) char memory[];
+  auto& shared = *reinterpret_cast<Tiles<T, kHeadSize>*>(memory);
+  auto &q = shared.own[0], &grad_out = shared.own[1];
+
+  const QueryTile<kOwn> tile(p, blockIdx.x);
+  const KeyBlocks<kKeys, false> blocks(p, tile);
+  const auto fetch_keys = [&](int step) {
+    auto& [k, v] = shared.walked[step % 2];
+    k.template fetch<kThreads>(p.k, tile.batch, tile.kv_head, blocks.span(step).first, p.keys, p.head_size);
+    v.template fetch<kThreads>(p.v, tile.batch, tile.kv_head, blocks.span(step).first, p.keys, p.head_size);
+  };
+  if (blocks.count) {
+    q.template fetch<kThreads>(p.q, tile.batch, tile.head, tile.first_query, p.queries, p.head_size);
+    grad_out.template fetch<kThreads>(p.grad_out, tile.batch, tile.head, tile.first_query, p.queries, p.head_size);
+    fetch_keys(0);
+  }
+  const float* bias =
+      BiasTable<kKeys>::fill(reinterpret_cast<float*>(&shared + 1), p, tile.head, threadIdx.x, kThreads);
+  const KeyFilter<kKeys, false> filter{p, key_mask_row(p, tile.batch),
+                                       tile.first_query + int(threadIdx.x / kWarpSize * 16)};
+  const Dropout dropout(p, tile.batch, tile.head);
+
+  const int64_t table = (tile.batch * ceil_div(p.queries, kOwn) + tile.first_query / kOwn) * p.heads + tile.head;
+  BiasGradient<kOwn, kKeys> grad_bias{shared.bias_gradient,
+                                      p.grad_bias + table * (2 * p.bias_radius + 1) + p.bias_radius, p.bias_radius};
+  if (p.grad_bias) grad_bias.start();
+
+  QueryStatistics statistics[2];
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int query = filter.first_query + lane_row() + 8 * half;
+    statistics[half] = statistics_of<T, kHeadSize>(p, tile.batch, tile.head, query);
+    if (lane_column() == 0) statistics_row(p, tile.batch, tile.head)[query] = statistics[half];
+  }
+
+  float grad_q[kHeadSize / 2] = {};
+  for (int step = 0; step < blocks.count; ++step) {
+    const KeySpan span = blocks.span(step);
+    const auto key_bits = filter.load_key_bits(span);
+    const auto& [k, v] = shared.walked[step % 2];
+    wait_for_copies();
+    __syncthreads();
+    if (step + 1 < blocks.count) fetch_keys(step + 1);
+
+    float scores[kKeys / 2] = {}, grads[kKeys / 2] = {};
+    k.add_dot_products(scores, q);
+    v.add_dot_products(grads, grad_out);
+    scale_and_bias<1>(scores, p, bias, span.first - filter.position());
+    filter.hide_keys(scores, span, key_bits);
+    if (p.seed) {
+#pragma unroll
+      for (int key = 0; key < kKeys; key += 16)
+        drop(grads + key / 2, dropout.kept<false>(filter.first_query, span.first + key));
+    }
+#pragma unroll
+    for (int i = 0; i < kKeys / 2; ++i) {
+      const QueryStatistics& query = statistics[half_of(i)];
+      grads[i] = fast_exp2(scores[i] - query.log2_sum) * fmaf(grads[i], dropout.scale, -query.mean_grad);
+    }
+    uint32_t operand[kKeys / 4];
+    to_operand<T>(grads, operand);
+    if (p.grad_bias) grad_bias.add(grads, span.first - (tile.first_query + p.keys - p.queries));
+    k.add_weighted(grad_q, operand);
+  }
+  if (p.grad_bias) grad_bias.finish();
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int query = filter.first_query + lane_row() + 8 * half;
+    if (query < p.queries) write_row<T>(grad_q, half, p.scale, p.grad_q, tile.batch, tile.head, query, p.head_size);
+  }
+#else
+  __trap();
+#endif
+}
+
+// Works on the transposed scores: a row is a key.
+template <class T, int kHeadSize>
+__global__ void __launch_bounds__(kThreads, Tiles<T, kHeadSize>::kResidentBlocks)
+    attention_backward_keys_kernel(const __grid_constant__ AttentionBackwardParams p) {
+#if __CUDA_ARCH__ >= 800
+  constexpr int kQueries = Tiles<T, kHeadSize>::kStep;
+  extern __shared__ __align__(16) char memory[];
+  auto& shared = *reinterpret_cast<Tiles<T, kHeadSize>*>(memory);
+  auto &k = shared.own[0], &v = shared.own[1];
+
+  const unsigned tiles = (p.keys + kOwn - 1) / kOwn, slab = blockIdx.x / tiles;
+  const int batch = slab / p.heads, head = slab % p.heads, kv_head = head / (p.heads / p.kv_heads);
+  const int tile_key = blockIdx.x % tiles * kOwn, first_key = tile_key + threadIdx.x / kWarpSize * 16;
+  const int past = p.keys - p.queries;
+  const uint32_t* key_mask = key_mask_row(p, batch);
+  const bool is_padding = key_mask && (tile_key + kOwn <= key_mask[0] || tile_key >= key_mask[1]);
+  const int begin = is_padding ? p.queries : p.causal ? max(tile_key - past, 0) / kQueries * kQueries : 0;
+
+  const auto fetch_queries = [&](int first) {
+    auto& [q, grad_out] = shared.walked[first / kQueries % 2];
+    q.template fetch<kThreads>(p.q, batch, head, first, p.queries, p.head_size);
+    grad_out.template fetch<kThreads>(p.grad_out, batch, head, first, p.queries, p.head_size);
+    if (const int query = 2 * threadIdx.x; query < kQueries) {
+      copy_async(&shared.statistics[first / kQueries % 2][query], statistics_row(p, batch, head) + first + query, true);
+    }
+  };
+  if (begin < p.queries) {
+    k.template fetch<kThreads>(p.k, batch, kv_head, tile_key, p.keys, p.head_size);
+    v.template fetch<kThreads>(p.v, batch, kv_head, tile_key, p.keys, p.head_size);
+    fetch_queries(begin);
+  }
+  const float* bias = BiasTable<kQueries>::fill(reinterpret_cast<float*>(&shared + 1), p, head, threadIdx.x, kThreads);
+  const Dropout dropout(p, batch, head);
+
+  float grad_k[kHeadSize / 2] = {}, grad_v[kHeadSize / 2] = {};
+  for (int first = begin; first < p.queries; first += kQueries) {
+    const auto& [q, grad_out] = shared.walked[first / kQueries % 2];
+    const QueryStatistics* statistics = shared.statistics[first / kQueries % 2] + lane_column();
+    wait_for_copies();
+    __syncthreads();
+    if (first + kQueries < p.queries) fetch_queries(first + kQueries);
+
+    float scores[kQueries / 2] = {}, grads[kQueries / 2] = {};
+    const int corner = first_key - (first + past);
+    q.add_dot_products(scores, k);
+    scale_and_bias<-1>(scores, p, bias, corner);
+    if (p.causal && corner + 15 > 0) {
+#pragma unroll
+      for (int i = 0; i < kQueries / 2; ++i) {
+        if (corner + lane_row() - lane_column() > column_of(i) - 8 * half_of(i)) scores[i] = -INFINITY;
+      }
+    }
+    grad_out.add_dot_products(grads, v);
+    uint32_t weights[kQueries / 4], operand[kQueries / 4];
+#pragma unroll
+    for (int query = 0; query < kQueries; query += 16) {
+      Pack<uint32_t, 4> kept = {~0u, ~0u, ~0u, ~0u};
+      if (p.seed) drop(grads + query / 2, kept = dropout.kept<true>(first + query, first_key));
+#pragma unroll
+      for (int word = 0; word < 4; ++word) {
+        const int i = query / 2 + 2 * word;
+        const auto [even, odd] = load<2>(statistics + column_of(i)).values;
+        const float low = fast_exp2(scores[i] - even.log2_sum), high = fast_exp2(scores[i + 1] - odd.log2_sum);
+        weights[i / 2] = narrow_pair<T>(low, high) & kept[word];
+        operand[i / 2] = narrow_pair<T>(low * fmaf(grads[i], dropout.scale, -even.mean_grad),
+                                        high * fmaf(grads[i + 1], dropout.scale, -odd.mean_grad));
+      }
+    }
+    grad_out.add_weighted(grad_v, weights);
+    q.add_weighted(grad_k, operand);
+  }
+
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int key = first_key + lane_row() + 8 * half;
+    if (key >= p.keys) continue;
+    // Rows do not mix, so a padded key's is worked out like any other and dropped here.
+    if (key_mask && !(key_mask[kKeyMaskHeader + key / 32] >> key % 32 & 1)) {
+#pragma unroll
+      for (int i = 0; i < kHeadSize / 2; ++i) {
+        if (half_of(i) == half) grad_k[i] = grad_v[i] = 0.f;
+      }
+    }
+    write_row<T>(grad_k, half, p.scale, p.grad_k, batch, head, key, p.head_size);
+    write_row<T>(grad_v, half, dropout.scale, p.grad_v, batch, head, key, p.head_size);
+  }
+#else
+  __trap();
+#endif
+}
+
+}  // namespace
+
+cudaError_t attention_backward(AttentionBackwardParams p, cudaStream_t stream) {
+  p.section_heads = 1;
+  return dispatch_half(p.dtype, [&](auto tag) {
+    return dispatch_value<64, 128>(std::max(power_of_two_for(p.head_size, 256), 64), [&](auto head_size) {
+      using T = typename decltype(tag)::type;
+      constexpr int kHeadSize = decltype(head_size)::value;
+      const int bytes = sizeof(Tiles<T, kHeadSize>) + BiasTable<Tiles<T, kHeadSize>::kStep>::bytes(p);
+      const auto launch = [&](auto kernel, int length) {
+        return launch_with_shared(kernel, grid_of(ceil_div(length, kOwn) * p.heads * p.batch), kThreads, bytes, stream,
+                                  p);
+      };
+      const cudaError_t status = launch(attention_backward_queries_kernel<T, kHeadSize>, p.queries);
+      return status == cudaSuccess ? launch(attention_backward_keys_kernel<T, kHeadSize>, p.keys) : status;
+    });
+  });
+}
+
+}  // namespace fastpatch

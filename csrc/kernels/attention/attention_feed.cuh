@@ -1,0 +1,139 @@
+// How the Hopper attention kernel's first warpgroup plans tiles, and feeds their operands through shared memory.
+#pragma once
+
+#include "common/hopper.cuh"
+#include "kernels/attention/attention_tile.cuh"
+
+namespace fastpatch {
+
+template <int kHeadSizeOf, bool kIsListed>
+struct Tiling {
+  static constexpr int kHeadSize = kHeadSizeOf;
+  static constexpr bool kListed = kIsListed;
+  // Small heads are bound by the softmax, which a third warpgroup hides better. A list serves only two.
+  static constexpr int kConsumers = kHeadSize == 64 && !kListed ? 3 : 2;
+  static constexpr int kQueries = 64 * kConsumers, kKeys = kHeadSize == 256 ? 64 : 128;
+  static constexpr int kKeysInBox = kListed ? kListKeys : kKeys, kSlabs = kHeadSize / kSlabColumns;
+  // Measured: more stages gain nothing.
+  static constexpr int kStages = 2, kQueryStages = kHeadSize == 256 ? 1 : 2, kJobStages = 4;
+  static constexpr int kThreads = (kConsumers + 1) * kWarpgroupSize;
+  static constexpr int kConsumerWarps = kConsumers * kWarpgroupSize / kWarpSize;
+  static constexpr int kProducerRegisters = kConsumers == 3 ? 32 : 40, kConsumerRegisters = kConsumers == 3 ? 160 : 232;
+
+  // A count of blocks below zero ends the work.
+  struct Job {
+    QueryTile<kQueries> tile;
+    KeyBlocks<kKeys, kListed> blocks;
+  };
+  // The bias tables follow this.
+  struct Shared {
+    char q[kQueryStages][kSlabs][kQueries * kSlabRowBytes];
+    char k[kStages][kSlabs][kKeys * kSlabRowBytes], v[kStages][kSlabs][kKeys * kSlabRowBytes];
+    char outgoing[kConsumerWarps][8 * kSlabRowBytes];
+    Job jobs[kJobStages];
+    Ring<kJobStages> job_ring;
+    Ring<kQueryStages> q_ring;
+    Ring<kStages> k_ring, v_ring, bias_ring;
+  };
+};
+
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL)
+
+// Without a counter, rounds alternate in direction, which evens out the lengths of one section's causal tiles.
+inline __device__ unsigned next_tile(const AttentionParams& p, unsigned round) {
+  if (round && p.tile_counter) return gridDim.x + atomicAdd(p.tile_counter, 1u);
+  return round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+}
+
+template <class Shape, class Slabs>
+__device__ void fetch_rows(Slabs& slabs, int into, const CUtensorMap& map, TransactionBarrier& full, int from, int head,
+                           int batch) {
+#pragma unroll
+  for (int slab = 0; slab < Shape::kSlabs; ++slab) {
+    copy_box(slabs[slab] + into * kSlabRowBytes, map, full, slab * kSlabColumns, from, head, batch);
+  }
+}
+
+// Uses of every ring but the jobs' leave out tiles without keys.
+template <class Shape>
+__device__ void plan_and_feed_queries(const AttentionParams& p, const CUtensorMap& map, typename Shape::Shared& shared,
+                                      unsigned tiles) {
+  for (unsigned round = 0, use = 0;; ++round) {
+    // To take a tile more than one ahead could keep it from a block that runs out of work.
+    if (Shape::kQueryStages > 1) shared.q_ring.claim(use);
+    const unsigned index = next_tile(p, round);
+    TransactionBarrier& planned = shared.job_ring.claim(round);
+    auto& job = shared.jobs[round % Shape::kJobStages];
+    if (index >= tiles) {
+      job.blocks.count = -1;
+      return planned.arrive();
+    }
+    QueryTile<Shape::kQueries> tile(p, index);
+    // These tiles rarely divide a length. The partial one is then the first, which has the fewest keys.
+    if (Shape::kConsumers == 3 && p.causal) tile.first_query -= Shape::kQueries - 1 - (p.queries - 1) % Shape::kQueries;
+    const KeyBlocks<Shape::kKeys, Shape::kListed> blocks(p, tile);
+    job = {tile, blocks};
+    planned.arrive();
+    if (blocks.count == 0) continue;
+    TransactionBarrier& full = shared.q_ring.claim(use);
+    auto& stage = shared.q[use++ % Shape::kQueryStages];
+    full.arrive_expecting(sizeof(stage));
+    fetch_rows<Shape>(stage, 0, map, full, tile.first_query, tile.head, tile.batch);
+  }
+}
+
+template <class Shape>
+__device__ typename Shape::Job take_job(typename Shape::Shared& shared, unsigned round) {
+  shared.job_ring.await(round);
+  const auto job = shared.jobs[round % Shape::kJobStages];
+  shared.job_ring.release(round);
+  return job;
+}
+
+template <class Shape, class Visitor>
+__device__ void for_each_job_with_keys(typename Shape::Shared& shared, Visitor visit) {
+  for (unsigned round = 0;; ++round) {
+    const auto job = take_job<Shape>(shared, round);
+    if (job.blocks.count < 0) return;
+    if (job.blocks.count) visit(job.tile, job.blocks);
+  }
+}
+
+// Of keys or of values.
+template <class Shape, class Stage, int kStages>
+__device__ void feed_blocks(const CUtensorMap& map, typename Shape::Shared& shared, Stage (&stages)[kStages],
+                            Ring<kStages>& ring) {
+  unsigned use = 0;
+  for_each_job_with_keys<Shape>(shared, [&](const auto& tile, const auto& blocks) {
+#pragma unroll 1
+    for (int step = 0; step < blocks.count; ++step, ++use) {
+      const KeySpan span = blocks.span(step);
+      TransactionBarrier& full = ring.claim(use);
+      full.arrive_expecting(sizeof(Stage));
+#pragma unroll
+      for (int key = 0; key < Shape::kKeys; key += Shape::kKeysInBox) {
+        fetch_rows<Shape>(stages[use % kStages], key, map, full, span.key_at(key), tile.kv_head, tile.batch);
+      }
+    }
+  });
+}
+
+template <class Shape>
+__device__ float* bias_stage(const AttentionParams& p, typename Shape::Shared& shared, unsigned use) {
+  return reinterpret_cast<float*>(&shared + 1) + use % Shape::kStages * (BiasTable<Shape::kKeys>::bytes(p) / 4);
+}
+
+template <class Shape>
+__device__ void feed_bias(const AttentionParams& p, typename Shape::Shared& shared) {
+  unsigned use = 0;
+  for_each_job_with_keys<Shape>(shared, [&](const auto& tile, const auto&) {
+    TransactionBarrier& full = shared.bias_ring.claim(use);
+    BiasTable<Shape::kKeys>::fill(bias_stage<Shape>(p, shared, use++), p, tile.head, threadIdx.x % kWarpSize,
+                                  kWarpSize);
+    full.arrive();
+  });
+}
+
+#endif
+
+}  // namespace fastpatch

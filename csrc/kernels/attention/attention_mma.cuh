@@ -1,0 +1,60 @@
+// Tiles of tokens in shared memory, and one warp's products with them, for sm_80 and later.
+#pragma once
+
+#include "common/mma.cuh"
+#include "kernels/attention/attention_tile.cuh"
+
+namespace fastpatch {
+
+template <class T, int kHeadSize, int kTokens>
+struct TokenTile {
+  T rows[kTokens][kHeadSize + 8];  // the 8 rows of a matrix fall in different banks
+
+  // Starts to copy the tokens from `first` on. Those past `length`, and features past `head_size`, become zeros.
+  template <int kThreads>
+  __device__ void fetch(const HeadArray& source, int batch, int head, int first, int length, int head_size) {
+    constexpr int kPacks = kHeadSize / 8;
+    const T* start = head_start<T>(source, batch, head);
+    const int column = threadIdx.x % kPacks * 8;
+#pragma unroll
+    for (int pass = 0; pass < kTokens; pass += kThreads / kPacks) {
+      const int row = pass + threadIdx.x / kPacks;
+      const bool valid = first + row < length && column < head_size;
+      copy_async(&rows[row][column], valid ? start + (first + row) * source.token_stride + column : start, valid);
+    }
+  }
+
+  // sums[16 x kTokens] += (this warp's 16 tokens of `left`) tile^T
+  template <int kLeftTokens>
+  __device__ void add_dot_products(float (&sums)[kTokens / 2], const TokenTile<T, kHeadSize, kLeftTokens>& left) const {
+    const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
+    uint32_t a[4], b[4];
+#pragma unroll
+    for (int feature = 0; feature < kHeadSize; feature += 16) {
+      load_matrices<false>(a, &left.rows[16 * warp + lane % 16][lane / 16 * 8 + feature]);
+#pragma unroll
+      for (int token = 0; token < kTokens; token += 16) {
+        load_matrices<false>(b, &rows[lane / 16 * 8 + lane % 8 + token][lane / 8 % 2 * 8 + feature]);
+        mma<T>(sums + token / 2, a, b);
+        mma<T>(sums + token / 2 + 4, a, b + 2);
+      }
+    }
+  }
+
+  // sums[16 x kHeadSize] += weights[16 x kTokens] tile
+  __device__ void add_weighted(float (&sums)[kHeadSize / 2], const uint32_t (&weights)[kTokens / 4]) const {
+    const int lane = threadIdx.x % kWarpSize;
+    uint32_t b[4];
+#pragma unroll
+    for (int token = 0; token < kTokens; token += 16) {
+#pragma unroll
+      for (int feature = 0; feature < kHeadSize; feature += 16) {
+        load_matrices<true>(b, &rows[lane % 16 + token][lane / 16 * 8 + feature]);
+        mma<T>(sums + feature / 2, weights + token / 4, b);
+        mma<T>(sums + feature / 2 + 4, weights + token / 4, b + 2);
+      }
+    }
+  }
+};
+
+}  // namespace fastpatch

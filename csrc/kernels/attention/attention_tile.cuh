@@ -1,0 +1,267 @@
+// What every attention kernel shares: which tile a block owns, which key blocks it visits, and the softmax.
+//
+// mma.sync and wgmma lay out their accumulators alike. A warp holds 16 rows; lane 4g + t holds, of each 8 columns j,
+// elements 4j..4j+3 = (g, 8j + 2t), (g, 8j + 2t + 1), (g + 8, 8j + 2t), (g + 8, 8j + 2t + 1).
+#pragma once
+
+#include "common/fast_math.cuh"
+#include "common/group.cuh"
+#include "kernels/attention/attention.h"
+
+namespace fastpatch {
+
+template <int kQueries>
+struct QueryTile {
+  int batch, head, kv_head, first_query;
+
+  static unsigned count(const AttentionParams& p) { return grid_of(ceil_div(p.queries, kQueries) * p.heads * p.batch); }
+
+  // A section is as many heads as share L2 without evicting each other's keys. In it, late queries go first: causal
+  // ones take longest, and short tiles at the end leave no multiprocessor waiting.
+  __device__ QueryTile(const AttentionParams& p, unsigned index) {
+    const unsigned tiles = (p.queries + kQueries - 1) / kQueries, section = p.section_heads;
+    const unsigned first_slab = index / (tiles * section) * section, within = index - first_slab * tiles;
+    const unsigned slabs = min(section, unsigned(p.heads) * p.batch - first_slab), slab = first_slab + within % slabs;
+    first_query = (tiles - 1 - within / slabs) * kQueries;
+    head = slab % p.heads;
+    batch = slab / p.heads;
+    kv_head = head / (p.heads / p.kv_heads);
+  }
+};
+
+template <class T>
+__device__ T* head_start(const HeadArray& array, int batch, int head) {
+  return static_cast<T*>(array.data) + batch * array.batch_stride + head * array.head_stride;
+}
+
+// Element i of an accumulator is at row lane_row() + 8 * half_of(i) and column lane_column() + column_of(i).
+inline __device__ int lane_row() { return threadIdx.x % kWarpSize / 4; }
+inline __device__ int lane_column() { return threadIdx.x % 4 * 2; }
+__device__ constexpr int half_of(int i) { return i / 2 % 2; }
+__device__ constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
+
+// Four words make the A operand for 16 columns.
+template <class T, int N>
+__device__ void to_operand(const float (&values)[N], uint32_t (&operand)[N / 2]) {
+#pragma unroll
+  for (int i = 0; i < N / 2; ++i) operand[i] = narrow_pair<T>(values[2 * i], values[2 * i + 1]);
+}
+
+// Stores this thread's share of one of its two rows, as the features of a token.
+template <class T, int N>
+__device__ void write_row(const float (&values)[N], int half, float scale, const HeadArray& array, int batch, int head,
+                          int token, int head_size) {
+  T* target = head_start<T>(array, batch, head) + token * array.token_stride + lane_column();
+#pragma unroll
+  for (int i = 2 * half; i < N; i += 4) {
+    if (column_of(i) < head_size) store(target + column_of(i), narrow<T>(Floats<2>{values[i], values[i + 1]} * scale));
+  }
+}
+
+inline __device__ const uint32_t* key_mask_row(const AttentionParams& p, int batch) {
+  return p.key_mask ? p.key_mask + int64_t(batch) * key_mask_words(p.keys) : nullptr;
+}
+
+// The keys of one step: up to 64 from `first`, and any more from `second`.
+struct KeySpan {
+  int first, second;
+
+  __device__ int key_at(int offset) const { return offset < kListKeys ? first + offset : second + offset - kListKeys; }
+};
+
+// The keys that a tile visits: all that it can see, or those of its list. Kernels know only `count` and span().
+template <int kKeys, bool kListed>
+struct KeyBlocks {
+  int first, count;
+
+  template <int kQueries>
+  __device__ KeyBlocks(const AttentionParams& p, const QueryTile<kQueries>& tile) {
+    const uint32_t* mask = key_mask_row(p, tile.batch);
+    const int begin = mask ? mask[0] : 0;
+    int end = mask ? mask[1] : p.keys;
+    if (p.causal) end = min(end, tile.first_query + kQueries + p.keys - p.queries);
+    first = begin / kKeys;
+    count = end > begin ? (end + kKeys - 1) / kKeys - first : 0;
+  }
+
+  __device__ KeySpan span(int step) const { return {(first + step) * kKeys, (first + step) * kKeys + kListKeys}; }
+};
+
+template <int kKeys>
+struct KeyBlocks<kKeys, true> {
+  const int* entries;
+  int listed, count, past_all_keys;
+
+  template <int kQueries>
+  __device__ KeyBlocks(const AttentionParams& p, const QueryTile<kQueries>& tile) {
+    static_assert(kListQueries % kQueries == 0);
+    const int tiles = (p.queries + kListQueries - 1) / kListQueries;
+    const int* list = p.lists[(int64_t(tile.batch) * p.heads + tile.head) * tiles + tile.first_query / kListQueries];
+    entries = list + BlockLists::kHeader, listed = list[0], count = (listed * kListKeys + kKeys - 1) / kKeys;
+    past_all_keys = p.lists.room() * kListKeys;
+  }
+
+  __device__ KeySpan span(int step) const {
+    if constexpr (kKeys <= kListKeys) return {entries[step * kKeys / kListKeys] * kListKeys + step * kKeys % kListKeys};
+    const Pack<int, 2> pair = load<2>(entries + 2 * step);
+    return {pair[0] * kListKeys, 2 * step + 1 < listed ? pair[1] * kListKeys : past_all_keys};
+  }
+};
+
+// A head's bias in shared memory, in units of log2. Its ends are repeated, so that a lookup needs no clamp.
+template <int kKeys>
+struct BiasTable {
+  static constexpr int kMargin = kKeys + 16;
+
+  static __host__ __device__ int bytes(const AttentionParams& p) {
+    return p.bias ? (2 * (p.bias_radius + kMargin) + 1) * 4 : 0;
+  }
+
+  static __device__ const float* centre(const float* table, const AttentionParams& p) {
+    return p.bias ? table + p.bias_radius + kMargin : nullptr;
+  }
+
+  static __device__ const float* fill(float* table, const AttentionParams& p, int head, int thread, int threads) {
+    if (!p.bias) return nullptr;
+    const int radius = p.bias_radius, reach = radius + kMargin;
+    for (int distance = thread - reach; distance <= reach; distance += threads) {
+      const int index = head * (2 * radius + 1) + radius + max(-radius, min(distance, radius));
+      table[reach + distance] = load_floats<1>(p.bias, index)[0] * kLog2E;
+    }
+    return centre(table, p);
+  }
+};
+
+// Which keys one warp's 16 queries see.
+template <int kKeys, bool kListed>
+struct KeyFilter {
+  static constexpr int kScores = kKeys / 2;  // for each thread
+  using KeyBits = Pack<uint32_t, kKeys / 32>;
+
+  const AttentionParams& p;
+  const uint32_t* key_mask;
+  int first_query;  // of the warp
+
+  __device__ int position() const { return first_query + p.keys - p.queries; }
+
+  // Apart from hide_keys(), so that the load can be in flight beside the product.
+  __device__ KeyBits load_key_bits(KeySpan span) const {
+    KeyBits bits;
+    if (key_mask && !kListed) return load<kKeys / 32>(key_mask + kKeyMaskHeader + span.first / 32);
+#pragma unroll
+    for (int i = 0; i < kKeys / 32; ++i) {
+      const int key = span.key_at(32 * i);
+      bits[i] = kListed && key_mask && key < p.keys ? key_mask[kKeyMaskHeader + key / 32] : ~0u;
+    }
+    return bits;
+  }
+
+  // Padding, the ragged tail and the future. Most blocks have none of them.
+  __device__ void hide_keys(float (&scores)[kScores], KeySpan span, const KeyBits& bits) const {
+    const int position = this->position();
+    uint32_t all = ~0u;
+#pragma unroll
+    for (int i = 0; i < kKeys / 32; ++i) all &= bits[i];
+    if (const int last = span.key_at(kKeys - 1); all == ~0u && last < p.keys && !(p.causal && last > position)) return;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int end = p.causal ? min(p.keys, position + lane_row() + 8 * half + 1) : p.keys;
+#pragma unroll
+      for (int word = 0; word < kKeys / 32; ++word) {
+        const uint32_t seen =
+            (bits[word] & __funnelshift_lc(~0u, 0u, max(end - span.key_at(32 * word), 0))) >> lane_column();
+#pragma unroll
+        for (int i = 16 * word; i < 16 * word + 16; ++i) {
+          if (half_of(i) == half && !(seen >> column_of(i) % 32 & 1)) scores[i] = -INFINITY;
+        }
+      }
+    }
+  }
+};
+
+// The online softmax of one warp's 16 queries, in base 2.
+template <int kKeys, bool kListed>
+struct Softmax : KeyFilter<kKeys, kListed> {
+  using Filter = KeyFilter<kKeys, kListed>;
+  using Filter::first_query, Filter::kScores, Filter::p;
+  using typename Filter::KeyBits;
+
+  const float* bias;  // at distance 0
+  float maximum[2] = {-INFINITY, -INFINITY}, sum[2] = {}, correction[2] = {};
+
+  // Turns raw scores into unnormalised probabilities, and sets the correction that earlier output needs.
+  __device__ void update(float (&scores)[kScores], KeySpan span, const KeyBits& bits) {
+    const int distance = span.first - this->position();  // at the block's corner
+    float factor = p.scale * kLog2E, shift = 0.f;
+    if (!kListed && bias) {
+      // Away from the diagonal the bias is one number, which folds into the exponent for free.
+      if (distance - 15 >= p.bias_radius) {
+        shift = bias[p.bias_radius];
+      } else if (distance + kKeys - 1 <= -p.bias_radius) {
+        shift = bias[-p.bias_radius];
+      } else {
+        const float* mine = bias + distance + lane_column() - lane_row();
+#pragma unroll
+        for (int i = 0; i < kScores; ++i) scores[i] = fmaf(scores[i], factor, mine[column_of(i) - 8 * half_of(i)]);
+        factor = 1.f;
+      }
+    }
+    this->hide_keys(scores, span, bits);
+
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float even = scores[2 * half], odd = scores[2 * half + 1];
+#pragma unroll
+      for (int i = 4 + 2 * half; i < kScores; i += 4) even = fmaxf(even, scores[i]), odd = fmaxf(odd, scores[i + 1]);
+      const float largest = Group<>{4}.reduce_in_warp(fmaxf(even, odd), [](float a, float b) { return fmaxf(a, b); });
+      const float updated = fmaxf(maximum[half], fmaf(largest, factor, shift));
+      const float anchor = updated == -INFINITY ? 0.f : updated;  // no key seen yet
+      correction[half] = fast_exp2(maximum[half] - anchor);
+      maximum[half] = updated;
+      even = sum[half] * correction[half], odd = 0.f;
+#pragma unroll
+      for (int i = 2 * half; i < kScores; i += 4) {
+        even += scores[i] = fast_exp2(fmaf(scores[i], factor, shift - anchor));
+        odd += scores[i + 1] = fast_exp2(fmaf(scores[i + 1], factor, shift - anchor));
+      }
+      sum[half] = even + odd;
+    }
+  }
+
+  template <int kOutputs>
+  __device__ void correct(float (&out)[kOutputs]) const {
+#pragma unroll
+    for (int i = 0; i < kOutputs; ++i) out[i] *= correction[half_of(i)];
+  }
+
+  // Writes the log-sum-exp of one of this thread's rows, and gives the factor that normalises its output.
+  __device__ float finish(int half, int batch, int head) const {
+    const float total = Group<>{4}.reduce_in_warp(sum[half], Sum{});
+    if (const unsigned query = first_query + lane_row() + 8 * half; query < p.queries && lane_column() == 0) {
+      p.log_sum_exp[(int64_t(batch) * p.heads + head) * p.queries + query] =
+          (maximum[half] + __log2f(total)) * (1.f / kLog2E);
+    }
+    return total == 0.f ? 0.f : fast_reciprocal(total);
+  }
+
+  template <class T, int kOutputs>
+  __device__ void write(const float (&out)[kOutputs], int batch, int head, float scale = 1.f) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float inverse = finish(half, batch, head) * scale;
+      const int query = first_query + lane_row() + 8 * half;
+      if (unsigned(query) < p.queries) write_row<T>(out, half, inverse, p.out, batch, head, query, p.head_size);
+    }
+  }
+};
+
+// Calls visit(type tag, the head size rounded up to one that has a kernel).
+template <class Params, class Visitor>
+cudaError_t dispatch_attention(const Params& p, Visitor visit) {
+  return dispatch_half(p.dtype, [&](auto tag) {
+    return dispatch_value<64, 128, 256>(std::max(power_of_two_for(p.head_size, 512), 64),
+                                        [&](auto head_size) { return visit(tag, head_size); });
+  });
+}
+
+}  // namespace fastpatch

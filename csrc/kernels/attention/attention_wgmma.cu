@@ -1,0 +1,284 @@
+// The Hopper attention kernel. One warpgroup plans tiles and feeds them through the copy engine. Each other one takes
+// 64 queries, and runs the softmax of one key block while the tensor cores work on its neighbours. A block stays for
+// many tiles, so that the next one loads and starts while the last is written.
+#include <cudaTypedefs.h>
+
+#include "kernels/attention/attention_feed.cuh"
+
+namespace fastpatch {
+namespace {
+
+struct TensorMaps {
+  CUtensorMap q, k, v;
+};
+
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL)
+
+// A lane holds four bytes here and there of a row. Through `outgoing`, eight rows of a slab at a time, the warp
+// writes whole lines instead.
+template <class T, class Softmax, int kOutputs>
+__device__ void write_lines(const AttentionParams& p, const Softmax& softmax, const float (&out)[kOutputs], int batch,
+                            int head, char* outgoing) {
+  const int lane = threadIdx.x % kWarpSize, column = lane % 8 * 8;
+  const auto pack_at = [&](int row, int pack) { return outgoing + row * kSlabRowBytes + (pack ^ row) * 16; };
+  T* const start = head_start<T>(p.out, batch, head) + (softmax.first_query + lane / 8) * p.out.token_stride + column;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const float inverse = softmax.finish(half, batch, head);
+#pragma unroll
+    for (int slab = 0; slab < 2 * kOutputs; slab += kSlabColumns) {
+#pragma unroll
+      for (int pack = 0; pack < 8; pack += 4) {
+        uint32_t words[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const float* pair = out + slab / 2 + 4 * (pack + i) + 2 * half;
+          words[i] = narrow_pair<T>(pair[0] * inverse, pair[1] * inverse);
+        }
+        store_matrices(pack_at(lane % 8, pack + lane / 8), words);
+      }
+      __syncwarp();
+      Pack<T, 8> packs[2];
+#pragma unroll
+      for (int i = 0; i < 2; ++i) packs[i] = load<8>(reinterpret_cast<T*>(pack_at(4 * i + lane / 8, lane % 8)));
+      __syncwarp();
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const int row = 8 * half + 4 * i;
+        if (unsigned(softmax.first_query + row + lane / 8) < p.queries && slab + column < p.head_size)
+          store(start + row * p.out.token_stride + slab, packs[i]);
+      }
+    }
+  }
+}
+
+template <class T, class Shape>
+__device__ void consume(const AttentionParams& p, typename Shape::Shared& shared, int consumer) {
+  constexpr int kHeadSize = Shape::kHeadSize, kKeys = Shape::kKeys, kConsumers = Shape::kConsumers;
+  using Job = typename Shape::Job;
+  const int warp = __shfl_sync(~0u, threadIdx.x / kWarpSize, 0) - kWarpgroupSize / kWarpSize;
+  const bool biased = !Shape::kListed && p.bias, leads = threadIdx.x % kWarpSize == 0;
+
+  unsigned round = 0, tile_use = 0, use = 0;
+  float scores[kKeys / 2], out[kHeadSize / 2];
+  uint32_t weights[kKeys / 4];
+  const auto start_scores = [&] {
+    const SlabDescriptor q(shared.q[tile_use % Shape::kQueryStages][0] + consumer * 64 * kSlabRowBytes, 16);
+    const SlabDescriptor k(shared.k[use % Shape::kStages], 16);
+    wgmma_begin();
+#pragma unroll
+    for (int feature = 0; feature < kHeadSize; feature += 16) {
+      const int slab = feature / kSlabColumns, within = feature % kSlabColumns * 2;
+      wgmma_shared<T, kKeys>(scores, q.at(slab * sizeof(shared.q[0][0]) + within),
+                             k.at(slab * sizeof(shared.k[0][0]) + within), feature > 0);
+    }
+    wgmma_commit();
+  };
+  // Values run one step behind keys.
+  const auto start_output = [&] {
+    constexpr int kColumns = kHeadSize == 64 ? 64 : 128, kSlabBytes = sizeof(shared.v[0][0]);
+    const SlabDescriptor v(shared.v[(use - 1) % Shape::kStages], kSlabBytes);
+    shared.v_ring.await(use - 1);
+    pin(out), pin(weights);
+    wgmma_begin();
+#pragma unroll
+    for (int key = 0; key < kKeys; key += 16) {
+#pragma unroll
+      for (int feature = 0; feature < kHeadSize; feature += kColumns) {
+        wgmma_registers<T, kColumns>(out + feature / 2, weights + key / 4,
+                                     v.at(feature / kSlabColumns * kSlabBytes + key * kSlabRowBytes));
+      }
+    }
+    wgmma_commit();
+  };
+  const auto start_tile = [&] {
+    shared.q_ring.await(tile_use), shared.k_ring.await(use);
+    start_scores();
+  };
+  const auto end_output = [&] {
+    pin(out), pin(weights);
+    if (leads) shared.v_ring.release(use - 1);
+  };
+  // Warpgroups take turns to start their products, so that one's softmax meets another's tensor-core time.
+  const auto take_turn = [&] { barrier_sync(1 + consumer, 2 * kWarpgroupSize); };
+  const auto pass_turn = [&] { barrier_arrive(1 + (consumer + 1) % kConsumers, 2 * kWarpgroupSize); };
+
+  const auto softmax_of = [&](const Job& job) {
+    return Softmax<kKeys, Shape::kListed>{{p, key_mask_row(p, job.tile.batch), job.tile.first_query + 16 * warp},
+                                          BiasTable<kKeys>::centre(bias_stage<Shape>(p, shared, tile_use), p)};
+  };
+  // Tiles without keys get their zeros on the way.
+  const auto next_job = [&] {
+    for (;;) {
+      const Job job = take_job<Shape>(shared, round++);
+      if (job.blocks.count) return job;
+      const float zeros[kHeadSize / 2] = {};
+      softmax_of(job).template write<T>(zeros, job.tile.batch, job.tile.head);
+    }
+  };
+
+  Job job = next_job();
+  if (job.blocks.count < 0) return;
+  if (consumer == kConsumers - 1) pass_turn();
+  start_tile();
+  wgmma_wait<0>();
+  pin(scores);
+  for (;;) {
+    auto softmax = softmax_of(job);
+    const auto end_scores = [&](int step) {
+      if (leads) shared.k_ring.release(use);
+      if (leads && step + 1 == job.blocks.count) shared.q_ring.release(tile_use);
+    };
+    KeySpan span = job.blocks.span(0);
+    auto key_bits = softmax.load_key_bits(span);
+    end_scores(0);
+    if (biased) shared.bias_ring.await(tile_use);
+    softmax.update(scores, span, key_bits);
+    to_operand<T>(scores, weights);
+#pragma unroll
+    for (float& element : out) element = 0.f;
+    ++use;
+
+    for (int step = 1; step < job.blocks.count; ++step, ++use) {
+      span = job.blocks.span(step), key_bits = softmax.load_key_bits(span);
+      shared.k_ring.await(use);
+      take_turn();
+      start_scores();
+      start_output();
+      pass_turn();
+      wgmma_wait<1>();
+      pin(scores);
+      end_scores(step);
+      softmax.update(scores, span, key_bits);
+      pin(scores);
+      wgmma_wait<0>();
+      end_output();
+      softmax.correct(out);
+      to_operand<T>(scores, weights);
+    }
+    if (biased) shared.bias_ring.release(tile_use);
+    ++tile_use;
+
+    const auto tile = job.tile;
+    job = next_job();
+    const auto write = [&] {
+      end_output();
+      write_lines<T>(p, softmax, out, tile.batch, tile.head, shared.outgoing[warp]);
+    };
+    if (job.blocks.count < 0) {
+      start_output();
+      wgmma_wait<0>();
+      write();
+      break;
+    }
+    start_output();
+    start_tile();
+    wgmma_wait<1>();
+    write();
+    wgmma_wait<0>();
+    pin(scores);
+  }
+  if (consumer == 0) take_turn();  // the last turn that was passed on
+}
+
+#endif
+
+template <class T, class Shape>
+__global__ void __launch_bounds__(Shape::kThreads, 1)
+    attention_wgmma_kernel(const __grid_constant__ AttentionParams p, const __grid_constant__ TensorMaps maps,
+                           unsigned tiles) {
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL)
+  extern __shared__ char memory[];
+  auto& shared = *reinterpret_cast<typename Shape::Shared*>(memory + -shared_address(memory) % kSlabAlignment);
+  const bool biased = !Shape::kListed && p.bias;
+  if (threadIdx.x == 0) {
+    constexpr int kWarps = Shape::kConsumerWarps;
+    shared.job_ring.init(1, kWarps * kWarpSize + 2 + (biased ? kWarpSize : 0));  // all that take_job()
+    shared.q_ring.init(1, kWarps), shared.k_ring.init(1, kWarps), shared.v_ring.init(1, kWarps);
+    shared.bias_ring.init(kWarpSize, kWarps * kWarpSize);
+    fence_barrier_init();
+  }
+  __syncthreads();
+
+  const int warpgroup = __shfl_sync(~0u, threadIdx.x / kWarpgroupSize, 0);  // tells the compiler that it is uniform
+  if (warpgroup == 0) {
+    give_up_registers<Shape::kProducerRegisters>();
+    // A warp for each operand, so that none waits behind another's full ring.
+    if (threadIdx.x == 0) {
+      plan_and_feed_queries<Shape>(p, maps.q, shared, tiles);
+    } else if (threadIdx.x == kWarpSize) {
+      feed_blocks<Shape>(maps.k, shared, shared.k, shared.k_ring);
+    } else if (threadIdx.x == 2 * kWarpSize) {
+      feed_blocks<Shape>(maps.v, shared, shared.v, shared.v_ring);
+    } else if (threadIdx.x >= 3 * kWarpSize && biased) {
+      feed_bias<Shape>(p, shared);
+    }
+  } else {
+    claim_registers<Shape::kConsumerRegisters>();
+    consume<T, Shape>(p, shared, warpgroup - 1);
+  }
+#else
+  __trap();
+#endif
+}
+
+// The driver's function is fetched through the runtime, so that the library loads where there is no driver.
+PFN_cuTensorMapEncodeTiled_v12000 tensor_map_encoder() {
+  static void* const function = [] {
+    void* found = nullptr;
+#if CUDART_VERSION >= 12050
+    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &found, 12000, cudaEnableDefault);
+#else
+    cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &found, cudaEnableDefault);
+#endif
+    return found;
+  }();
+  return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+}
+
+bool describe(CUtensorMap& map, const AttentionParams& p, const HeadArray& array, int heads, int length, int box_rows) {
+  const auto bytes = [](int64_t stride) { return cuuint64_t(std::max<int64_t>(2 * stride, 16)); };  // 0 on an axis of 1
+  const cuuint64_t sizes[] = {cuuint64_t(p.head_size), cuuint64_t(length), cuuint64_t(heads), cuuint64_t(p.batch)};
+  const cuuint64_t strides[] = {bytes(array.token_stride), bytes(array.head_stride), bytes(array.batch_stride)};
+  const cuuint32_t box[] = {kSlabColumns, cuuint32_t(box_rows), 1, 1}, steps[] = {1, 1, 1, 1};
+  const auto encode = tensor_map_encoder();
+  return encode && encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, array.data, sizes, strides, box, steps,
+                          CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                          CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+}
+
+template <class T, class Shape>
+cudaError_t launch(AttentionParams p, cudaStream_t stream) {
+  TensorMaps maps;
+  if (!describe(maps.q, p, p.q, p.heads, p.queries, Shape::kQueries) ||
+      !describe(maps.k, p, p.k, p.kv_heads, p.keys, Shape::kKeysInBox) ||
+      !describe(maps.v, p, p.v, p.kv_heads, p.keys, Shape::kKeysInBox)) {
+    return cudaErrorInvalidValue;
+  }
+  const int bytes =
+      kSlabAlignment + sizeof(typename Shape::Shared) + Shape::kStages * BiasTable<Shape::kKeys>::bytes(p);
+  const unsigned tiles = QueryTile<Shape::kQueries>::count(p);
+  const unsigned blocks = std::min<unsigned>(tiles, multiprocessor_count());
+  // Fixed shares cannot even out lists, or causal tiles over several sections.
+  const bool uneven = Shape::kListed || (p.causal && p.section_heads < int64_t(p.heads) * p.batch);
+  if (!uneven || tiles == blocks) p.tile_counter = nullptr;
+  if (p.tile_counter) cudaMemsetAsync(p.tile_counter, 0, sizeof(unsigned), stream);
+  return launch_with_shared(attention_wgmma_kernel<T, Shape>, blocks, Shape::kThreads, bytes, stream, p, maps, tiles);
+}
+
+}  // namespace
+
+cudaError_t attention_wgmma(const AttentionParams& p, cudaStream_t stream) {
+  // The encoder needs a context, which a thread that has made no CUDA call yet lacks.
+  int device = 0;
+  cudaGetDevice(&device);
+  cudaSetDevice(device);
+  return dispatch_attention(p, [&](auto tag, auto head_size) {
+    using T = typename decltype(tag)::type;
+    constexpr int kHeadSize = decltype(head_size)::value;
+    return p.lists.data ? launch<T, Tiling<kHeadSize, true>>(p, stream)
+                        : launch<T, Tiling<kHeadSize, false>>(p, stream);
+  });
+}
+
+}  // namespace fastpatch
