@@ -25,7 +25,8 @@ def argument_parser(description: str | None, model: str, text: str) -> argparse.
 
 def load(auto_class: Any, name: str, dtype: str, move: bool = True) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     try:
-        model = auto_class.from_pretrained(name, dtype=dtype)
+        # By default, newer transformers download kernels for a GPU, which needs a network.
+        model = auto_class.from_pretrained(name, dtype=dtype, use_kernels=False)
         tokenizer = AutoTokenizer.from_pretrained(name)
     except (OSError, ValueError) as error:
         cause = str(error).partition("\n")[0]

@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -20,13 +21,26 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 T5, CHAT = "google-t5/t5-small", "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def run(script, *arguments, status=0, launcher=(), **environment):
+def launch(script, *arguments, launcher=()):
     # One thread, as other workers hold the other cores.
-    environment = {**os.environ, "OMP_NUM_THREADS": "1", **environment}
+    environment = {**os.environ, "OMP_NUM_THREADS": "1"}
     command = [sys.executable, *launcher, EXAMPLES / script, *arguments]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert result.returncode == status, result.stderr
+    assert result.returncode == 0, result.stderr
     return result
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    """Runs an example in this process, which saves importing torch and transformers again."""
+    monkeypatch.syspath_prepend(EXAMPLES)
+
+    def run(script, *arguments):
+        monkeypatch.setattr(sys, "argv", [script, *arguments])
+        runpy.run_path(str(EXAMPLES / script), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
 
 
 def assert_compared(output, answer):
@@ -40,23 +54,26 @@ def assert_compared(output, answer):
     assert answer in texts[1]
 
 
-def test_t5_example():
-    assert_compared(run("translate.py", support.pretrained(T5)).stdout, "Das Haus ist wunderbar")
+def test_t5_example_prints_no_warning():
+    result = launch("translate.py", support.pretrained(T5))
+    assert_compared(result.stdout, "Das Haus ist wunderbar")
+    assert not [line for line in result.stderr.splitlines() if line.strip() and "Loading weights" not in line]
 
 
-def test_chat_example():
-    assert_compared(run("chat.py", support.pretrained(CHAT)).stdout, "Paris")
+def test_chat_example(run):
+    assert_compared(run("chat.py", support.pretrained(CHAT)), "Paris")
 
 
-def test_long_document_example():
-    output = run("long_document.py", support.pretrained(CHAT)).stdout
+def test_long_document_example(run):
+    output = run("long_document.py", support.pretrained(CHAT))
     assert_compared(output, "48213")
     assert float(re.search(r"([\d.]+) in prefill", output)[1]) < 0.8
 
 
 def test_finetuning_example_under_accelerate_launch(tmp_path):
     launcher = ["-m", "accelerate.commands.launch", "--num_processes=1"]
-    output = run("finetune.py", support.pretrained(T5), "--steps=4", f"--output={tmp_path}", launcher=launcher).stdout
+    arguments = support.pretrained(T5), "--steps=4", f"--output={tmp_path}"
+    output = launch("finetune.py", *arguments, launcher=launcher).stdout
     before, after = map(float, re.search(r"held-out loss: (\S+) -> (\S+)", output).groups())
     assert after < 0.9 * before
     assert "runs as FastLossHead" in output
@@ -64,8 +81,8 @@ def test_finetuning_example_under_accelerate_launch(tmp_path):
     assert 0 < support.error(saved.lm_head.weight, start.lm_head.weight) < 0.01
 
 
-def test_modules_example():
-    output = run("modules.py", support.pretrained(T5)).stdout
+def test_modules_example(run):
+    output = run("modules.py", support.pretrained(T5))
     rows = re.findall(r"^(\w+)\(.*\): \[(.*)\] -> \[(.*)\], relative difference (\S+)$", output, re.MULTILINE)
     names, inputs, outputs, differences = zip(*rows, strict=True)
     assert names == ("FastT5LayerNorm", "FastRMSNorm", "BlockMeanPool")
@@ -75,15 +92,16 @@ def test_modules_example():
 
 
 @pytest.mark.parametrize("name", ["nobody/no-such-model", str(EXAMPLES)], ids=["unknown", "folder without a model"])
-def test_a_bad_model_name_is_explained(name):
-    message = run("translate.py", name, status=1, HF_HUB_OFFLINE="1").stderr
-    assert f"expected the hub name or folder of a model for AutoModelForSeq2SeqLM, got {name!r}" in message
-    assert "Traceback" not in message
+def test_a_bad_model_name_is_explained(run, monkeypatch, name):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(SystemExit) as stop:
+        run("translate.py", name)
+    assert f"expected the hub name or folder of a model for AutoModelForSeq2SeqLM, got {name!r}" in stop.value.code
 
 
 @pytest.mark.gpu
 def test_pretrained_t5_generates_on_our_kernels():
-    model = AutoModelForSeq2SeqLM.from_pretrained(support.pretrained(T5), dtype=torch.float32).cuda()
+    model = AutoModelForSeq2SeqLM.from_pretrained(support.pretrained(T5), dtype=torch.float32, use_kernels=False).cuda()
     tokenizer = AutoTokenizer.from_pretrained(support.pretrained(T5))
     inputs = tokenizer("translate English to German: The house is wonderful.", return_tensors="pt").to("cuda")
 

@@ -1,9 +1,11 @@
 """Time generate, stock against patched."""
 
+from __future__ import annotations
+
 import argparse
 import statistics
 import time
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -12,6 +14,9 @@ from fastpatch.cli.greedy import greedy_tokens
 from fastpatch.cli.output import Outcome, progress, table
 from fastpatch.inspection import patch_report
 from fastpatch.patcher import patch_model
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 ROUNDS = 3
 LABELS = {
@@ -30,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(flag, type=loading.at_least(minimum), default=default, help="default: %(default)s")
 
 
-def _seconds(model: Any, prompt: torch.Tensor, new_tokens: int) -> float:
+def _seconds(model: PreTrainedModel, prompt: torch.Tensor, new_tokens: int) -> float:
     options = {}
     if model.config.is_encoder_decoder and model.generation_config.decoder_start_token_id is None:
         options["decoder_start_token_id"] = 0  # a config alone may not have one
@@ -39,7 +44,7 @@ def _seconds(model: Any, prompt: torch.Tensor, new_tokens: int) -> float:
     return time.perf_counter() - start
 
 
-def _measure(name: str, model: Any, prompt: torch.Tensor, new_tokens: int) -> dict[str, float | None]:
+def _measure(name: str, model: PreTrainedModel, prompt: torch.Tensor, new_tokens: int) -> dict[str, float | None]:
     if prompt.is_cuda:
         torch.cuda.reset_peak_memory_stats(prompt.device)
     progress(f"{name}: first call")

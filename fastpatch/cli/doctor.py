@@ -4,7 +4,6 @@ import argparse
 import importlib.metadata
 import platform
 import subprocess
-from typing import Any
 
 import torch
 
@@ -18,7 +17,7 @@ PACKAGES = ("torch", "transformers", "accelerate", "apache-tvm-ffi")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It has none of its own."""
+    """This subcommand takes no arguments."""
 
 
 def _version(package: str) -> str | None:
@@ -34,7 +33,7 @@ def _driver() -> str | None:
 
 
 def _self_test(device: torch.device) -> str | None:
-    """What goes wrong, if anything, with two small models that between them use the kernels of a prompt."""
+    """Verifies a small Qwen3 and a small T5, which cover the prefill kernels. Returns the failure, if any."""
     import transformers
 
     progress(f"testing on {device}")
@@ -63,8 +62,8 @@ def run(args: argparse.Namespace) -> Outcome:
     versions = {"fastpatch": __version__, "python": platform.python_version()} | {x: _version(x) for x in PACKAGES}
     driver, unloaded, problems = _driver(), library.load_problem(), []
     built_for = None if unloaded else str(library.kernels.architectures())
-    gpus: list[dict[str, Any]] = []
-    tested = []
+    gpus: list[dict[str, str]] = []
+    tested, notes = [], []
     for index in range(torch.cuda.device_count()):
         gpu = torch.cuda.get_device_properties(index)
         gpus.append({"name": gpu.name, "compute_capability": f"{gpu.major}.{gpu.minor}"})
@@ -72,6 +71,8 @@ def run(args: argparse.Namespace) -> Outcome:
             problems.append(f"fastpatch cannot use GPU {index}: {problem}")
         else:
             tested.append(torch.device("cuda", index))
+            if notice := library.ptx_notice(index):
+                notes.append(f"GPU {index} runs on PTX, which starts slowly and may lack the fastest kernels: {notice}")
     if driver and not gpus:
         cure = "install a CUDA build of torch"
         if torch.version.cuda:
@@ -92,6 +93,7 @@ def run(args: argparse.Namespace) -> Outcome:
         rows.append(
             ["self-test", f"{'passed' if passed else 'FAILED'} on {device}{'' if tested else ', without kernels'}"]
         )
+    rows += [["note", note] for note in notes]
     rows += [["PROBLEM", problem] for problem in problems]
     data = {"versions": versions, "driver": driver, "gpus": gpus, "built_for": built_for, "library_problem": unloaded}
-    return Outcome(data | {"self_test": self_test, "problems": problems}, table(rows), not problems)
+    return Outcome(data | {"self_test": self_test, "notes": notes, "problems": problems}, table(rows), not problems)

@@ -1,13 +1,18 @@
-"""From MODEL and its flags to a model. transformers is imported on use, so that --help is quick."""
+"""Loads what MODEL and its flags name. transformers is imported on use, so that --help is quick."""
+
+from __future__ import annotations
 
 import argparse
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from fastpatch.cli.output import first_line, progress
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 
 def at_least(minimum: int) -> Callable[[str], int]:
@@ -40,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser, runs: bool = True) -> None:
 
 @contextlib.contextmanager
 def _reading(what: str, args: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    """Each file format has errors of its own. Gives from_pretrained's options."""
+    """Yields from_pretrained's options, and turns any error in loading, whatever the format, into a ValueError."""
     try:
         yield {"trust_remote_code": args.trust_remote_code}
     except Exception as error:
@@ -50,7 +55,7 @@ def _reading(what: str, args: argparse.Namespace) -> Iterator[dict[str, Any]]:
         raise ValueError(f"cannot load the {what} of {args.model!r}: {cause}") from error
 
 
-def config(args: argparse.Namespace, generates: bool = True) -> Any:
+def config(args: argparse.Namespace, generates: bool = True) -> PreTrainedConfig:
     import transformers
 
     with _reading("config", args) as options:
@@ -61,8 +66,8 @@ def config(args: argparse.Namespace, generates: bool = True) -> Any:
     return found
 
 
-def _model_class(config: Any) -> Any:
-    """The class that saved the checkpoint: another would give it a head of random weights."""
+def _model_class(config: PreTrainedConfig) -> Any:
+    """The class that saved the checkpoint, or else an auto class. A wrong one would add a head of random weights."""
     import transformers
 
     own = getattr(config, "auto_map", None) or {}
@@ -73,12 +78,12 @@ def _model_class(config: Any) -> Any:
     return auto if auto.__name__ in own or type(config) in auto._model_mapping else transformers.AutoModel
 
 
-def can_generate(config: Any) -> bool:
+def can_generate(config: PreTrainedConfig) -> bool:
     cls = _model_class(config)
     return cls.can_generate() if hasattr(cls, "can_generate") else cls.__name__ != "AutoModel"
 
 
-def random_model(args: argparse.Namespace, config: Any, device: Any) -> Any:
+def random_model(args: argparse.Namespace, config: PreTrainedConfig, device: torch.device | str) -> PreTrainedModel:
     cls, dtype = _model_class(config), getattr(args, "dtype", "auto")
     options = {} if dtype == "auto" else {"dtype": getattr(torch, dtype)}
     with _reading("model", args) as trust, torch.device(device):
@@ -86,14 +91,15 @@ def random_model(args: argparse.Namespace, config: Any, device: Any) -> Any:
         return (cls._from_config(config, **options) if built is None else built).eval()
 
 
-def model(args: argparse.Namespace, config: Any) -> Any:
+def model(args: argparse.Namespace, config: PreTrainedConfig) -> PreTrainedModel:
     progress(f"loading {args.model} on {args.device}")
     cls = _model_class(config)
     with _reading("weights", args) as options:
+        options["use_kernels"] = False  # by default, newer transformers download kernels for a GPU
         return cls.from_pretrained(args.model, config=config, dtype=args.dtype, device_map=args.device, **options)
 
 
-def tokenizer(args: argparse.Namespace) -> Any:
+def tokenizer(args: argparse.Namespace) -> PreTrainedTokenizerBase:
     import transformers
 
     with _reading("tokenizer", args) as options:
@@ -104,7 +110,7 @@ def tokenizer(args: argparse.Namespace) -> Any:
     return found
 
 
-def room_after(config: Any, prompt_tokens: int) -> int | None:
+def room_after(config: PreTrainedConfig, prompt_tokens: int) -> int | None:
     """How many new tokens the model has positions for, if it says. Refuses a prompt that leaves none."""
     if not prompt_tokens:
         raise ValueError("expected text in which the tokenizer finds a token, got none")

@@ -1,9 +1,11 @@
 """Check the patched model's answers against stock's, and against a run in higher precision."""
 
+from __future__ import annotations
+
 import argparse
 import math
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -13,6 +15,9 @@ from fastpatch.cli.output import Outcome, progress, table
 from fastpatch.inspection import patch_report
 from fastpatch.patcher import patch_model
 from fastpatch.verification import verify
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 TEXT = (
     "The ferry left at seven, an hour before the fog lifted. On deck, two surveyors argued about whether the old "
@@ -28,8 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--reference-on-cpu", action="store_true", help="keep the higher-precision copy off the GPU")
 
 
-def padded_batch(model: Any, tokens: torch.Tensor) -> dict[str, torch.Tensor]:
-    """The tokens twice, the second time with a third of them masked on the side where this kind of model pads."""
+def padded_batch(model: PreTrainedModel, tokens: torch.Tensor) -> dict[str, torch.Tensor]:
+    """A batch of two copies of `tokens`. A third of the second is masked, on the side where this model pads."""
     tokens = tokens.repeat(2, 1).to(model.device)
     mask, is_seq2seq = torch.ones_like(tokens), model.config.is_encoder_decoder
     mask[1, : tokens.shape[1] // 3] = 0

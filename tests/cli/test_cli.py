@@ -7,13 +7,15 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
 
 import fastpatch
-from fastpatch.cli import doctor, main
+from fastpatch.cli import doctor, generate, main
+from fastpatch.ops.core import library
 from fastpatch.ops.norm.variants import normalize
 from support import tiny, word_tokenizer
 
@@ -128,6 +130,36 @@ def test_doctor(run, monkeypatch):
     monkeypatch.setattr(doctor, "_driver", lambda: "580.1")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     assert "there is an NVIDIA GPU, but torch does not see it" in run("doctor", status=1)
+
+
+@pytest.mark.parametrize(
+    ("capability", "error", "status", "advice"),
+    [
+        ((8, 9), "", 0, None),
+        ((12, 0), "", 0, r"note +GPU 0 runs on PTX.*TORCH_CUDA_ARCH_LIST=12.0 .*--no-cache-dir"),
+        ((8, 0), "cudaErrorNoKernelImageForDevice", 1, r"PROBLEM .*built for sm_86.*_LIST=8.0 .*--no-cache-dir"),
+    ],
+)
+def test_doctor_on_another_gpu_than_the_builds(run, monkeypatch, capability, error, status, advice):
+    gpu = SimpleNamespace(name="Other", major=capability[0], minor=capability[1])
+    kernels = SimpleNamespace(architectures=lambda: "sm_86 compute_86", device_error=lambda index: error)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: gpu)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: capability)
+    monkeypatch.setattr(library, "kernels", kernels)
+    monkeypatch.setattr(library, "load_problem", lambda: None)
+    monkeypatch.setattr(library, "device_problem", library.device_problem.__wrapped__)
+    monkeypatch.setattr(doctor, "_self_test", lambda device: None)
+    output = run("doctor", status=status)
+    assert re.search(advice, output) if advice else "pip install" not in output
+
+
+def test_loading_asks_for_no_hub_kernels(run, monkeypatch):
+    """Even on the CPU: a model that has them on fetches them at its first train() or eval() on a GPU."""
+    loaded = []
+    monkeypatch.setattr(generate, "patch_model", lambda model, **_: loaded.append(model.use_kernels) or model)
+    run("generate", "llama", PROMPT, "--max-new-tokens=1")
+    assert loaded == [False]
 
 
 @pytest.mark.parametrize(

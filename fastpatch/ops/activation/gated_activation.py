@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from fastpatch.ops.activation.activations import ACTIVATIONS
-from fastpatch.ops.core.dispatch import define_op, gradients_of, launches_directly
+from fastpatch.ops.core.dispatch import Gradients, define_op, gradients_of, launches_directly
 from fastpatch.ops.core.layout import as_rows
 from fastpatch.ops.core.library import kernels
 
@@ -26,17 +26,21 @@ def _launch(gate: Tensor, up: Tensor | None, activation: int) -> Tensor:
     return out
 
 
-def _backward_reference(grad: Tensor, gate: Tensor, up: Tensor | None, activation: int, repeats: bool) -> list[Tensor]:
+def _backward_reference(
+    grad: Tensor, gate: Tensor, up: Tensor | None, activation: int, recomputes: bool
+) -> list[Tensor]:
     grads = gradients_of(lambda gate, up: _reference(gate, up, activation), [gate, up], grad)
-    return [x for x in (*grads, _reference(gate, up, activation) if repeats else None) if x is not None]
+    return [x for x in (*grads, _reference(gate, up, activation) if recomputes else None) if x is not None]
 
 
-def _allocate_backward(grad: Tensor, gate: Tensor, up: Tensor | None, activation: int, repeats: bool) -> list[Tensor]:
-    return [gate.new_empty(gate.shape) for _ in range(1 + (up is not None) + repeats)]
+def _allocate_backward(
+    grad: Tensor, gate: Tensor, up: Tensor | None, activation: int, recomputes: bool
+) -> list[Tensor]:
+    return [gate.new_empty(gate.shape) for _ in range(1 + (up is not None) + recomputes)]
 
 
-def _launch_backward(grad: Tensor, gate: Tensor, up: Tensor | None, activation: int, repeats: bool) -> list[Tensor]:
-    results = _allocate_backward(grad, gate, up, activation, repeats)
+def _launch_backward(grad: Tensor, gate: Tensor, up: Tensor | None, activation: int, recomputes: bool) -> list[Tensor]:
+    results = _allocate_backward(grad, gate, up, activation, recomputes)
     operands = as_rows(grad), as_rows(gate), None if up is None else as_rows(up)
     kernels.gated_activation_backward(*operands, *[*results, None, None][:3], activation)
     return results
@@ -51,7 +55,9 @@ def gated_backward_into(targets: Sequence[Any], grad: Tensor, gate: Tensor, up: 
             target.copy_(result)
 
 
-def _gradient(saved: Sequence[Any], settings: Sequence[Any], grads: Sequence[Tensor], needs: Sequence[bool]) -> Any:
+def _gradient(
+    saved: Sequence[Any], settings: Sequence[Any], grads: Sequence[Tensor], needs: Sequence[bool]
+) -> Gradients:
     return [*backward(grads[0], saved[0], saved[1], settings[0], False), None][:2]
 
 
@@ -63,10 +69,10 @@ gated_activation = define_op(
     allocate=_allocate,
     gradient=_gradient,
 )
-# With `repeats`, which needs `up`, the forward result follows the gradients.
+# Returns the gradients of `gate` and `up`. With `recomputes`, which needs `up`, it also returns the forward result.
 backward = define_op(
     "gated_activation_backward",
-    "(Tensor grad, Tensor gate, Tensor? up, int activation, bool repeats) -> Tensor[]",
+    "(Tensor grad, Tensor gate, Tensor? up, int activation, bool recomputes) -> Tensor[]",
     reference=_backward_reference,
     launch=_launch_backward,
     allocate=_allocate_backward,

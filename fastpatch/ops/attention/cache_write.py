@@ -19,7 +19,7 @@ def _fits_kernel(cache: Tensor, new: Tensor) -> bool:
 
 
 def cache_write(keys: Tensor, values: Tensor, new_keys: Tensor, new_values: Tensor, position: Tensor) -> None:
-    """`position`, the first token's, is one int64 beside the cache. All tokens must fit."""
+    """`position`, the first token's, is a tensor of one int64 on the cache's device. All tokens must fit."""
     alike = keys.dtype is values.dtype and keys.shape[:2] == values.shape[:2]
     if is_intercepted():
         hand_over(cache_write, keys, values, new_keys, new_values, position)

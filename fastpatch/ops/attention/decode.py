@@ -6,13 +6,12 @@ A query that sees no key gives zeros.
 """
 
 import math
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastpatch.ops.attention.flash import kernel_limit
+from fastpatch.ops.attention.flash import falls_back_by_design, kernel_limit
 from fastpatch.ops.core.dispatch import HALF_TYPES, define_op
 from fastpatch.ops.core.layout import aligned, with_dense_rows
 from fastpatch.ops.core.library import kernels
@@ -23,7 +22,7 @@ def _reference(q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor, bias: Tensor |
     return F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True).transpose(1, 2).contiguous()
 
 
-def _allocate(q: Tensor, *_: Any) -> Tensor:
+def _allocate(q: Tensor, *_: object) -> Tensor:
     return q.new_empty(len(q), 1, q.shape[1], q.shape[3])
 
 
@@ -50,4 +49,5 @@ decode_attention = define_op(
     allocate=_allocate,
     dtypes=HALF_TYPES | {torch.bool},
     limit=lambda q, k, v, _, __, scale: kernel_limit(q, k, v, None, None, scale),
+    falls_back_by_design=falls_back_by_design,
 )

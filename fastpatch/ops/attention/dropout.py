@@ -14,7 +14,7 @@ def levels_of(rate: float) -> int:
 
 
 def new_seed(device: torch.device) -> Tensor:
-    """From torch's generator, which checkpointing rewinds and a CUDA graph advances."""
+    """Draws a seed from torch's generator, so that checkpointing repeats it and a graph's replay changes it."""
     return torch.randint(2**63 - 1, (1,), device=device)
 
 
@@ -33,7 +33,8 @@ def philox(counter: list[Tensor], key: list[Tensor]) -> list[Tensor]:
 
 
 def factors(seed: Tensor, dropped_levels: int, batch: int, heads: int, queries: int, keys: int) -> Tensor:
-    """What each weight is multiplied by. One counter serves a lane's 8 weights in a tensor core's 16 x 16 operand."""
+    """The scaled dropout mask, [batch, heads, queries, keys], exactly as the kernels draw it."""
+    # One counter serves the 8 weights that a lane holds of a tensor core's 16 x 16 operand.
     sizes = batch * heads, -(-queries // 16), -(-keys // 16), 32
     slab, row, column, lane = torch.meshgrid(*(torch.arange(n, device=seed.device) for n in sizes), indexing="ij")
     words = torch.stack(philox([row, column, slab, lane], [seed & _WORD, seed >> 32]), -1)

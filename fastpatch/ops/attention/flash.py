@@ -16,17 +16,24 @@ from torch import Tensor
 from fastpatch.ops.attention import dropout as attention_dropout
 from fastpatch.ops.attention.reference import reference
 from fastpatch.ops.axis.reduction import reduce_into
-from fastpatch.ops.core.dispatch import HALF_TYPES, define_op, gradients_of, launches_directly
+from fastpatch.ops.core.dispatch import (
+    HALF_TYPES,
+    Gradients,
+    constant_device_problem,
+    define_op,
+    gradients_of,
+    launches_directly,
+)
 from fastpatch.ops.core.layout import aligned, contiguous
 from fastpatch.ops.core.library import has_tensor_cores, kernels
 
+MAX_HEAD_SIZE = 256
 MAX_BIAS_RADIUS = 1024  # the table must fit in shared memory
 MAX_TRAINED_HEAD_SIZE = 128  # the gradients of a key and a value must fit in registers
 _BACKWARD_TILE = 64  # the kernel's kBackwardTile
 _OPERANDS = "Tensor q, Tensor k, Tensor v, Tensor? key_mask, Tensor? bias, Tensor? seed"
 _SETTINGS = "float scale, bool causal, int dropped_levels"
 _TYPES = HALF_TYPES | {torch.float32, torch.bool, torch.int64}
-Maybe = Tensor | None
 
 
 def attention(
@@ -35,8 +42,8 @@ def attention(
     v: Tensor,
     scale: float,
     causal: bool,
-    key_mask: Maybe = None,
-    bias: Maybe = None,
+    key_mask: Tensor | None = None,
+    bias: Tensor | None = None,
     dropout: float = 0.0,
 ) -> Tensor:
     """The result is contiguous, [batch, queries, heads, head_size]."""
@@ -45,7 +52,13 @@ def attention(
 
 
 def attention_with_log_sum_exp(
-    q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool, key_mask: Maybe = None, bias: Maybe = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float,
+    causal: bool,
+    key_mask: Tensor | None = None,
+    bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Also returns the log-sum-exp of each query's scores, [batch, heads, queries] in fp32."""
     return attention_op(q, k, v, key_mask, bias, None, scale, causal, 0, True)
@@ -63,11 +76,33 @@ def runs_wgmma(index: int) -> bool:
     )
 
 
-def kernel_limit(q: Tensor, k: Tensor, v: Tensor, key_mask: Maybe, bias: Maybe, scale: float) -> str | None:
-    """What about these CUDA tensors the kernel does not take."""
+def attention_fallback(dtype: torch.dtype, device: torch.device, head_size: int) -> str | None:
+    """Why such attention has no kernel, by design. The ops do not warn of this: it is for a report.
+
+    None says nothing of a device that gets no kernels at all, such as the CPU.
+    """
+    if dtype not in HALF_TYPES:
+        return f"the attention kernels need float16 or bfloat16, not {str(dtype).removeprefix('torch.')}"
+    if head_size % 8 or head_size > MAX_HEAD_SIZE:
+        return f"the attention kernels need a head size that is a multiple of 8 up to {MAX_HEAD_SIZE}, not {head_size}"
+    if device.type == "cuda":
+        index = torch.cuda.current_device() if device.index is None else device.index
+        if not has_tensor_cores(index) and not constant_device_problem(index):
+            return "the attention kernels need a GPU, and a build, of compute capability 8.0 or later"
+    return None
+
+
+def falls_back_by_design(q: Tensor, *_: object) -> bool:
+    return attention_fallback(q.dtype, q.device, q.shape[3]) is not None
+
+
+def kernel_limit(
+    q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, bias: Tensor | None, scale: float
+) -> str | None:
+    """Names what keeps the kernel from taking these CUDA tensors, or returns None."""
     if q.dtype not in HALF_TYPES or not q.dtype == k.dtype == v.dtype:
         return str(next((x.dtype for x in (q, k, v) if x.dtype not in HALF_TYPES), "mixed dtypes"))
-    if q.shape[3] % 8 or q.shape[3] > 256 or v.shape[3] != q.shape[3]:
+    if q.shape[3] % 8 or q.shape[3] > MAX_HEAD_SIZE or v.shape[3] != q.shape[3]:
         return f"head sizes {q.shape[3]} and {v.shape[3]}"
     if not scale > 0 or not k.shape[2]:
         return "a scale that is not positive, or no keys"
@@ -76,49 +111,72 @@ def kernel_limit(q: Tensor, k: Tensor, v: Tensor, key_mask: Maybe, bias: Maybe, 
     return None if has_tensor_cores(q.get_device()) else "GPUs, or builds, before compute capability 8.0"
 
 
-def _allocate(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+def _allocate(q: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     batch, heads, queries, head_size = q.shape
     return q.new_empty(batch, queries, heads, head_size), q.new_empty(batch, heads, queries, dtype=torch.float32)
 
 
-def _kernel_operands(q: Tensor, k: Tensor, v: Tensor, key_mask: Maybe, bias: Maybe, seed: Maybe) -> tuple[Maybe, ...]:
+def _kernel_operands(
+    q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, bias: Tensor | None, seed: Tensor | None
+) -> tuple[Tensor | None, ...]:
     packed = None
     if key_mask is not None:
         packed = q.new_empty(len(q), kernels.attention_mask_words(k.shape[2]), dtype=torch.int32)
     return aligned(q), aligned(k), aligned(v), contiguous(key_mask), packed, contiguous(bias), seed
 
 
-def launch_attention(*arguments: Any, lists: Maybe = None) -> tuple[Tensor, Tensor]:
-    q, causal = arguments[0], arguments[7]
+def launch_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    key_mask: Tensor | None,
+    bias: Tensor | None,
+    seed: Tensor | None,
+    scale: float,
+    causal: bool,
+    dropped_levels: int,
+    wants_log_sum_exp: bool = True,
+    lists: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The kernel always writes the log-sum-exp. `lists` limits each tile of queries to some blocks of keys."""
     outputs, tile_counter = _allocate(q), q.new_empty(1, dtype=torch.int32) if causal else None
-    operands = _kernel_operands(*arguments[:6])
-    kernels.attention(*operands, *outputs, *arguments[6:9], lists, tile_counter, _portable_is_forced())
+    operands = _kernel_operands(q, k, v, key_mask, bias, seed)
+    kernels.attention(*operands, *outputs, scale, causal, dropped_levels, lists, tile_counter, _portable_is_forced())
     return outputs
 
 
-def _backward_reference(q: Tensor, k: Tensor, v: Tensor, key_mask: Maybe, bias: Maybe, seed: Maybe, *rest: Any) -> Any:
-    _, _, grad, grad_log_sum_exp, *settings, trains_bias = rest
+def _backward_reference(
+    q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, bias: Tensor | None, seed: Tensor | None, *rest: Any
+) -> Gradients:
+    _, _, grad, grad_log_sum_exp, scale, causal, dropped_levels, trains_bias = rest
     incoming = (grad,) if grad_log_sum_exp is None else (grad, grad_log_sum_exp)
 
-    def forward(q: Tensor, k: Tensor, v: Tensor, bias: Maybe) -> Any:
-        return reference(q, k, v, key_mask, bias, seed, *settings, True)[: len(incoming)]
+    def forward(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> tuple[Tensor, ...]:
+        return reference(q, k, v, key_mask, bias, seed, scale, causal, dropped_levels, True)[: len(incoming)]
 
     return gradients_of(forward, [q, k, v, bias], incoming)[: 3 + trains_bias]
 
 
 def _token_major(x: Tensor, heads: int) -> Tensor:
-    """Laid out as a projection's gradient wants it."""
+    """An empty [batch, heads, tokens, size] with tokens outermost in memory, as a projection's backward reads it."""
     return x.new_empty(len(x), x.shape[2], heads, x.shape[3]).transpose(1, 2)
 
 
-def _allocate_backward(q: Tensor, k: Tensor, v: Tensor, _: Maybe, bias: Any, *rest: Any) -> list[Tensor]:
+def _allocate_backward(q: Tensor, k: Tensor, v: Tensor, _: Tensor | None, bias: Any, *rest: Any) -> list[Tensor]:
     return [_token_major(x, x.shape[1]) for x in (q, k, v)] + ([bias.new_empty(bias.shape)] if rest[-1] else [])
 
 
 def _launch_into(
-    targets: Sequence[Tensor], q: Tensor, k: Tensor, v: Tensor, key_mask: Maybe, bias: Any, seed: Maybe, *rest: Any
-) -> Maybe:
-    """Each target has q's number of heads. Returns the bias's gradient."""
+    targets: Sequence[Tensor],
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    key_mask: Tensor | None,
+    bias: Any,
+    seed: Tensor | None,
+    *rest: Any,
+) -> Tensor | None:
+    """Writes the gradients of q, k and v to `targets`, which all have q's head count. Returns that of the bias."""
     out, log_sum_exp, grad, grad_log_sum_exp, *settings, trains_bias = rest
     batch, heads, queries, _ = q.shape
     tiles = -(-queries // _BACKWARD_TILE)
@@ -142,7 +200,14 @@ def _launch_backward(*arguments: Any) -> list[Tensor]:
 
 
 def _limit(
-    q: Tensor, k: Tensor, v: Tensor, key_mask: Maybe, bias: Maybe, _: Maybe, scale: float, *__: Any
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    key_mask: Tensor | None,
+    bias: Tensor | None,
+    _: Tensor | None,
+    scale: float,
+    *__: object,
 ) -> str | None:
     return kernel_limit(q, k, v, key_mask, bias, scale)
 
@@ -152,8 +217,8 @@ def _backward_limit(*arguments: Any) -> str | None:
     return f"head size {size}" if size > MAX_TRAINED_HEAD_SIZE else _limit(*arguments[:6], arguments[10])
 
 
-def attention_backward_into(targets: Sequence[Tensor], *arguments: Any) -> Maybe:
-    """Writes the gradients of q, k and v, which have as many heads, to aligned `targets`. Returns the bias's."""
+def attention_backward_into(targets: Sequence[Tensor], *arguments: Any) -> Tensor | None:
+    """Writes the gradients of q, k and v (of one head count) to aligned `targets`. Returns that of the bias."""
     if launches_directly(*arguments[:3]) and not _backward_limit(*arguments):
         return _launch_into(targets, *arguments)
     grads = _backward(*arguments)
@@ -162,7 +227,9 @@ def attention_backward_into(targets: Sequence[Tensor], *arguments: Any) -> Maybe
     return grads[3] if arguments[-1] else None
 
 
-def _gradient(saved: Sequence[Any], settings: Sequence[Any], grads: Sequence[Tensor], needs: Sequence[bool]) -> Any:
+def _gradient(
+    saved: Sequence[Any], settings: Sequence[Any], grads: Sequence[Tensor], needs: Sequence[bool]
+) -> Gradients:
     results = _backward(*saved, *grads, *settings[:3], needs[4])
     return *results[:3], None, results[3] if needs[4] else None, None
 
@@ -177,6 +244,7 @@ attention_op = define_op(
     gradient=_gradient,
     save=lambda arguments, outputs: (*arguments[:6], *outputs),
     limit=_limit,
+    falls_back_by_design=falls_back_by_design,
 )
 _backward = define_op(
     "attention_backward",
@@ -187,4 +255,5 @@ _backward = define_op(
     allocate=_allocate_backward,
     dtypes=_TYPES,
     limit=_backward_limit,
+    falls_back_by_design=falls_back_by_design,
 )

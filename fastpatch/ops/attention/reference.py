@@ -1,7 +1,6 @@
-"""Attention in PyTorch, a run of queries at a time. `attention` gives the layouts."""
+"""Attention in PyTorch, a chunk of queries at a time. flash.py describes the layouts."""
 
 import math
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,10 +9,11 @@ from torch import Tensor
 from fastpatch.ops.attention import dropout as attention_dropout
 
 _MOST_SCORES = 2**28  # that are held at once
-Maybe = Tensor | None
 
 
-def _additive_mask(q: Tensor, keys: int, last_position: int, causal: bool, key_mask: Maybe, bias: Maybe) -> Maybe:
+def _additive_mask(
+    q: Tensor, keys: int, last_position: int, causal: bool, key_mask: Tensor | None, bias: Tensor | None
+) -> Tensor | None:
     """What is added to the scores of a run of queries. Contiguous: SDPA's fast kernels refuse any other."""
     queries, mask = q.shape[2], None
     if bias is not None or (causal and last_position - queries + 2 < keys):
@@ -34,8 +34,10 @@ def _additive_mask(q: Tensor, keys: int, last_position: int, causal: bool, key_m
     return mask
 
 
-def _spelled_out(q: Tensor, k: Tensor, v: Tensor, mask: Maybe, factors: Maybe, scale: float) -> tuple[Tensor, Tensor]:
-    """Unlike SDPA, it gives the log-sum-exp, takes our dropout and has a second derivative."""
+def _explicit_softmax(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, factors: Tensor | None, scale: float
+) -> tuple[Tensor, Tensor]:
+    """Attention from matmuls. Unlike SDPA, it gives the log-sum-exp, takes our dropout and has a second derivative."""
     wide = torch.promote_types(q.dtype, torch.float32)
     scores = q.to(wide) @ k.to(wide).mT * scale
     if mask is not None:
@@ -45,8 +47,19 @@ def _spelled_out(q: Tensor, k: Tensor, v: Tensor, mask: Maybe, factors: Maybe, s
     return ((weights if factors is None else weights * factors) @ v.to(wide)).to(q.dtype), log_sum[..., 0]
 
 
-def reference(q: Tensor, k: Tensor, v: Tensor, key_mask: Maybe, bias: Maybe, seed: Maybe, *settings: Any) -> Any:
-    scale, causal, dropped_levels, wants_log_sum_exp = settings
+def reference(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    key_mask: Tensor | None,
+    bias: Tensor | None,
+    seed: Tensor | None,
+    scale: float,
+    causal: bool,
+    dropped_levels: int,
+    wants_log_sum_exp: bool,
+) -> tuple[Tensor, Tensor]:
+    """Returns the output and the log-sum-exp. If that is not wanted, the output stands in its place."""
     (batch, heads, queries, _), keys = q.shape, k.shape[2]
     if k.shape[1] != heads:
         k, v = (x.repeat_interleave(heads // x.shape[1], 1) for x in (k, v))
@@ -57,7 +70,9 @@ def reference(q: Tensor, k: Tensor, v: Tensor, key_mask: Maybe, bias: Maybe, see
         start, end = end, end + run.shape[2]
         mask = _additive_mask(run, keys, keys - queries + end - 1, causal, key_mask, bias) if queries and keys else None
         if wants_log_sum_exp or factors is not None:
-            out, log_sum = _spelled_out(run, k, v, mask, None if factors is None else factors[:, :, start:end], scale)
+            out, log_sum = _explicit_softmax(
+                run, k, v, mask, None if factors is None else factors[:, :, start:end], scale
+            )
             log_sums.append(log_sum)
         else:
             out = F.scaled_dot_product_attention(run, k, v, mask, scale=scale)

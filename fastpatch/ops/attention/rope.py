@@ -10,18 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastpatch.ops.core.dispatch import define_op
+from fastpatch.ops.core.dispatch import Gradients, define_op
 from fastpatch.ops.core.layout import aligned
 from fastpatch.ops.core.library import kernels
 from fastpatch.ops.norm.norm_kernel import ALONE, TO_INPUT, UNROUNDED, norm_backward
 from fastpatch.ops.norm.variants import Recipe, normalize
 
 NO_NORM, EACH_HEAD, ALL_HEADS = range(3)  # the kernel's RopeNorm
-Maybe = Tensor | None
 
 
 def fits_kernel(head_size: int, rotated: int, span: int, heads: int, item_size: int) -> bool:
-    """`heads` counts those of q and k together."""
+    """Whether the kernel takes this shape. `heads` counts those of q and k together."""
     if span == NO_NORM:
         return head_size <= 512 and head_size % 2 == rotated % 2 == 0
     # What one norm spans must fit in the registers of a warp, or of a block, as 16-byte packs.
@@ -41,7 +40,7 @@ def rope(
     dtype: torch.dtype,
     interleaved: bool,
     span: int = NO_NORM,
-    weights: tuple[Maybe, Maybe] = (None, None),
+    weights: tuple[Tensor | None, Tensor | None] = (None, None),
     recipe: Recipe | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Both results are contiguous and of `dtype`. `span` says over what the norm runs; weights are in q's dtype."""
@@ -60,11 +59,13 @@ def _quarter_turn(x: Tensor, interleaved: bool) -> Tensor:
     return torch.cat((-second, first), -1)
 
 
-def _reference(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, q_weight: Maybe, k_weight: Maybe, *settings: Any) -> Any:
+def _reference(
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, q_weight: Tensor | None, k_weight: Tensor | None, *settings: Any
+) -> tuple[Tensor, Tensor]:
     dtype, interleaved, transposed, span, eps, offset, rounds = settings
     cos, sin, rotated = cos.unsqueeze(2), sin.unsqueeze(2), cos.shape[-1]
 
-    def rotate(x: Tensor, weight: Maybe) -> Tensor:
+    def rotate(x: Tensor, weight: Tensor | None) -> Tensor:
         if span:
             recipe = Recipe(eps, offset, TO_INPUT if rounds else UNROUNDED)
             x = normalize(_as_norm_rows(x, span), weight, None, recipe).view(x.shape)
@@ -89,27 +90,32 @@ def _as_tokens(x: Tensor) -> Tensor:
     return x if evenly_strided and x.stride()[2:] == (head_size, 1) else x.contiguous()
 
 
-def _launch(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, q_weight: Maybe, k_weight: Maybe, *settings: Any) -> Any:
+def _launch(
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, q_weight: Tensor | None, k_weight: Tensor | None, *settings: Any
+) -> tuple[Tensor, Tensor]:
     outputs = _allocate(q, k, cos, sin, q_weight, k_weight, *settings)
-    if not cos.dtype == q.dtype == settings[0]:
+    dtype, _, _, span = settings[:4]
+    if not cos.dtype == q.dtype == dtype:
         cos, sin = cos.float(), sin.float()
     operands = [_as_tokens(q), _as_tokens(k), cos.contiguous(), sin.contiguous(), q_weight, k_weight]
-    if settings[3]:
+    if span:
         operands = [None if tensor is None else aligned(tensor) for tensor in operands]
     kernels.rope(*operands, *outputs, *settings[1:])
     return outputs
 
 
-def _gradient(saved: Sequence[Any], settings: Sequence[Any], grads: Sequence[Tensor], needs: Sequence[bool]) -> Any:
+def _gradient(
+    saved: Sequence[Any], settings: Sequence[Any], grads: Sequence[Tensor], needs: Sequence[bool]
+) -> Gradients:
     *inputs, cos, sin, q_weight, k_weight = saved
     _, interleaved, transposed, span, eps, offset, _ = settings
-    unturned = rope_op(
+    unrotated = rope_op(
         *grads, cos, sin, None, None, grads[0].dtype, interleaved, not transposed, NO_NORM, 0.0, 0.0, False
     )
     if not span:
-        return *unturned, None, None, None, None
+        return *unrotated, None, None, None, None
     input_grads, weight_grads = [], []
-    for x, grad, weight, trains in zip(inputs, unturned, (q_weight, k_weight), needs[4:], strict=False):
+    for x, grad, weight, trains in zip(inputs, unrotated, (q_weight, k_weight), needs[4:], strict=False):
         rows = _as_norm_rows(grad, span), _as_norm_rows(x, span)
         results = norm_backward(*rows, None, weight, None, eps, offset, False, ALONE, 0, trains)
         input_grads.append(results[0].reshape(x.shape))

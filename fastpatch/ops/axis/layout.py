@@ -1,7 +1,6 @@
 """What reduce and cumsum share: seeing a tensor as [outer, length, inner], and cutting a long axis into chunks."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +15,7 @@ _LEAST_ELEMENTS_IN_A_TILE = 32768
 _COLUMNS_IN_A_TILE = 64
 
 
-def checked_dim(x: Any, dim: Any) -> int:
+def checked_dim(x: Tensor, dim: int) -> int:
     check_tensor("x", x)
     if x.dtype not in REAL_TYPES and x.dtype not in INTEGER_TYPES:
         raise TypeError(f"x: expected a float, integer or bool dtype, got {x.dtype}")
@@ -26,7 +25,7 @@ def checked_dim(x: Any, dim: Any) -> int:
     return dim % x.dim()
 
 
-def around(x: Tensor, dim: int) -> Tensor:
+def as_outer_length_inner(x: Tensor, dim: int) -> Tensor:
     return x.contiguous().view(math.prod(x.shape[:dim]), x.shape[dim], -1)
 
 

@@ -6,7 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastpatch.ops.axis.layout import KERNEL_TYPES, accumulator_dtype, around, checked_dim, chunk_count, sum_dtype
+from fastpatch.ops.axis.layout import (
+    KERNEL_TYPES,
+    accumulator_dtype,
+    as_outer_length_inner,
+    checked_dim,
+    chunk_count,
+    sum_dtype,
+)
 from fastpatch.ops.core.checks import check_choice
 from fastpatch.ops.core.dispatch import define_op
 from fastpatch.ops.core.library import kernels
@@ -60,11 +67,11 @@ def reduce_into(out: Tensor, x: Tensor, op: str) -> None:
 
 def _launch(x: Tensor, op: str, dim: int) -> Tensor:
     out = _allocate(x, op, dim)
-    reduce_into(out, around(x, dim), op)
+    reduce_into(out, as_outer_length_inner(x, dim), op)
     return out
 
 
-def _gradient(saved: Sequence[Any], settings: Sequence[Any], grads: Sequence[Tensor], _: Any) -> list[Tensor]:
+def _gradient(saved: Sequence[Any], settings: Sequence[Any], grads: Sequence[Tensor], _: object) -> list[Tensor]:
     (x, out), (op, dim) = saved, settings
     grad = grads[0].unsqueeze(dim)
     if op == "sum":

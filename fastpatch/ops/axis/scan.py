@@ -2,7 +2,14 @@
 
 from torch import Tensor
 
-from fastpatch.ops.axis.layout import KERNEL_TYPES, accumulator_dtype, around, checked_dim, chunk_count, sum_dtype
+from fastpatch.ops.axis.layout import (
+    KERNEL_TYPES,
+    accumulator_dtype,
+    as_outer_length_inner,
+    checked_dim,
+    chunk_count,
+    sum_dtype,
+)
 from fastpatch.ops.axis.reduction import reduce_chunks
 from fastpatch.ops.core.checks import check_bool
 from fastpatch.ops.core.dispatch import define_op
@@ -30,7 +37,7 @@ def _allocate(x: Tensor, dim: int, reverse: bool) -> Tensor:
 
 def _launch(x: Tensor, dim: int, reverse: bool) -> Tensor:
     out = _allocate(x, dim, reverse)
-    x = around(x, dim)
+    x = as_outer_length_inner(x, dim)
     chunk_sums = None
     if (chunks := chunk_count(x)) > 1:
         chunk_sums = _launch(reduce_chunks(x, "sum", chunks, accumulator_dtype(x)), 1, reverse)

@@ -12,7 +12,7 @@ from torch import Tensor
 REAL_TYPES = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 
 
-def check_tensor(name: str, value: Any) -> None:
+def check_tensor(name: str, value: object) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name}: expected a torch.Tensor, got {type(value).__name__}")
 
@@ -23,12 +23,12 @@ def check_float_tensor(name: str, value: Any) -> None:
         raise TypeError(f"{name}: expected dtype float16, bfloat16, float32 or float64, got {value.dtype}")
 
 
-def check_beside(name: str, value: Tensor, x: Tensor) -> None:
+def check_same_device(name: str, value: Tensor, x: Tensor) -> None:
     if value.device != x.device:
         raise ValueError(f"{name}: expected the device of x, {x.device}, got {value.device}")
 
 
-def check_int(name: str, value: Any) -> None:
+def check_int(name: str, value: object) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral | torch.SymInt):
         raise TypeError(f"{name}: expected an int, got {type(value).__name__}")
 
@@ -39,7 +39,7 @@ def check_size(name: str, value: Any) -> None:
         raise ValueError(f"{name}: expected an int from 1 to 2**31 - 1, got {value}")
 
 
-def check_number(name: str, value: Any, minimum: float = -math.inf) -> None:
+def check_number(name: str, value: object, minimum: float = -math.inf) -> None:
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name}: expected a number, got {type(value).__name__}")
     if not (minimum <= float(value) and abs(float(value)) < math.inf):
@@ -47,11 +47,11 @@ def check_number(name: str, value: Any, minimum: float = -math.inf) -> None:
         raise ValueError(f"{name}: expected a finite number{bound}, got {value}")
 
 
-def check_bool(name: str, value: Any) -> None:
+def check_bool(name: str, value: object) -> None:
     if not isinstance(value, bool):
         raise TypeError(f"{name}: expected True or False, got {value!r}")
 
 
-def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name}: expected one of {', '.join(map(repr, choices))}, got {value!r}")

@@ -18,31 +18,36 @@ HALF_TYPES = frozenset({torch.float16, torch.bfloat16})
 FLOAT_TYPES = HALF_TYPES | {torch.float32}
 PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 
+Gradients = Sequence[Tensor | None]
 # (saved tensors, settings, incoming gradients, which tensors need one) -> a gradient or None for each tensor
-Gradient = Callable[[Sequence[Any], Sequence[Any], Sequence[Tensor], Sequence[bool]], Sequence[Tensor | None]]
+Gradient = Callable[[Sequence[Any], Sequence[Any], Sequence[Tensor], Sequence[bool]], Gradients]
 
 _warned: set[str] = set()
 
 
 @torch.compiler.assume_constant_result
-def warn_once(reason: str) -> None:
-    if reason not in _warned:
-        _warned.add(reason)
-        warnings.warn(f"fastpatch is using PyTorch instead of a CUDA kernel: {reason}", RuntimeWarning, stacklevel=4)
+def warn_once(message: str, stacklevel: int) -> None:
+    if message not in _warned:
+        _warned.add(message)
+        warnings.warn(message, RuntimeWarning, stacklevel=stacklevel)
 
 
 @torch.compiler.assume_constant_result
-def _device_problem(index: int) -> str | None:
+def constant_device_problem(index: int) -> str | None:
+    """`device_problem` for code that torch.compile traces."""
     return device_problem(index)
 
 
 def is_transformed() -> bool:
-    """Whether something is watching torch's ops that would not see a kernel launch, and so lose its work."""
+    """Whether torch.func, forward-mode AD or torch.jit.trace is active. None of them would see a kernel launch."""
     return _are_functorch_transforms_active() or _is_tracing() or forward_ad._current_level >= 0
 
 
 def launches_directly(x: Any, weight: Any, bias: Any) -> bool:
-    """A cheap test that `define_op` would go straight to the kernel. Device, shape and dtype of the rest are open."""
+    """A cheap test that a kernel may be called on these values with no wrapper for autograd or tracing.
+
+    The caller must still check the shapes and dtypes of `weight` and `bias`, and that they are on the GPU of `x`.
+    """
     return (
         not is_compiling()
         and type(x) is Tensor
@@ -57,8 +62,9 @@ def launches_directly(x: Any, weight: Any, bias: Any) -> bool:
 
 
 class Interceptor(TorchDispatchMode):
-    """A mode that is handed our ops whole, on any device, as it is torch's. Their functions stand for them,
-    and carry a `_schema` and a `reference`.
+    """A dispatch mode that also sees each of our ops as one call, on any device.
+
+    It receives the op's Python function, which carries a `_schema` and a `reference`.
     """
 
 
@@ -67,6 +73,7 @@ def is_intercepted() -> bool:
 
 
 def hand_over(op: Callable[..., Any], *args: Any) -> Any:
+    """Passes a call of one of our ops to the active `Interceptor`."""
     with _pop_mode_temporarily() as interceptor:
         return interceptor.__torch_dispatch__(op, (), args)
 
@@ -82,12 +89,15 @@ def define_op(
     gradient: Gradient | None = None,
     save: Callable[[Sequence[Any], Any], Sequence[Tensor | None]] | None = None,
     limit: Callable[..., str | None] | None = None,
+    falls_back_by_design: Callable[..., bool] | None = None,
 ) -> Callable[..., Any]:
     """Returns the op as a function of its tensors (the first is never None), then its settings.
 
     `reference`, `launch` and `allocate` all take those arguments; `allocate` returns empty outputs. `limit` takes
     them too, and names what else the kernel refuses. `save(arguments, outputs)` picks what `gradient` needs: by
     default, the tensors. An op without a gradient uses its reference whenever one is needed.
+
+    A CUDA tensor that misses the kernel gives one warning, unless `falls_back_by_design(*arguments)` is true.
     """
     count = schema.partition("->")[0].count("Tensor")
 
@@ -120,7 +130,7 @@ def define_op(
             return reference(*args)
         traced = compiling or _len_torch_dispatch_stack()
         needs_grad = False
-        obstacle = _device_problem(first.get_device())
+        obstacle = constant_device_problem(first.get_device())
         if limit and not obstacle and (refused := limit(*args)):
             obstacle = f"{name} has none for {refused}"
         for tensor in args[:count]:
@@ -138,7 +148,8 @@ def define_op(
         if needs_grad and gradient is None:
             obstacle = f"{name} has none for its gradient"
         if obstacle:
-            warn_once(obstacle)
+            if not (falls_back_by_design and falls_back_by_design(*args)):
+                warn_once(f"fastpatch is using PyTorch instead of a CUDA kernel: {obstacle}", 4)
             return reference(*args)
         if traced:
             return traceable(*args)
@@ -149,7 +160,7 @@ def define_op(
 
 
 def gradients_of(function: Callable[..., Any], tensors: Sequence[Tensor | None], grad: Any) -> list[Tensor | None]:
-    """Differentiates a reference: the specification of a backward kernel, and itself differentiable."""
+    """The gradient of `function` for each tensor that is not None. It serves as the reference of a backward kernel."""
     present = {index: tensor for index, tensor in enumerate(tensors) if tensor is not None}
     pull_back = torch.func.vjp(lambda given: function(*map(given.get, range(len(tensors)))), present)[1]
     return list(map(pull_back(grad)[0].get, range(len(tensors))))

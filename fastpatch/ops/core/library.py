@@ -1,6 +1,7 @@
 """Loads the CUDA library on first use, and says why it cannot serve a GPU."""
 
 import functools
+import re
 from pathlib import Path
 from typing import Any
 
@@ -49,21 +50,34 @@ def device_problem(index: int) -> str | None:
     error = kernels.device_error(index)
     if not error:
         return None
-    if error in ("cudaErrorInsufficientDriver", "cudaErrorUnsupportedPtxVersion"):
+    if error == "cudaErrorInsufficientDriver":
         cuda = kernels.cuda_version() // 1000
         return (
             f"the NVIDIA driver is missing or too old for CUDA {cuda}, which built the library; "
             f"update it, or point CUDA_HOME at an older toolkit and run {_REINSTALL}"
         )
-    if error in ("cudaErrorNoKernelImageForDevice", "cudaErrorInvalidDeviceFunction"):
+    if error in ("cudaErrorNoKernelImageForDevice", "cudaErrorInvalidDeviceFunction", "cudaErrorUnsupportedPtxVersion"):
         major, minor = torch.cuda.get_device_capability(index)
         if (major, minor) < (7, 5):
             return f"its kernels need compute capability 7.5, and this GPU has {major}.{minor}"
-        return (
-            f"the library was built for {kernels.architectures()}, not for this GPU; "
-            f"set TORCH_CUDA_ARCH_LIST={major}.{minor} and run {_REINSTALL}"
-        )
+        return _not_built_for(major, minor)
     return f"CUDA reports {error} for GPU {index}; check it with nvidia-smi"
+
+
+def ptx_notice(index: int) -> str | None:
+    """The cause and the cure if a working GPU has no machine code in the library, and so runs on its PTX."""
+    major, minor = torch.cuda.get_device_capability(index)
+    built = re.findall(r"sm_(\d+)(\d)", str(kernels.architectures()))
+    if any(int(built_major) == major and int(built_minor) <= minor for built_major, built_minor in built):
+        return None
+    return _not_built_for(major, minor)
+
+
+def _not_built_for(major: int, minor: int) -> str:
+    return (
+        f"the library was built for {kernels.architectures()}, not for this GPU; set TORCH_CUDA_ARCH_LIST="
+        f"{major}.{minor} (or All, to share the install among different GPUs) and run {_REINSTALL}"
+    )
 
 
 @functools.cache

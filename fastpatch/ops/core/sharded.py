@@ -7,8 +7,11 @@ from typing import Any
 from torch import Tensor
 
 
-def on_local_rows(rowwise: Callable[..., Tensor], x: Any, *per_feature: Any) -> Tensor | None:
-    """None unless `x` is a DTensor whose ranks each hold whole rows, and all of each `per_feature` tensor."""
+def on_local_rows(rowwise: Callable[..., Tensor], x: Tensor, *per_feature: Any) -> Tensor | None:
+    """Applies `rowwise` to each rank's rows of the DTensor `x`.
+
+    Returns None if `x` is no DTensor, if its rows are split across ranks, or if a `per_feature` one is not replicated.
+    """
     library = sys.modules.get("torch.distributed.tensor")  # without it there are no DTensors
     if library is None or not isinstance(x, library.DTensor) or not x.is_contiguous():
         return None

@@ -1,5 +1,6 @@
-"""A linear layer on activation(gate) * up. Its backward pass makes that product again, which saves a third of what an
-MLP holds in between.
+"""A linear layer on activation(gate) * up.
+
+The backward pass recomputes that product, which saves a third of the activations that an MLP keeps.
 """
 
 from typing import Any
@@ -20,12 +21,12 @@ class _GatedProjection(torch.autograd.Function):
         return F.linear(product, weight.to(gate.dtype), None if bias is None else bias.to(gate.dtype))
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         gate, up, weight = ctx.saved_tensors
-        *of_halves, product = gated_activation.backward(grad @ weight.to(grad.dtype), gate, up, ctx.activation, True)
+        *grad_halves, product = gated_activation.backward(grad @ weight.to(grad.dtype), gate, up, ctx.activation, True)
         rows = grad.reshape(-1, len(weight))
-        of_weight = rows.T @ product.reshape(-1, weight.shape[1])
-        return *of_halves, of_weight, rows.sum(0) if ctx.needs_input_grad[3] else None, None
+        grad_weight = rows.T @ product.reshape(-1, weight.shape[1])
+        return *grad_halves, grad_weight, rows.sum(0) if ctx.needs_input_grad[3] else None, None
 
 
 def gated_projection(gate: Tensor, up: Tensor, weight: Tensor, bias: Tensor | None, activation: int) -> Tensor:

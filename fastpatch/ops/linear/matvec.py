@@ -1,8 +1,8 @@
 """Linear layers on the few rows of a decode step, in one launch with the steps before and after them.
 
-A `Matvec` is filled in step by step, and `run` then writes every step's output. Its tensors are matrices of one dtype
-and device, and contiguous, but that `Layer.out` may have strided rows. Weights are read early, so no kernel still in
-flight may write them.
+A `Matvec` is filled in step by step, and `run` then writes every step's output. Its tensors are contiguous matrices
+of one dtype and device; only `Layer.out` may have strided rows. Weights are prefetched, so no kernel that is still
+running may write them.
 """
 
 from dataclasses import dataclass, field
@@ -22,7 +22,7 @@ NONE, ADD, ACTIVATE, GATE, ROTATE = range(5)  # the kernel's Epilogue
 
 
 class Norm(NamedTuple):
-    """An RMS norm of x, which the layers then take in its place."""
+    """An RMS norm that is applied to x before the layers."""
 
     weight: Tensor
     out: Tensor
@@ -36,12 +36,12 @@ class Layer:
     weight: Tensor
     bias: Tensor | None
     out: Tensor
-    result: Tensor | None = None  # of the epilogue. A gate's is the first layer's.
+    result: Tensor | None = None  # where the epilogue writes; with a gate, only the first layer has one
     cache: Tensor | None = None  # [rows, heads, capacity, head_size]: takes the result, or else `out`
 
 
 def takes(x: Tensor, *operands: Tensor | None) -> bool:
-    """Whether these can be the input and other operands of a launch. Any other product is cuBLAS's by design."""
+    """Whether the kernel takes `x` as its input, with these other tensors. cuBLAS serves every other product."""
     return (
         (not x.is_cuda or (x.dtype in HALF_TYPES and has_tensor_cores(x.get_device())))
         and x.dim() > 0

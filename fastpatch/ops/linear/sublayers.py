@@ -2,7 +2,7 @@
 
 A model of T5's size waits for the host, which spends longer on autograd's many small nodes than on launching kernels.
 x is [batch, tokens, width]. The norm is an RMS norm, and the weights are those of linear layers without a bias.
-Those that share an input have one shape.
+Layers that share an input have weights of one shape.
 """
 
 from collections.abc import Callable, Sequence
@@ -46,12 +46,12 @@ def _masked(x: Tensor, kept: Tensor | None, rate: float) -> Tensor:
 
 
 def _dropped(x: Tensor, kept: Tensor | None, rate: float) -> tuple[Tensor, Tensor | None]:
-    """Draws which values are kept, unless that is given."""
+    """Applies dropout with the mask `kept`, or else with a new one. Returns the result and the mask."""
     return torch.native_dropout(x, rate, True) if rate and kept is None else (_masked(x, kept, rate), kept)
 
 
 def _merged(weights: Tensors, dtype: torch.dtype) -> Tensor:
-    """Layers that share an input run as one: the host spends longer on a product than on this copy."""
+    """Concatenates the weights of layers that share an input: the copy takes less host time than another matmul."""
     return _cast(torch.cat(tuple(weights)) if len(weights) > 1 else weights[0], dtype)
 
 
@@ -62,16 +62,16 @@ def _normalized(x: Tensor, weight: Tensor, settings: Settings) -> Tensor:
 
 
 def _linear_gradients(grad: Tensor, x: Tensor, weight: Tensor, needs: Sequence[bool]) -> list[Any]:
-    """Of the matrix `x`, and then of each weight that was merged."""
+    """The gradient of the input `x`, and then that of each weight that was merged."""
     if not any(needs):
         return [grad.mm(weight), *[None] * len(needs)]
-    of_weight = grad.t().mm(x)
-    return [grad.mm(weight), *(of_weight.chunk(len(needs)) if len(needs) > 1 else [of_weight])]
+    grad_weight = grad.t().mm(x)
+    return [grad.mm(weight), *(grad_weight.chunk(len(needs)) if len(needs) > 1 else [grad_weight])]
 
 
-def _norm_gradients(of_normed: Tensor, of_sum: Tensor, tensors: Tensors, trains: bool, recipe: Recipe) -> list[Any]:
+def _norm_gradients(grad_normed: Tensor, grad_sum: Tensor, tensors: Tensors, trains: bool, recipe: Recipe) -> list[Any]:
     x, weight = tensors[:2]
-    operands = of_normed.view(x.shape), x, _cast(of_sum, x.dtype), weight, None
+    operands = grad_normed.view(x.shape), x, _cast(grad_sum, x.dtype), weight, None
     found = norm_kernel.norm_backward(*operands, recipe.eps, recipe.offset, False, norm_kernel.ADD_BEFORE, 0, trains)
     return found if trains else [found[0], None]
 
@@ -90,20 +90,22 @@ def _heads(projected: Tensors, batch: int, head_size: int) -> list[Tensor]:
     ]
 
 
-def _with_update(x: Tensor, hidden: Tensor, weight: Tensor, kept: Tensor | None, rate: float) -> tuple[Tensor, Any]:
+def _with_update(
+    x: Tensor, hidden: Tensor, weight: Tensor, kept: Tensor | None, rate: float
+) -> tuple[Tensor, Tensor | None]:
     update, kept = _dropped(F.linear(hidden, weight), kept, rate)
     return x + update.view(x.shape), kept
 
 
-def _attend(settings: Settings, tensors: Tensors, drawn: Tensors) -> tuple[Tensors, Tensors, Tensors]:
+def _attend(settings: Settings, tensors: Tensors, randomness: Tensors) -> tuple[Tensors, Tensors, Tensors]:
     x, norm_weight, source, key_mask, bias = tensors[:5]
-    dtype, (seed, kept) = settings.dtype, drawn or (None, None)
+    dtype, (seed, kept) = settings.dtype, randomness or (None, None)
     inputs = [_normalized(x, norm_weight, settings)] + ([] if source is None else [_rows(_cast(source, dtype))])
     weights = [_merged(group, dtype) for group in ([tensors[5:8]] if source is None else [tensors[5:6], tensors[6:8]])]
     q, k, v = _heads(list(map(F.linear, inputs, weights)), x.shape[0], settings.head_size)
     if settings.inner_dropout and seed is None:
         seed = attention_dropout.new_seed(x.device)
-    out, log_sum_exp = attention_op(q, k, v, key_mask, bias, seed, *_attention_settings(settings), bool(drawn))
+    out, log_sum_exp = attention_op(q, k, v, key_mask, bias, seed, *_attention_settings(settings), bool(randomness))
     last = _cast(tensors[8], dtype)
     total, kept = _with_update(x, out.view(-1, last.shape[1]), last, kept, settings.dropout)
     return (total, k, v), (seed, kept), (q, k, v, out, log_sum_exp, last, *inputs, *weights)
@@ -112,31 +114,33 @@ def _attend(settings: Settings, tensors: Tensors, drawn: Tensors) -> tuple[Tenso
 def _attend_backward(settings: Settings, tensors: Tensors, saved: Tensors, grads: Tensors, needs: Tensors) -> Tensors:
     seed, kept, q, k, v, out, log_sum_exp, last, *rest = saved
     inputs, weights = rest[: len(rest) // 2], rest[len(rest) // 2 :]
-    of_update = _masked(_rows(_cast(grads[0], settings.dtype)), kept, settings.dropout)
-    of_out, of_last = _linear_gradients(of_update, out.view(-1, last.shape[1]), last, needs[8:])
-    of_projected = [x.new_empty((x.shape[0], weight.shape[0])) for x, weight in zip(inputs, weights, strict=True)]
-    of_heads = _heads(of_projected, q.shape[0], settings.head_size)
-    operands = q, k, v, *tensors[3:5], seed, out, log_sum_exp, of_out.view(out.shape), None
-    of_bias = attention_backward_into(of_heads, *operands, *_attention_settings(settings), needs[4])
-    for total, of_cached in zip(of_heads[1:], grads[1:], strict=True):
-        if of_cached is not None:
-            total += of_cached
+    grad_update = _masked(_rows(_cast(grads[0], settings.dtype)), kept, settings.dropout)
+    grad_out, grad_last = _linear_gradients(grad_update, out.view(-1, last.shape[1]), last, needs[8:])
+    grad_projected = [x.new_empty((x.shape[0], weight.shape[0])) for x, weight in zip(inputs, weights, strict=True)]
+    grad_heads = _heads(grad_projected, q.shape[0], settings.head_size)
+    operands = q, k, v, *tensors[3:5], seed, out, log_sum_exp, grad_out.view(out.shape), None
+    grad_bias = attention_backward_into(grad_heads, *operands, *_attention_settings(settings), needs[4])
+    for total, grad_cached in zip(grad_heads[1:], grads[1:], strict=True):
+        if grad_cached is not None:
+            total += grad_cached
     is_cross = len(inputs) == 2
-    of_normed, *of_weights = _linear_gradients(of_projected[0], inputs[0], weights[0], needs[5 : 6 if is_cross else 8])
-    of_source = None
+    grad_normed, *grad_weights = _linear_gradients(
+        grad_projected[0], inputs[0], weights[0], needs[5 : 6 if is_cross else 8]
+    )
+    grad_source = None
     if is_cross:
-        of_source, *of_others = _linear_gradients(of_projected[1], inputs[1], weights[1], needs[6:8])
-        of_source, of_weights = of_source.view(tensors[2].shape), of_weights + of_others
-    of_inputs = _norm_gradients(of_normed, grads[0], tensors, needs[1], settings.recipe)
-    return *of_inputs, of_source, None, of_bias, *of_weights, of_last
+        grad_source, *grad_others = _linear_gradients(grad_projected[1], inputs[1], weights[1], needs[6:8])
+        grad_source, grad_weights = grad_source.view(tensors[2].shape), grad_weights + grad_others
+    grad_inputs = _norm_gradients(grad_normed, grads[0], tensors, needs[1], settings.recipe)
+    return *grad_inputs, grad_source, None, grad_bias, *grad_weights, grad_last
 
 
-def _gate_and_up(projected: Tensor, tensors: Tensors) -> Any:
+def _gate_and_up(projected: Tensor, tensors: Tensors) -> Tensors:
     return projected.chunk(2, 1) if len(tensors) == 5 else (projected, None)
 
 
-def _feed(settings: Settings, tensors: Tensors, drawn: Tensors) -> tuple[Tensors, Tensors, Tensors]:
-    x, (inner, kept) = tensors[0], drawn or (None, None)
+def _feed_forward(settings: Settings, tensors: Tensors, randomness: Tensors) -> tuple[Tensors, Tensors, Tensors]:
+    x, (inner, kept) = tensors[0], randomness or (None, None)
     first, last = _merged(tensors[2:-1], settings.dtype), _cast(tensors[-1], settings.dtype)
     normed = _normalized(x, tensors[1], settings)
     gate, up = _gate_and_up(F.linear(normed, first), tensors)
@@ -145,25 +149,27 @@ def _feed(settings: Settings, tensors: Tensors, drawn: Tensors) -> tuple[Tensors
     return (total,), (inner, kept), (normed, gate, up, hidden, first, last)
 
 
-def _feed_backward(settings: Settings, tensors: Tensors, saved: Tensors, grads: Tensors, needs: Tensors) -> Tensors:
+def _feed_forward_backward(
+    settings: Settings, tensors: Tensors, saved: Tensors, grads: Tensors, needs: Tensors
+) -> Tensors:
     inner, kept, normed, gate, up, hidden, first, last = saved
-    of_update = _masked(_rows(_cast(grads[0], settings.dtype)), kept, settings.dropout)
-    of_hidden, of_last = _linear_gradients(of_update, hidden, last, needs[-1:])
-    of_hidden = _masked(of_hidden, inner, settings.inner_dropout)
-    of_projected = gate.new_empty((gate.shape[0], first.shape[0]))
-    gated_backward_into(_gate_and_up(of_projected, tensors), of_hidden, gate, up, settings.activation)
-    of_normed, *of_weights = _linear_gradients(of_projected, normed, first, needs[2:-1])
-    return *_norm_gradients(of_normed, grads[0], tensors, needs[1], settings.recipe), *of_weights, of_last
+    grad_update = _masked(_rows(_cast(grads[0], settings.dtype)), kept, settings.dropout)
+    grad_hidden, grad_last = _linear_gradients(grad_update, hidden, last, needs[-1:])
+    grad_hidden = _masked(grad_hidden, inner, settings.inner_dropout)
+    grad_projected = gate.new_empty((gate.shape[0], first.shape[0]))
+    gated_backward_into(_gate_and_up(grad_projected, tensors), grad_hidden, gate, up, settings.activation)
+    grad_normed, *grad_weights = _linear_gradients(grad_projected, normed, first, needs[2:-1])
+    return *_norm_gradients(grad_normed, grads[0], tensors, needs[1], settings.recipe), *grad_weights, grad_last
 
 
 def _as_one_node(name: str, run: Callable[..., Any], run_backward: Callable[..., Any]) -> Callable[..., Tensors]:
-    """`run` gives its results, what it drew at random, and what else `run_backward` needs."""
+    """Makes one autograd node. `run` returns its results, its dropout seeds and masks, and the tensors to save."""
 
     def forward(ctx: Any, settings: Settings, *tensors: Any) -> Any:
-        results, drawn, kept = run(settings, tensors, ())
+        results, randomness, kept = run(settings, tensors, ())
         ctx.settings = settings
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*tensors, *drawn, *kept)
+        ctx.save_for_backward(*tensors, *randomness, *kept)
         return results
 
     def backward(ctx: Any, *grads: Any) -> Any:
@@ -190,4 +196,4 @@ def _as_one_node(name: str, run: Callable[..., Any], run_backward: Callable[...,
 # gives the new x, the keys and the values.
 attention_sublayer = _as_one_node("attention_sublayer", _attend, _attend_backward)
 # (settings, x, norm's weight, the weights of the gate, of `up` if there is one, and of the output) gives (the new x,).
-feed_forward_sublayer = _as_one_node("feed_forward_sublayer", _feed, _feed_backward)
+feed_forward_sublayer = _as_one_node("feed_forward_sublayer", _feed_forward, _feed_forward_backward)

@@ -1,4 +1,4 @@
-"""An output projection and its cross-entropy, a run of the vocabulary at a time.
+"""An output projection and its cross-entropy, a chunk of the vocabulary at a time.
 
 Splitting the vocabulary, not the tokens, gives each row of the weight's gradient from one product, as stock does.
 The backward pass projects again, so that it sees the real incoming gradient: fp16's loss scale works as in stock.
@@ -44,7 +44,7 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 
 def _differentiable_gradients(ctx: Any, scale: Tensor) -> list[Tensor | None]:
-    """For create_graph=True, from the whole logits."""
+    """The gradients for create_graph=True, which are computed from all the logits at once."""
     *operands, target, _ = ctx.saved_tensors
 
     def loss(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -79,7 +79,9 @@ def _gradients(ctx: Any, scale: Tensor) -> list[Tensor | None]:
 
 class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, target: Tensor, finish: Finish) -> Tensor:
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, finish: Finish
+    ) -> Tensor:
         summaries = [
             summarize_logits(finish(_project(hidden, weight, bias, columns), columns), target, columns.start)
             for columns in _chunks(len(hidden), len(weight))
@@ -92,6 +94,6 @@ class _ChunkedLoss(torch.autograd.Function):
         return (total.log() + (peak - picked.sum(0))).sum()
 
     @staticmethod
-    def backward(ctx: Any, scale: Tensor) -> Any:
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         with torch.autocast(scale.device.type, enabled=False):
             return *(_differentiable_gradients if torch.is_grad_enabled() else _gradients)(ctx, scale), None, None

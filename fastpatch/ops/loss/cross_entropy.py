@@ -1,7 +1,5 @@
 """The cross-entropy's two passes over some columns of the logits, [tokens, columns], which start at `first`."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -21,7 +19,7 @@ def _summarize_reference(logits: Tensor, target: Tensor, first: int) -> Tensor:
     return torch.stack([peak, (logits - peak[:, None]).exp_().sum(1), picked])
 
 
-def _allocate_summary(logits: Tensor, *_: Any) -> Tensor:
+def _allocate_summary(logits: Tensor, *_: object) -> Tensor:
     return logits.new_empty(3, len(logits), dtype=torch.float32)
 
 
@@ -37,7 +35,7 @@ def _gradient_reference(logits: Tensor, target: Tensor, whole: Tensor, scale: Te
     return softmax.add_(is_target, alpha=-1).mul_(scale).to(logits.dtype)
 
 
-def _allocate_gradient(logits: Tensor, *_: Any) -> Tensor:
+def _allocate_gradient(logits: Tensor, *_: object) -> Tensor:
     return logits.new_empty(logits.shape)
 
 

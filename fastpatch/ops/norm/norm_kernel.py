@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fastpatch.ops.activation.activations import ACTIVATIONS
 from fastpatch.ops.axis.reduction import reduce_into
-from fastpatch.ops.core.dispatch import HALF_TYPES, define_op, gradients_of
+from fastpatch.ops.core.dispatch import HALF_TYPES, Gradients, define_op, gradients_of
 from fastpatch.ops.core.layout import as_rows, contiguous
 from fastpatch.ops.core.library import kernels
 
@@ -19,10 +19,10 @@ _HALF_MAX = torch.finfo(torch.float16).max
 _SETTINGS = "float eps, float offset, int rounding, bool center, bool clamp, int fusion, int gate"
 _ARGUMENTS = f"(Tensor x, Tensor? other, Tensor? weight, Tensor? bias, ScalarType dtype, {_SETTINGS})"
 
-Maybe = Tensor | None
 
-
-def _reference(x: Tensor, other: Any, weight: Maybe, bias: Maybe, dtype: torch.dtype, *settings: Any) -> Any:
+def _reference(
+    x: Tensor, other: Any, weight: Tensor | None, bias: Tensor | None, dtype: torch.dtype, *settings: Any
+) -> Any:
     eps, offset, rounding, center, clamp, fusion, gate = settings
     if fusion == ADD_BEFORE:
         x = x + other
@@ -51,12 +51,16 @@ def _reference(x: Tensor, other: Any, weight: Maybe, bias: Maybe, dtype: torch.d
     return other + y if fusion == ADD_AFTER else y
 
 
-def _allocate(x: Tensor, other: Maybe, weight: Maybe, bias: Maybe, dtype: torch.dtype, *settings: Any) -> Any:
+def _allocate(
+    x: Tensor, other: Tensor | None, weight: Tensor | None, bias: Tensor | None, dtype: torch.dtype, *settings: Any
+) -> Any:
     out = x.new_empty(x.shape, dtype=dtype)
     return (out, x.new_empty(x.shape)) if settings[-2] == ADD_BEFORE else out
 
 
-def _launch(x: Tensor, other: Maybe, weight: Maybe, bias: Maybe, dtype: torch.dtype, *settings: Any) -> Any:
+def _launch(
+    x: Tensor, other: Tensor | None, weight: Tensor | None, bias: Tensor | None, dtype: torch.dtype, *settings: Any
+) -> Any:
     result = _allocate(x, other, weight, bias, dtype, *settings)
     outputs = result if isinstance(result, tuple) else (result, None)
     other = None if other is None else as_rows(other)
@@ -64,7 +68,9 @@ def _launch(x: Tensor, other: Maybe, weight: Maybe, bias: Maybe, dtype: torch.dt
     return result
 
 
-def _backward_reference(grad: Tensor, x: Tensor, other: Any, weight: Maybe, bias: Maybe, *settings: Any) -> list[Any]:
+def _backward_reference(
+    grad: Tensor, x: Tensor, other: Any, weight: Tensor | None, bias: Tensor | None, *settings: Any
+) -> list[Tensor]:
     eps, offset, center, fusion, gate, trains = settings
     adds = fusion == ADD_BEFORE
     forward = (grad.dtype, eps, offset, UNROUNDED, center, False, ALONE if adds else fusion, gate)
@@ -73,22 +79,40 @@ def _backward_reference(grad: Tensor, x: Tensor, other: Any, weight: Maybe, bias
     return [gradient for gradient in grads[: 4 if trains else 2] if gradient is not None]
 
 
-def _empty_gradients(x: Tensor, other: Maybe, weight: Maybe, bias: Maybe, fusion: int, trains: bool) -> list[Maybe]:
+def _empty_gradients(
+    x: Tensor, other: Tensor | None, weight: Tensor | None, bias: Tensor | None, fusion: int, trains: bool
+) -> list[Tensor | None]:
     wanted = [x, None if fusion == ADD_BEFORE else other, weight if trains else None, bias if trains else None]
     return [None if tensor is None else tensor.new_empty(tensor.shape) for tensor in wanted]
 
 
-def _allocate_backward(grad: Tensor, x: Tensor, other: Maybe, weight: Maybe, bias: Maybe, *settings: Any) -> list[Any]:
-    return [t for t in _empty_gradients(x, other, weight, bias, settings[3], settings[5]) if t is not None]
+def _allocate_backward(
+    grad: Tensor, x: Tensor, other: Tensor | None, weight: Tensor | None, bias: Tensor | None, *settings: Any
+) -> list[Tensor]:
+    *_, fusion, _, trains = settings
+    return [t for t in _empty_gradients(x, other, weight, bias, fusion, trains) if t is not None]
 
 
-def _launch_backward(grad: Tensor, x: Tensor, other: Maybe, weight: Maybe, bias: Maybe, *settings: Any) -> list[Any]:
-    grads = _empty_gradients(x, other, weight, bias, settings[3], settings[5])
-    shape = (1, kernels.norm_partial_rows(grad, x, weight, settings[3]), x.shape[-1])
+def _launch_backward(
+    grad: Tensor, x: Tensor, other: Tensor | None, weight: Tensor | None, bias: Tensor | None, *settings: Any
+) -> list[Tensor]:
+    eps, offset, center, fusion, gate, trains = settings
+    grads = _empty_gradients(x, other, weight, bias, fusion, trains)
+    shape = (1, kernels.norm_partial_rows(grad, x, weight, fusion), x.shape[-1])
     partials = [None if total is None else x.new_empty(shape, dtype=torch.float32) for total in grads[2:]]
     other = None if other is None else as_rows(other)
     kernels.norm_backward(
-        grad.contiguous(), as_rows(x), other, contiguous(weight), *grads[:2], *partials, *settings[:5]
+        grad.contiguous(),
+        as_rows(x),
+        other,
+        contiguous(weight),
+        *grads[:2],
+        *partials,
+        eps,
+        offset,
+        center,
+        fusion,
+        gate,
     )
     for total, partial in zip(grads[2:], partials, strict=True):
         if total is not None and partial is not None:
@@ -96,7 +120,9 @@ def _launch_backward(grad: Tensor, x: Tensor, other: Maybe, weight: Maybe, bias:
     return [gradient for gradient in grads if gradient is not None]
 
 
-def _gradient(saved: Sequence[Any], settings: Sequence[Any], grads: Sequence[Tensor], needs: Sequence[bool]) -> Any:
+def _gradient(
+    saved: Sequence[Any], settings: Sequence[Any], grads: Sequence[Tensor], needs: Sequence[bool]
+) -> Gradients:
     x, other, weight, bias = saved
     dtype, eps, offset, rounding, center, clamp, fusion, gate = settings
     grad, trains = grads[0], needs[2] or needs[3]
@@ -114,7 +140,7 @@ def _gradient(saved: Sequence[Any], settings: Sequence[Any], grads: Sequence[Ten
 
 _FORWARD: dict[str, Any] = {"reference": _reference, "launch": _launch, "allocate": _allocate, "gradient": _gradient}
 
-# `other` has the shape and dtype of `x`. Adding before the norm returns the sum too; no gradient needs an addend.
+# `other` has the shape and dtype of `x`. add_then_norm also returns the sum. No gradient needs an addend saved.
 norm = define_op("norm", f"{_ARGUMENTS} -> Tensor", **_FORWARD)
 norm_then_add = define_op(
     "norm_then_add", f"{_ARGUMENTS} -> Tensor", **_FORWARD, save=lambda tensors, out: (tensors[0], None, *tensors[2:4])

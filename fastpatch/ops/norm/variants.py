@@ -7,11 +7,11 @@ from torch import Tensor
 
 from fastpatch.ops.core.checks import (
     REAL_TYPES,
-    check_beside,
     check_bool,
     check_choice,
     check_float_tensor,
     check_number,
+    check_same_device,
 )
 from fastpatch.ops.core.dispatch import HALF_TYPES, launches_directly
 from fastpatch.ops.core.layout import in_memory_order
@@ -74,7 +74,7 @@ def check_operands(x: Any, weight: Any, bias: Any) -> None:
         _check_per_feature("bias", bias, x)
 
 
-def _check_per_feature(name: str, value: Any, x: Tensor) -> None:
+def _check_per_feature(name: str, value: Tensor, x: Tensor) -> None:
     if not isinstance(value, Tensor) or value.dtype not in REAL_TYPES:
         check_float_tensor(name, value)
     if value.shape != (x.shape[-1],):
@@ -82,7 +82,7 @@ def _check_per_feature(name: str, value: Any, x: Tensor) -> None:
             raise ValueError(f"{name}: expected one axis, got shape {tuple(value.shape)}")
         raise ValueError(f"x: expected width {len(value)}, like {name}, got shape {tuple(x.shape)}")
     if value.device != x.device:
-        check_beside(name, value, x)
+        check_same_device(name, value, x)
 
 
 def output_dtype(x: torch.dtype, weight: Tensor | None, rounding: int) -> torch.dtype:
@@ -96,7 +96,7 @@ def output_dtype(x: torch.dtype, weight: Tensor | None, rounding: int) -> torch.
 def normalize(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, recipe: tuple[float, float, int, bool, bool]
 ) -> Tensor:
-    """Checks its tensors. The result is laid out like `x`."""
+    """Checks the tensors and computes the norm that `recipe` describes. The result is laid out like `x`."""
     eps, offset, rounding, center, clamp = recipe
     if not clamp and launches_directly(x, weight, bias) and x.is_contiguous():  # most calls: each microsecond shows
         out = torch.empty_like(x)

@@ -5,7 +5,6 @@ tokens. A row that has no distribution, through NaN or inf, gives -1.
 """
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,7 +26,7 @@ def _reference(logits: Tensor, noise: Tensor, temperature: float, top_k: int, to
     return (shares / noise).argmax(-1, keepdim=True).where(scores[:, -1:].isfinite(), -1)
 
 
-def _allocate(logits: Tensor, *_: Any) -> Tensor:
+def _allocate(logits: Tensor, *_: object) -> Tensor:
     return logits.new_empty(len(logits), 1, dtype=torch.long)
 
 

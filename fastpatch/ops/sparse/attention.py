@@ -1,6 +1,6 @@
 """Causal attention that skips the blocks of keys whose means score low."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -8,15 +8,14 @@ from torch import Tensor
 
 from fastpatch.ops.attention.flash import attention, kernel_limit
 from fastpatch.ops.core.checks import check_float_tensor, check_number, check_tensor
+from fastpatch.ops.core.dispatch import warn_once
 from fastpatch.ops.sparse.block_attention import block_attention
 from fastpatch.ops.sparse.block_selection import MOST_KEYS, select_for_decode, select_for_prefill, summarize
 from fastpatch.ops.sparse.config import SparseAttentionConfig, as_config, fewest_keys
 
-Maybe = Tensor | None
-
 
 class KeptSummaries(NamedTuple):
-    """What a cache with spare room keeps beside its keys, so that a decode step need not read them all."""
+    """The means of groups of keys, which a static cache keeps so that a decode step need not read every key."""
 
     means: Tensor
     position: Tensor  # of the newest key, [1]
@@ -34,7 +33,7 @@ def sparse_attention(
     """Approximate causal attention on [b, h, s, d]. k and v may have fewer heads, and earlier tokens, than q.
 
     `scale` defaults to d ** -0.5. `mask` ([b, keys], true or non-zero for real tokens) leaves padding out. With fewer
-    keys than the config's `min_length`, or when a gradient is needed, the attention is dense.
+    keys than the config's `min_length` the attention is dense. So it is when a gradient is needed, with one warning.
     """
     config = as_config("config", config)
     _check_operands(q, k, v, mask)
@@ -43,6 +42,8 @@ def sparse_attention(
     scale, mask = q.shape[3] ** -0.5 if scale is None else float(scale), None if mask is None else mask.bool()
     if is_sparse(q, k, v, config):
         return block_attention(q, k, v, *select(q, k, mask, scale, config), scale).transpose(1, 2)
+    if _is_long_enough(q, k, config):
+        warn_once("fastpatch is using dense attention: sparse attention has no gradient; try torch.no_grad()", 3)
     if mask is None and q.shape[2] in (1, k.shape[2]):
         return F.scaled_dot_product_attention(q, k, v, is_causal=q.shape[2] != 1, scale=scale, enable_gqa=True)
     has_kernel = q.is_cuda and not _needs_gradient(q, k, v) and not kernel_limit(q, k, v, None, None, scale)
@@ -57,20 +58,24 @@ def _needs_gradient(*tensors: Tensor) -> bool:
     return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
 
 
+def _is_long_enough(q: Tensor, k: Tensor, config: SparseAttentionConfig) -> bool:
+    return q.numel() > 0 and k.shape[2] >= fewest_keys(config, q.shape[2])
+
+
 def is_sparse(q: Tensor, k: Tensor, v: Tensor, config: SparseAttentionConfig) -> bool:
-    return q.numel() > 0 and k.shape[2] >= fewest_keys(config, q.shape[2]) and not _needs_gradient(q, k, v)
+    return _is_long_enough(q, k, config) and not _needs_gradient(q, k, v)
 
 
 def select(
     q: Tensor,
     k: Tensor,
-    key_mask: Maybe,
+    key_mask: Tensor | None,
     scale: float,
     config: SparseAttentionConfig,
-    tally: Maybe = None,
+    tally: Tensor | None = None,
     kept: KeptSummaries | None = None,
-) -> tuple[Maybe, Tensor]:
-    """The key mask and the lists for block_attention. Without `kept` summaries it makes them, so none can be stale."""
+) -> tuple[Tensor | None, Tensor]:
+    """Chooses the blocks to attend to, as a key mask and lists for block_attention. Without `kept`, reads all keys."""
     keys, threshold, cap = k.shape[2], float(config.threshold), float(config.max_density or 1)
     if keys > MOST_KEYS:
         raise ValueError(f"sparse attention: expected at most {MOST_KEYS} keys, got {keys}")
@@ -88,7 +93,7 @@ def select(
     return key_mask, select_for_decode(q, k, key_mask, *kept, tally, fewest_keys(config, 1), scale, threshold, cap)
 
 
-def _check_operands(q: Any, k: Any, v: Any, mask: Any) -> None:
+def _check_operands(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> None:
     for name, x in ("q", q), ("k", k), ("v", v):
         check_float_tensor(name, x)
         if x.dim() != 4 or not x.shape[1] or not x.shape[3]:

@@ -1,18 +1,15 @@
 """Causal attention over the lists of key blocks that block_selection makes. The layouts are those of `attention`."""
 
 import math
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fastpatch.ops.attention.decode import launch_decode_attention
-from fastpatch.ops.attention.flash import kernel_limit, launch_attention
+from fastpatch.ops.attention.flash import falls_back_by_design, kernel_limit, launch_attention
 from fastpatch.ops.core.dispatch import FLOAT_TYPES, define_op
 from fastpatch.ops.sparse.block_selection import BLOCK, TILE, as_mask
-
-Maybe = Tensor | None
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, kept: Tensor, seen: Tensor, scale: float) -> Tensor:
@@ -23,7 +20,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, kept: Tensor, seen: Tensor, scale: 
     return F.scaled_dot_product_attention(q, k[:, :, :keys], v[:, :, :keys], mask, scale=scale, enable_gqa=True)
 
 
-def _reference(q: Tensor, k: Tensor, v: Tensor, key_mask: Maybe, lists: Tensor, scale: float) -> Tensor:
+def _reference(q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, lists: Tensor, scale: float) -> Tensor:
     positions, end, outputs = torch.arange(k.shape[2], device=q.device), k.shape[2] - q.shape[2], []
     for tile, kept in zip(q.split(TILE, 2), as_mask(lists).split(1, 2), strict=True):
         start, end = end, end + tile.shape[2]
@@ -33,12 +30,13 @@ def _reference(q: Tensor, k: Tensor, v: Tensor, key_mask: Maybe, lists: Tensor, 
     return torch.cat(outputs, 1).contiguous()
 
 
-def _allocate(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Tensor:
+def _allocate(q: Tensor, k: Tensor, v: Tensor, *_: object) -> Tensor:
     return q.new_empty(len(q), q.shape[2], q.shape[1], v.shape[3])
 
 
-def _launch(q: Tensor, k: Tensor, v: Tensor, key_mask: Any, lists: Tensor, scale: float) -> Tensor:
+def _launch(q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, lists: Tensor, scale: float) -> Tensor:
     if q.shape[2] == 1:
+        assert key_mask is not None
         return launch_decode_attention(q, k, v, key_mask, None, scale, lists)
     return launch_attention(q, k, v, key_mask, None, None, scale, True, 0, lists=lists)[0]
 
@@ -52,4 +50,5 @@ block_attention = define_op(
     allocate=_allocate,
     dtypes=FLOAT_TYPES | {torch.bool, torch.int32},
     limit=lambda q, k, v, _, __, scale: kernel_limit(q, k, v, None, None, scale),
+    falls_back_by_design=falls_back_by_design,
 )

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastpatch.ops.attention.flash import kernel_limit
+from fastpatch.ops.attention.flash import falls_back_by_design, kernel_limit
 from fastpatch.ops.core.dispatch import FLOAT_TYPES, define_op
 from fastpatch.ops.core.layout import aligned, contiguous, with_dense_rows
 from fastpatch.ops.core.library import kernels
@@ -23,14 +23,13 @@ DENSE_QUERIES = 32  # at the end of a prompt, where the question is. A tile that
 MOST_KEYS = 2**20  # a row of shares must fit in shared memory
 _REFERENCE_TILES = 8  # that the reference scores at once
 _DTYPES = FLOAT_TYPES | {torch.bool, torch.int64}
-Maybe = Tensor | None
 
 
 def _ceil_div(a: int, b: int) -> int:
     return (a + b - 1) // b
 
 
-def summarize(x: Tensor, mask: Maybe, group: int = KEY_GROUP) -> Tensor:
+def summarize(x: Tensor, mask: Tensor | None, group: int = KEY_GROUP) -> Tensor:
     """The means of [batch, heads, tokens, size] over groups of tokens."""
     return block_mean_pool(x.transpose(1, 2), group, mask=mask)
 
@@ -47,7 +46,7 @@ def _room(keys: int) -> int:
 
 
 def _real_groups(key_mask: Tensor) -> Tensor:
-    """[batch, room, groups of a block]"""
+    """Which groups of keys hold a real token: [batch, room, groups of a block]."""
     keys = key_mask.shape[1]
     return F.pad(key_mask, (0, _room(keys) * BLOCK - keys)).unflatten(1, (-1, BLOCK // KEY_GROUP, KEY_GROUP)).any(-1)
 
@@ -63,7 +62,7 @@ def _shares(q: Tensor, summaries: Tensor, real: Tensor, positions: Tensor, scale
 
 
 def _choose(shares: Tensor, real: Tensor, diagonal: Tensor, last: Tensor, dense: Tensor, *limits: float) -> Tensor:
-    """Each tile has its first `diagonal` block, its `last` visible one, and whether it is `dense`."""
+    """Makes the lists. For each tile: its first `diagonal` block, its `last` visible one, and if it is `dense`."""
     threshold, max_density = limits
     index, has_keys = torch.arange(shares.shape[-1], device=shares.device), real.any(-1)[:, None, None]
     visible = (has_keys & (index <= last[:, None])).expand_as(shares)
@@ -77,13 +76,15 @@ def _choose(shares: Tensor, real: Tensor, diagonal: Tensor, last: Tensor, dense:
     return torch.cat([kept.sum(-1, keepdim=True), seen, (~kept).byte().argsort(dim=-1, stable=True)], -1).int()
 
 
-def _counted(lists: Tensor, tally: Maybe, counts: Any = 1) -> Tensor:
+def _counted(lists: Tensor, tally: Tensor | None, counts: Tensor | int = 1) -> Tensor:
     if tally is not None:
         tally.add_(lists[..., :2].sum((0, 1, 2)) * counts)
     return lists
 
 
-def _prefill_reference(q_means: Tensor, summaries: Tensor, key_mask: Maybe, tally: Maybe, *settings: Any) -> Tensor:
+def _prefill_reference(
+    q_means: Tensor, summaries: Tensor, key_mask: Tensor | None, tally: Tensor | None, *settings: Any
+) -> Tensor:
     queries, keys, scale, *limits = settings
     real = _real_groups(q_means.new_ones(1, keys, dtype=torch.bool) if key_mask is None else key_mask)
     starts, groups = torch.arange(keys - queries, keys, TILE, device=q_means.device), TILE // QUERY_GROUP
@@ -96,12 +97,16 @@ def _prefill_reference(q_means: Tensor, summaries: Tensor, key_mask: Maybe, tall
     return _counted(torch.cat(lists, 2), tally)
 
 
-def _allocate_prefill(q_means: Tensor, summaries: Tensor, key_mask: Maybe, tally: Maybe, *settings: Any) -> Tensor:
+def _allocate_prefill(
+    q_means: Tensor, summaries: Tensor, key_mask: Tensor | None, tally: Tensor | None, *settings: Any
+) -> Tensor:
     queries, keys = settings[:2]
     return q_means.new_empty(*q_means.shape[:2], _ceil_div(queries, TILE), 2 + _room(keys), dtype=torch.int32)
 
 
-def _launch_prefill(q_means: Tensor, summaries: Tensor, key_mask: Maybe, tally: Maybe, *settings: Any) -> Tensor:
+def _launch_prefill(
+    q_means: Tensor, summaries: Tensor, key_mask: Tensor | None, tally: Tensor | None, *settings: Any
+) -> Tensor:
     lists = _allocate_prefill(q_means, summaries, key_mask, tally, *settings)
     packed = None if key_mask is None else lists.new_empty(len(lists), kernels.attention_mask_words(settings[1]))
     kernels.select_for_prefill(
@@ -119,10 +124,13 @@ _select_for_prefill = define_op(
     allocate=_allocate_prefill,
     dtypes=_DTYPES,
     limit=lambda q_means, summaries, *rest: kernel_limit(q_means, summaries, summaries, None, None, rest[4]),
+    falls_back_by_design=falls_back_by_design,
 )
 
 
-def select_for_prefill(q: Tensor, k: Tensor, key_mask: Maybe, tally: Maybe, scale: float, *limits: float) -> Tensor:
+def select_for_prefill(
+    q: Tensor, k: Tensor, key_mask: Tensor | None, tally: Tensor | None, scale: float, *limits: float
+) -> Tensor:
     """A list for each head and tile. The last query stands at the last key. `limits` are threshold and max_density."""
     queries, keys = q.shape[2], k.shape[2]
     q_means = summarize(q, None if key_mask is None else key_mask[:, keys - queries :], QUERY_GROUP)
@@ -143,7 +151,7 @@ def _decode_reference(
     return _counted(_choose(shares, real, diagonal, diagonal, dense, *limits), tally, ~dense)
 
 
-def _allocate_decode(q: Tensor, k: Tensor, *_: Any) -> Tensor:
+def _allocate_decode(q: Tensor, k: Tensor, *_: object) -> Tensor:
     return k.new_empty(*k.shape[:2], 1, 2 + _room(k.shape[2]), dtype=torch.int32)
 
 
@@ -166,4 +174,5 @@ select_for_decode = define_op(
     allocate=_allocate_decode,
     dtypes=_DTYPES,
     limit=lambda q, k, *rest: kernel_limit(q, k, k, None, None, rest[5]),
+    falls_back_by_design=falls_back_by_design,
 )

@@ -1,7 +1,6 @@
 """The settings of sparse attention."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from fastpatch.ops.core.checks import check_int, check_number
 
@@ -34,13 +33,13 @@ class SparseAttentionConfig:
                 raise ValueError(f"min_length: expected a number of tokens, got {self.min_length}")
 
 
-def as_config(name: str, value: Any) -> SparseAttentionConfig:
+def as_config(name: str, value: object) -> SparseAttentionConfig:
     if value is not True and not isinstance(value, SparseAttentionConfig):
         raise TypeError(f"{name}: expected True or a SparseAttentionConfig, got {value!r}")
     return SparseAttentionConfig() if value is True else value
 
 
 def fewest_keys(config: SparseAttentionConfig, queries: int) -> int:
-    """For attention to be sparse. A decode step's own key does not count."""
+    """The number of keys from which attention is sparse. A decode step needs one more, for its own key."""
     default = _DECODE_MIN_LENGTH if queries == 1 else _PREFILL_MIN_LENGTH
     return (default if config.min_length is None else int(config.min_length)) + (queries == 1)

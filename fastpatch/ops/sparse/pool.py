@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastpatch.ops.core.checks import check_beside, check_float_tensor, check_size, check_tensor
+from fastpatch.ops.core.checks import check_float_tensor, check_same_device, check_size, check_tensor
 from fastpatch.ops.core.dispatch import FLOAT_TYPES, define_op
 from fastpatch.ops.core.layout import contiguous, with_dense_rows
 from fastpatch.ops.core.library import kernels
@@ -26,14 +26,14 @@ def block_mean_pool(x: Tensor, block_size: int = 64, mean: Tensor | None = None,
     batch, length, heads, size = x.shape
     if mean is not None:
         check_float_tensor("mean", mean)
-        check_beside("mean", mean, x)
+        check_same_device("mean", mean, x)
         if mean.shape != ((batch, 1, heads, size) if mean.dim() == 4 else (batch, heads, size)):
             expected = f"{(batch, heads, size)} or {(batch, 1, heads, size)}"
             raise ValueError(f"mean: expected shape {expected}, got {tuple(mean.shape)}")
         mean = mean.reshape(batch, heads, size)
     if mask is not None:
         check_tensor("mask", mask)
-        check_beside("mask", mask, x)
+        check_same_device("mask", mask, x)
         if mask.is_floating_point() or mask.is_complex():  # an additive mask would be read the wrong way round
             raise TypeError(f"mask: expected a bool or integer dtype, got {mask.dtype}")
         if mask.shape != (batch, length):

@@ -1,5 +1,6 @@
 """A library that is missing, broken or unfit never breaks the import, and its problem is told with the cure."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -45,11 +46,11 @@ def test_missing_or_broken_library(tmp_path, device, content, cause):
     [
         ("cudaErrorInsufficientDriver", (9, 0), "too old for CUDA 1.*update it"),
         ("cudaErrorNoKernelImageForDevice", (8, 6), "built for sm_.*TORCH_CUDA_ARCH_LIST=8.6"),
+        ("cudaErrorUnsupportedPtxVersion", (12, 0), "built for sm_.*TORCH_CUDA_ARCH_LIST=12.0"),
         ("cudaErrorNoKernelImageForDevice", (7, 0), "need compute capability 7.5.*7.0"),
     ],
 )
 def test_an_unfit_gpu_is_explained(monkeypatch, error, capability, message):
     monkeypatch.setattr(library.kernels, "device_error", lambda index: error)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: capability)
-    with pytest.raises(RuntimeError, match=message):
-        raise RuntimeError(library.device_problem.__wrapped__(0))
+    assert re.search(message, library.device_problem.__wrapped__(0))

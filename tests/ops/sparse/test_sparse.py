@@ -3,6 +3,7 @@
 import itertools
 import math
 import random
+import warnings
 
 import pytest
 import torch
@@ -142,16 +143,32 @@ def test_a_cap_among_equal_shares(device, queries):
 
 
 @phases
-def test_threshold_zero_short_texts_and_gradients_are_dense(device, queries):
+def test_threshold_zero_and_short_texts_are_dense(device, queries):
     q, k, v = operands(device, torch.float16, queries, 1400)
     for mask in (None, padding(device, 1400, 0, 300)):
         expected, real = exact(q, k, v, mask, 0.1), slice(-1100, None)
         for settings in (config(threshold=0), config(min_length=1401), True):
             out = ops.sparse_attention(q, k, v, settings, scale=0.1, mask=mask)
             assert_rounded(out[:, :, real], expected[:, :, real])
-        out = ops.sparse_attention(q, k, v.detach().requires_grad_(), config(), scale=0.1, mask=mask)
+
+
+@phases
+@pytest.mark.parametrize("trained", range(3), ids=list("qkv"))
+def test_a_gradient_makes_it_dense_with_one_warning(device, queries, trained):
+    tensors, masks = operands(device, torch.float16, queries, 1400), (None, padding(device, 1400, 0, 300))
+    expected = [exact(*tensors, mask, 0.1) for mask in masks]
+    tensors[trained].requires_grad_()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        ops.sparse_attention(*tensors, config(min_length=1401))  # dense in any case
+        with torch.no_grad():
+            ops.sparse_attention(*tensors, config())
+    with pytest.warns(RuntimeWarning, match="dense attention: sparse attention has no gradient") as caught:
+        outs = [ops.sparse_attention(*tensors, config(), scale=0.1, mask=mask) for mask in masks]
+    assert [warning.filename for warning in caught if "fastpatch" in str(warning.message)] == [__file__]
+    for out, dense in zip(outs, expected, strict=True):
         assert out.requires_grad
-        assert_rounded(out[:, :, real], expected[:, :, real])
+        assert_rounded(out[:, :, -1100:], dense[:, :, -1100:])
 
 
 def test_kept_summaries_follow_a_growing_cache(device):
