@@ -1,8 +1,9 @@
-#include "kernels/advance_beams.h"
+#include "kernels/sampling/advance_beams.h"
 
+#include "bindings/export.h"
 #include "bindings/tensors.h"
 
-namespace fastpatch {
+namespace fastpatch::advance_beams_binding {
 namespace {
 
 void forward(Tensor scores, Tensor indices, Tensor text, OptionalTensor ends, OptionalTensor stops, Tensor next_text,
@@ -15,10 +16,10 @@ void forward(Tensor scores, Tensor indices, Tensor text, OptionalTensor ends, Op
   p.parents = pointer<int64_t>(parents), p.summary = pointer<float>(summary);
   p.prompts = scores.size(0), p.beams = beam_scores.size(1), p.count = scores.size(1), p.length = text.size(1);
   p.end_count = ends.has_value() ? ends.value().size(0) : 0, p.tokens = tokens;
-  launch_beside(scores, "advance_beams", [&](cudaStream_t stream) { return advance_beams(p, stream); });
+  launch_on_device_of(scores, "advance_beams", [&](cudaStream_t stream) { return advance_beams(p, stream); });
 }
 
 }  // namespace
-}  // namespace fastpatch
+}  // namespace fastpatch::advance_beams_binding
 
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(advance_beams, fastpatch::forward);
+FASTPATCH_EXPORT(advance_beams, fastpatch::advance_beams_binding::forward);

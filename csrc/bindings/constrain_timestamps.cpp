@@ -1,8 +1,9 @@
-#include "kernels/constrain_timestamps.h"
+#include "kernels/sampling/constrain_timestamps.h"
 
+#include "bindings/export.h"
 #include "bindings/tensors.h"
 
-namespace fastpatch {
+namespace fastpatch::constrain_timestamps_binding {
 namespace {
 
 void forward(Tensor scores, Tensor text, Tensor out, int start, int first_timestamp, int end_token, int last_opening,
@@ -13,10 +14,11 @@ void forward(Tensor scores, Tensor text, Tensor out, int start, int first_timest
   p.rows = scores.size(0), p.tokens = scores.size(1), p.length = text.size(1);
   p.start = start, p.first_timestamp = first_timestamp, p.end_token = end_token, p.last_opening = last_opening;
   p.weighs = weighs;
-  launch_beside(scores, "constrain_timestamps", [&](cudaStream_t stream) { return constrain_timestamps(p, stream); });
+  launch_on_device_of(scores, "constrain_timestamps",
+                      [&](cudaStream_t stream) { return constrain_timestamps(p, stream); });
 }
 
 }  // namespace
-}  // namespace fastpatch
+}  // namespace fastpatch::constrain_timestamps_binding
 
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(constrain_timestamps, fastpatch::forward);
+FASTPATCH_EXPORT(constrain_timestamps, fastpatch::constrain_timestamps_binding::forward);

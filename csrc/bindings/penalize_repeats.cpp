@@ -1,8 +1,9 @@
-#include "kernels/penalize_repeats.h"
+#include "kernels/sampling/penalize_repeats.h"
 
+#include "bindings/export.h"
 #include "bindings/tensors.h"
 
-namespace fastpatch {
+namespace fastpatch::penalize_repeats_binding {
 namespace {
 
 void forward(Tensor scores, Tensor text, Tensor ngrams, OptionalTensor starts, Tensor out, bool bans, double penalty) {
@@ -15,10 +16,10 @@ void forward(Tensor scores, Tensor text, Tensor ngrams, OptionalTensor starts, T
   p.rows = scores.size(0), p.tokens = scores.size(1), p.length = text.size(1);
   p.rows_per_group = p.rows / ngrams.size(0), p.count = ngrams.size(1), p.size = ngrams.size(2);
   p.bans = bans, p.penalty = float(penalty), p.inverse_penalty = float(1 / penalty);
-  launch_beside(scores, "penalize_repeats", [&](cudaStream_t stream) { return penalize_repeats(p, stream); });
+  launch_on_device_of(scores, "penalize_repeats", [&](cudaStream_t stream) { return penalize_repeats(p, stream); });
 }
 
 }  // namespace
-}  // namespace fastpatch
+}  // namespace fastpatch::penalize_repeats_binding
 
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(penalize_repeats, fastpatch::forward);
+FASTPATCH_EXPORT(penalize_repeats, fastpatch::penalize_repeats_binding::forward);

@@ -1,8 +1,9 @@
-#include "kernels/sample_fp32.h"
+#include "kernels/sampling/sample_fp32.h"
 
+#include "bindings/export.h"
 #include "bindings/tensors.h"
 
-namespace fastpatch {
+namespace fastpatch::sample_fp32_binding {
 namespace {
 
 void forward(Tensor logits, Tensor noise, Tensor maxima, Tensor out, double temperature, int top_k, double top_p,
@@ -13,10 +14,10 @@ void forward(Tensor logits, Tensor noise, Tensor maxima, Tensor out, double temp
   p.rows = logits.size(0), p.tokens = logits.size(1);
   p.inverse_temperature = float(1 / temperature), p.top_k = top_k;
   p.dropped_mass = float(1 - top_p), p.min_p = float(min_p);
-  launch_beside(logits, "sample_fp32", [&](cudaStream_t stream) { return sample_fp32(p, stream); });
+  launch_on_device_of(logits, "sample_fp32", [&](cudaStream_t stream) { return sample_fp32(p, stream); });
 }
 
 }  // namespace
-}  // namespace fastpatch
+}  // namespace fastpatch::sample_fp32_binding
 
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(sample_fp32, fastpatch::forward);
+FASTPATCH_EXPORT(sample_fp32, fastpatch::sample_fp32_binding::forward);

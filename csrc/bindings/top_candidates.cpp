@@ -1,8 +1,9 @@
-#include "kernels/top_candidates.h"
+#include "kernels/sampling/top_candidates.h"
 
+#include "bindings/export.h"
 #include "bindings/tensors.h"
 
-namespace fastpatch {
+namespace fastpatch::top_candidates_binding {
 namespace {
 
 void forward(Tensor scores, Tensor beam_scores, Tensor shortlists, Tensor values, Tensor indices) {
@@ -12,10 +13,10 @@ void forward(Tensor scores, Tensor beam_scores, Tensor shortlists, Tensor values
   p.indices = pointer<int64_t>(indices);
   p.prompts = beam_scores.size(0), p.beams = beam_scores.size(1), p.tokens = scores.size(1);
   p.slices = shortlists.size(1), p.count = shortlists.size(2);
-  launch_beside(scores, "top_candidates", [&](cudaStream_t stream) { return top_candidates(p, stream); });
+  launch_on_device_of(scores, "top_candidates", [&](cudaStream_t stream) { return top_candidates(p, stream); });
 }
 
 }  // namespace
-}  // namespace fastpatch
+}  // namespace fastpatch::top_candidates_binding
 
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(top_candidates, fastpatch::forward);
+FASTPATCH_EXPORT(top_candidates, fastpatch::top_candidates_binding::forward);

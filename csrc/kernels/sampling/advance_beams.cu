@@ -1,7 +1,7 @@
 // One block serves a prompt. Candidates are few, so each finds its rank by counting the better ones.
 #include "common/launch.cuh"
 #include "common/ordered.cuh"
-#include "kernels/advance_beams.h"
+#include "kernels/sampling/advance_beams.h"
 
 namespace fastpatch {
 namespace {

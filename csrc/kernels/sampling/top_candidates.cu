@@ -1,7 +1,7 @@
 // Each slice of a row gives its best, and then one block for each prompt finds the best of those.
 #include "common/group.cuh"
 #include "common/ordered.cuh"
-#include "kernels/top_candidates.h"
+#include "kernels/sampling/top_candidates.h"
 
 namespace fastpatch {
 namespace {

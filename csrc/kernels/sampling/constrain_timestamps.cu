@@ -1,6 +1,6 @@
 // One block serves a row. What the text allows is a range of timestamps, and a range of the other tokens.
 #include "common/group.cuh"
-#include "kernels/constrain_timestamps.h"
+#include "kernels/sampling/constrain_timestamps.h"
 
 namespace fastpatch {
 namespace {

@@ -1,7 +1,7 @@
 // A block owns a slice of one row's vocabulary. It marks the tokens there that repeat, so each is penalised only once.
 #include "common/launch.cuh"
 #include "common/pack.cuh"
-#include "kernels/penalize_repeats.h"
+#include "kernels/sampling/penalize_repeats.h"
 
 namespace fastpatch {
 namespace {

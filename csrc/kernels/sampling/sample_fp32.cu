@@ -2,7 +2,7 @@
 // them. If many do, the whole block runs the same code over the whole row.
 #include "common/group.cuh"
 #include "common/ordered.cuh"
-#include "kernels/sample_fp32.h"
+#include "kernels/sampling/sample_fp32.h"
 
 namespace fastpatch {
 namespace {
