@@ -1,5 +1,6 @@
 """One line that runs a HuggingFace transformers model on compiled CUDA kernels, with the same answers."""
 
+from fastpatch import old_names as old_names
 from fastpatch import ops
 from fastpatch.inspection import patch_report
 from fastpatch.modules.norm import FastLayerNorm, FastRMSNorm, FastT5LayerNorm

@@ -17,9 +17,9 @@ from fastpatch.patching import methods
 from fastpatch.patching.loss import forward as loss_forward
 from fastpatch.patching.loss import rule as loss
 from fastpatch.patching.probing import probe
-from fastpatch.patching.probing.verdict import Findings, Verdict
+from fastpatch.patching.probing.verdict import Findings, Verdict, is_scripted
 from fastpatch.patching.rules import KINDS, RULES
-from fastpatch.patching.swap import ENTRY, has_foreign_forward, restore, swap
+from fastpatch.patching.swap import ENTRY, all_or_nothing, has_foreign_forward, restore
 from fastpatch.sparse import rule as sparse
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -67,32 +67,47 @@ def patch_model(
     verdicts = _narrow(verdicts, (*chosen_kinds, loss.KIND), selected)
     if config:
         _require_a_sparse_layer(verdicts, dense_reasons)
-    unpatch_model(model)
-    for module, verdict in verdicts.items():
-        if verdict.pre_hook:
-            if not verdict.reason:
-                module.register_forward_pre_hook(verdict.pre_hook, with_kwargs=True)
-        elif verdict.mixin is None or verdict.reason:
-            vars(module)[ENTRY] = verdict.kind, verdict.reason
-        else:
-            swap(module, verdict.mixin, verdict.plan, verdict.kind)
-    for module in model.modules():
-        if cuda_graphs:
-            entry.install(module)
-        if fused_loss:
-            loss_forward.install(module)
+    with all_or_nothing(model):
+        replaced = _undo(model)
+        for module, verdict in verdicts.items():
+            _apply(verdict, module)
+        for module in model.modules():
+            if cuda_graphs:
+                entry.install(module)
+            if fused_loss:
+                loss_forward.install(module)
+    for method in replaced:
+        method.release()
     return model
 
 
 def unpatch_model(model: Model) -> Model:
     """Makes `model` exactly the stock model again, and returns it."""
     check_module(model)
+    with all_or_nothing(model):
+        removed = _undo(model)
+    for method in removed:
+        method.release()
+    return model
+
+
+def _apply(verdict: Verdict, module: nn.Module) -> None:
+    if verdict.pre_hook:
+        if not verdict.reason:
+            module.register_forward_pre_hook(verdict.pre_hook, with_kwargs=True)
+    elif verdict.mixin is None or verdict.reason:
+        vars(module)[ENTRY] = verdict.kind, verdict.reason
+    else:
+        verdict.swap(module)
+
+
+def _undo(model: nn.Module) -> list[methods.Method]:
+    """Takes every patch off, and returns our methods, which still hold their memory."""
+    detached = []
     for module in model.modules():
         restore(module)
-        loss.last_obstacles.pop(module, None)
-        for method in methods.detach_all(module):
-            method.release()
-    return model
+        detached += methods.detach_all(module)
+    return detached
 
 
 def _require_a_sparse_layer(verdicts: dict[nn.Module, Verdict], dense_reasons: list[str]) -> None:
@@ -124,10 +139,10 @@ def _matching(model: nn.Module, argument: str, globs: Names) -> set[nn.Module]:
 
 
 def _examine(model: nn.Module) -> dict[nn.Module, Verdict]:
-    findings = Findings()
+    findings, modules = Findings(), [module for module in model.modules() if not is_scripted(module)]
     with probe.sandbox():
         for rule in RULES:
-            for module in model.modules():
+            for module in modules:
                 if module not in findings.verdicts and (verdict := rule(module, findings)):
                     findings.verdicts[module] = verdict
     return findings.verdicts

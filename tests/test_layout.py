@@ -5,7 +5,8 @@ from pathlib import Path
 
 import fastpatch
 
-LAYERS = "version ops modules graphs compat patching sparse generation inspection patcher verification cli".split()  # noqa: SIM905
+_LAYERS = "version ops modules graphs compat patching sparse generation inspection patcher verification old_names cli"
+LAYERS = _LAYERS.split()
 
 
 def test_no_layer_imports_a_later_one():

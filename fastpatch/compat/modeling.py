@@ -1,17 +1,40 @@
-"""All that we take from transformers' internals, and all that differs between its versions.
+"""What patching takes from transformers' internals, and all that differs between its versions.
 
-transformers is imported on use: that takes seconds, which users of the modules alone should not pay.
+transformers is imported on use: that takes seconds, which users of the modules alone should not pay. A feature asks
+`lacks` for the internals that it needs before it starts, and stands down with the answer.
 """
 
 import copy
 import functools
+import importlib
 import sys
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor, nn
+
 # Globals of every modelling file.
 ATTENTION_TABLE, EAGER_ATTENTION = "ALL_ATTENTION_FUNCTIONS", "eager_attention_forward"
 
+# Internals, as "module:attribute".
+_TABLE = f"transformers.modeling_utils:{ATTENTION_TABLE}"
+_SDPA = "transformers.integrations.sdpa_attention:sdpa_attention_forward"
+_COLLECTOR = "transformers.utils.output_capturing:_active_collector"
+CACHES = tuple(f"transformers.cache_utils:{x}" for x in ("DynamicCache", "DynamicLayer", "EncoderDecoderCache"))
+ATTENTION_INTERFACE = (f"{_TABLE}.get_interface", _SDPA, "transformers:PreTrainedConfig._attn_implementation")
+
+# Python modules whose code wraps or serves a forward, and does none of a model's maths.
+PLUMBING = (
+    "kernels.",
+    "transformers.cache_utils",
+    "transformers.configuration_utils",
+    "transformers.integrations.heterogeneity.",
+    "transformers.modeling_layers",
+    "transformers.modeling_utils",
+    "transformers.utils.",
+)
+LAYER_INDEX = "layer_idx"  # picks a layer's part of the cache
+FREE_SETTINGS = frozenset({"_attn_implementation"})  # which the patches read afresh on each call
 CACHE_KEYWORDS = ("past_key_values", "cache")  # renamed after 5.17
 T5_STACK_ARGUMENTS = frozenset(
     "input_ids inputs_embeds attention_mask encoder_hidden_states encoder_attention_mask use_cache cache_position "  # noqa: SIM905
@@ -19,31 +42,59 @@ T5_STACK_ARGUMENTS = frozenset(
 ).union(CACHE_KEYWORDS)
 
 
-def _is_instance(value: Any, module: str, name: str) -> bool:
+@functools.cache
+def _find(internal: str) -> Any:
+    """None if it is gone."""
+    module, _, path = internal.partition(":")
+    try:
+        return functools.reduce(getattr, path.split("."), importlib.import_module(module))
+    except (ImportError, AttributeError):
+        return None
+
+
+def lacks(*internals: str) -> str | None:
+    """The reason to stand down, if this transformers lacks one of these."""
+    gone = next((internal for internal in internals if _find(internal) is None), None)
+    return gone and f"this version of transformers has no {gone.partition(':')[2]}"
+
+
+def _is_instance(value: object, module: str, name: str) -> bool:
     """Without importing: what was never imported has no instances."""
-    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
-def is_model(module: Any) -> bool:
+def is_model(module: object) -> bool:
     return _is_instance(module, "transformers.modeling_utils", "PreTrainedModel")
 
 
-def is_layer(module: Any) -> bool:
+def is_layer(module: object) -> bool:
     return _is_instance(module, "transformers.modeling_layers", "GradientCheckpointingLayer")
 
 
-@functools.cache
+def is_config(value: object) -> bool:
+    return _is_instance(value, "transformers.configuration_utils", "PreTrainedConfig")
+
+
+def prepare_subclass(cls: type) -> None:
+    """Runs transformers' own __init_subclass__, which puts gradient checkpointing around a layer's forward."""
+    for base in cls.__mro__[1:]:
+        if base.__module__.startswith("transformers.") and (hook := vars(base).get("__init_subclass__")):
+            hook.__func__(cls)
+            return
+
+
 def attention_table() -> Any:
-    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+    """None if it is gone."""
+    return _find(_TABLE)
 
-    return ALL_ATTENTION_FUNCTIONS
 
-
-@functools.cache
 def stock_sdpa() -> Callable[..., Any]:
-    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+    return _find(_SDPA)
 
-    return sdpa_attention_forward
+
+def attention_implementation(module: nn.Module) -> str | None:
+    """Such as "sdpa" or "eager"."""
+    return module.config._attn_implementation  # type: ignore[union-attr, return-value]
 
 
 def eager_copy(config: Any) -> Any:
@@ -71,21 +122,19 @@ def cache_among(arguments: dict[str, Any]) -> Any:
 
 def holds_just_the_past(cache: Any) -> bool:
     """Whether the keys that a cache returns are all the tokens so far, with no window and no spare room."""
-    from transformers.cache_utils import DynamicCache, DynamicLayer, EncoderDecoderCache
-
-    if type(cache) is EncoderDecoderCache:
+    plain, growing, paired = map(_find, CACHES)
+    if type(cache) is paired:
         return holds_just_the_past(cache.self_attention_cache) and holds_just_the_past(cache.cross_attention_cache)
-    return cache is None or (type(cache) is DynamicCache and all(type(part) is DynamicLayer for part in cache.layers))
+    return cache is None or (type(cache) is plain and all(type(part) is growing for part in cache.layers))
 
 
 def new_cache() -> Any:
-    from transformers.cache_utils import DynamicCache, EncoderDecoderCache
+    plain, _, paired = map(_find, CACHES)
+    return paired(plain(), plain())
 
-    return EncoderDecoderCache(DynamicCache(), DynamicCache())
 
-
-def cached_tensors(cache: Any) -> list[Any]:
-    """Of an encoder-decoder cache, or None: all that a later step would reuse."""
+def cached_tensors(cache: Any) -> list[Tensor]:
+    """All that a later step would reuse from an encoder-decoder cache, which may be None."""
     if cache is None:
         return []
     crossed = [layer for index, layer in enumerate(cache.cross_attention_cache.layers) if cache.is_updated.get(index)]
@@ -101,7 +150,7 @@ def is_unfilled(cache: Any, layer: int) -> bool:
     )
 
 
-def fill(cache: Any, layer: int, keys: Any, values: Any, is_cross: bool) -> None:
+def fill(cache: Any, layer: int, keys: Tensor, values: Tensor, *, is_cross: bool) -> None:
     (cache.cross_attention_cache if is_cross else cache.self_attention_cache).update(keys, values, layer)
     if is_cross:
         cache.is_updated[layer] = True
@@ -113,8 +162,8 @@ def is_output_recorder(hook: Callable[..., Any]) -> bool:
 
 
 def is_idle(recorder: Any) -> bool:
-    """Whether the running call did not ask for what this output recorder collects."""
-    from transformers.utils.output_capturing import _active_collector
-
-    key = recorder.__closure__[recorder.__code__.co_freevars.index("key")].cell_contents
-    return key not in (_active_collector.get() or ())
+    """Whether the running call is known not to ask for what this output recorder collects."""
+    collector, variables = _find(_COLLECTOR), getattr(getattr(recorder, "__code__", None), "co_freevars", ())
+    if collector is None or "key" not in variables:
+        return False
+    return recorder.__closure__[variables.index("key")].cell_contents not in (collector.get() or ())

@@ -1,13 +1,19 @@
 """Results that are put off, so that the step which uses them can fuse with the step that makes them."""
 
+import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from types import MethodType
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from fastpatch.ops.core.dispatch import FLOAT_TYPES, is_intercepted
+from fastpatch.patching.overlay import Overlay
+
+_CONTAINERS = (tuple, list, dict)
+_BOUND = (MethodType, functools.partial)
 
 
 class Deferred:
@@ -51,20 +57,88 @@ class Deferred:
         return func(*args, **kwargs)
 
 
+_RESOLVED = (Deferred, *_CONTAINERS)
+
+
 def _forwarded(name: str) -> Callable[..., Any]:
     return lambda self, *args: getattr(self.value(), name)(*map(resolve, args))
 
 
 # Python looks operators up on the class, past __getattr__.
-_OPERATORS = "sub rsub truediv rtruediv pow matmul rmatmul neg iadd imul isub eq ne lt le gt ge getitem setitem len"
+_OPERATORS = """sub rsub truediv rtruediv floordiv rfloordiv mod rmod pow rpow matmul rmatmul neg pos abs bool float
+    iadd imul isub itruediv eq ne lt le gt ge getitem setitem len iter"""
 for _name in _OPERATORS.split():
     setattr(Deferred, f"__{_name}__", _forwarded(f"__{_name}__"))
 
 
 def resolve(value: Any) -> Any:
+    """`value` with tensors for its deferred results. A container that has none stays the same object."""
     if isinstance(value, Deferred):
         return value.value()
-    return type(value)(map(resolve, value)) if type(value) in (tuple, list) else value
+    if isinstance(value, _CONTAINERS) and _holds_deferred(value):
+        return tree_map_only(Deferred, Deferred.value, value) if type(value) is not tuple else (*map(resolve, value),)
+    return value
+
+
+def _holds_deferred(container: Any) -> bool:
+    for item in container.values() if isinstance(container, dict) else container:
+        if isinstance(item, Deferred) or (isinstance(item, _CONTAINERS) and _holds_deferred(item)):
+            return True
+    return False
+
+
+def call_with_tensors(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Calls `function` with tensors for any deferred results."""
+    for name, value in kwargs.items():
+        if isinstance(value, _RESOLVED):
+            kwargs[name] = resolve(value)
+    return function(*map(resolve, args), **kwargs)
+
+
+def version_of(x: Tensor) -> int:
+    """A count of changes in place. Inference mode keeps none."""
+    return 0 if x.is_inference() else x._version
+
+
+def require_unchanged(now: int, then: int) -> None:
+    """The last defence against a change in place that the probe could not see, such as one inside a child."""
+    if now != then:
+        raise RuntimeError(
+            "fastpatch: a tensor was changed in place before the fused step that reads it; "
+            "leave the module around that change out, with patch_model(model, exclude=...)"
+        )
+
+
+class Shield(Overlay):
+    """An overlay that keeps deferred results from the real modules and methods that a forward reaches through it."""
+
+    def __getattr__(self, name: str) -> Any:
+        return _shielded(getattr(self._overlaid, name))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._overlaid, name, resolve(value))
+
+    def __getitem__(self, key: Any) -> Any:
+        return _shielded(self._overlaid[key])
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(_shielded, self._overlaid)
+
+    def __len__(self) -> int:
+        return len(self._overlaid)
+
+    def __bool__(self) -> bool:
+        return bool(self._overlaid)
+
+    @property
+    def forward(self) -> Any:
+        return _shielded(self._overlaid.forward)
+
+
+def _shielded(value: Any) -> Any:
+    if isinstance(value, nn.Module):
+        return Shield(value, call_with_tensors)
+    return functools.partial(call_with_tensors, value) if isinstance(value, _BOUND) else value
 
 
 def is_plain(x: Any) -> bool:

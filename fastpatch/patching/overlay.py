@@ -46,7 +46,13 @@ class _Globals(dict[str, Any]):
         return self.real[name]
 
 
+def real_globals(scope: dict[str, Any]) -> dict[str, Any]:
+    """The globals behind those of a copy that `with_globals` made."""
+    return scope.real if isinstance(scope, _Globals) else scope
+
+
 def globals_used(function: Any) -> dict[str, Any]:
+    """The globals that a function's body names, with their values."""
     body = inspect.unwrap(function)
     if not isinstance(body, FunctionType):
         return {}

@@ -1,26 +1,30 @@
 """Swaps a module's class in place, and back."""
 
+import contextlib
 import functools
 import importlib.metadata
 import inspect
 import pickle
+from collections.abc import Iterator
 from types import FunctionType, MethodType
 from typing import Any, ClassVar
 
-from torch import nn
+from torch import Tensor, nn
 
-from fastpatch.compat import accelerate, kernels
+from fastpatch.compat import accelerate, kernels, modeling
+from fastpatch.patching.guards import ABSENT, Guards, differs, is_plain_data
 from fastpatch.version import __version__
 
 ENTRY = "_fastpatch_entry"  # (kind, reason or None) on every module that the report lists
 PLAN = "_fastpatch_plan"
-PLAIN_VALUES = (bool, int, float, str, tuple, type(None))
+GUARDS = "_fastpatch_guards"
+_SWITCHES = ("training", "gradient_checkpointing")  # probes run with either value
+_PLAIN_VALUES = (bool, int, float, str, tuple, type(None))
 
 
 def is_setting(name: str, value: Any) -> bool:
     """Whether an attribute may be part of what a probe verified."""
-    switches = ("training", "gradient_checkpointing")
-    return isinstance(value, PLAIN_VALUES) and not name.startswith("_") and name not in switches
+    return isinstance(value, _PLAIN_VALUES) and not name.startswith("_") and name not in _SWITCHES
 
 
 class Patched(nn.Module):
@@ -29,10 +33,21 @@ class Patched(nn.Module):
     label: ClassVar[str]
     _swapped_bases: ClassVar[tuple[type, type]]
     _fastpatch_plan: Any  # what the rule learned about this module: immutable plain data
+    _fastpatch_guards: Guards
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        if "_swapped_bases" in vars(cls):  # a hook of the stock class may want arguments, or register the class
+            modeling.prepare_subclass(cls)
+        else:
+            super().__init_subclass__(**options)
 
     def obstacle(self) -> str | None:
         """Why calls take the stock path for now, if they do."""
-        return None
+        name = self._fastpatch_guards.broken(self)
+        return name and _changed(name)
+
+    def _fastpatch_release(self) -> None:
+        """Drops what the patch has cached for this module, when it is undone."""
 
     def _get_name(self) -> str:
         return self.label
@@ -41,20 +56,60 @@ class Patched(nn.Module):
         if name == "forward" and kernels.is_hub_forward(self, value):  # train() and eval() choose hub kernels anew
             _use_class_forward(self)
             return
-        before = getattr(self, name, value)
+        before = getattr(self, name, ABSENT)
         super().__setattr__(name, value)
-        if before is not value and is_setting(name, before) and not (type(before) is type(value) and before == value):
-            kind = vars(self)[ENTRY][0]
-            restore(self)
-            vars(self)[ENTRY] = kind, f"its {name} changed after patching; call patch_model again"
+        _after_change(self, name, before)
+
+    def __delattr__(self, name: str) -> None:
+        before = getattr(self, name, ABSENT)
+        super().__delattr__(name)
+        _after_change(self, name, before)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        before = getattr(self, name, ABSENT)
+        super().register_parameter(name, param)
+        _after_change(self, name, before)
+
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        before = getattr(self, name, ABSENT)
+        super().register_buffer(name, tensor, persistent)
+        _after_change(self, name, before)
+
+    def add_module(self, name: str, module: nn.Module | None) -> None:
+        before = getattr(self, name, ABSENT)
+        super().add_module(name, module)
+        _after_change(self, name, before)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         mixin, stock = self._swapped_bases
-        if type(self) is not _swapped_class(mixin, stock):  # someone swapped again, and has their own rules
+        if type(self) is not swapped_class(mixin, stock):  # someone swapped again, and has their own rules
             return super().__reduce_ex__(protocol)
         state = dict(self.__getstate__())
         patch = pickle.dumps((mixin, state.pop(PLAN)))
-        return revive, (stock, _stamp(), state.pop(ENTRY)[0], patch), state
+        return revive, (stock, _stamp(), state.pop(ENTRY)[0], patch, state.pop(GUARDS)), state
+
+
+def _changed(name: str) -> str:
+    return f"its {name} changed after patching; call patch_model again"
+
+
+def _after_change(module: nn.Module, name: str, before: object) -> None:
+    """Undoes the patch if an attribute that it was verified with now has another value."""
+    guards = vars(module).get(GUARDS)
+    if guards is None or name in _SWITCHES or name == "forward":
+        return
+    value = getattr(module, name, ABSENT)
+    if name in guards.tensors:  # its values are read on each call; FSDP and pruning delete it and put another
+        has_changed = name in guards.names and value is None
+    elif isinstance(before, nn.Module) and isinstance(value, nn.Module):  # called as it is, or guarded on each call
+        has_changed = False
+    else:
+        is_same = value is before or (is_plain_data(before) and is_plain_data(value) and not differs(value, before))
+        has_changed = not is_same and (name in guards.names or is_setting(name, before))
+    if has_changed:
+        kind = vars(module)[ENTRY][0]
+        restore(module)
+        vars(module)[ENTRY] = kind, _changed(name)
 
 
 @functools.cache
@@ -62,19 +117,21 @@ def _stamp() -> str:
     return f"fastpatch {__version__} and transformers {importlib.metadata.version('transformers')}"
 
 
-def revive(stock: type[nn.Module], stamp: str, kind: str, patch: bytes) -> nn.Module:
-    """Pickles name this function: keep its place and arguments. A patch verified by other versions is dropped."""
+def revive(stock: type[nn.Module], stamp: str, kind: str, patch: bytes, guards: Guards | bytes = b"") -> nn.Module:
+    """Makes an empty module with its patch, unless that was verified against other code. Pickles name this function."""
     module = object.__new__(stock)
-    if stamp == _stamp():
-        mixin, plan = pickle.loads(patch)
-        swap(module, mixin, plan, kind)
-    else:
+    if stamp != _stamp():
         vars(module)[ENTRY] = kind, f"it was pickled with {stamp}; call patch_model again"
+    elif loaded := Guards.load(guards) if isinstance(guards, bytes) else guards:
+        mixin, plan = pickle.loads(patch)
+        swap(module, mixin, plan=plan, kind=kind, guards=loaded)
+    else:
+        vars(module)[ENTRY] = kind, _changed("code")
     return module
 
 
 @functools.cache
-def _swapped_class(mixin: type[Patched], stock: type[nn.Module]) -> type:
+def swapped_class(mixin: type[Patched], stock: type[nn.Module]) -> type:
     # Weight decay, _no_split_modules, FSDP wrapping and output capturing all go by the stock name.
     names = {"__module__": stock.__module__, "__qualname__": stock.__qualname__, "_swapped_bases": (mixin, stock)}
     return type(stock.__name__, (mixin, stock), {**names, "forward": _with_signature(mixin.forward, stock.forward)})
@@ -100,7 +157,8 @@ def _unswapped_class(cls: type) -> Any:
     return type(cls.__name__, tuple(map(_unswapped_class, cls.__bases__)), members)
 
 
-def stock_class(module: Any) -> Any:
+def stock_class(module: nn.Module) -> Any:
+    """The class that the module has without our patch."""
     cls: Any = type(module)
     return _unswapped_class(cls)
 
@@ -145,10 +203,10 @@ def _set_class(module: nn.Module, cls: type) -> None:
         vars(module)[name] = MethodType(type(module).forward, module)
 
 
-def swap(module: nn.Module, mixin: type[Patched], plan: Any, kind: str) -> None:
+def swap(module: nn.Module, mixin: type[Patched], *, plan: object, kind: str, guards: Guards) -> None:
     """Puts `mixin` in front of the module's class, and in the place of any hub kernel."""
-    vars(module).update({PLAN: plan, ENTRY: (kind, None)})
-    _set_class(module, _swapped_class(mixin, type(module)))  # type: ignore[arg-type]
+    vars(module).update({PLAN: plan, GUARDS: guards, ENTRY: (kind, None)})
+    _set_class(module, swapped_class(mixin, type(module)))  # type: ignore[arg-type]
     if has_hub_forward(module):
         _use_class_forward(module)
 
@@ -158,12 +216,31 @@ def is_our_hook(hook: Any) -> bool:
 
 
 def restore(module: nn.Module) -> None:
+    """Undoes any patch of this one module."""
     if isinstance(module, Patched):
+        module._fastpatch_release()
         _set_class(module, stock_class(module))
         if (hub_forward := kernels.chosen_forward(module)) and not has_foreign_forward(module):
             vars(module)[accelerate.forward_slot(module)] = hub_forward
     for key, hook in list(module._forward_pre_hooks.items()):
         if is_our_hook(hook):
             del module._forward_pre_hooks[key], module._forward_pre_hooks_with_kwargs[key]
-    vars(module).pop(PLAN, None)
-    vars(module).pop(ENTRY, None)
+    for name in (PLAN, GUARDS, ENTRY):
+        vars(module).pop(name, None)
+
+
+@contextlib.contextmanager
+def all_or_nothing(model: nn.Module) -> Iterator[None]:
+    """Puts every module's class, attributes and pre-hooks back if the block is left by an exception, or by Ctrl-C."""
+    classes = [(module, type(module)) for module in model.modules()]
+    tables = (x for m, _ in classes for x in (vars(m), m._forward_pre_hooks, m._forward_pre_hooks_with_kwargs))
+    saved: list[tuple[Any, Any]] = [(table, table.copy()) for table in tables]
+    try:
+        yield
+    except BaseException:
+        for module, cls in classes:
+            object.__setattr__(module, "__class__", cls)
+        for table, content in saved:
+            table.clear()
+            table.update(content)
+        raise

@@ -3,7 +3,7 @@
 Unlike the other rules it runs only on request, and builds on the RoPE rule's verdict for the same module.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import nn
@@ -13,6 +13,7 @@ from fastpatch.compat import modeling
 from fastpatch.ops.sparse.config import SparseAttentionConfig
 from fastpatch.patching.deferred import is_cpu_step
 from fastpatch.patching.overlay import with_globals
+from fastpatch.patching.probing.reads import guards_for
 from fastpatch.patching.probing.verdict import Verdict
 from fastpatch.patching.rules import rope
 from fastpatch.patching.swap import Patched, stock_class
@@ -60,8 +61,8 @@ def _why_dense(module: Any) -> str | None:
     config = module.config
     if getattr(config, "is_encoder_decoder", False) or getattr(module, "is_cross_attention", False):
         return "it is not the self-attention of a causal language model"
-    if config._attn_implementation != "sdpa":
-        return f"it uses {config._attn_implementation} attention, not attn_implementation='sdpa'"
+    if (implementation := modeling.attention_implementation(module)) != "sdpa":
+        return f"it uses {implementation} attention, not attn_implementation='sdpa'"
     if modeling.has_window(config, module.layer_idx):
         return "it has a sliding window"
     if getattr(module, "attn_logit_softcapping", None) is not None:
@@ -71,14 +72,17 @@ def _why_dense(module: Any) -> str | None:
 
 def add_to(verdicts: dict[nn.Module, Verdict], model: nn.Module, config: SparseAttentionConfig) -> list[str]:
     """Changes the verdicts of the layers that can be sparse. Returns why the others cannot."""
+    if lack := modeling.lacks(*modeling.ATTENTION_INTERFACE):
+        return [lack]
     reasons = []
     for module in filter(_is_causal_attention, model.modules()):
         if reason := _why_dense(module):
             reasons.append(reason)
         else:
             earlier = verdicts.get(module)
-            fused = earlier.plan if earlier and earlier.mixin is rope.PatchedRopeAttention else None
-            verdicts[module] = Verdict("attention", PatchedSparseAttention, SparsePlan(config, fused))
+            if not earlier or earlier.mixin is not rope.PatchedRopeAttention:
+                earlier = Verdict("attention", guards=guards_for(module))
+            verdicts[module] = replace(earlier, mixin=PatchedSparseAttention, plan=SparsePlan(config, earlier.plan))
     return reasons
 
 
@@ -87,7 +91,7 @@ def plans_of(model: nn.Module) -> list[SparsePlan]:
 
 
 def densities(model: nn.Module) -> tuple[float | None, float | None]:
-    """In prefill and in decode. None where no attention was sparse."""
+    """The share of blocks kept in prefill and in decode, each None if no attention was sparse."""
     totals = [plan.tally.total() for plan in plans_of(model)]
     prefill, decode = sum(totals).tolist() if totals else [(0, 0)] * 2  # type: ignore[union-attr]
     return tuple(kept / visible if visible else None for kept, visible in (prefill, decode))  # type: ignore[return-value]

@@ -108,6 +108,24 @@ def test_bad_options_leave_the_model_as_it_was(options, kind, message):
     assert snapshot(model) == before
 
 
+@pytest.mark.parametrize("was_patched", [False, True])
+def test_ctrl_c_during_the_swaps_leaves_the_model_as_it_was(monkeypatch, was_patched):
+    model, set_class = tiny("t5"), swap._set_class
+    if was_patched:
+        patch_model(model, exclude="decoder", fused_loss=True)
+    before, expected = (snapshot(model), patch_report(model)), logits(model)
+
+    def interrupted(module, cls):
+        set_class(module, cls)
+        if module is model.decoder.final_layer_norm:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(swap, "_set_class", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        patch_model(model)
+    assert (snapshot(model), patch_report(model)) == before and torch.equal(logits(model), expected)
+
+
 @pytest.mark.parametrize("function", [patch_model, unpatch_model, patch_report])
 def test_not_a_module(function):
     with pytest.raises(TypeError, match=r"model: expected a torch.nn.Module, got str"):

@@ -14,7 +14,8 @@ from fastpatch.ops.core.dispatch import PLAIN_TENSORS, is_transformed
 from fastpatch.patching.deferred import is_plain
 from fastpatch.patching.hooks import is_unhooked
 from fastpatch.patching.loss.logits import project
-from fastpatch.patching.probing.verdict import Verdict
+from fastpatch.patching.probing.reads import guards_for
+from fastpatch.patching.probing.verdict import Verdict, is_scripted
 from fastpatch.patching.swap import Patched, stock_class
 
 KIND = "loss"
@@ -31,11 +32,14 @@ class PatchedHead(Patched):
     def obstacle(self) -> str | None:
         if not is_unhooked(self):
             return "it has a hook, or is sharded or offloaded by itself"
-        return last_obstacles.get(self)
+        return super().obstacle() or last_obstacles.get(self)
+
+    def _fastpatch_release(self) -> None:
+        last_obstacles.pop(self, None)
 
     def forward(self, input: Tensor) -> Any:
         made = None if is_compiling() else (open_heads.get() or {}).get(self)
-        if made is None or not (dtype := self._product_dtype(input)):
+        if made is None or self._fastpatch_guards.broken(self) or not (dtype := self._product_dtype(input)):
             return super().forward(input)
         logits = project(input, self.weight, self.bias, dtype)
         made.append(logits.projection)
@@ -54,7 +58,7 @@ class PatchedHead(Patched):
 
 
 def output_layer(module: Any) -> nn.Module | None:
-    """Of a model that takes labels."""
+    """The output layer, if the module is a model that takes labels."""
     takes_labels = modeling.is_model(module) and "labels" in inspect.signature(type(module).forward).parameters
     head = module.get_output_embeddings() if takes_labels else None
     return head if isinstance(head, nn.Module) else None
@@ -69,7 +73,8 @@ def add_to(verdicts: dict[nn.Module, Verdict], model: nn.Module) -> None:
     for layer in layers:
         shape = getattr(getattr(layer, "weight", None), "shape", None)
         # PEFT wraps the layer, and may keep a trainable copy beside it.
-        heads = [x for x in layer.modules() if stock_class(x).forward is nn.Linear.forward and x.weight.shape == shape]
-        verdicts.update(dict.fromkeys(heads, Verdict(KIND, PatchedHead)))
+        inside = [x for x in layer.modules() if not is_scripted(x)]
+        heads = [x for x in inside if stock_class(x).forward is nn.Linear.forward and x.weight.shape == shape]
+        verdicts.update({head: Verdict(KIND, PatchedHead, guards=guards_for(head)) for head in heads})
         if not heads:
             verdicts[layer] = Verdict(KIND, reason="it is not a plain linear layer")

@@ -8,8 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from fastpatch.ops.core.dispatch import FLOAT_TYPES
+from fastpatch.patching.guards import Guards
 from fastpatch.patching.probing import probe
-from fastpatch.patching.probing.verdict import Unrecognised, settings
+from fastpatch.patching.probing.branches import require_settled
+from fastpatch.patching.probing.reads import guards_for
+from fastpatch.patching.probing.stand_in import noise, stand_in
+from fastpatch.patching.probing.trace import Trace
+from fastpatch.patching.probing.verdict import Unrecognised, is_scripted, settings, tensor_names
 
 Plan = TypeVar("Plan")
 DtypePairs = frozenset[tuple[torch.dtype, torch.dtype | None]]
@@ -31,15 +36,11 @@ class Case(NamedTuple):
     weight_dtype: torch.dtype
 
 
-def tensor_names(module: nn.Module) -> list[str]:
-    return [name for name, tensor in {**module._parameters, **module._buffers}.items() if tensor is not None]
-
-
 def looks_like_a_norm(module: nn.Module) -> bool:
     """A leaf, but for an activation, with at most two tensors and either a norm's name or an epsilon."""
     if any(tensor_names(child) or child._modules for child in module.children()) or len(tensor_names(module)) > 2:
         return False
-    if isinstance(module, nn.modules.batchnorm._NormBase | nn.GroupNorm):
+    if isinstance(module, nn.modules.batchnorm._NormBase | nn.GroupNorm) or any(map(is_scripted, module.children())):
         return False
     named_eps = any("eps" in name and isinstance(value, float) for name, value in settings(module).items())
     return named_eps or "norm" in type(module).__name__.lower()
@@ -60,7 +61,7 @@ def _widths(module: nn.Module) -> tuple[int, ...]:
 def _rows(leading: tuple[int, ...], width: int, dtype: torch.dtype) -> Tensor:
     """Rows whose mean is not zero, from where eps dominates to where squares overflow fp16."""
     scales = torch.tensor([1e-3, 3e-2, 1.0, 30.0, 2e3, 2e3 if dtype is torch.float16 else 1e6], dtype=torch.float32)
-    rows = probe.noise(*leading, width).view(-1, width) + 0.5
+    rows = noise(*leading, width).view(-1, width) + 0.5
     return (rows * scales[torch.arange(len(rows)) % len(scales), None]).view(*leading, width).to(dtype)
 
 
@@ -69,11 +70,29 @@ class NormProbe:
 
     def __init__(self, module: nn.Module, gated: bool) -> None:
         self.module, self.gated, self.widths = module, gated, _widths(module)
-        self.log = probe.OpLog()
+        self.log, self.trace = probe.OpLog(), Trace()
         shapes = zip([(2, 3), (6,), (2, 1, 3), (1, 2, 3, 1)], itertools.cycle(self.widths))
         self.exact = [self._case(*shape, training=bool(index % 2)) for index, shape in enumerate(shapes)]
         self.log.require_only(_OPERATORS)
         self.mixed = list(self._mixed_cases())
+        self.log.require_only(_OPERATORS)
+
+    def guards(self, *, avoids_autocast: bool = False) -> Guards:
+        """Guards under which no call can run code that the probe did not, or feel what it did not."""
+        require_settled(self.trace, fixed=["torch.is_autocast_enabled"] if avoids_autocast else [])
+        probe.require_same_at_any_size(self.trace, self._run_on_meta)
+        return guards_for(self.module, self.trace, stepped_over=dict(self.module.named_children()))
+
+    def _twin(self, dtype: torch.dtype, training: bool) -> nn.Module:
+        twin = stand_in(self.module, dtype, training)
+        for name, child in self.module.named_children():
+            vars(twin)[name] = stand_in(child, dtype, training).forward
+        return twin
+
+    def _run_on_meta(self, batch: int, length: int) -> None:
+        with torch.device("meta"):
+            twin, x = self._twin(torch.float32, False), torch.empty(batch, length, self.widths[0], dtype=torch.float32)
+        twin.forward(*[x] * (1 + self.gated))
 
     def _case(
         self,
@@ -83,11 +102,9 @@ class NormProbe:
         weight_dtype: torch.dtype = torch.float32,
         training: bool = False,
     ) -> Case:
-        twin = probe.stand_in(self.module, weight_dtype, training)
-        for name, child in self.module.named_children():
-            vars(twin)[name] = probe.stand_in(child, weight_dtype, training).forward
-        inputs = [_rows(leading, width, dtype)] + [probe.noise(*leading, width, dtype=dtype)] * self.gated
-        with self.log:
+        twin = self._twin(weight_dtype, training)
+        inputs = [_rows(leading, width, dtype)] + [noise(*leading, width, dtype=dtype)] * self.gated
+        with self.log, self.trace:
             return Case(twin, inputs, probe.run(twin, *inputs), weight_dtype)
 
     def _mixed_cases(self) -> Iterator[Case]:
@@ -115,7 +132,7 @@ class NormProbe:
     def _check_gradients(self, ours: Callable[..., Tensor]) -> None:
         twin, inputs, expected, _ = self._case((3,), self.widths[0], training=True)
         leaves = [tensor.requires_grad_() for tensor in (*inputs, *twin._parameters.values()) if tensor is not None]
-        incoming = probe.noise(*expected.shape)
+        incoming = noise(*expected.shape)
         with torch.enable_grad():
             outputs = ours(twin, *inputs), probe.run(twin, *inputs)
             if outputs[1].requires_grad:

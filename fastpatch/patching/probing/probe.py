@@ -6,6 +6,7 @@ operators, and the list exposes what they would not: a clamp, a dropout, a detac
 
 import contextlib
 import inspect
+import traceback
 import warnings
 from collections.abc import Callable, Iterator, Set
 from typing import Any
@@ -14,17 +15,19 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fastpatch.compat import kernels
-from fastpatch.patching.hooks import TWIN
-from fastpatch.patching.probing.verdict import Unrecognised, own_state
+from fastpatch.patching.probing.stand_in import state_of
+from fastpatch.patching.probing.trace import Trace, is_library
+from fastpatch.patching.probing.verdict import Unrecognised
 from fastpatch.patching.swap import stock_class
 
 MOVES = frozenset(
     {"_to_copy", "_unsafe_view", "alias", "cat", "clone", "expand", "flatten", "permute", "reshape", "select", "slice"}
     | {"split", "split_with_sizes", "squeeze", "stack", "t", "transpose", "unbind", "unsqueeze", "view"}
 )
-_CONTAINERS = (list, dict, set)
 ARITHMETIC = MOVES | {"add", "sub", "rsub", "mul", "div", "neg"}
+_SIZE_READERS = ("shape", "size", "numel", "nelement", "len", "stride", "nbytes")
+_RELAYS = (".overlay", ".deferred", ".probing.probe", ".probing.twin")
+_TO_THE_END = 2**62  # an open slice ends beyond this
 
 
 @contextlib.contextmanager
@@ -43,24 +46,23 @@ def sandbox() -> Iterator[None]:
         yield
 
 
-def noise(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-    return torch.randn(shape, dtype=torch.float32).to(dtype)
-
-
 class OpLog(TorchDispatchMode):
-    """Notes which operators run, and the float constants that they get."""
+    """Notes which operators run, and the constants that they get."""
 
     def __init__(self) -> None:
         super().__init__()
         self.names: set[str] = set()
         self.constants: set[float] = set()
+        self.steps: list[tuple[object, ...]] = []  # each operator's name, and the numbers among its arguments
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # the default imports torch._dynamo, which takes seconds
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.names.add(func.overloadpacket.__name__)
+        name = func.overloadpacket.__name__
+        self.names.add("a slice past the probe's length" if name == "slice" and _overshoots(*args) else name)
+        self.steps.append((name, *(x for x in (*args, *(kwargs or {}).values()) if isinstance(x, int | float))))
         self.constants.update(value for value in args if isinstance(value, float))
         return func(*args, **(kwargs or {}))
 
@@ -74,45 +76,69 @@ class OpLog(TorchDispatchMode):
             raise Unrecognised(f"its forward also uses {', '.join(extra[:4])}")
 
 
-def stand_in(module: nn.Module, dtype: torch.dtype = torch.float32, training: bool = False) -> Any:
-    """A stock twin with the module's settings, random CPU tensors, and no hooks or children."""
-    twin = object.__new__(stock_class(module))
-    nn.Module.__init__(twin)
-    for name, value in own_state(module).items():
-        bound_here = getattr(value, "__self__", None) is module
-        value = value.__func__.__get__(twin) if bound_here else value
-        vars(twin)[name] = value.copy() if type(value) in _CONTAINERS else value
-    vars(twin).update({TWIN: True, **kernels.stock_functions(module)}, training=training, gradient_checkpointing=False)
-    for mine, theirs in ((twin._parameters, module._parameters), (twin._buffers, module._buffers)):
-        for name, tensor in theirs.items():
-            mine[name] = None if tensor is None else noise(*tensor.shape, dtype=dtype)
-    return twin
+def _overshoots(x: Tensor, axis: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> bool:
+    """Whether a slice has a bound that only a longer input would feel."""
+    return any(x.shape[axis] < abs(bound or 0) < _TO_THE_END for bound in (start, end))
 
 
-def _state(twin: nn.Module) -> dict[str, Any]:
-    return {name: (id(value), type(value) in _CONTAINERS and len(value)) for name, value in vars(twin).items()}
+class ProbeFailed(Unrecognised):
+    """The stock forward raised."""
 
 
 def run(twin: nn.Module, /, *args: Any, through: Callable[..., Any] | None = None, **kwargs: Any) -> Any:
     """Calls forward, or `through`, directly, so that not even global hooks fire. Refuses side effects."""
-    state = _state(twin)
+    state = state_of(twin)
     inputs = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
     versions = [tensor._version for tensor in inputs]
-    try:
+    with stock_may_fail():
         output = (through or type(twin).forward)(twin, *args, **kwargs)
-    except Unrecognised:
-        raise
-    except Exception as error:
-        raise ProbeFailed(f"its forward does not run on the inputs of this kind ({type(error).__name__})") from error
-    if state != _state(twin):
+    if state != state_of(twin):
         raise Unrecognised("its forward keeps state on the module")
     if versions != [tensor._version for tensor in inputs]:
         raise Unrecognised("its forward changes its input in place")
     return output
 
 
-class ProbeFailed(Unrecognised):
-    """The forward raised."""
+@contextlib.contextmanager
+def stock_may_fail() -> Iterator[None]:
+    """Turns what the model's code raises into ProbeFailed. What ours raises is a bug, and goes on up."""
+    try:
+        yield
+    except Unrecognised:
+        raise
+    except Exception as error:
+        if _is_ours(error):
+            raise
+        raise ProbeFailed(f"its forward does not run on the inputs of this kind ({type(error).__name__})") from error
+
+
+def _is_ours(error: Exception) -> bool:
+    """Goes by the innermost frame that is neither a library's nor one of ours that only passes a call on."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    for frame in reversed(frames[2:]):  # after stock_may_fail, and the function that called the model's code in it
+        home = frame.f_globals.get("__name__", "")
+        if home.startswith("fastpatch.") and not home.endswith(_RELAYS):
+            # A patch's forward passes on what stock's raises, and an op's checks refuse what stock would.
+            return not frame.f_code.co_name.lstrip("_").startswith(("forward", "check_"))
+        if not is_library(home):
+            return False
+    return False
+
+
+def require_same_at_any_size(trace: Trace, call: Callable[[int, int], object]) -> None:
+    """Refuses code whose steps or constants depend on the batch or the length.
+
+    `call(batch, length)` must run it on the meta device, where any size is free.
+    """
+    if trace.names().isdisjoint(_SIZE_READERS):
+        return
+    logs = []
+    for sizes in ((1, 1), (2**12 + 1, 2**24 + 1)):
+        with OpLog() as log, trace, stock_may_fail():
+            call(*sizes)
+        logs.append([step for step in log.steps if step[0] not in MOVES - {"select", "slice"}])
+    if logs[0] != logs[1]:
+        raise Unrecognised("what it computes depends on the batch size or the length")
 
 
 def agree(ours: Any, stock: Any, precision: torch.dtype = torch.float32) -> bool:

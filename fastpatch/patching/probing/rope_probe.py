@@ -1,5 +1,6 @@
 """Finds which rotation, if any, a function of (q, k, cos, sin) computes."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,6 +10,9 @@ from torch import Tensor
 
 from fastpatch.ops.attention.rope import rope
 from fastpatch.patching.probing import probe
+from fastpatch.patching.probing.branches import require_settled
+from fastpatch.patching.probing.stand_in import noise
+from fastpatch.patching.probing.trace import Trace
 from fastpatch.patching.probing.verdict import Unrecognised
 
 # How a function turns the tables that it is given into one value for each rotated feature.
@@ -37,17 +41,24 @@ class Rotation(NamedTuple):
         return q.transpose(1, 2), k.transpose(1, 2)
 
 
-def identify(function: Callable[..., Any]) -> Rotation:
-    log = probe.OpLog()
+def _run_on_meta(function: Callable[..., Any], rotation: Rotation, batch: int, length: int) -> None:
+    heads = torch.empty(batch, 4, length, 16, device="meta")
+    table = torch.empty(batch, length, 16 // rotation.rotated(1), device="meta")
+    function(heads, heads, table, table)
+
+
+def identify(function: Callable[..., Any]) -> tuple[Rotation, Trace]:
+    """The rotation, and a trace of the code that it can replace."""
+    trace, log = Trace(), probe.OpLog()
 
     def fits(rotation: Rotation, size: int, rotated: int, *dtypes: torch.dtype, rows: int = 2) -> bool:
         dtype, table_dtype = dtypes or (torch.float32, torch.float32)
-        q, k = (probe.noise(2, 5, heads, size, dtype=dtype).transpose(1, 2) for heads in (4, 3))
-        cos, sin = probe.noise(2, rows, 5, rotated // rotation.rotated(1), dtype=table_dtype)
+        q, k = (noise(2, 5, heads, size, dtype=dtype).transpose(1, 2) for heads in (4, 3))
+        cos, sin = noise(2, rows, 5, rotated // rotation.rotated(1), dtype=table_dtype)
         try:
-            with log:
+            with log, trace, probe.stock_may_fail():
                 stock = function(q, k, cos, sin)
-        except Exception:
+        except probe.ProbeFailed:
             return False
         precision = torch.bfloat16 if dtypes else torch.float32
         return (
@@ -65,5 +76,7 @@ def identify(function: Callable[..., Any]) -> Rotation:
         if fits(rotation, 16, 16) and fits(rotation, 40, 40, rows=1) and all(fits(rotation, 32, 32, *p) for p in pairs):
             partial = fits(rotation, 40, 16) and all(fits(rotation, 32, 8, *pair) for pair in pairs)
             log.require_only(probe.ARITHMETIC | {"repeat_interleave"})
-            return rotation._replace(partial=partial)
+            require_settled(trace)
+            probe.require_same_at_any_size(trace, functools.partial(_run_on_meta, function, rotation))
+            return rotation._replace(partial=partial), trace
     raise Unrecognised("its rotary function is not one of the known rotations of q and k")

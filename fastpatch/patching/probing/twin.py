@@ -3,14 +3,16 @@
 import functools
 import zlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
+from fastpatch.compat import modeling
 from fastpatch.patching.deferred import Deferred
 from fastpatch.patching.probing import probe
-from fastpatch.patching.probing.verdict import Unrecognised
+from fastpatch.patching.probing.stand_in import private_copy, stand_in
+from fastpatch.patching.probing.verdict import Unrecognised, is_scripted
 
 BATCH, LENGTH = 5, 3  # a batch that does not unpack like a tuple of results
 
@@ -33,7 +35,7 @@ class Stub(nn.Module):
         value = getattr(vars(self)["real"], name)
         if callable(value) or isinstance(value, Tensor):  # a probe must not run or change the real module
             raise AttributeError(name)
-        return value
+        return private_copy(value)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         x = next(value for value in (*args, *kwargs.values()) if isinstance(value, Tensor | Deferred))
@@ -50,17 +52,15 @@ class Twin:
     def __init__(self, module: nn.Module, make_child: Callable[[str, nn.Module], nn.Module | None]) -> None:
         self.called: set[str] = set()
         self._make_child = make_child
-        self.root = self._with_children("", module, probe.stand_in(module))
+        self.root = self._with_children("", module, stand_in(module))
 
     def _with_children(self, path: str, module: nn.Module, twin: nn.Module) -> Any:
         for name, child in module._modules.items():
             inner = f"{path}.{name}" if path else name
-            made = None if child is None else self._make_child(inner, child)
-            if child is not None and made is None:
-                made = Stub(inner, child)
-            elif child is not None and made is not None:
-                self._with_children(inner, child, made)
-            if made is not None:
+            made = None
+            if child is not None:
+                made = None if is_scripted(child) else self._make_child(inner, child)
+                made = Stub(inner, child) if made is None else self._with_children(inner, child, made)
                 # torch calls this attribute in place of the hooks and forward, so global hooks stay quiet too.
                 made._compiled_call_impl = functools.partial(self._call, inner, made)
             twin._modules[name] = made
@@ -100,6 +100,22 @@ class Twin:
         return outputs, self.called
 
 
+class _Untouchable:
+    """Fails whatever is done with it."""
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise Unrecognised("its maths depends on the layer's number")
+
+    __eq__ = __ne__ = __bool__ = __hash__ = __index__ = _refuse
+
+
+def poison_layer_numbers(twin: nn.Module) -> None:
+    """Makes a probe without a cache fail if its result would differ from layer to layer."""
+    for module in twin.modules():
+        if modeling.LAYER_INDEX in vars(module):
+            vars(module)[modeling.LAYER_INDEX] = _Untouchable()
+
+
 def required_arguments(module: nn.Module) -> dict[str, None]:
     """None for each argument, after the first, that the forward insists on."""
     parameters = probe.parameters_of(module)[1:]
@@ -108,9 +124,11 @@ def required_arguments(module: nn.Module) -> dict[str, None]:
     }
 
 
-def input_width(module: Any) -> int:
-    return next((child.in_features for child in module.children() if hasattr(child, "in_features")), 8)
+def input_width(module: nn.Module) -> int:
+    """That of the first linear child, if there is one."""
+    return next(filter(None, (getattr(child, "in_features", None) for child in module.children())), 8)
 
 
 def has_only_small_tensors(module: nn.Module) -> bool:
+    """Whether a stand-in for the module is cheap to make."""
     return all(t is None or t.numel() <= 2**20 for t in (*module._parameters.values(), *module._buffers.values()))

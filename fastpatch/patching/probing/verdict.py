@@ -2,12 +2,17 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from types import MethodType
+from typing import Any, TypeVar
 
 from torch import nn
+from torch.jit import ScriptModule
 
-from fastpatch.compat import accelerate, kernels
-from fastpatch.patching.swap import Patched, is_setting, stock_class
+from fastpatch.compat import accelerate, kernels, modeling
+from fastpatch.patching.guards import Guards
+from fastpatch.patching.swap import Patched, is_setting, stock_class, swap
+
+Result = TypeVar("Result")
 
 
 class Unrecognised(Exception):
@@ -22,6 +27,12 @@ class Verdict:
     reason: str | None = None  # why the module stays stock
     pre_hook: Callable[..., Any] | None = None  # for a model, whose class must not change
     steps_over: tuple[str, ...] = ()  # descendants whose work the patch takes on
+    guards: Guards | None = None  # which every mixin comes with
+
+    def swap(self, module: nn.Module) -> None:
+        """Gives the patch to the module that was judged, to one that is alike, or to a stand-in."""
+        assert self.mixin and self.guards
+        swap(module, self.mixin, plan=self.plan, kind=self.kind, guards=self.guards)
 
 
 @dataclass
@@ -32,8 +43,8 @@ class Findings:
     _likenesses: dict[nn.Module, Hashable] = field(default_factory=dict)
     _by_likeness: dict[Hashable, Any] = field(default_factory=dict)
 
-    def remember(self, module: nn.Module, probe: Callable[..., Any], *context: Any) -> Any:
-        """Probes only the first of the modules that are alike."""
+    def remember(self, module: nn.Module, probe: Callable[..., Result], *context: object) -> Result:
+        """Gives `probe(module, *context)`, which runs only for the first of the modules that are alike."""
         key = probe, self._likeness(module)
         if key not in self._by_likeness:
             self._by_likeness[key] = probe(module, *context)
@@ -42,11 +53,13 @@ class Findings:
     def _likeness(self, module: nn.Module) -> Hashable:
         """Equal for modules that behave alike: same class, attributes, tensor shapes and children."""
         if module not in self._likenesses:
-            tensors = {**module._parameters, **module._buffers}
+            tensors, state = dict((*module._parameters.items(), *module._buffers.items())), own_state(module)
+            # Around children with weights, stock's code keeps running, or the rule shows that it ignores this number.
+            if any(tensor_names(inner) for child in module.children() for inner in child.modules()):
+                state.pop(modeling.LAYER_INDEX, None)
             self._likenesses[module] = (
                 stock_class(module),
-                # A layer's number only picks its part of the cache.
-                tuple((name, _identity(value)) for name, value in own_state(module).items() if name != "layer_idx"),
+                tuple((name, _identity(value)) for name, value in state.items()),
                 tuple((name, None if tensor is None else tuple(tensor.shape)) for name, tensor in tensors.items()),
                 tuple((name, self._likeness(child)) for name, child in module._modules.items() if child is not None),
             )
@@ -69,6 +82,16 @@ def own_state(module: nn.Module) -> dict[str, Any]:
     }
 
 
+def is_scripted(module: nn.Module) -> bool:
+    """Whether TorchScript runs the module, which then has no Python forward to probe or to swap."""
+    return isinstance(module, ScriptModule)
+
+
+def tensor_names(module: nn.Module) -> list[str]:
+    """The module's own parameters and buffers that are not None."""
+    return [name for name, x in (*module._parameters.items(), *module._buffers.items()) if x is not None]
+
+
 def settings(module: nn.Module) -> dict[str, Any]:
     return {name: value for name, value in own_state(module).items() if is_setting(name, value)}
 
@@ -78,4 +101,6 @@ def _identity(value: Any) -> Any:
         return tuple(map(_identity, value))
     if isinstance(value, bool | int | float | str):
         return type(value), value
-    return value.__func__ if hasattr(value, "__func__") else id(value)
+    if isinstance(value, MethodType):  # one that is bound to a module counts as part of that module
+        return value.__func__, isinstance(value.__self__, nn.Module) or id(value.__self__)
+    return id(value)

@@ -1,16 +1,22 @@
 """Activations that stock spells out in several steps, such as gelu_new. Also tells the MLP rule which is which."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fastpatch.ops.activation.activations import ACTIVATIONS, GELU, GELU_TANH, RELU, SILU
 from fastpatch.ops.activation.gated_activation import gated_activation
 from fastpatch.ops.core.dispatch import HALF_TYPES
 from fastpatch.patching.deferred import is_plain
+from fastpatch.patching.guards import Guards
 from fastpatch.patching.probing import probe
-from fastpatch.patching.probing.verdict import Findings, Unrecognised, Verdict
+from fastpatch.patching.probing.branches import require_settled
+from fastpatch.patching.probing.reads import guards_for
+from fastpatch.patching.probing.stand_in import stand_in
+from fastpatch.patching.probing.trace import Trace
+from fastpatch.patching.probing.verdict import Findings, Unrecognised, Verdict, is_scripted
 from fastpatch.patching.swap import Patched
 
 _OPERATORS = probe.ARITHMETIC | {"gelu", "silu", "relu", "sigmoid", "tanh", "erf", "pow"}
@@ -25,51 +31,79 @@ class Activation(NamedTuple):
         return is_plain(x) and not (self.has_power and x.is_cuda and torch.is_autocast_enabled("cuda"))
 
 
+class Identified(NamedTuple):
+    activation: Activation
+    trace: Trace
+    guards: Guards
+
+
 class PatchedActivation(Patched):
     label = "FastActivation"
     _fastpatch_plan: Activation
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         plan = self._fastpatch_plan
-        if kwargs or len(args) != 1 or not is_plain(args[0]) or not args[0].is_contiguous():
+        if kwargs or len(args) != 1 or not is_plain(args[0]) or not args[0].is_contiguous() or self.obstacle():
             return super().forward(*args, **kwargs)
         return gated_activation(args[0] if plan.takes(args[0]) else args[0].float(), None, plan.code)
 
 
 def examine(module: nn.Module, findings: Findings) -> Verdict | None:
     found = identify(module, findings)
-    return Verdict("activation", PatchedActivation, found) if found and found.steps > 1 else None
+    if not found or found.activation.steps == 1:
+        return None
+    return Verdict("activation", PatchedActivation, found.activation, guards=found.guards)
 
 
-def identify(module: nn.Module, findings: Findings) -> Activation | None:
-    if module._modules or module._parameters or module._buffers:
+def identify(module: nn.Module, findings: Findings) -> Identified | None:
+    """Which of our activations the module computes, if any."""
+    if is_scripted(module) or module._modules or module._parameters or module._buffers:
         return None
     return findings.remember(module, _identify)
 
 
-def _identify(module: nn.Module) -> Activation | None:
+def _identify(module: nn.Module) -> Identified | None:
     if len(probe.parameters_of(module)) != 1:
         return None
-    magnitudes = torch.logspace(-3, 4, 240, dtype=torch.float32)
-    x = torch.stack([magnitudes, -magnitudes]).view(2, 3, -1)
+    twin, trace = stand_in(module), Trace()
     try:
-        with probe.OpLog() as log:
-            outputs = [probe.run(probe.stand_in(module, training=training), x) for training in (False, True)]
-        log.require_only(_OPERATORS)
-        twin = probe.stand_in(module)
-        if not all(getattr(probe.run(twin, x.to(dtype)), "dtype", None) is dtype for dtype in HALF_TYPES):
-            return None
+        activation = _matching(module, trace)
+        require_settled(trace)
+        probe.require_same_at_any_size(
+            trace, lambda *sizes: twin.forward(torch.empty(*sizes, 2 * sizes[0], device="meta"))
+        )
+        return Identified(activation, trace, guards_for(module, trace))
     except Unrecognised:
         return None
+
+
+def _matching(module: nn.Module, trace: Trace) -> Activation:
+    magnitudes = torch.logspace(-3, 4, 240, dtype=torch.float32)
+    x, twin = torch.stack([magnitudes, -magnitudes]).view(2, 3, -1), stand_in(module)
+    twins, halves = [twin, stand_in(module, training=True)], [x.to(dtype) for dtype in HALF_TYPES]
+    with probe.OpLog() as log, trace:
+        outputs = [probe.run(each, x) for each in twins]
+        steps = len(log.names)
+        log.require_only(_OPERATORS)
+        rounded = [probe.run(twin, half) for half in halves]
+    log.require_only(_OPERATORS)
     for code in (SILU, GELU, GELU_TANH, RELU):
-        expected = ACTIVATIONS[code](x)
-        if all(out.shape == x.shape and torch.allclose(out, expected, 1e-5, 1e-6) for out in outputs):
-            same_slope = torch.allclose(_slope(twin.forward, x), _slope(ACTIVATIONS[code], x), 1e-3, 1e-3)
-            return Activation(code, len(log.names), "pow" in log.names) if same_slope else None
-    return None
+        function = ACTIVATIONS[code]
+        if (
+            all(_is_close(out, function(x), 1e-5, 1e-6) for out in outputs)
+            and all(_is_close(out, function(half), 0.05, 0.05) for out, half in zip(rounded, halves, strict=True))
+            and torch.allclose(_slope(twin.forward, x), _slope(function, x), 1e-3, 1e-3)
+        ):
+            return Activation(code, steps, "pow" in log.names)
+    raise Unrecognised("it is none of the known activations")
 
 
-def _slope(function: Any, x: torch.Tensor) -> torch.Tensor:
+def _is_close(out: object, expected: Tensor, relative: float, absolute: float) -> bool:
+    is_like = isinstance(out, Tensor) and (out.shape, out.dtype) == (expected.shape, expected.dtype)
+    return is_like and torch.allclose(out, expected, relative, absolute)  # type: ignore[arg-type]
+
+
+def _slope(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     with torch.enable_grad():
         x = x.detach().requires_grad_()
         out = function(x)

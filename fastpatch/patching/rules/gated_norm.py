@@ -32,7 +32,7 @@ class PatchedGatedNorm(Patched):
 
     def obstacle(self) -> str | None:
         is_free = all(is_unhooked(child, is_verified=True) for child in self.children())
-        return None if is_free else "its activation has a hook"
+        return super().obstacle() or (None if is_free else "its activation has a hook")
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         plan = self._fastpatch_plan
@@ -82,8 +82,8 @@ def _judge(module: nn.Module) -> Verdict:
             for rounding, keeps_dtype in itertools.product((UNROUNDED, TO_INPUT), (True, False))
         ]
         plan, cases = record.best_in_half_types(variants, _compute)
+        guards = record.guards()
     except Unrecognised as error:
         return Verdict("rms_norm", reason=str(error))
-    return Verdict(
-        "rms_norm", PatchedGatedNorm, plan._replace(pairs=dtype_pairs(cases, plan.weight), keywords=keywords)
-    )
+    plan = plan._replace(pairs=dtype_pairs(cases, plan.weight), keywords=keywords)
+    return Verdict("rms_norm", PatchedGatedNorm, plan, guards=guards)

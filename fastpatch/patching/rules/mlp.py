@@ -1,6 +1,7 @@
 """Gated MLPs: an activation whose result is at once multiplied by another tensor."""
 
 import contextlib
+import inspect
 from typing import Any, NamedTuple
 
 import torch
@@ -10,14 +11,26 @@ from torch.compiler import is_compiling
 from fastpatch.ops.activation.gated_activation import gated_activation
 from fastpatch.ops.core.dispatch import PLAIN_TENSORS, is_transformed
 from fastpatch.ops.linear.gated_projection import gated_projection
-from fastpatch.patching.deferred import Deferred, is_cpu_step, is_like, resolve
+from fastpatch.patching.deferred import (
+    Deferred,
+    Shield,
+    call_with_tensors,
+    is_cpu_step,
+    is_like,
+    require_unchanged,
+    resolve,
+    version_of,
+)
 from fastpatch.patching.hooks import is_unhooked
-from fastpatch.patching.overlay import Overlay
 from fastpatch.patching.probing import probe
+from fastpatch.patching.probing.branches import has_branches
+from fastpatch.patching.probing.hazards import require_safe_to_defer
+from fastpatch.patching.probing.reads import guards_for
+from fastpatch.patching.probing.stand_in import noise, stand_in
 from fastpatch.patching.probing.twin import BATCH, LENGTH, Escaped, Twin, has_only_small_tensors, input_width
-from fastpatch.patching.probing.verdict import Findings, Unrecognised, Verdict, settings
+from fastpatch.patching.probing.verdict import Findings, Unrecognised, Verdict
 from fastpatch.patching.rules import activation
-from fastpatch.patching.swap import Patched
+from fastpatch.patching.swap import Patched, stock_class
 
 RECOMPUTING_DEVICES = ("cuda",)  # where making the product again costs little
 
@@ -25,9 +38,7 @@ RECOMPUTING_DEVICES = ("cuda",)  # where making the product again costs little
 class MlpPlan(NamedTuple):
     child: str
     activation: activation.Activation
-    # What the child was when it was verified.
-    class_name: str
-    settings: tuple[tuple[str, Any], ...]
+    has_branches: bool  # in which a deferred result might be handed to any child
     output: str = ""  # the projection that is handed the product, if one is
 
     def defer(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -39,12 +50,15 @@ class MlpPlan(NamedTuple):
 class _Activated(Deferred):
     def __init__(self, module: nn.Module, gate: Tensor, code: int, is_projected: bool) -> None:
         self._module, self._gate, self._code, self._is_projected = module, gate, code, is_projected
+        self._version = version_of(gate)
 
     def compute(self) -> Tensor:
+        require_unchanged(version_of(self._gate), self._version)
         return self._module(self._gate)
 
     def fuse(self, operation: str, other: Any) -> Any:
         if operation == "mul" and self._value is None and is_like(other, self._gate):
+            require_unchanged(version_of(self._gate), self._version)
             waits = self._is_projected and torch.is_grad_enabled()
             return (_Product if waits else gated_activation)(self._gate, other, self._code)
         return None
@@ -52,9 +66,10 @@ class _Activated(Deferred):
 
 class _Product(Deferred):
     def __init__(self, gate: Tensor, up: Tensor, code: int) -> None:
-        self._gate, self._up, self._code = gate, up, code
+        self._gate, self._up, self._code, self._version = gate, up, code, version_of(gate) + version_of(up)
 
     def compute(self) -> Tensor:
+        require_unchanged(version_of(self._gate) + version_of(self._up), self._version)
         with torch.enable_grad():  # as when it was put off
             return gated_activation(self._gate, self._up, self._code)
 
@@ -66,6 +81,7 @@ class _Product(Deferred):
             dtypes = [torch.get_autocast_dtype(kind)] if torch.is_autocast_enabled(kind) else [x.dtype for x in held]
             is_usual = all(type(x) in PLAIN_TENSORS for x in held) and set(dtypes) == {gate.dtype}
             if is_usual and layer.weight.requires_grad and self._value is None:
+                require_unchanged(version_of(gate) + version_of(self._up), self._version)
                 return gated_projection(gate, self._up, layer.weight, layer.bias, self._code)
         return layer(self.value())
 
@@ -73,7 +89,7 @@ class _Product(Deferred):
 def _project(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if len(args) == 1 and not kwargs and isinstance(args[0], _Product):
         return args[0].projected(layer)
-    return layer(*resolve(args), **{name: resolve(value) for name, value in kwargs.items()})
+    return call_with_tensors(layer, *args, **kwargs)
 
 
 class PatchedMlp(Patched):
@@ -81,14 +97,9 @@ class PatchedMlp(Patched):
     _fastpatch_plan: MlpPlan
 
     def obstacle(self) -> str | None:
-        plan = self._fastpatch_plan
-        child = self._modules.get(plan.child)
-        if (
-            child is None
-            or type(child).__qualname__ != plan.class_name
-            or not vars(child).items() >= set(plan.settings)
-        ):
-            return "its activation changed after patching; call patch_model again"
+        if changed := super().obstacle():
+            return changed
+        child: Any = self._modules[self._fastpatch_plan.child]
         return None if is_unhooked(child, is_verified=True) else "its activation has a hook"
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -98,10 +109,13 @@ class PatchedMlp(Patched):
 
 
 def _fused(forward: Any, plan: MlpPlan, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-    children = {**module._modules, plan.child: Overlay(module._modules[plan.child], plan.defer)}
+    children = {**module._modules}
+    if plan.has_branches:
+        children = {name: Shield(child, call_with_tensors) for name, child in children.items() if child is not None}
+    children[plan.child] = Shield(module._modules[plan.child], plan.defer)
     if plan.output in children and torch.is_grad_enabled():
-        children[plan.output] = Overlay(children[plan.output], _project)
-    return forward(Overlay(module, **children), *args, **kwargs)
+        children[plan.output] = Shield(module._modules[plan.output], _project)
+    return resolve(forward(Shield(module, **children), *args, **kwargs))
 
 
 def _projections(module: nn.Module) -> list[str]:
@@ -124,10 +138,10 @@ def _judge(module: nn.Module, findings: Findings) -> Verdict | None:
     if len(activations) != 1 or len(probe.parameters_of(module)) != 1:
         return None
     ((name, kind),) = activations
-    child = module.get_submodule(name)
-    plan = MlpPlan(name, kind, type(child).__qualname__, tuple(settings(child).items()))
-    twin = Twin(module, lambda path, real: probe.stand_in(real) if path == name else None)
-    x = probe.noise(BATCH, LENGTH, input_width(module))
+    code = getattr(inspect.unwrap(stock_class(module).forward), "__code__", None)
+    plan = MlpPlan(name, kind.activation, has_branches=code is None or has_branches(code))
+    twin = Twin(module, lambda path, real: stand_in(real) if path == name else None)
+    x = noise(BATCH, LENGTH, input_width(module))
 
     def stepped_over(plan: MlpPlan) -> set[str]:
         try:
@@ -138,10 +152,12 @@ def _judge(module: nn.Module, findings: Findings) -> Verdict | None:
     try:
         if name not in stepped_over(plan):
             return Verdict("mlp", reason="it has no gate: its activation is not multiplied by another projection")
+        require_safe_to_defer(module)
+        guards = guards_for(module, kind.trace, stepped_over=[name])
     except Unrecognised as error:
         return Verdict("mlp", reason=str(error))
     for output in reversed(_projections(module)):
         with contextlib.suppress(Unrecognised):
             if name in stepped_over(longer := plan._replace(output=output)):
-                return Verdict("mlp", PatchedMlp, longer, steps_over=(name,))
-    return Verdict("mlp", PatchedMlp, plan, steps_over=(name,))
+                return Verdict("mlp", PatchedMlp, longer, steps_over=(name,), guards=guards)
+    return Verdict("mlp", PatchedMlp, plan, steps_over=(name,), guards=guards)

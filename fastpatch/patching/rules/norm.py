@@ -11,12 +11,13 @@ from fastpatch.modules.norm import FastLayerNorm, FastRMSNorm, FastT5LayerNorm, 
 from fastpatch.ops.core.dispatch import PLAIN_TENSORS
 from fastpatch.ops.norm.norm_kernel import TO_INPUT, TO_WEIGHT, UNROUNDED
 from fastpatch.ops.norm.variants import Recipe, normalize, output_dtype, torch_like_layer_norm
-from fastpatch.patching.deferred import Deferred
+from fastpatch.patching.deferred import Deferred, require_unchanged, version_of
 from fastpatch.patching.hooks import is_unhooked
 from fastpatch.patching.probing import probe
 from fastpatch.patching.probing.norm_probe import DtypePairs, NormProbe, dtype_pairs, looks_like_a_norm
+from fastpatch.patching.probing.stand_in import stand_in
 from fastpatch.patching.probing.verdict import Findings, Unrecognised, Verdict
-from fastpatch.patching.swap import Patched, stock_class, swap
+from fastpatch.patching.swap import Patched, stock_class
 
 
 class NormPlan(NamedTuple):
@@ -27,6 +28,11 @@ class NormPlan(NamedTuple):
     keyword: str = ""
     width: int | None = None  # set where stock insists on one without having a weight
     calls_torch_norm: bool = False  # then the output is contiguous, and autocast has a say in its dtype
+
+
+def _is_autocast_on(x: Tensor) -> bool:
+    """Code that asks without naming a device gets CUDA's answer."""
+    return torch.is_autocast_enabled("cuda") or (not x.is_meta and torch.is_autocast_enabled(x.device.type))
 
 
 class PatchedNorm(Patched):
@@ -40,14 +46,16 @@ class PatchedNorm(Patched):
             return super().forward(*args, **kwargs)
         return self.compute(x, weight, plan.bias and tensor_of(self, plan.bias))
 
-    def takes(self, x: Any, weight: Any) -> Any:
+    def takes(self, x: object, weight: Any) -> bool:
+        """Whether this call is of a kind that was verified."""
         plan = self._fastpatch_plan
         return (
             isinstance(x, Tensor)
+            and not self._fastpatch_guards.broken(self)
             and (x.dtype, None if weight is None else weight.dtype) in plan.pairs
             and not x.is_nested
             and (plan.width is None or x.shape[-1] == plan.width)
-            and not (plan.calls_torch_norm and x.device.type != "meta" and torch.is_autocast_enabled(x.device.type))
+            and not (plan.calls_torch_norm and _is_autocast_on(x))
         )
 
     def compute(self, x: Tensor, weight: Any, bias: Any) -> Tensor:
@@ -92,14 +100,18 @@ def fusable_norm(norm: nn.Module, x: Tensor) -> tuple[Tensor | None, Recipe] | N
 
 class DeferredNorm(Deferred):
     def __init__(self, norm: nn.Module, x: Tensor) -> None:
-        self.norm, self.x = norm, x
+        self.norm, self.x, self._version = norm, x, version_of(x)
 
     def compute(self) -> Tensor:
+        require_unchanged(version_of(self.x), self._version)
         return self.norm(self.x)
 
     def fusable(self) -> tuple[Tensor | None, Recipe] | None:
         """Only a norm that keeps the dtype can hand its result on inside a kernel."""
-        found = fusable_norm(self.norm, self.x) if self._value is None else None
+        if self._value is not None:
+            return None
+        require_unchanged(version_of(self.x), self._version)
+        found = fusable_norm(self.norm, self.x)
         return found if found and output_dtype(self.x.dtype, found[0], found[1].rounding) is self.x.dtype else None
 
 
@@ -108,9 +120,8 @@ def is_rms_verdict(verdict: Verdict | None) -> bool:
 
 
 def norm_twin(norm: nn.Module, verdict: Verdict) -> nn.Module:
-    twin = probe.stand_in(norm)
-    assert verdict.mixin
-    swap(twin, verdict.mixin, verdict.plan, verdict.kind)
+    twin = stand_in(norm)
+    verdict.swap(twin)
     return twin
 
 
@@ -151,13 +162,14 @@ def _judge(module: nn.Module) -> Verdict:
         plan = record.fitting(proposals, _compute)
         roundings = (plan.recipe._replace(rounding=rounding) for rounding in (UNROUNDED, TO_INPUT, TO_WEIGHT))
         plan, cases = record.best_in_half_types([plan._replace(recipe=recipe) for recipe in roundings], _compute)
+        with _SpotsTorchNorm() as spotter:
+            probe.run(cases[0].twin, *cases[0].inputs)
+        guards = record.guards(avoids_autocast=spotter.seen)
     except Unrecognised as error:
         centred = isinstance(module, nn.LayerNorm) or isinstance(getattr(module, "bias", None), Tensor)
         return Verdict("layer_norm" if centred else "rms_norm", reason=str(error))
 
     is_torch_layer_norm = stock_class(module).forward is nn.LayerNorm.forward
-    with _SpotsTorchNorm() as spotter:
-        probe.run(cases[0].twin, *cases[0].inputs)
     plan = plan._replace(
         pairs=dtype_pairs(cases, plan.weight),
         keyword=probe.parameters_of(module)[0].name,
@@ -165,5 +177,7 @@ def _judge(module: nn.Module) -> Verdict:
         calls_torch_norm=spotter.seen and not is_torch_layer_norm,
     )
     if plan.recipe.center:
-        return Verdict("layer_norm", PatchedTorchLayerNorm if is_torch_layer_norm else PatchedLayerNorm, plan)
-    return Verdict("rms_norm", PatchedT5LayerNorm if plan.recipe.rounding == TO_WEIGHT else PatchedRMSNorm, plan)
+        mixin: type[Patched] = PatchedTorchLayerNorm if is_torch_layer_norm else PatchedLayerNorm
+    else:
+        mixin = PatchedT5LayerNorm if plan.recipe.rounding == TO_WEIGHT else PatchedRMSNorm
+    return Verdict("layer_norm" if plan.recipe.center else "rms_norm", mixin, plan, guards=guards)

@@ -11,16 +11,27 @@ from torch.compiler import is_compiling
 
 from fastpatch.compat import modeling
 from fastpatch.ops.norm.variants import add_then_normalize, normalize_then_add
-from fastpatch.patching.deferred import Deferred, is_cpu_step, is_like, is_plain, resolve
+from fastpatch.patching.deferred import (
+    Deferred,
+    Shield,
+    call_with_tensors,
+    is_cpu_step,
+    is_like,
+    is_plain,
+    require_unchanged,
+    resolve,
+    version_of,
+)
 from fastpatch.patching.hooks import is_unhooked
-from fastpatch.patching.overlay import Overlay
 from fastpatch.patching.probing import probe
+from fastpatch.patching.probing.hazards import require_safe_to_defer
+from fastpatch.patching.probing.reads import guards_for
+from fastpatch.patching.probing.stand_in import noise, stand_in
 from fastpatch.patching.probing.twin import BATCH, LENGTH, Stub, Twin, has_only_small_tensors, required_arguments
 from fastpatch.patching.probing.verdict import Findings, Unrecognised, Verdict
 from fastpatch.patching.rules.norm import DeferredNorm, fusable_norm, is_rms_verdict, norm_twin
 from fastpatch.patching.swap import Patched
 
-_INDEXED = (nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 _MOST_SUBLAYERS = 4  # a longer list is a stack of layers, not the parts of one
 
 
@@ -28,18 +39,25 @@ class ResidualPlan(NamedTuple):
     norms: frozenset[str]  # paths
     added: frozenset[str] = frozenset()  # the norms whose result is added to the residual
     keyword: str = ""  # of the layer's input
-    sublayers: tuple[str, ...] = ()  # the classes inside a T5 block that was verified as a whole
 
 
 class _Stream(Deferred):
+    """The residual stream: a tensor, or the sum of two that has not been taken yet."""
+
     def __init__(self, base: Tensor, addend: Tensor | None = None) -> None:
         self.dtype, self.shape, self.device = base.dtype, base.shape, base.device
         self._addends = None if addend is None else (addend, base)
         self._value = base if addend is None else None
+        self._version = 0 if addend is None else version_of(addend) + version_of(base)
 
-    def compute(self) -> Tensor:
+    def _take_addends(self) -> tuple[Tensor, Tensor]:
         assert self._addends
         (addend, base), self._addends = self._addends, None
+        require_unchanged(version_of(addend) + version_of(base), self._version)
+        return addend, base
+
+    def compute(self) -> Tensor:
+        addend, base = self._take_addends()
         return base + addend
 
     def fuse(self, operation: str, other: Any) -> Any:
@@ -51,7 +69,7 @@ class _Stream(Deferred):
 
     def normalized(self, norm: nn.Module) -> Tensor:
         if self._addends and (fusable := fusable_norm(norm, self._addends[0])):
-            (out, self._value), self._addends = add_then_normalize(*self._addends, *fusable), None
+            out, self._value = add_then_normalize(*self._take_addends(), *fusable)
             return out
         return norm(self.value())
 
@@ -64,17 +82,10 @@ class _AddedNorm(DeferredNorm):
         return None
 
 
-def _call_with_tensors(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    for name, value in kwargs.items():
-        if isinstance(value, (Deferred, tuple, list)):
-            kwargs[name] = resolve(value)
-    return module(*map(resolve, args), **kwargs)
-
-
 def _call_after_add(norm: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if len(args) == 1 and not kwargs and isinstance(args[0], _Stream):
         return args[0].normalized(norm)
-    return _call_with_tensors(norm, *args, **kwargs)
+    return call_with_tensors(norm, *args, **kwargs)
 
 
 def _call_before_add(norm: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -83,33 +94,29 @@ def _call_before_add(norm: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return _call_after_add(norm, *args, **kwargs)
 
 
-def _overlay(module: nn.Module, plan: ResidualPlan, prefix: str = "") -> Overlay:
+def _overlay(module: nn.Module, plan: ResidualPlan, prefix: str = "") -> Shield:
     children: dict[str, Any] = {}
     for name, child in module._modules.items():
         path = prefix + name
         if isinstance(child, nn.ModuleList):
             children[name] = [_sublayer(member, plan, f"{path}.{index}.") for index, member in enumerate(child)]
-        elif child is not None and not isinstance(child, _INDEXED):
+        elif child is not None:
             call = (
-                _call_before_add
-                if path in plan.added
-                else _call_after_add
-                if path in plan.norms
-                else _call_with_tensors
+                _call_before_add if path in plan.added else _call_after_add if path in plan.norms else call_with_tensors
             )
-            children[name] = Overlay(child, call)
-    return Overlay(module, **children)
+            children[name] = Shield(child, call)
+    return Shield(module, **children)
 
 
-def _sublayer(module: nn.Module, plan: ResidualPlan, prefix: str) -> Overlay:
+def _sublayer(module: nn.Module, plan: ResidualPlan, prefix: str) -> Shield:
     """T5 keeps each norm and add in a sublayer, so a sum made by one meets the norm of the next."""
     if (
         isinstance(module, Patched)
         or not any(path.startswith(prefix) for path in plan.norms)
         or not is_unhooked(module)
     ):
-        return Overlay(module, _call_with_tensors)
-    return Overlay(
+        return Shield(module, call_with_tensors)
+    return Shield(
         module, lambda _, *args, **kwargs: type(module).forward(_overlay(module, plan, prefix), *args, **kwargs)
     )
 
@@ -124,11 +131,8 @@ class PatchedLayer(Patched):
 
     def obstacle(self) -> str | None:
         norms = (module for path, module in self.named_modules() if path in self._fastpatch_plan.norms)
-        return (
-            None
-            if any(isinstance(norm, Patched) and is_unhooked(norm) for norm in norms)
-            else "its norms are stock or have hooks"
-        )
+        is_useful = any(isinstance(norm, Patched) and is_unhooked(norm) and not norm.obstacle() for norm in norms)
+        return super().obstacle() or (None if is_useful else "its norms are stock or have hooks")
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if not args and (keyword := self._fastpatch_plan.keyword) in kwargs:
@@ -139,6 +143,7 @@ class PatchedLayer(Patched):
             or not args
             or not is_plain(args[0])
             or not args[0].is_contiguous()
+            or self._fastpatch_guards.broken(self)
         ):
             return super().forward(*args, **kwargs)
         return _fused(super().forward.__func__, self._fastpatch_plan, self, *args, **kwargs)  # type: ignore[attr-defined]
@@ -172,11 +177,11 @@ def _judge(module: nn.Module, findings: Findings) -> Verdict:
     def make_child(path: str, child: nn.Module) -> nn.Module | None:
         if path in norms:
             return norm_twin(child, findings.verdicts[child])
-        return probe.stand_in(child) if any(inner.startswith(f"{path}.") for inner in reach) else None
+        return stand_in(child) if any(inner.startswith(f"{path}.") for inner in reach) else None
 
     twin, arguments = Twin(module, make_child), required_arguments(module)
     widths = [len(weight) for path in sorted(norms) for weight in reach[path].parameters()]
-    x = probe.noise(BATCH, LENGTH, widths[0] if widths else 64)
+    x = noise(BATCH, LENGTH, widths[0] if widths else 64)
 
     def stepped_over(added: frozenset[str]) -> frozenset[str]:
         def fused(root: nn.Module, x: Tensor, **kwargs: Any) -> Any:
@@ -190,11 +195,15 @@ def _judge(module: nn.Module, findings: Findings) -> Verdict:
         before_add = stepped_over(norms) - after_add if len(after_add) < len(norms) - 1 else frozenset()
         if before_add:
             stepped_over(before_add)
+        sublayers = sorted({path.rpartition(".")[0] for path in norms} - {""})
+        for path in ("", *sublayers) if after_add or before_add else ():
+            require_safe_to_defer(module.get_submodule(path))
     except Unrecognised as error:
         return Verdict("residual", reason=str(error))
     if not after_add and not before_add:
         return Verdict("residual", reason="none of its norms stands next to a residual add")
-    return Verdict("residual", PatchedLayer, ResidualPlan(norms, before_add, probe.parameters_of(module)[0].name))
+    plan = ResidualPlan(norms, before_add, probe.parameters_of(module)[0].name)
+    return Verdict("residual", PatchedLayer, plan, guards=guards_for(module))
 
 
 def _fit_stubs(twin: Twin, x: Tensor, arguments: dict[str, None]) -> None:

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import re
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -11,10 +12,13 @@ from torch.compiler import is_compiling
 from fastpatch.compat import kernels, modeling
 from fastpatch.ops.attention.rope import ALL_HEADS, EACH_HEAD, NO_NORM, fits_kernel
 from fastpatch.patching.causal_attention import CAUSAL_ATTENTION, Table
-from fastpatch.patching.deferred import is_cpu_step, is_plain, resolve
+from fastpatch.patching.deferred import Shield, is_cpu_step, is_plain, require_unchanged, resolve, version_of
 from fastpatch.patching.hooks import is_unhooked
 from fastpatch.patching.overlay import Overlay, globals_used, with_globals
 from fastpatch.patching.probing import probe, rope_probe
+from fastpatch.patching.probing.hazards import require_safe_to_defer
+from fastpatch.patching.probing.reads import guards_for
+from fastpatch.patching.probing.stand_in import noise
 from fastpatch.patching.probing.twin import BATCH, LENGTH, Twin, has_only_small_tensors, input_width, required_arguments
 from fastpatch.patching.probing.verdict import Findings, Unrecognised, Verdict
 from fastpatch.patching.rules.norm import DeferredNorm, is_rms_verdict, norm_twin
@@ -25,7 +29,6 @@ _ROTARY = re.compile("rotary|rope")
 
 class RopePlan(NamedTuple):
     name: str  # of the global that the forward calls
-    origin: str  # of the function that was verified: other libraries swap the global
     rotation: rope_probe.Rotation
     norms: tuple[str, ...] = ()
 
@@ -37,11 +40,15 @@ class _NormedHeads(DeferredNorm):
         super().__init__(norm, x)
         self.moves = moves
 
+    def _after(self, method: str, arguments: Any) -> "_NormedHeads":
+        require_unchanged(version_of(self.x), self._version)
+        return _NormedHeads(self.norm, self.x, (*self.moves, (method, arguments)))
+
     def view(self, *shape: Any) -> "_NormedHeads":
-        return _NormedHeads(self.norm, self.x, (*self.moves, ("view", shape)))
+        return self._after("view", shape)
 
     def transpose(self, *axes: int) -> "_NormedHeads":
-        return _NormedHeads(self.norm, self.x, (*self.moves, ("transpose", axes)))
+        return self._after("transpose", axes)
 
     def moved(self, x: Tensor) -> Tensor:
         for method, arguments in self.moves:
@@ -108,13 +115,12 @@ def _rotate(rotation: rope_probe.Rotation, stock: Any, /, *args: Any, **kwargs: 
     return stock(*args, **{name: resolve(value) for name, value in kwargs.items()})
 
 
-def _origin(function: Any) -> str:
-    return f"{getattr(function, '__module__', '')}.{getattr(function, '__qualname__', type(function).__qualname__)}"
-
-
 def uses_attention_table(forward: Any) -> bool:
+    """Whether a forward gets its attention function from transformers' table, in a way that we can follow."""
     used = globals_used(forward)
-    return modeling.ATTENTION_TABLE in used and used[modeling.ATTENTION_TABLE] is modeling.attention_table()
+    if modeling.ATTENTION_TABLE not in used or modeling.lacks(*modeling.ATTENTION_INTERFACE):
+        return False
+    return used[modeling.ATTENTION_TABLE] is modeling.attention_table()
 
 
 @functools.lru_cache(maxsize=256)
@@ -122,16 +128,18 @@ def _fused_forward(forward: Any, plan: RopePlan, stock: Any, table: Table) -> An
     replacements: list[tuple[str, Any]] = [(plan.name, functools.partial(_rotate, plan.rotation, stock))]
     if uses_attention_table(forward):
         replacements.append((modeling.ATTENTION_TABLE, table))
-    return _origin(stock) == plan.origin and with_globals(forward, *replacements)
+    return with_globals(forward, *replacements)
 
 
-def fused_forward(module: nn.Module, forward: Any, plan: RopePlan, table: Table) -> Any:
-    """False if the rotary function is no longer the one that was verified."""
+def fused_forward(module: Patched, forward: Any, plan: RopePlan, table: Table) -> Callable[..., Any] | None:
+    """A copy of `forward` with our rotation and this attention table. None if its rotary function has changed."""
+    if module._fastpatch_guards.broken(module):
+        return None
     stock = _scope(forward).get(plan.name)
     if isinstance(stock, nn.Module):  # the kernels library wraps the function in modules, which can have hooks
         for wrapper in (stock, *kernels.functions_of(module).values()):
             if not is_unhooked(wrapper, is_verified=True):
-                return False
+                return None
     return _fused_forward(forward, plan, stock, table)
 
 
@@ -148,7 +156,7 @@ class PatchedRopeAttention(Patched):
         return fused_forward(self, super().forward.__func__, self._fastpatch_plan, CAUSAL_ATTENTION)  # type: ignore[attr-defined]
 
     def obstacle(self) -> str | None:
-        return None if self._fused() else "its rotary function was replaced or has a hook"
+        return super().obstacle() or (None if self._fused() else "its rotary function has a hook")
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if is_compiling() or is_cpu_step(args, kwargs) or not (fused := self._fused()):
@@ -157,8 +165,9 @@ class PatchedRopeAttention(Patched):
 
 
 def with_deferred(module: nn.Module, norms: tuple[str, ...]) -> Any:
+    """The module, as a forward sees it whose q and k norms wait for the rotation."""
     children = module._modules
-    deferring = {name: Overlay(norm, _defer) for name in norms if (norm := children.get(name)) is not None}
+    deferring = {name: Shield(norm, _defer) for name in norms if (norm := children.get(name)) is not None}
     return Overlay(module, **{**children, **deferring}) if deferring else module
 
 
@@ -187,15 +196,15 @@ def _call_to_rotary(twin: Twin, norms: tuple[str, ...]) -> tuple[str, Any, Any]:
     module, forward = twin.root, type(twin.root).forward
     spies = [(name, functools.partial(_reach, name)) for name in _rotary_functions(forward)]
     width = input_width(module)
-    tables = tuple(probe.noise(2, BATCH, LENGTH, getattr(module, "head_dim", 8)))
+    tables = tuple(noise(2, BATCH, LENGTH, getattr(module, "head_dim", 8)))
     arguments = {**required_arguments(module), "position_embeddings": tables}
 
-    def spying(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def forward_with_spies(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         return with_globals(forward, *spies)(with_deferred(module, norms), *args, **kwargs)
 
     try:
         with probe.OpLog() as log:
-            probe.run(module, probe.noise(BATCH, LENGTH, width), through=spying, **arguments)
+            probe.run(module, noise(BATCH, LENGTH, width), through=forward_with_spies, **arguments)
     except _Reached as call:
         if norms:
             log.refuse_changes_in_place()
@@ -213,13 +222,22 @@ def _judge(module: nn.Module, findings: Findings) -> Verdict:
         name, args, kwargs = _call_to_rotary(twin, ())
         function = _scope(type(twin.root).forward)[name]
         is_wrapped = isinstance(function, nn.Module)
-        rotation = rope_probe.identify(type(function).forward.__get__(function) if is_wrapped else function)
+        rotation, trace = rope_probe.identify(type(function).forward.__get__(function) if is_wrapped else function)
         if kwargs or len(args) != 4 or not all(is_plain(x) and x.dim() == 4 for x in args[:2]):
             raise Unrecognised("it does not call its rotary function with just q, k, cos and sin")
+        guards = guards_for(module, trace, forward_globals=[name])
     except Unrecognised as error:
         return Verdict("attention", reason=str(error))
-    deferred = tuple(norm for norm in norms if _leads_to_rotary(twin, norm))
-    return Verdict("attention", PatchedRopeAttention, RopePlan(name, _origin(function), rotation, deferred))
+    deferred = tuple(norm for norm in norms if _leads_to_rotary(twin, norm) and _can_defer(module, name))
+    return Verdict("attention", PatchedRopeAttention, RopePlan(name, rotation, deferred), guards=guards)
+
+
+def _can_defer(module: nn.Module, rotary: str) -> bool:
+    try:
+        require_safe_to_defer(module, until=rotary)
+    except Unrecognised:
+        return False
+    return True
 
 
 def _leads_to_rotary(twin: Twin, norm: str) -> bool:

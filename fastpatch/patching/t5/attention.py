@@ -1,7 +1,7 @@
 """T5 attention on the kernel, at run time.
 
-A hook on the stack decides for the whole call. If it goes lean, masks are [batch, 1, 1, keys] or empty, the position
-bias that layers hand on is its small table, and the LEAN keyword tells each attention so. Otherwise all is stock, but
+A hook on the stack decides for the whole call. On the fused path, masks are [batch, 1, 1, keys] or empty, the position
+bias that layers hand on is its small table, and the FUSED keyword tells each attention so. Otherwise all is stock, but
 for a contiguous bias and, in a recorded decode step, the kernel for those.
 """
 
@@ -23,9 +23,9 @@ from fastpatch.ops.core.library import has_tensor_cores
 from fastpatch.patching.causal_attention import CAUSAL_ATTENTION
 from fastpatch.patching.hooks import is_watched
 from fastpatch.patching.overlay import Overlay, with_globals
-from fastpatch.patching.swap import Patched, has_foreign_forward, stock_class
+from fastpatch.patching.swap import Patched, has_foreign_forward, has_hub_forward, stock_class
 
-LEAN = "fastpatch_lean"
+FUSED = "fastpatch_fused"
 REPLAYED_CACHE = "_fastpatch_replayed"  # marks the cache of a recorded step, in which every query sees a key
 BIAS_CHILD = "relative_attention_bias"
 _buckets: weakref.WeakKeyDictionary[nn.Module, dict[Any, Tensor]] = weakref.WeakKeyDictionary()
@@ -58,41 +58,49 @@ class _AlwaysOurs:
         return attend
 
 
+def buckets_by_distance(module: nn.Module, radius: int, device: torch.device) -> Tensor:
+    """Stock's own buckets, as this device rounds them: its embedding is swapped for one that gives the index."""
+    indexing = Overlay(module, **{BIAS_CHILD: lambda buckets: buckets[..., None]})
+    return stock_class(module).compute_bias(indexing, 1, 2 * radius + 1, device, past_seen_tokens=radius).flatten()
+
+
 class PatchedT5Attention(Patched):
     label = "FastT5Attention"
     _fastpatch_plan: int  # the distance from which the bias stays the same
+
+    def _fastpatch_release(self) -> None:
+        _buckets.pop(self, None)
 
     def compute_bias(self, *args: Any, **kwargs: Any) -> Tensor:
         # SDPA's fast kernels refuse the permuted view that stock returns.
         return super().compute_bias(*args, **kwargs).contiguous()  # type: ignore[misc]
 
     def _bias_table(self, *_: Any, device: Any = None, **__: Any) -> Tensor | tuple[()]:
-        """[heads, 2 * radius + 1], bare, or reentrant checkpointing would lose its gradient. () stands for no bias."""
+        """The bias by distance, as [heads, 2 * radius + 1], or () for no bias.
+
+        It is handed on as a plain tensor, or reentrant checkpointing would lose its gradient.
+        """
         if not self.has_relative_attention_bias:
             return ()
         embedding: Any = self._modules[BIAS_CHILD]
         known = _buckets.setdefault(self, {})
         key = self._fastpatch_plan, device or embedding.weight.device
         if (buckets := known.get(key)) is None:
-            # Stock's own buckets, as this device rounds them: its embedding is swapped for one that gives the index.
-            indexing: Any = Overlay(self, **{BIAS_CHILD: lambda buckets: buckets[..., None]})
             with torch.inference_mode(False):  # a later backward pass saves them
-                buckets = (
-                    type(self).compute_bias(indexing, 1, 2 * key[0] + 1, key[1], past_seen_tokens=key[0]).flatten()
-                )
+                buckets = buckets_by_distance(self, *key)
             if type(buckets) is Tensor:  # and not a tracer's, which must not outlive it
                 buckets.tolist()  # waits, so that other streams may read them
                 known[key] = buckets
         return embedding(buckets).T.contiguous()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        lean = kwargs.pop(LEAN, None)
-        if lean is None and not hasattr(modeling.cache_among(kwargs), REPLAYED_CACHE):
+        fused = kwargs.pop(FUSED, None)
+        if fused is None and (not hasattr(modeling.cache_among(kwargs), REPLAYED_CACHE) or self.obstacle()):
             return super().forward(*args, **kwargs)
         forward = super().forward.__func__  # type: ignore[attr-defined]
-        if lean is None:
+        if fused is None:
             return with_globals(forward, (modeling.ATTENTION_TABLE, CAUSAL_ATTENTION))(self, *args, **kwargs)
-        if not lean:
+        if not fused:
             return forward(Overlay(self, compute_bias=super().compute_bias), *args, **kwargs)  # type: ignore[misc]
         forward = with_globals(forward, (modeling.ATTENTION_TABLE, _AlwaysOurs))
         # Claiming a bias keeps the forward from building one of zeros.
@@ -104,15 +112,20 @@ def is_attention(module: nn.Module) -> bool:
     return "has_relative_attention_bias" in vars(module) and hasattr(type(module), "compute_bias")
 
 
+def _runs_other_code(module: nn.Module) -> bool:
+    return has_foreign_forward(module) or has_hub_forward(module)
+
+
 def _attentions_ready(module: nn.Module) -> bool | None:
     """Whether all attentions from here down are ours, with no hook on the way to them. None if there are none."""
     ready: bool | None
     if is_attention(module):
         bias = module._modules.get(BIAS_CHILD)
-        ready = isinstance(module, PatchedT5Attention) and (bias is None or not is_watched(bias))
+        ready = isinstance(module, PatchedT5Attention) and not module._fastpatch_guards.broken(module)
+        ready = ready and (bias is None or not is_watched(bias))
     else:
         ready = _children_ready(module)
-    return ready and not is_watched(module) and not has_foreign_forward(module)
+    return ready and not is_watched(module) and not ("forward" in module.__dict__ and _runs_other_code(module))
 
 
 def _children_ready(module: nn.Module) -> bool | None:
@@ -146,24 +159,25 @@ def _is_step_without_kernel(stack: Any, tokens: Any) -> bool:
     return type(tokens) is Tensor and tokens.shape[1:] == (1,) and not (tokens.is_cuda and stack.dtype in HALF_TYPES)
 
 
-def _can_go_lean(stack: Any, arguments: dict[str, Any]) -> bool:
+def _can_fuse(stack: Any, arguments: dict[str, Any]) -> bool:
     given = {name for name, value in arguments.items() if value is not None}
     return (
         given <= modeling.T5_STACK_ARGUMENTS
-        and stack.config._attn_implementation in ("sdpa", "eager")
+        and bool(_children_ready(stack))  # first: an unpickled hook may be on a version that was never checked
+        and modeling.attention_implementation(stack) in ("sdpa", "eager")
         and getattr(stack.config, "is_causal", True)
         and not arguments.get("output_attentions", stack.config.output_attentions)
         and modeling.holds_just_the_past(modeling.cache_among(arguments))
         and len(stack._forward_pre_hooks) == 1
         and not stack._forward_hooks_with_kwargs
-        and not has_foreign_forward(stack)
+        and not _runs_other_code(stack)
         and not is_transformed()
         and (not _is_training(stack, arguments) or _trains_on_kernel(stack))
-        and bool(_children_ready(stack))
     )
 
 
-def lean_arguments(stack: Any, arguments: dict[str, Any]) -> dict[str, Any] | None:
+def fused_arguments(stack: Any, arguments: dict[str, Any]) -> dict[str, Any] | None:
+    """The stack's arguments for the fused path, or None if its tokens or masks rule that out."""
     tokens: Any = arguments.get("input_ids" if arguments.get("inputs_embeds") is None else "inputs_embeds")
     if type(tokens) not in (Tensor, nn.Parameter) or tokens.dim() < 2:
         return None
@@ -174,10 +188,10 @@ def lean_arguments(stack: Any, arguments: dict[str, Any]) -> dict[str, Any] | No
     lengths = {"attention_mask": past + tokens.shape[1]}
     if encoded is not None:
         lengths["encoder_attention_mask"] = encoded.shape[1]
-    lean = {**arguments, LEAN: True}
+    fused = {**arguments, FUSED: True}
     for name, length in lengths.items():
         # The stack builds a mask for None, and passes on any that has four axes.
-        mask, lean[name] = arguments.get(name), tokens.new_empty((0, 0, 0, 0), dtype=torch.bool)
+        mask, fused[name] = arguments.get(name), tokens.new_empty((0, 0, 0, 0), dtype=torch.bool)
         if mask is None:
             continue
         if type(mask) is not Tensor or mask.shape != (len(tokens), length) or not mask.numel() or mask.is_meta:
@@ -186,10 +200,10 @@ def lean_arguments(stack: Any, arguments: dict[str, Any]) -> dict[str, Any] | No
         sees_a_key = mask[:, 0] if stack.is_decoder and name == "attention_mask" else mask.any(1)
         unpadded, defined = torch.stack([mask.all(), sees_a_key.all()]).tolist()
         if not defined:  # what such a query gets depends on SDPA's kernel, so not even the bias may change
-            return {**arguments, LEAN: False}
+            return {**arguments, FUSED: False}
         if not unpadded:
-            lean[name] = mask[:, None, None].to(tokens.device)
-    return lean
+            fused[name] = mask[:, None, None].to(tokens.device)
+    return fused
 
 
 @functools.cache
@@ -197,14 +211,14 @@ def _parameter_names(stack_class: Any) -> list[str]:
     return list(inspect.signature(stack_class.forward).parameters)[1:]
 
 
-def go_lean(stack: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The stack's forward pre-hook. Pickles name this function: keep its place and arguments."""
+def choose_path(stack: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The stack's forward pre-hook. Pickles name this function."""
     if is_compiling():
         return None
     arguments = dict(zip(_parameter_names(stock_class(stack)), args, strict=False), **kwargs)
     if len(arguments) != len(args) + len(kwargs) or _is_step_without_kernel(stack, arguments.get("input_ids")):
         return None
-    if not _can_go_lean(stack, arguments):
+    if not _can_fuse(stack, arguments):
         return None
-    lean = lean_arguments(stack, arguments)
-    return lean and ((), lean)
+    fused = fused_arguments(stack, arguments)
+    return fused and ((), fused)

@@ -1,4 +1,4 @@
-"""Two ways to run a T5 block in a lean call without going through its nested modules.
+"""Two ways to run a T5 block on the fused path without going through its nested modules.
 
 On the kernels, a model of flan-t5-base's size spends longer in those modules than on the GPU.
 """
@@ -31,8 +31,28 @@ class Sublayer(NamedTuple):
     dropout: Any
 
 
+def is_block(module: nn.Module) -> bool:
+    """Whether the module is laid out like a T5 block."""
+    layers = module._modules.get("layer")
+    if not isinstance(layers, nn.ModuleList) or len(layers) not in _CORES:
+        return False
+    pairs = zip(layers, _CORES[len(layers)], strict=True)
+    if not all(_has(layer, "layer_norm", "dropout", core) for layer, core in pairs):
+        return False
+    *attentions, mlp = (sublayer.core for sublayer in sublayers_of(module))
+    return (
+        all(_has(x, *"qkvo", "n_heads", "key_value_proj_dim", "scaling", "dropout", "layer_idx") for x in attentions)
+        and _has(mlp, "act", "dropout", "wo")
+        and (_has(mlp, "wi") or _has(mlp, "wi_0", "wi_1"))
+    )
+
+
+def _has(module: nn.Module, *names: str) -> bool:
+    return all(hasattr(module, name) for name in names)
+
+
 def sublayers_of(block: Any) -> list[Sublayer]:
-    """Raises KeyError for what is not laid out like T5's."""
+    """The parts of a module that `is_block`."""
     layers = block._modules["layer"]._modules.values()
     return [
         Sublayer(layer, layer._modules["layer_norm"], layer._modules[core], layer._modules["dropout"])
@@ -40,11 +60,11 @@ def sublayers_of(block: Any) -> list[Sublayer]:
     ]
 
 
-def skipped_classes(sublayers: list[Sublayer]) -> tuple[str, ...]:
-    """Of the modules whose code both paths do without."""
-    mlp = sublayers[-1].core
-    skipped = *(x.whole for x in sublayers), mlp, *(x.dropout for x in sublayers), mlp._modules["dropout"]
-    return tuple(type(module).__qualname__ for module in skipped)
+def skipped_paths(block: Any) -> list[str]:
+    """The descendants whose code both ways do without, but for the attentions."""
+    layers = [f"layer.{index}" for index in range(len(block.layer))]
+    skipped = [*layers, f"{layers[-1]}.DenseReluDense"]
+    return [*skipped, *(f"{path}.dropout" for path in skipped)]
 
 
 def is_unhooked_inside(module: nn.Module) -> bool:

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from transformers.activations import ACT2FN
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
@@ -47,7 +48,12 @@ def fused(monkeypatch):
 
     def spy(owner, name, label):
         real = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *args: counts.update([label(args)]) or real(*args))
+
+        def counted(*args):
+            counts[label(args)] += 1
+            return real(*args)
+
+        monkeypatch.setattr(owner, name, counted)
 
     spans = {(): "rope", (rope.EACH_HEAD,): "rope, each head", (rope.ALL_HEADS,): "rope, all heads"}
     spy(mlp, "gated_activation", lambda _: "mlp")
@@ -157,7 +163,7 @@ def test_changes_after_patching_are_followed(monkeypatch):
     monkeypatch.setattr(sys.modules[type(stock).__module__], "apply_rotary_pos_emb", lambda q, k, *_: (q, 2 * k))
     assert_same(logits(ours), logits(stock))
     report = str(patch_report(ours))
-    assert "its activation changed" in report and "its rotary function was replaced" in report
+    assert "its act_fn changed" in report and "its apply_rotary_pos_emb changed" in report
 
 
 def test_an_excluded_module_is_not_stepped_over(fused):
@@ -263,9 +269,92 @@ def test_layers_that_only_look_plain(device, body, fuses):
     assert_same(ours(x.clone()), stock(x.clone()))
 
 
+class Doubles(torch.autograd.Function):
+    forward = staticmethod(lambda _, x: 2 * x)
+    backward = staticmethod(lambda _, grad: 2 * grad)
+
+
+class Doubling(nn.Module):
+    def forward(self, x):
+        return Doubles.apply(x)
+
+
+class LongLayer(nn.Module):
+    """Takes a step of its own on long input, which no probe gives it."""
+
+    def __init__(self, step, spare=None):
+        super().__init__()
+        self.first, self.second, self.mix = LlamaRMSNorm(64), LlamaRMSNorm(64), nn.Linear(64, 64)
+        self.steps, self.named = nn.Sequential(Doubling(), nn.Tanh()), nn.ModuleDict({"only": Doubling()})
+        self.step, self.spare = step, spare
+
+    def through_steps(self, x):
+        return self.steps(x)
+
+    def forward(self, x):
+        update = self.mix(self.first(x))
+        x = x + update
+        if x.shape[1] > 20:
+            x = self.step(self, x, update)
+        return x + self.second(x)
+
+
+def scaling_in_place(m, x, update):
+    update *= 2
+    return x
+
+
+def looping(m, x, update):
+    for step in m.steps:
+        x = step(x)
+    return x
+
+
+UNPROBED = {
+    "a method in place": (lambda m, x, update: (update.mul_(2), x)[1], False),
+    "an operator in place": (scaling_in_place, False),
+    "a keyword in place": (lambda m, x, update: (F.relu(update, inplace=True), x)[1], False),
+    "reentrant checkpointing": (lambda m, x, _: checkpoint(m.mix, x, use_reentrant=True), False),
+    "an autograd function": (lambda m, x, _: Doubles.apply(x), False),
+    "a loop over a Sequential": (looping, True),
+    "a member of a Sequential": (lambda m, x, _: m.steps[0](x) * len(m.steps), True),
+    "a member of a ModuleDict": (lambda m, x, _: m.named["only"](x), True),
+    "a child's forward": (lambda m, x, _: m.steps.forward(x), True),
+    "a method": (lambda m, x, _: m.through_steps(x), True),
+}
+
+
+@pytest.mark.parametrize(("step", "fuses"), UNPROBED.values(), ids=UNPROBED)
+def test_a_branch_that_the_probe_did_not_take(fused, step, fuses):
+    stock = LongLayer(step)
+    ours = patch_model(copy.deepcopy(stock))
+    fused.clear()
+    ours(torch.randn(2, 3, 64))
+    assert fused["add, norm"] == fuses
+    x, results = torch.randn(2, 30, 64), []
+    for model in (ours, stock):
+        (out := model(x)).sin().sum().backward()
+        results.append([out, *(parameter.grad for parameter in model.parameters())])
+    assert_same(*results)
+
+
+def test_a_child_that_changes_a_deferred_operand():
+    class Halving(nn.Module):
+        def forward(self, x):
+            return x.div_(2)
+
+    x = torch.randn(2, 30, 64)
+    stock = LongLayer(lambda m, x, update: (m.spare(update), x)[1], nn.ReLU(inplace=True))
+    assert_same(patch_model(copy.deepcopy(stock))(x), stock(x))
+    stock.spare = Halving()
+    with pytest.raises(RuntimeError, match="changed in place before the fused step"):
+        patch_model(stock)(x)
+
+
 @pytest.mark.parametrize(
     "change",
     [
+        lambda stock: lambda q, k, cos, sin: stock(q, k, cos, sin) if q.shape[2] < 512 else (q, k),
         lambda stock: lambda q, k, cos, sin: stock(q, k, cos, -sin),
         lambda stock: lambda q, k, cos, sin: (stock(q, k, cos, sin)[0], k),
         lambda stock: lambda q, k, cos, sin: stock(q.clamp(-99, 99), k, cos, sin),

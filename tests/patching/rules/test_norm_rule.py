@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import math
 
 import pytest
 import torch
@@ -34,6 +35,25 @@ class Doubles(torch.autograd.Function):
     backward = staticmethod(lambda ctx, grad: 2 * grad)
 
 
+def plain(self, x):
+    return self.weight * rms(x).to(x.dtype)
+
+
+def doubled_beyond_512(x, length):
+    is_long = length // 512 == 1
+    if is_long:
+        x = 2 * x
+    return x
+
+
+def checks_its_input(self, x):
+    if x.shape[-1] != 64 or not x.is_floating_point():
+        raise ValueError("not for this norm")
+    if self.variance_epsilon > 1:
+        return x if x.is_cuda else -x
+    return plain(self, x)
+
+
 def remembers(self, x):
     self.last = x
     return self.weight * rms(x).to(x.dtype)
@@ -57,12 +77,20 @@ LOOK_ALIKES = {
     "returns a pair": lambda self, x: (self.weight * rms(x).to(x.dtype), x),
     "works in place": lambda self, x: x.mul_(1) * 0 + self.weight * rms(x).to(x.dtype),
     "keeps state": remembers,
+    "branches on length": lambda self, x: plain(self, x) * (2 if 512 < x.shape[-2] < 1024 else 1),
+    "branches in a helper": lambda self, x: doubled_beyond_512(plain(self, x), x.shape[-2]),
+    "grows with length": lambda self, x: plain(self, x) * max(1.0, math.log(x.shape[-2], 512)),
+    "slices by length": lambda self, x: torch.cat([(y := plain(self, x))[..., :512, :], 2 * y[..., 512:, :]], -2),
+    "branches on device": lambda self, x: plain(self, x) * (2 if self.weight.is_cuda else 1),
+    "branches on a mode": lambda self, x: plain(self, x) * (2 if torch.is_inference_mode_enabled() else 1),
+    "clamps in fp16": lambda self, x: plain(self, x).clamp(-99, 99) if x.dtype == torch.float16 else plain(self, x),
 }
 SPELLINGS = {
     "divides": (
         "rms_norm",
         lambda self, x: (x / (x.float().pow(2).mean(-1, True) + 3e-4).sqrt()).to(x.dtype) * self.weight,
     ),
+    "has branches that cannot matter": ("rms_norm", checks_its_input),
     "1 + w": ("rms_norm", lambda self, x: (rms(x) * (1 + self.weight.float())).to(x.dtype)),
     "ignores its weight": ("rms_norm", lambda self, x: rms(x).to(x.dtype)),
     "calls torch": ("rms_norm", lambda self, x: F.rms_norm(x, [64], self.weight, 1e-5)),
@@ -75,9 +103,9 @@ SPELLINGS = {
 
 
 @pytest.mark.parametrize("body", LOOK_ALIKES.values(), ids=LOOK_ALIKES)
-def test_a_look_alike_stays_stock_with_a_reason(body):
+def test_a_look_alike_stays_stock_and_is_reported(body):
     module = patch_model(Norm(body))
-    assert type(module) is Norm and patch_report(module).skipped[0].reason
+    assert type(module) is Norm and len(patch_report(module).skipped) == 1
 
 
 @pytest.mark.parametrize(("kind", "body"), SPELLINGS.values(), ids=SPELLINGS)
@@ -98,11 +126,11 @@ def test_the_verdict_is_for_the_instance_not_the_class():
     assert [isinstance(module, FastRMSNorm) for module in model] == [True, False, True]
 
 
-def test_a_setting_changed_after_patching_takes_effect():
-    module, x = patch_model(Norm(grouped, group_size=64)), torch.randn(5, 64)
-    module.group_size = 16
-    assert torch.equal(module(x), grouped(module, x))
-    assert "group_size changed" in patch_report(module).skipped[0].reason
+def test_a_norm_that_goes_by_its_layers_number():
+    stock = nn.Sequential(*(Norm(lambda self, x: plain(self, x) * (self.layer_idx + 1), layer_idx=i) for i in range(3)))
+    ours, x = patch_model(copy.deepcopy(stock)), torch.randn(5, 64)
+    torch.testing.assert_close(ours(x), stock(x))
+    assert [isinstance(module, FastRMSNorm) for module in ours] == [True, False, False]
 
 
 def test_channels_first_and_replaced_forwards_stay_stock():

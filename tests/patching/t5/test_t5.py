@@ -1,6 +1,10 @@
 """T5 attention with the bias looked up from its table, and every call that must stay on the stock path."""
 
 import copy
+import inspect
+import runpy
+import sys
+import textwrap
 
 import pytest
 import torch
@@ -16,8 +20,8 @@ from support import HALVES, assert_as_accurate, launched_kernels, logits, pretra
 
 
 @pytest.fixture
-def lean(monkeypatch):
-    """An entry for each attention that went lean."""
+def fused(monkeypatch):
+    """An entry for each attention that took the fused path."""
     calls, attend, shortcut = [], t5_attention.attend, t5_block._shortcut
 
     def noted_shortcut(sublayers, *args):
@@ -58,14 +62,14 @@ def long_inputs(device, length=300, decoder_length=150):
 @pytest.mark.parametrize("implementation", ["sdpa", "eager"])
 @pytest.mark.parametrize("dtype", [torch.float32, *HALVES])
 @torch.no_grad()
-def test_long_padded_batches(device, lean, model_type, implementation, dtype):
+def test_long_padded_batches(device, fused, model_type, implementation, dtype):
     stock, inputs = tiny(model_type, device, dtype, attn_implementation=implementation), long_inputs(device)
     ours = patch_model(copy.deepcopy(stock))
-    lean.clear()
+    fused.clear()
     results = [model(**inputs).logits for model in (ours, stock, copy.deepcopy(stock).double())]
     assert_as_accurate(*results)
     # On transformers 5.17 UMT5's decoder is causal under one implementation and not under another.
-    assert len(lean) == (6 if stock.decoder.block[0].layer[0].SelfAttention.is_causal else 2)
+    assert len(fused) == (6 if stock.decoder.block[0].layer[0].SelfAttention.is_causal else 2)
 
 
 @pytest.mark.parametrize(("buckets", "distance"), [(32, 128), (16, 20), (64, 1000), (33, 77)])
@@ -78,12 +82,12 @@ def test_buckets_equal_stocks_at_every_distance(device, stack, buckets, distance
     assert torch.equal(table[:, index], stock.compute_bias(1, 2 * reach + 1, past_seen_tokens=reach)[0, :, 0])
 
 
-def test_a_large_models_weights_are_not_copied(monkeypatch, lean):
+def test_a_large_models_weights_are_not_copied(monkeypatch, fused):
     monkeypatch.setattr(t5_paths, "_LARGEST_WEIGHT", 128 * 128 - 1)
     models = pair("cpu")
-    lean.clear()
+    fused.clear()
     assert_same(*map(logits, models))
-    assert lean == ["direct"] * 2 + ["nested"] * 4
+    assert fused == ["direct"] * 2 + ["nested"] * 4
 
 
 def test_a_bias_that_reaches_too_far_stays_stock():
@@ -92,21 +96,21 @@ def test_a_bias_that_reaches_too_far_stays_stock():
 
 
 @torch.no_grad()
-def test_the_encoder_alone(device, lean):
+def test_the_encoder_alone(device, fused):
     stock = transformers.T5EncoderModel(tiny("t5").config).to(device).eval()
     ours, inputs = patch_model(copy.deepcopy(stock)), long_inputs(device)
     tokens, mask = inputs["input_ids"], inputs["attention_mask"]
-    lean.clear()
+    fused.clear()
     assert_same(ours(tokens, mask)[0], stock(tokens, mask)[0])
     assert_same(ours.encoder(tokens, mask.float())[0], stock.encoder(tokens, mask.float())[0])
-    assert len(lean) == 4
+    assert len(fused) == 4
 
 
 @torch.no_grad()
-def test_a_cache_fed_in_chunks(device, lean):
+def test_a_cache_fed_in_chunks(device, fused):
     (ours, stock), inputs = pair(device), long_inputs(device)
     expected, cache = stock(**inputs).logits, None
-    lean.clear()
+    fused.clear()
     for start, end in [(0, 70), (70, 71), (71, 150)]:
         chunk = {"decoder_input_ids": inputs["decoder_input_ids"][:, start:end], "past_key_values": cache}
         out = ours(
@@ -114,21 +118,21 @@ def test_a_cache_fed_in_chunks(device, lean):
         )
         cache = out.past_key_values
         assert_same(out.logits, expected[:, start:end])
-    assert len(lean) == 14  # a single token in fp32 stays stock
+    assert len(fused) == 14  # a single token in fp32 stays stock
 
 
 @pytest.mark.gpu
 @torch.no_grad()
-def test_single_tokens_on_the_kernel(lean):
+def test_single_tokens_on_the_kernel(fused):
     stock, inputs = tiny("t5", "cuda", torch.bfloat16), long_inputs("cuda", decoder_length=40)
     ours, tokens = patch_model(copy.deepcopy(stock)), inputs.pop("decoder_input_ids")
     del inputs["decoder_attention_mask"]
-    lean.clear()
+    fused.clear()
     steps, cache = [], None
     for token in tokens.split(1, 1):
         out = ours(**inputs, decoder_input_ids=token, past_key_values=cache, use_cache=True)
         steps, cache = [*steps, out.logits], out.past_key_values
-    assert len(lean) == 6 * 40
+    assert len(fused) == 6 * 40
     others = (model(**inputs, decoder_input_ids=tokens).logits for model in (stock, copy.deepcopy(stock).double()))
     assert_as_accurate(torch.cat(steps, 1), *others)
 
@@ -147,47 +151,85 @@ def custom_mask(inputs):
     ids=["4-D mask", "a row of padding alone", "is_causal"],
 )
 @torch.no_grad()
-def test_calls_that_stay_stock(device, lean, change):
+def test_calls_that_stay_stock(device, fused, change):
     ours, stock = pair(device)
     inputs = tiny_models.inputs(stock, padded=True)
     inputs = {name: x for name, x in (inputs | change(inputs)).items() if name != "decoder_input_ids"}
-    lean.clear()
+    fused.clear()
     assert_same(ours.encoder(**inputs)[0], stock.encoder(**inputs)[0])
-    assert not lean
+    assert not fused
 
 
 @torch.no_grad()
-def test_output_attentions(device, lean):
+def test_output_attentions(device, fused):
     ours, stock = pair(device, attn_implementation="eager")
     outputs = [model(**tiny_models.inputs(stock, padded=True), output_attentions=True) for model in (ours, stock)]
     assert_same(*([out.encoder_attentions, out.decoder_attentions, out.cross_attentions] for out in outputs))
-    lean.clear()
+    fused.clear()
     logits(ours)
-    assert len(lean) == 6
+    assert len(fused) == 6
 
 
-def test_one_stock_attention_keeps_its_stack_stock(device, lean):
+def test_one_stock_attention_keeps_its_stack_stock(device, fused):
     ours, stock = pair(device)
     patch_model(ours, exclude="encoder.block.1")
-    lean.clear()
+    fused.clear()
     assert_same(logits(ours, padded=True), logits(stock, padded=True))
-    assert len(lean) == 4
+    assert len(fused) == 4
 
 
 @pytest.mark.parametrize("model_type", ["t5", "mt5"])
-def test_blocks_run_directly_until_something_inside_changes(device, lean, model_type):
+def test_blocks_run_directly_until_something_inside_changes(device, fused, model_type):
     models = pair(device, model_type)
-    lean.clear()
+    fused.clear()
     assert_same(*(logits(model, padded=True) for model in models))
-    assert lean.count("direct") == 6
+    assert fused.count("direct") == 6
     for model in models:
         model.encoder.block[0].layer[0].dropout = torch.nn.Tanh().eval()
         model.encoder.block[1].layer[1].DenseReluDense.wo.register_forward_hook(lambda *args: 2 * args[2])
         model.decoder.block[0].layer[1].EncDecAttention.k.bias = torch.nn.Parameter(torch.arange(128.0, device=device))
         model.decoder.block[1].layer[0].SelfAttention.v.register_forward_hook(lambda *args: 2 * args[2])
-    lean.clear()
+    fused.clear()
     assert_same(*(logits(model, padded=True) for model in models))
-    assert lean == ["nested"] * 6
+    assert fused == ["nested"] * 6
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        "value_states",
+        "value_states.clamp(-8, 8)",
+        "value_states * (2 if input_shape[1] > 12 else 1)",
+        "value_states * (self.layer_idx + 1)",
+    ],
+)
+def test_an_attention_with_a_step_of_its_own_keeps_it(tmp_path, fused, values):
+    stock = tiny("t5")
+    attentions = list(filter(t5_attention.is_attention, stock.modules()))
+    body = textwrap.dedent(inspect.getsource(type(attentions[0]).forward))
+    body = body.replace("    attention_interface: ", f"    value_states = {values}\n    attention_interface: ")
+    (tmp_path / "edited.py").write_text(body)
+    scope = runpy.run_path(tmp_path / "edited.py", vars(sys.modules[type(stock).__module__]))
+    edited = type("Edited", (type(attentions[0]),), {"forward": scope["forward"]})
+    for attention in attentions:
+        attention.__class__ = edited
+        attention.v.weight.data *= 10
+    ours = patch_model(copy.deepcopy(stock))
+    fused.clear()
+    assert_same(logits(ours), logits(stock))
+    assert fused == ["direct" if values == "value_states" else "nested"] * 6
+
+
+@torch.no_grad()
+def test_new_buckets_after_a_second_patch(fused):
+    (ours, stock), inputs = pair("cpu"), long_inputs("cpu", 150, 20)
+    ours(**inputs)
+    for module in filter(t5_attention.is_attention, (*ours.modules(), *stock.modules())):
+        module.relative_attention_max_distance = 127  # other buckets, which end at the same distance
+    patch_model(ours)
+    fused.clear()
+    assert_same(ours(**inputs).logits, stock(**inputs).logits)
+    assert len(fused) == 6
 
 
 def test_the_stock_path_gets_a_contiguous_bias():
@@ -219,7 +261,7 @@ def test_neither_the_bias_nor_a_mask_is_built():
 @pytest.mark.hub
 @pytest.mark.parametrize("dtype", HALVES)
 @torch.no_grad()
-def test_pretrained_t5_in_half_types(device, lean, dtype):
+def test_pretrained_t5_in_half_types(device, fused, dtype):
     name = pretrained("google-t5/t5-small")
     stock, exact = (
         transformers.AutoModelForSeq2SeqLM.from_pretrained(name, dtype=d).to(device) for d in (dtype, torch.float64)
@@ -233,6 +275,6 @@ def test_pretrained_t5_in_half_types(device, lean, dtype):
         texts, text_target=["Das Haus ist wunderbar.", "The river rose."], padding=True, return_tensors="pt"
     )
     ours = patch_model(copy.deepcopy(stock))
-    lean.clear()
+    fused.clear()
     assert_as_accurate(*(model(**inputs.to(device)).logits for model in (ours, stock, exact)))
-    assert len(lean) == 18
+    assert len(fused) == 18

@@ -1,0 +1,51 @@
+"""When an internal of transformers is gone, the feature that needs it stands down and the model still runs."""
+
+import copy
+
+import pytest
+import torch
+
+import tiny_models
+from fastpatch import patch_model, patch_report
+from fastpatch.compat import modeling
+from support import logits, tiny
+
+
+@pytest.fixture
+def remove(monkeypatch):
+    """Hides an internal from fastpatch alone: transformers' own code still needs it."""
+    find = modeling._find
+    return lambda name: monkeypatch.setattr(modeling, "_find", lambda x: find(x + "_gone" if x.endswith(name) else x))
+
+
+def patched_like_stock(model_type):
+    stock = tiny(model_type)
+    ours = patch_model(copy.deepcopy(stock))
+    torch.testing.assert_close(logits(ours, padded=True)[:, 5:], logits(stock, True)[:, 5:], atol=2e-4, rtol=2e-4)
+    return patch_report(ours)
+
+
+@pytest.mark.parametrize("name", ["sdpa_attention_forward", "get_interface", "DynamicLayer"])
+def test_t5s_attention(remove, name):
+    remove(name)
+    report = patched_like_stock("t5")
+    assert {entry.kind for entry in report.patched} == {"rms_norm", "residual"}
+    assert [entry.reason.endswith(name) for entry in report.skipped if entry.kind == "attention"] == [True] * 6
+
+
+def test_rope_needs_no_attention_function_but_sparse_attention_does(remove):
+    remove("sdpa_attention_forward")
+    assert not patched_like_stock("llama").skipped
+    with pytest.raises(ValueError, match="this version of transformers has no sdpa_attention_forward"):
+        patch_model(tiny("llama"), sparse_attention=True)
+
+
+def test_output_recorders_that_cannot_be_read_count_as_hooks(remove):
+    remove("_active_collector")
+    stock = tiny("mt5")
+    with torch.no_grad():
+        ours, theirs = (
+            model(**tiny_models.inputs(stock), output_hidden_states=True, output_attentions=False).encoder_hidden_states
+            for model in (patch_model(copy.deepcopy(stock)), stock)
+        )
+    torch.testing.assert_close(ours, theirs, atol=2e-4, rtol=2e-4)
