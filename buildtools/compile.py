@@ -36,7 +36,7 @@ def build_library(root: Path, library: Path) -> None:
         target = scratch / f"{key}.o"
         if cache.fetch(key, target):
             return target
-        print(f"fastpatch: compiling {unit.name}", flush=True)
+        print(f"fastpatch: compiling {unit.name}\n", end="", flush=True)  # one write, or threads mix their lines
         source = unit.sources[0]
         if len(unit.sources) > 1:
             source = scratch / f"{unit.name}{source.suffix}"
