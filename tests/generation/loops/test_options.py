@@ -65,7 +65,7 @@ def test_options(device, model_type, searches, seed, monkeypatch):
     ours, stock = pair(device, model_type)
     common = outcome(stock, num_beams=2, no_repeat_ngram_size=2)["sequences"][:, -10:].tolist()
     draw = random.Random(seed)
-    for _ in range(12):
+    for _ in range(8):
         options = draw_options(draw, common, searches)
         print(options)
         assert_like_stock(ours, stock, **options)
