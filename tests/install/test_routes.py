@@ -28,7 +28,8 @@ torch.testing.assert_close(model(x), torch.nn.functional.layer_norm(x, [8]))
 report = fastpatch.patch_report(model)
 assert len(report.patched) == 1
 built_for = None if library.load_problem() else library.kernels.architectures()
-files = [module.__file__ for name, module in sys.modules.items() if name.split(".")[0] == "fastpatch"]
+modules = [module for name, module in sys.modules.items() if name.split(".")[0] == "fastpatch"]
+files = [module.__file__ for module in modules if hasattr(module, "__file__")]
 print(json.dumps({"built for": built_for, "reason": report.backend_reason, "files": files}))
 """
 
