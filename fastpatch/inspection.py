@@ -8,6 +8,7 @@ from torch import nn
 
 from fastpatch.generation.entry import installed_on
 from fastpatch.generation.outcome import History, Outcome
+from fastpatch.ops.attention.flash import attention_fallback
 from fastpatch.ops.core import library
 from fastpatch.patching.report import REPLAY_OFF, Entry, PatchReport
 from fastpatch.patching.swap import ENTRY, Patched, has_foreign_forward
@@ -27,7 +28,7 @@ def patch_report(model: nn.Module) -> PatchReport:
         if reason:
             skipped.append(Entry(name, kind, reason))
         else:
-            patched.append(Entry(name, kind, f"runs as {module._get_name()}"))
+            patched.append(Entry(name, kind, f"runs as {module._get_name()}{_attention_note(module, kind)}"))
     generate = next(filter(None, map(installed_on, model.modules())), None)
     history = generate.history if generate else History(Outcome(reason=REPLAY_OFF))
     (backend, backend_reason), (prefill_density, decode_density), last = _backend(model), densities(model), history.last
@@ -43,6 +44,16 @@ def patch_report(model: nn.Module) -> PatchReport:
         replayed_calls=history.replayed_calls,
         unreplayed_calls=dict(history.unreplayed_calls),
     )
+
+
+def _attention_note(module: nn.Module, kind: str) -> str:
+    """An expected fallback, of which the ops give no warning."""
+    weight = next((x for x in module.parameters() if x.is_cuda and x.is_floating_point()), None)
+    if kind != "attention" or weight is None:
+        return ""
+    head_size = getattr(module, "head_dim", None) or getattr(module, "key_value_proj_dim", 8)
+    fallback = attention_fallback(weight.dtype, weight.device, head_size)
+    return f", around SDPA, as {fallback}" if fallback else ""
 
 
 def check_module(model: Any) -> None:

@@ -3,8 +3,10 @@
 import contextlib
 import threading
 
+import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 from fastpatch.graphs import recording
 from fastpatch.graphs.operands import storage_of, tensors_in, written_by
@@ -37,19 +39,14 @@ class Tape(TorchDispatchMode):
             func = aten.lift_fresh_copy.default
         if waits_for_the_gpu(func, args, kwargs):
             raise AssertionError(f"{func} reached a capture")
-        self.originals += [
-            (x, x.clone()) for x in written_by(func, args, kwargs) if 0 not in x.stride() or x.numel() < 2
-        ]
+        if func.overloadpacket is aten.set_:  # like a view, it launches nothing
+            return func(*args, **kwargs)
+        self.originals += [(x, x.clone()) for x in written_by(func, args, kwargs)]
         out = func(*args, **kwargs)
         given = set(map(storage_of, tensors_in([*args, *kwargs.values()])))
-        made = [
-            x if storage_of(x) not in given and func is not aten.set_.source_Storage_storage_offset else None
-            for x in tensors_in([out])
-        ]
-        is_mutation = func._schema.is_mutable and func.overloadpacket is not aten.set_
-        if is_mutation or any(x is not None for x in made):
-            frozen = torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs, made))
-            self.calls.append((func, *frozen))
+        made = [None if storage_of(x) in given else x for x in tensors_in([out])]
+        if func._schema.is_mutable or any(x is not None for x in made):
+            self.calls.append((func, *tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs, made))))
         return out
 
     def replay(self):
@@ -76,8 +73,6 @@ def record(function):
 @contextlib.contextmanager
 def installed():
     """Has models on the CPU replay too."""
-    import pytest
-
     on_gpu, is_capturing = recording.record, torch.cuda.is_current_stream_capturing
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(recording, "record", lambda f, device: on_gpu(f, device) if device.type == "cuda" else record(f))

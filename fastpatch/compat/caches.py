@@ -99,7 +99,7 @@ class Place:
 
     def set(self, layer: Layer, value: Tensor) -> None:
         if self.item is None:
-            vars(layer)[self.name] = value
+            setattr(layer, self.name, value)
         else:
             vars(layer)[self.name][self.item] = value
 
@@ -172,5 +172,5 @@ def _static_class(stock: type) -> type:
 
 def make_static(layer: Layer, length: Tensor | int, write: Callable[[Tensor, Tensor], Tensor]) -> None:
     """For a copy of a layer. `write` stores new keys and values in the layer's own, and returns the new length."""
-    layer.__class__ = _static_class(type(layer))
+    layer.__class__ = _static_class(layer.__class__)
     layer._length, layer._write = length, write

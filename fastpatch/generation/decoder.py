@@ -21,7 +21,7 @@ class ModelDecoder(contextlib.AbstractContextManager["ModelDecoder"]):
     def __init__(
         self, model: Model, config: Config, model_kwargs: Inputs, graphs: ModelGraphs, outcome: Outcome
     ) -> None:
-        self.model_kwargs, self.shelf = model_kwargs, graphs.shelf
+        self.model_kwargs = model_kwargs
         self._model, self._config, self._outcome = model, config, outcome
         self._session, self._exits = Session(model, graphs, outcome), contextlib.ExitStack()
         self._is_plain = generation.is_fed_plainly(model, model_kwargs)
@@ -42,10 +42,6 @@ class ModelDecoder(contextlib.AbstractContextManager["ModelDecoder"]):
     def has_begun(self) -> bool:
         """Whether the prompt has run."""
         return self._covered > 0
-
-    @property
-    def is_replaying(self) -> bool:
-        return self._session.last is not None
 
     @property
     def can_run_ahead(self) -> bool:

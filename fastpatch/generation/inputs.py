@@ -40,7 +40,7 @@ class InputLayout:
     cache_keyword: str
     slots: tuple[Slot, ...]
     settings: tuple[tuple[str, Any], ...]
-    encoded_class: type | None
+    encoded_class: Any  # of the encoder's outputs, if there are any
 
 
 def width_of(model: Model, inputs: Inputs) -> int:
@@ -127,5 +127,5 @@ class StaticInputs:
             inputs[name] = value + cursor.start if role is Role.POSITIONS else value
         if self.layout.encoded_class:
             cls, encoded = self.layout.encoded_class, inputs[ENCODED]
-            inputs[ENCODED] = cls([encoded]) if issubclass(cls, tuple | list) else cls(last_hidden_state=encoded)
+            inputs[ENCODED] = cls([encoded]) if cls in (tuple, list) else cls(last_hidden_state=encoded)
         return inputs

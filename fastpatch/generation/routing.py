@@ -44,7 +44,7 @@ def _why_stock(model: Model, args: tuple[Any, ...], kwargs: Inputs) -> str | Non
         return f"the model is on {model.device.type}, not on a CUDA GPU"
     if missing := generation.missing_internal():
         return f"this transformers has no {missing}"
-    if not generation.takes_a_loop(type(model)) or kwargs.get("custom_generate") is not None:
+    if not generation.takes_a_loop(model.__class__) or kwargs.get("custom_generate") is not None:
         return "the call has a generate function of its own"
     if len(args) > 5:
         return "the call passes more than five arguments by position"
@@ -99,7 +99,7 @@ class _Loop:
         loop = generation.loop_for(config, helpers.get("assistant_model"))
         assert loop
         generation.check_mode(model, config, helpers)
-        call = Call(input_ids, logits_processor, stopping_criteria, config, helpers.get("streamer"))
+        call = Call(input_ids, logits_processor, stopping_criteria, config, self._helpers.get("streamer"))
         if call.streamer is not None and not (self._has_streamed_prompt and self.can_start_again):
             call.streamer.put(input_ids.cpu())
         self._has_streamed_prompt = True

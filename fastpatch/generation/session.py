@@ -2,8 +2,8 @@
 
 import contextlib
 import threading
-from collections.abc import Hashable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -20,7 +20,7 @@ from fastpatch.graphs import pool
 from fastpatch.graphs.capture import ConditionFailed, for_any_call
 from fastpatch.graphs.failures import NotNow, NotReplayable, explained
 from fastpatch.graphs.guards import Guards
-from fastpatch.graphs.pool import Lease
+from fastpatch.graphs.pool import Failures, Lease
 
 _ROOM_FOR_A_CACHE = 3  # times its size: for itself, for a stock copy to verify it by, and to hand it back
 _TABLE_OFFSET = 4  # some tables of positions start at 2
@@ -41,6 +41,14 @@ def host_turn() -> Iterator[None]:
             _turn.release()
 
 
+class _Key(NamedTuple):
+    """All that one step's graph is for, beside the model."""
+
+    cache: static_cache.CacheLayout
+    inputs: InputLayout
+    autocast: torch.dtype | None
+
+
 class Session:
     def __init__(self, model: Model, graphs: ModelGraphs, outcome: Outcome) -> None:
         self._model, self._graphs, self._outcome, self._device = model, graphs, outcome, model.device
@@ -50,8 +58,10 @@ class Session:
         self._lease: Lease | None = None
         self._stock_cache: Any = None  # set while the leased cache holds its state; it then has views of that
         self._loaded: dict[int, Step] = {}  # by width, the steps that hold this call's inputs
-        self._failed_key: Hashable = None
-        self._is_refused, self._fresh_steps, self._eager_steps = False, 0, 0
+        self._keys: dict[Step, _Key] = {}  # of the leased steps that this call has used
+        self._changing_key: _Key | None = None  # of a step that has changed the model
+        self._refusal = ""  # why no later step of this call can be replayed
+        self._is_encoder_checked, self._fresh_steps, self._eager_steps = False, 0, 0
         self._first_length: int | None = None  # of the cache: up to here, the beams of an input are alike
         self._highest_position = 0  # less the cache's length
         self.last: Step | None = None  # if the last step was replayed
@@ -71,20 +81,18 @@ class Session:
 
     def forward(self, inputs: Inputs) -> Any:
         """What the model returns for these inputs, of which a replay gives the logits and the cache."""
-        found = None
-        if not self._is_refused:
-            with self._standing_down():
-                found = self._find(inputs)
-        if found and found[1].is_trusted:
-            step, keyword = found[1], found[0].cache_keyword
-            if (logits := self._replay(step)) is not None:
-                return step.output_class(logits=logits, **{keyword: inputs[keyword]})
+        step = None
+        with self._standing_down():
+            step = self._find(inputs)
+        if step and step.is_trusted and (logits := self._replay(step)) is not None:
+            keyword = step.inputs.layout.cache_keyword
+            return step.output_class(logits=logits, **{keyword: inputs[keyword]})
         self._unload(copies=True)
-        self.last, self._eager_steps = None, self._eager_steps + 1
-        if found and self._lease and not found[1].is_trusted:
+        if step and not step.is_trusted:
             with host_turn():
-                return self._forward_and_verify(inputs, *found)
+                return self._forward_and_verify(inputs, step)
         self._release()
+        self._eager_steps += 1
         if self._eager_steps % _STEPS_BETWEEN_TRIMS == 1:
             pool.trim(self._device)
         return self._model(**inputs)
@@ -120,8 +128,6 @@ class Session:
         try:
             self._unload(copies=keeps_cache)
         finally:
-            if self._lease and self._outcome.steps >= _STEPS_TO_FORGIVE and not self._outcome.reason:
-                self._graphs.shelf.forgive(self._lease.key)
             self._release()
             self._weights = []
 
@@ -140,101 +146,122 @@ class Session:
         try:
             logits = step.run()
         except ConditionFailed as failure:
-            assert self._lease
             self._unload(copies=True)
-            self._fail(failure)
+            self._drop(step, failure)
             return None
         self.last, self._fresh_steps = step, 0
         self._outcome.steps += 1
         return logits
 
-    def _find(self, inputs: Inputs) -> tuple[InputLayout, Step]:
-        """The step for these inputs, on a leased cache. If it is trusted, it is loaded and ready."""
+    def _find(self, inputs: Inputs) -> Step:
+        """The step for these inputs, on a leased cache. If it is trusted, it is loaded and ready to run."""
+        if self._refusal:
+            raise NotReplayable(self._refusal)
         if (keyword := caches.keyword_in(inputs)) is None:
             raise NotReplayable("it keeps no cache")
         cache, width = inputs[keyword], static_inputs.width_of(self._model, inputs)
-        if cache is not self._stock_cache or not self._has_room(width):
+        if cache is self._stock_cache and self._has_room(width):
+            cache_layout, length = self._cache.layout, self._cache.length
+        else:
             self._unload(copies=True)
-            self._lease_for(inputs, cache, width)
-        assert self._lease
-        entry, is_loaded = self._lease.entry, self._stock_cache is not None
-        length = entry.cache.length if is_loaded else static_cache.length_of(cache)
-        layout = static_inputs.layout_of(self._model, inputs, entry.cache.layout, length)
-        if (step := entry.steps.get(layout)) is None:
-            self._fresh_steps += 1
-            if self._fresh_steps > _MOST_FRESH_STEPS:
-                raise NotReplayable("its inputs change shape from step to step")
-            with for_any_call(self._device):
-                step = Step(layout, entry.cache)
+            cache_layout, length = self._cache_layout(inputs, cache, width), static_cache.length_of(cache)
+        kind = self._device.type
+        key = _Key(
+            cache=cache_layout,
+            inputs=static_inputs.layout_of(self._model, inputs, cache_layout, length),
+            autocast=torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None,
+        )
+        step = self._step_for(key)
         if step.is_trusted:
-            if not is_loaded:
-                entry.cache.load(cache, inputs.get(self._names.mask))
-                entry.cache.export(cache, copies=False)  # which frees the stock tensors
+            if self._stock_cache is None:
+                self._cache.load(cache, inputs.get(self._names.mask))
+                self._cache.export(cache, copies=False)  # which frees the stock tensors
                 self._stock_cache = cache
             step.inputs.load(inputs, length, is_new_call=self._loaded.get(width) is not step)
             self._loaded[width] = step
-        return layout, step
+        return step
 
-    def _lease_for(self, inputs: Inputs, cache: caches.Cache, width: int) -> None:
-        graphs, model, kind = self._graphs, self._model, self._device.type
-        for failures in graphs.state_changes, graphs.shelf:  # spares a step that must wait the work below
-            failures.require_no_failure(self._failed_key)
-        pads_cross = static_inputs.can_pad_encoder(model, inputs)
-        if pads_cross and (mask := inputs.get(static_inputs.ENCODER_MASK)) is not None and not mask.any(1).all():
-            self._is_refused = True
-            raise NotNow("a row of its encoder's mask hides every token")  # so the spare room would count
-        if self._guards is None:  # not before the prompt has run, as that may change the model
-            self._guards, self._weights = graphs.check(model, self._device)
-        layout = static_cache.layout_of(
-            cache,
-            new_tokens=width,
-            position_limits=self._position_limits,
-            pads_cross=pads_cross,
-            sparse_from=graphs.sparse_from,
-        )
+    def _cache_layout(self, inputs: Inputs, cache: caches.Cache, width: int) -> static_cache.CacheLayout:
+        try:
+            # Not before the prompt has run, as that may change the model. Nor while steps that change it must wait.
+            if self._guards is None:
+                self._graphs.state_changes.require_no_failure(self._changing_key)
+                self._guards, self._weights = self._graphs.check(self._model, self._device)
+            pads_cross = static_inputs.can_pad_encoder(self._model, inputs)
+            mask = inputs.get(static_inputs.ENCODER_MASK)
+            if pads_cross and mask is not None and not self._is_encoder_checked and not mask.any(1).all():
+                raise NotReplayable("a row of its encoder's mask hides every token")  # so the spare room would count
+            self._is_encoder_checked = True
+            layout = static_cache.layout_of(
+                cache,
+                new_tokens=width,
+                position_limits=self._position_limits,
+                pads_cross=pads_cross,
+                sparse_from=self._graphs.sparse_from,
+            )
+        except NotReplayable as failure:
+            self._refusal = "" if isinstance(failure, NotNow) else str(failure)
+            raise
         if static_cache.length_of(cache) + width > layout.limit:
             raise NotNow("a draft ran across the end of a window")
-        key = layout, torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
-        if self._lease and self._lease.key == key:
-            return
-        self._release()
-        self._failed_key = key
-        for failures in graphs.state_changes, graphs.shelf:
-            failures.require_no_failure(key)
-        self._failed_key, lease = None, graphs.shelf.lease(key, self._device)
-        if graphs.guards is not self._guards:  # another thread has seen the model change
-            self._guards = None
-            graphs.shelf.release(lease)
-            raise NotNow("the model changed during the call")
-        self._lease = lease
-        if lease.entry is None:
-            pool.require_room(self._device, _ROOM_FOR_A_CACHE * layout.nbytes)
-            with for_any_call(self._device):
-                lease.entry = CacheWithSteps(layout, self._device)
+        return layout
 
-    def _forward_and_verify(self, inputs: Inputs, layout: InputLayout, step: Step) -> Any:
+    def _step_for(self, key: _Key) -> Step:
+        graphs = self._graphs
+        graphs.state_changes.require_no_failure(key)
+        graphs.shelf.require_no_failure(key)
+        if not (self._lease and self._lease.key == (key.cache, key.autocast)):
+            self._unload(copies=True)
+            self._release()
+            self._lease = graphs.shelf.lease((key.cache, key.autocast), self._device)
+            if graphs.guards is not self._guards:  # another thread has seen the model change
+                self._guards = None
+                raise NotNow("the model changed during the call")
+        if self._lease.entry and (step := self._lease.entry.steps.get(key.inputs)):
+            self._keys[step] = key
+            return step
+        self._fresh_steps += 1
+        if self._fresh_steps > _MOST_FRESH_STEPS:
+            self._refusal = self._outcome.reason or "its inputs change shape from step to step"
+            raise NotReplayable(self._refusal)
+        try:
+            with for_any_call(self._device):
+                if self._lease.entry is None:
+                    pool.require_room(self._device, _ROOM_FOR_A_CACHE * key.cache.nbytes)
+                    self._lease.entry = CacheWithSteps(key.cache, self._device)
+                step = Step(key.inputs, self._cache)
+        except NotReplayable as failure:
+            graphs.shelf.note_failure(key, failure)
+            raise
+        self._keys[step] = key
+        return step
+
+    def _forward_and_verify(self, inputs: Inputs, step: Step) -> Any:
         """Returns the stock step's result, whatever becomes of the graph."""
         assert self._lease and self._guards
-        guards, keyword, before = self._guards, layout.cache_keyword, None
-        with self._standing_down(), for_any_call(self._device):
-            before = caches.snapshot(inputs[keyword])
-        held_before, loose = guards.hold(), guards.loose_tensors()
+        guards, key, keyword = self._guards, self._keys[step], step.inputs.layout.cache_keyword
+        try:
+            with for_any_call(self._device):
+                before = caches.snapshot(inputs[keyword])
+        except NotReplayable as failure:
+            self._drop(step, failure)
+            return self._model(**inputs)
+        held, loose = guards.hold(), guards.loose_tensors()
         stock = self._model(**inputs)
-        if before is None:
+        if not (held and guards.hold() and guards.has_loose_tensors(loose)):
+            self._drop(step, NotNow("its steps keep state on the model"), self._graphs.state_changes)
+            self._guards, self._changing_key = None, key
+            self._release()
             return stock
-        with self._standing_down():
-            if not (held_before and guards.hold() and guards.has_loose_tensors(loose)):
-                failure = NotNow("its steps keep state on the model")
-                self._graphs.state_changes.note_failure(self._lease.key, failure)
-                self._guards, self._failed_key = None, self._lease.key
-                self._release()
-                raise failure
+        try:
             if stock.get(keyword) is not inputs[keyword]:
                 raise NotReplayable("its steps replace the cache")
             with for_any_call(self._device):
                 self._cache.load(before, inputs.get(self._names.mask))
                 step.verify(self._model, inputs | {keyword: before}, stock, guards)
-            self._lease.entry.keep(layout, step)
+            self._lease.entry.keep(key.inputs, step)
+        except NotReplayable as failure:
+            self._drop(step, failure)
         return stock
 
     @contextlib.contextmanager
@@ -243,24 +270,24 @@ class Session:
             with explained():
                 yield
         except NotReplayable as failure:
-            self._unload(copies=True)
-            self._fail(failure)
+            self._outcome.reason = str(failure)
 
-    def _fail(self, failure: NotReplayable) -> None:
-        self._outcome.reason = str(failure)
-        self._is_refused |= not isinstance(failure, NotNow)
-        if self._lease:
-            self._graphs.shelf.note_failure(self._lease.key, failure)
-            self._failed_key, self._lease, self.last = self._lease.key, None, None
+    def _drop(self, step: Step, failure: NotReplayable, failures: Failures | None = None) -> None:
+        assert self._lease
+        key, self._outcome.reason = self._keys.pop(step), str(failure)
+        (self._graphs.shelf if failures is None else failures).note_failure(key, failure)
+        self._lease.entry.steps.pop(key.inputs, None)
 
     def _unload(self, *, copies: bool) -> None:
         """Hands the state back to the stock cache, or leaves it views that nobody will read."""
-        if self._stock_cache is not None:
-            if copies:
-                self._cache.export(self._stock_cache, copies=True)
-            self._stock_cache, self._loaded, self.last = None, {}, None
+        if self._stock_cache is not None and copies:
+            self._cache.export(self._stock_cache, copies=True)
+        self._stock_cache, self._loaded, self.last = None, {}, None
 
     def _release(self) -> None:
-        lease, self._lease = self._lease, None
+        lease, keys = self._lease, self._keys
+        self._lease, self._keys = None, {}
         if lease and lease.entry and lease.entry.steps:
+            for key in keys.values() if self._outcome.steps >= _STEPS_TO_FORGIVE and not self._outcome.reason else ():
+                self._graphs.shelf.forgive(key)
             self._graphs.shelf.release(lease)

@@ -11,7 +11,7 @@ from types import FrameType
 import torch
 
 _OURS, _TORCH = (str(folder) + os.sep for folder in (Path(__file__).parents[1], Path(torch.__file__).parent))
-_RELAYS = ("__torch_dispatch__", "__torch_function__")  # they only pass on another's call
+_RELAYS = ("__torch_dispatch__", "__torch_function__", "_relay")  # they only pass on another's call
 
 
 class NotReplayable(Exception):

@@ -5,15 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from fastpatch.graphs.operands import storage_of, tensors_in, written_by
+from fastpatch.graphs.operands import looked_up, storage_of, tensors_in, written_by
 from fastpatch.ops.core.dispatch import Interceptor
-
-aten = torch.ops.aten
-_TABLE_AXES = {
-    aten.embedding.default: lambda *_: [0],
-    aten.index_select.default: lambda _, axis, *__: [axis],
-    aten.index.Tensor: lambda _, indices: [axis for axis, index in enumerate(indices) if index is not None],
-}
 
 
 def _without_repeats(x: Tensor) -> Tensor:
@@ -38,8 +31,9 @@ class Footprint(Interceptor):
         for x in tensors_in((*args, *kwargs.values())):
             if x.layout is torch.strided and (key := storage_of(x)) not in self._made:
                 self.storages[key] = x.untyped_storage()
-        if func in _TABLE_AXES and storage_of(args[0]) in self.storages:
-            self.table_sizes.update(args[0].shape[axis] for axis in _TABLE_AXES[func](*args) if args[0].dim())
+        for axis, _ in looked_up(func, args):
+            if args[0].dim() and storage_of(args[0]) in self.storages:
+                self.table_sizes.add(args[0].shape[axis])
         for x in written_by(func, args, kwargs):
             if storage_of(x) in self.storages:
                 self.written.append(x := _without_repeats(x))

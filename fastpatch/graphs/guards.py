@@ -128,8 +128,8 @@ class Guards:
 
     def pin(self) -> list[UntypedStorage] | None:
         """The weights' memory, for a caller to keep while it replays. None if some is gone."""
-        storages = list(map(weakref.ref.__call__, self._storages.values()))
-        return None if any(x is None for x in storages) else storages
+        storages: list[Any] = list(map(weakref.ref.__call__, self._storages.values()))
+        return None if type(None) in map(type, storages) else storages
 
     def loose_tensors(self) -> list[Tensor | None]:
         """Those that are neither parameters nor buffers, as the last check found them."""

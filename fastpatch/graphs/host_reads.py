@@ -16,15 +16,15 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fastpatch.graphs.failures import NotReplayable, calling_line
-from fastpatch.graphs.operands import argument, tensors_in
+from fastpatch.graphs.operands import argument, looked_up, storage_of, tensors_in
 from fastpatch.ops.core.dispatch import Interceptor
 
 aten = torch.ops.aten
-_READS = {
+_READS: dict[Any, Callable[..., Tensor]] = {
     aten._local_scalar_dense.default: lambda x: x,
     aten.equal.default: lambda a, b: (a == b).all() if a.shape == b.shape else a.new_zeros((), dtype=torch.bool),
 }
-_LOOKUPS = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
+_INDEXINGS = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
 _DOWNLOADS = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
 _LARGEST_CONSTANT = 2**16
 
@@ -47,7 +47,7 @@ class NoDraws(Interceptor):
     def __init__(self) -> None:
         super().__init__()
         self.host_draws: list[Callable[[], Tensor]] = []
-        self._undrawn: list[Tensor] = []
+        self._undrawn: dict[int, Tensor] = {}  # by storage
 
     def watching(self) -> AbstractContextManager[Any]:
         return self
@@ -56,13 +56,17 @@ class NoDraws(Interceptor):
         kwargs = kwargs or {}
         if not hasattr(func, "tags"):  # one of our ops
             return func(*args, **kwargs)
-        if self._undrawn and any(x is y for x in tensors_in(args) for y in self._undrawn):
+        if (
+            self._undrawn
+            and func is not aten.detach.default
+            and self._undrawn.keys() & map(storage_of, tensors_in(args))
+        ):
             raise _refusal("draws random numbers")
         if torch.Tag.nondeterministic_seeded in func.tags and argument(func, args, kwargs, "dropout_p", 1):
             return self._draw(func, args, kwargs)
-        return self._run(func, args, kwargs)
+        return self._relay(func, args, kwargs)
 
-    def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _relay(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return func(*args, **kwargs)
 
     def _draw(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
@@ -70,8 +74,8 @@ class NoDraws(Interceptor):
         if func is not aten.rand.default or args[0] or kwargs["device"].type != "cpu":
             raise _refusal("draws random numbers")
         self.host_draws.append(lambda: func(*args, **kwargs))
-        self._undrawn.append(torch.empty((), **kwargs))
-        return self._undrawn[-1]
+        number = torch.empty((), **kwargs)
+        return self._undrawn.setdefault(storage_of(number), number)
 
 
 class HostReads(NoDraws):
@@ -86,7 +90,7 @@ class HostReads(NoDraws):
         with self, _Literals(self):
             yield
 
-    def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _relay(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func is aten._to_copy.default and kwargs.get("device", args[0].device) != args[0].device:
             return self._move(*args, **kwargs)
         if func is aten.copy_.default and args[0].device != args[1].device:
@@ -94,10 +98,18 @@ class HostReads(NoDraws):
         if any(x.device == self.device for x in tensors_in(args[:1])):
             if func in _READS:
                 return self._read(_READS[func](*args))
-            if func.overloadpacket in _LOOKUPS:
-                args = args[0], self._indices(func, *args[1:3]), *args[2:]
+            if func.overloadpacket in _INDEXINGS:
+                if (result := self._assign_by_mask(func, *args)) is not None:
+                    return result
+                args = (
+                    args[0],
+                    [x if x is None or x.device == self.device else self.constant(x) for x in args[1]],
+                    *args[2:],
+                )
             elif _is_data_dependent(func, kwargs):
                 raise _refusal(f"waits for the GPU ({func.overloadpacket.__name__})")
+            if not self._is_capturing:
+                _check_bounds(func, args)
         return func(*args, **kwargs)
 
     def _read(self, value: Tensor) -> Any:
@@ -129,13 +141,26 @@ class HostReads(NoDraws):
             raise _refusal("copies changing values to the GPU")
         return self._noted.constants[key].clone()
 
-    def _indices(self, func: Any, indices: list[Tensor | None], value: Tensor | None = None) -> list[Tensor | None]:
-        given = [index for index in indices if index is not None]
-        if any(index.dtype in (torch.bool, torch.uint8) for index in given):
-            is_masked_fill = value is not None and value.is_cpu and value.numel() == len(given) == 1
-            if not is_masked_fill:
-                raise _refusal("selects by a mask, which waits for the GPU,")
-        return [x if x is None or x.device == self.device else self.constant(x) for x in indices]
+    def _assign_by_mask(self, func: Any, x: Tensor, indices: list[Tensor | None], *others: Any) -> Tensor | None:
+        """Indexing by a mask waits for the GPU to count it, which x[mask] = one_row need not. None without a mask."""
+        if not any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in indices):
+            return None
+        mask = indices[-1]
+        if func is aten.index_put_.default and mask is not None and all(index is None for index in indices[:-1]):
+            value, trailing = others[0], x.dim() - len(indices) + 1 - mask.dim()
+            if value.dim() <= trailing and not any(others[1:]):  # which would accumulate
+                value = value if value.device == self.device else self.constant(value)
+                return x.copy_(torch.where(mask.bool().view(*mask.shape, *[1] * trailing), value, x))
+        raise _refusal("selects by a mask, which waits for the GPU,")
+
+
+def _check_bounds(func: Any, args: Any) -> None:
+    """Static inputs may lead a lookup astray, and on a GPU that is an assert that no process survives."""
+    for axis, index in looked_up(func, args):
+        size = args[0].shape[axis] if args[0].dim() else 1
+        lowest = -size if func.overloadpacket in _INDEXINGS else 0
+        if index.numel() and not lowest <= int(index.min()) <= int(index.max()) < size:
+            raise _refusal("would look past the end of a table")
 
 
 def _is_data_dependent(func: Any, kwargs: dict[str, Any]) -> bool:

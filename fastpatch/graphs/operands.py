@@ -40,6 +40,20 @@ def written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     return tensors_in(argument(func, args, kwargs, name, None) for name in names)
 
 
+def looked_up(func: Any, args: Any) -> list[tuple[int, Tensor]]:
+    """The axes of an operator's first argument that it indexes, each with its integer index."""
+    name = getattr(getattr(func, "overloadpacket", None), "__name__", "").strip("_")
+    if name == "embedding":
+        return [(0, args[1])]
+    if name in ("index_select", "gather", "index_copy", "index_add", "index_fill", "scatter", "scatter_add"):
+        return [(args[1], args[2])]
+    if name in ("index", "index_put", "index_put_impl"):
+        return [
+            (axis, index) for axis, index in enumerate(args[1]) if index is not None and index.dtype is not torch.bool
+        ]
+    return []
+
+
 class Attention(NamedTuple):
     """The arguments of F.scaled_dot_product_attention."""
 
@@ -56,4 +70,5 @@ class Attention(NamedTuple):
         if not torch.is_autocast_enabled(kind := self.query.device.type):
             return self
         dtype, floats = torch.get_autocast_dtype(kind), (torch.float16, torch.bfloat16, torch.float32)
-        return self._make(x.to(dtype) if isinstance(x, Tensor) and x.dtype in floats else x for x in self)
+        cast: list[Any] = [x.to(dtype) if isinstance(x, Tensor) and x.dtype in floats else x for x in self]
+        return Attention(*cast)

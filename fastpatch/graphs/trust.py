@@ -30,7 +30,8 @@ def agree(ours: Tensor, expected: Tensor) -> bool:
         return False
     is_ordinary = expected.abs() < 1e4
     difference, size = (x.float().where(is_ordinary, 0).norm(dim=-1) for x in (ours - expected, expected))
-    return bool((difference <= _TOLERANCE * size).all())
+    is_ruled_out_alike = is_ordinary | (ours * expected.sign() > 5e3)  # which NaN is not
+    return bool((difference <= _TOLERANCE * size).all() & is_ruled_out_alike.all())
 
 
 def _widened(x: Any) -> Any:

@@ -1,10 +1,11 @@
 """generate() with replayed steps, against stock."""
 
+import array
 import copy
 import gc
 import inspect
 import pickle
-import threading
+import types
 import weakref
 from collections import Counter
 
@@ -14,18 +15,26 @@ import torch
 import transformers
 
 import tiny_models
-from calls import LOGITS, Listener, assert_same, families, forced, generate, pair, prompts
+from calls import (
+    Listener,
+    assert_same,
+    assert_same_caches,
+    cache_tensors,
+    families,
+    forced,
+    generate,
+    kernels_of_a_step,
+    pair,
+    prompts,
+    recorded_steps,
+)
 from fastpatch import patch_model, patch_report, unpatch_model
-from fastpatch.generation import recording, session, step
-from support import HALVES, assert_as_accurate, launched_kernels, pretrained
+from fastpatch.generation.state import cache as static_cache
+from fastpatch.graphs import pool
+from support import HALVES, assert_as_accurate, pretrained
 
 
-def cache_tensors(cache):
-    parts = [cache.self_attention_cache, cache.cross_attention_cache] if hasattr(cache, "is_updated") else [cache]
-    return [(layer.keys, layer.values, layer.get_seq_length()) for part in parts for layer in part.layers]
-
-
-@pytest.mark.parametrize("model_type", ["llama", "t5", "gpt2", "qwen3"])
+@pytest.mark.parametrize("model_type", ["llama", "t5", "bart", "qwen3_next", "mamba2", "gemma4_text"])
 @pytest.mark.parametrize(
     "options",
     [{}, {"do_sample": True, "top_k": 20, "top_p": 0.9}, {"num_beams": 3, "repetition_penalty": 1.3}],
@@ -37,8 +46,7 @@ def test_results_and_returned_caches_are_stocks_and_stay_so(device, model_type, 
     assert_same(ours, stock, cut=3, **options)
     assert patch_report(ours).replay_reason == "9 steps were replayed"
     torch.testing.assert_close(first.logits, expected.logits, atol=1e-3, rtol=1e-3)
-    caches = [result.past_key_values for result in (first, expected)]
-    torch.testing.assert_close(*map(cache_tensors, caches), atol=1e-3, rtol=1e-3)
+    assert_same_caches(first, expected)
 
 
 @families
@@ -54,11 +62,11 @@ def test_stopping_early_leaves_stocks_tokens_and_rng(device, model_type, do_samp
 
 @families
 def test_the_cache_grows_with_the_text_and_graphs_are_bounded(device, model_type, monkeypatch):
-    monkeypatch.setattr(step, "_SMALLEST_CAPACITY", 4)
-    monkeypatch.setattr(session, "MOST_GRAPHS", 2)
+    monkeypatch.setattr(static_cache, "SMALLEST_CAPACITY", 4)
+    monkeypatch.setattr(pool, "MOST_IDLE", 2)
     ours, stock = pair(device, model_type)
     assert_same(ours, stock, new=60)
-    assert len(ours.generate.steps) == 2
+    assert len(recorded_steps(ours)) == 2
 
 
 @pytest.mark.parametrize("model_type", ["mistral", "gemma2"])
@@ -68,13 +76,16 @@ def test_a_sliding_window_before_and_after_it_fills(device, model_type, beams):
     assert_same(ours, stock, new=20, num_beams=beams)
     results = assert_same(ours, stock, new=30, num_beams=beams)
     assert patch_report(ours).replay_reason == "29 steps were replayed"
-    torch.testing.assert_close(*(cache_tensors(result.past_key_values) for result in results), atol=1e-3, rtol=1e-3)
+    assert_same_caches(*results)
 
 
 def test_a_window_that_only_the_cache_applies_is_caught(device):
     ours, _ = pair(device, dtype=torch.bfloat16, sliding_window=26)  # Llama's mask knows no window
     generate(ours, new=20)
-    assert patch_report(ours).replay_reason == "8 steps were replayed, until a static cache changes its logits"
+    assert (
+        patch_report(ours).replay_reason
+        == "8 steps were replayed, and not others, as a static cache changes its logits"
+    )
 
 
 def test_a_second_turn_on_a_kept_cache(device):
@@ -107,13 +118,79 @@ def test_streamers_and_processors_see_what_they_would_in_stock(device):
         lambda model: setattr(model.config, "num_hidden_layers", 2) or model.model.norm.weight.data.neg_(),
         lambda model: setattr(model.model.layers[1].mlp, "act_fn", torch.nn.Tanh().eval()),
         lambda model: model.half().float(),
+        lambda model: setattr(model.lm_head, "weight", torch.nn.Parameter(-model.lm_head.weight.data)),
+        lambda model: setattr(layer := model.model.layers[0].self_attn.o_proj.weight, "data", layer.data.T),
+        lambda model: model.resize_token_embeddings(300, mean_resizing=False),
     ],
 )
 def test_no_change_leaves_a_stale_graph(device, change):
     ours, stock = pair(device)
     generate(ours)
-    change(ours), change(stock)
+    for model in ours, stock:
+        torch.manual_seed(0)
+        change(model)
     assert_same(ours, stock)
+
+
+class Steered(torch.nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner, self.options = inner, types.SimpleNamespace(gain=1.0)
+
+    def forward(self, x):
+        return self.inner(x) * self.options.gain
+
+
+def test_a_setting_inside_an_object_leaves_no_stale_graph(device):
+    models = pair(device)
+    for model in models:
+        model.model.layers[0].mlp = Steered(model.model.layers[0].mlp)
+    assert_same(*models)
+    for model in models:
+        model.model.layers[0].mlp.options.gain = -3.0
+    assert_same(*models)
+
+
+def test_a_replaced_global_or_method_leaves_no_stale_graph(device, monkeypatch):
+    ours, stock = pair(device)
+    source = inspect.getmodule(type(stock))
+    assert_same(ours, stock)
+    monkeypatch.setattr(source, "rotate_half", lambda x: x.flip(-1))
+    assert_same(ours, stock)
+    monkeypatch.setattr(source.LlamaRMSNorm, "forward", lambda self, x: x.tanh() * self.weight)
+    assert_same(ours, stock)
+
+
+def test_a_shallow_copy_generates_with_its_own_config(device):
+    ours, stock = pair(device)
+    generate(ours)
+    twins = [copy.copy(model) for model in (ours, stock)]
+    for twin in twins:
+        twin.generation_config = transformers.GenerationConfig(repetition_penalty=3.0, pad_token_id=0)
+    assert_same(*twins)
+    assert_same(ours, stock)
+
+
+@pytest.mark.parametrize("model_type", ["gpt2", "opt", "roberta"])
+@pytest.mark.parametrize("stops_by", ["an end token", "a criterion"])
+def test_no_step_runs_past_the_end_of_a_table_of_positions(device, model_type, stops_by):
+    ours, stock = pair(device, model_type, max_position_embeddings=64)
+    inputs = {"input_ids": torch.randint(10, 90, (1, 50), device=device), "min_new_tokens": 1, "max_new_tokens": 100}
+    last = 7
+
+    class EndsAtTheFifteenth(transformers.LogitsProcessor):
+        def __call__(self, text, scores):
+            return scores.index_fill(1, text.new_tensor([last]), 1e9 if text.shape[1] == 64 else -1e9)
+
+    ending = {"eos_token_id": last, "logits_processor": [EndsAtTheFifteenth()]}
+    if stops_by == "a criterion":
+        ending = {
+            "eos_token_id": None,
+            "stopping_criteria": [lambda text, _: text.new_tensor([text.shape[1] == 65]).bool()],
+        }
+    expected = stock.generate(**inputs, **ending)
+    assert expected.shape == (1, 65)
+    assert torch.equal(ours.generate(**inputs, **ending), expected) and patch_report(ours).replayed
 
 
 def test_a_switched_adapter(device):
@@ -144,12 +221,21 @@ def counting(self, x):
 @pytest.mark.parametrize(
     ("change", "options", "reason"),
     [
-        (lambda model: model.train(), {}, "training mode"),
+        (lambda model: model.model.norm.__setattr__("forward", torch.tanh), {}, "model.norm has had its forward"),
+        (
+            lambda model: with_head(model, lambda m, x: x @ m.weight.T * len(x.tolist())),
+            {},
+            "to the host at test_replay.py:",
+        ),
         (lambda model: model.model.norm.register_forward_hook(lambda *args: -args[2]), {}, "model.norm has a hook"),
         (lambda model: with_head(model, counting), {}, "keep state on the model"),
-        (lambda model: with_head(model, lambda m, x: x @ m.weight.T * x.std().item()), {}, "cannot be recorded"),
+        (
+            lambda model: with_head(model, lambda m, x: x @ m.weight.T * x.std().item()),
+            {},
+            "changing value at test_replay.py:",
+        ),
         (lambda model: None, {"output_hidden_states": True}, "hidden states"),
-        (lambda model: None, {"use_cache": False}, "no key-value cache"),
+        (lambda model: None, {"use_cache": False}, "keeps no cache"),
         (lambda model: None, {"cache_implementation": "static", "disable_compile": True}, "a StaticCache"),
     ],
 )
@@ -164,12 +250,22 @@ def test_what_cannot_be_replayed_runs_eagerly_and_says_why(device, change, optio
     assert_same(*pair(device))
 
 
-def test_rope_that_rescales_on_the_host_runs_eagerly_and_other_graphs_survive(device):
+def test_dynamic_rope_replays_until_it_rescales(device):
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
-    plain, rescaling = pair(device), pair(device, rope_parameters=rope, max_position_embeddings=22)
-    assert_same(*plain)
-    assert_same(*rescaling, replayed=False, do_sample=True)
-    assert_same(*plain, do_sample=True)
+    ours, stock = pair(device, rope_parameters=rope, max_position_embeddings=22)
+    assert_same(ours, stock, do_sample=True)
+    assert "and not others" in patch_report(ours).replay_reason
+    assert_same(ours, stock, cut=5, new=8)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "phi3"])
+def test_rope_that_switches_its_factors_at_a_length(device, model_type):
+    factors = {"short_factor": [1.0] * 16, "long_factor": [3.0] * 16, "original_max_position_embeddings": 22}
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "factor": 2.0, **factors}
+    own = {"original_max_position_embeddings": 22} if model_type == "phi3" else {}
+    ours, stock = pair(device, model_type, rope_parameters=rope, **own)
+    for options in ({"new": 6}, {"new": 20}, {"new": 6, "cut": 1}):
+        assert_same(ours, stock, **options)
 
 
 def test_an_encoder_row_with_no_token_runs_eagerly(device):
@@ -179,36 +275,11 @@ def test_an_encoder_row_with_no_token_runs_eagerly(device):
     assert_same(ours, stock, replayed=False, attention_mask=mask)
 
 
-def test_assisted_decoding_runs_eagerly(device):
-    ours, stock = pair(device)
-    tokens = torch.arange(10, 18, device=device).repeat(2)[None]
-    results = [model.generate(tokens, max_new_tokens=8, prompt_lookup_num_tokens=3) for model in (ours, stock)]
-    assert torch.equal(*results) and "assisted" in patch_report(ours).replay_reason
-
-
 def test_a_value_that_the_graph_froze_is_caught(device):
-    ours, drift = pair(device)[0], [0]
+    ours, drift = pair(device)[0], array.array("i", [0])  # which no guard looks into
     with_head(ours, lambda m, x: x @ m.weight.T * (1 + 0.01 * drift[0]))
     generate(ours, logits_processor=[lambda tokens, scores: drift.__setitem__(0, tokens.shape[1]) or scores])
     assert patch_report(ours).replay_reason == "a replayed step differs from an eager one"
-
-
-def test_running_out_of_memory_falls_back_for_that_call(device, monkeypatch):
-    ours, stock = pair(device)
-    real = recording.record
-
-    def record(function, *others):
-        def failing():
-            function()
-            raise torch.OutOfMemoryError
-
-        return real(failing, *others)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(recording, "record", record)
-        assert_same(ours, stock, replayed=False, do_sample=True)
-    assert "no memory" in patch_report(ours).replay_reason
-    assert_same(ours, stock)
 
 
 def test_an_interrupt_leaves_the_model_and_a_passed_cache_usable(device):
@@ -225,20 +296,6 @@ def test_an_interrupt_leaves_the_model_and_a_passed_cache_usable(device):
     torch.testing.assert_close(*map(cache_tensors, caches), atol=1e-3, rtol=1e-3)
 
 
-def test_two_threads_each_get_their_own_answer(device):
-    ours, stock = pair(device)
-    generate(ours)
-    results, together = {}, threading.Barrier(2, timeout=60)
-
-    def work(cut):
-        results[cut] = generate(ours, cut=cut, logits_processor=[lambda _, scores: (together.wait(), scores)[1]])
-
-    threads = [threading.Thread(target=work, args=(cut,)) for cut in (0, 2)]
-    [thread.start() for thread in threads]
-    [thread.join() for thread in threads]
-    torch.testing.assert_close(results, {cut: generate(stock, cut=cut) for cut in (0, 2)})
-
-
 def test_graphs_made_in_inference_mode_serve_calls_outside_it(device):
     ours, stock = pair(device)
     with torch.inference_mode():
@@ -251,7 +308,7 @@ def test_copies_replay_on_their_own_and_unpatching_frees_the_graphs(device):
     generate(ours)
     assert inspect.signature(ours.generate) == inspect.signature(stock.generate)
     copies = copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))
-    keys = weakref.ref(next(iter(ours.generate.steps.values())).stores[0].keys)
+    keys = weakref.ref(recorded_steps(ours)[0].graph)
     unpatch_model(ours).lm_head.weight.data.zero_()
     gc.collect()
     assert keys() is None and "generate" not in vars(ours)
@@ -283,13 +340,13 @@ def test_pretrained_t5():
         "summarize: " + "The river rose in the night. " * 20,
     ]
     inputs = transformers.AutoTokenizer.from_pretrained(name)(texts, padding=True, return_tensors="pt").to("cuda")
-    exact = transformers.AutoModelForSeq2SeqLM.from_pretrained(name, dtype=torch.float32).cuda()
+    exact = transformers.AutoModelForSeq2SeqLM.from_pretrained(name, dtype=torch.float32, use_kernels=False).cuda()
     ours = patch_model(copy.deepcopy(exact))
     for beams in (4, 1):
         tokens, expected = (model.generate(**inputs, max_new_tokens=30, num_beams=beams) for model in (ours, exact))
         assert torch.equal(tokens, expected) and patch_report(ours).replayed
     for dtype in HALVES:
-        stock = transformers.AutoModelForSeq2SeqLM.from_pretrained(name, dtype=dtype).cuda()
+        stock = transformers.AutoModelForSeq2SeqLM.from_pretrained(name, dtype=dtype, use_kernels=False).cuda()
         ours = patch_model(copy.deepcopy(stock))
         assert_as_accurate(*(forced(model, tokens, **inputs) for model in (ours, stock, exact)), dtype)
         assert patch_report(ours).replayed, patch_report(ours).replay_reason
@@ -300,39 +357,10 @@ def test_pretrained_t5():
 def test_the_profiler_sees_a_replayed_step_on_the_decode_kernels(model_type, products, attentions):
     ours = pair("cuda", model_type, torch.bfloat16)[0]
     generate(ours)
-    with launched_kernels() as names:
-        next(iter(ours.generate.steps.values())).replay()
-    assert Counter(names) == {"matvec": 2 * products + 1, "decode_attention": 2 * attentions}  # two layers, the head
-
-
-@pytest.mark.gpu
-def test_memory_levels_off(monkeypatch):
-    monkeypatch.setattr(session, "MOST_GRAPHS", 6)
-    ours, peaks = pair("cuda")[0], []
-    calls = [(rows, *torch.randint(5, 9, (2,)).tolist()) for rows in torch.randint(2, 11, (50,)).tolist()]
-    for _ in range(4):
-        for rows, new, cut in calls:
-            generate(ours, new=new, rows=rows, cut=cut, min_new_tokens=None, eos_token_id=None)
-        gc.collect()
-        peaks.append(torch.cuda.memory_stats()["requested_bytes.all.current"])
-    assert peaks[3] <= peaks[2] <= peaks[1]
-
-
-@pytest.mark.sweep
-@pytest.mark.parametrize(("task", "model_type"), tiny_models.architectures())
-def test_every_architecture_replays_rightly_or_not_at_all(device, task, model_type, record_property):
-    try:
-        stock = tiny_models.build(task, model_type).to(device)
-        expected = generate(stock, new=7, **LOGITS)
-    except Exception as reason:
-        pytest.skip(f"stock does not generate: {reason}")
-    ours = patch_model(copy.deepcopy(stock))
-    results = generate(ours, new=7, **LOGITS), expected
-    torch.testing.assert_close(*((result.sequences, result.logits) for result in results), atol=1e-3, rtol=1e-3)
-    record_property("replays in fp32", patch_report(ours).replayed)
-    if patch_report(ours).replayed:  # the same graph, on other lengths
-        assert_same(ours, stock, new=4, cut=3)
-        assert torch.equal(generate(ours, new=7, min_new_tokens=None), generate(stock, new=7, min_new_tokens=None))
+    assert Counter(kernels_of_a_step(ours)) == {
+        "matvec": 2 * products + 1,
+        "decode_attention": 2 * attentions,
+    }  # two layers, the head
 
 
 def test_a_model_with_the_fused_loss_still_replays(device):

@@ -39,9 +39,9 @@ def beam_search(decoder: Decoder, call: Call) -> Result:
         stops = None if stops_on_device else _judge(call, scorer, text, indices, vocabulary)
         text, beam_scores, parents, summary = advance_beams(totals, indices, text, ends, stops, vocabulary)
         download.start(summary)
-        decoder.reorder(parents)
-
         is_last = stops_on_device and compat.is_too_long(criteria, text.shape[1])
+        decoder.reorder(_parents_of_ties(totals, indices, width, vocabulary) if is_last else parents)
+
         runs_ahead = decoder.can_run_ahead and stops_on_device and not is_last
         if runs_ahead:
             logits = decoder.step(text)
@@ -78,6 +78,12 @@ def _draw_candidates(scores: Tensor, beam_scores: Tensor, count: int) -> tuple[T
         return totals, indices
     totals, order = totals.sort(descending=True)
     return totals, indices.gather(1, order)
+
+
+def _parents_of_ties(totals: Tensor, indices: Tensor, width: int, vocabulary: int) -> Tensor:
+    """At the longest text every candidate stops, so all tie. A returned cache has the rows that torch.topk picks."""
+    first_rows = torch.arange(0, len(totals) * width, width, device=totals.device)
+    return (first_rows[:, None] + indices.gather(1, (totals + UNREACHABLE).topk(width).indices) // vocabulary).flatten()
 
 
 def _judge(call: Call, scorer: Scorer, text: Tensor, indices: Tensor, vocabulary: int) -> Tensor:

@@ -5,8 +5,6 @@ from typing import TYPE_CHECKING, Protocol
 
 from torch import Tensor
 
-from fastpatch.graphs.pool import Shelf
-
 if TYPE_CHECKING:
     from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
@@ -41,12 +39,6 @@ class Result:
 
 class Decoder(Protocol):
     """The model and its cache. Logits are [rows, vocabulary] in the model's dtype, and last until the next step."""
-
-    shelf: Shelf  # for a loop's own graphs, which then go with the model
-
-    @property
-    def is_replaying(self) -> bool:
-        """Whether the last step was replayed."""
 
     @property
     def can_run_ahead(self) -> bool:

@@ -46,8 +46,8 @@ class FullKeys:
 
     def __init__(self, layout: KeysLayout, layers: int, device: torch.device) -> None:
         self.layout = layout
-        pair = zip(layout.shapes, layout.dtypes, strict=True)
-        if len(set(pair := list(pair))) == 1:  # one launch then serves both
+        pair = list(zip(layout.shapes, layout.dtypes, strict=True))
+        if len(set(pair)) == 1:  # one launch then serves both
             self._blocks = [torch.empty(2 * layers, *pair[0][0], dtype=pair[0][1], device=device)]
             self.keys, self.values = self._blocks[0].chunk(2)
         else:

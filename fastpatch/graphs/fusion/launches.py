@@ -6,7 +6,7 @@ first. A launch writes the outputs of all its steps, so it does not matter what 
 
 import math
 import weakref
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -23,7 +23,7 @@ _READ_NO_DATA = {
     *(aten.slice, aten.select, aten.split, aten.split_with_sizes, aten.alias, aten.detach, aten.promote_types),
 }
 # Takes the Launches and the operator's arguments. Gives its result, or None if it must run by itself.
-Rules = Mapping[Any, Callable[..., Any]]
+Rules = dict[Any, Callable[..., Any]]
 
 
 def columns(x: Tensor, matrix: Tensor) -> range | None:
@@ -39,6 +39,14 @@ def columns(x: Tensor, matrix: Tensor) -> range | None:
 
 def is_all_of(x: Tensor, matrix: Tensor) -> bool:
     return columns(x, matrix) == range(matrix.shape[1])
+
+
+def _overlap(a: Tensor, b: Tensor) -> bool:
+    def end(x: Tensor) -> int:
+        last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+        return x.data_ptr() + (last + 1) * x.element_size()
+
+    return a.data_ptr() < end(b) and b.data_ptr() < end(a)
 
 
 def _part(layer: Layer, start: int, stop: int) -> Layer:
@@ -92,14 +100,14 @@ class Launches(Interceptor):
         if operands is None:
             return self._make_copies(lambda *_: True)
         read = set(map(storage_of, operands))
-        written = set(map(storage_of, written_by(func, args, kwargs))) if hasattr(func, "_schema") else read
-        return self._make_copies(lambda copy, source: copy._cdata in read or storage_of(source) in written)
+        written = written_by(func, args, kwargs) if hasattr(func, "_schema") else operands
+        return self._make_copies(lambda copy, source: copy._cdata in read or any(_overlap(source, x) for x in written))
 
     def _make_copies(self, is_due: Callable[[UntypedStorage, Tensor], bool]) -> None:
         for storage, source in list(self.lazy_copies.items()):
             if is_due(storage, source):
                 self.send()
-                source.new_empty(0).set_(storage, 0, source.shape).copy_(self.lazy_copies.pop(storage))
+                source.new_empty(0).set_(storage).view(source.shape).copy_(self.lazy_copies.pop(storage))
 
     def send(self) -> None:
         launch, self.open = self.open, None

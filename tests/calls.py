@@ -7,7 +7,7 @@ import torch
 
 import tiny_models
 from fastpatch import patch_model, patch_report
-from support import tiny
+from support import launched_kernels, tiny
 
 families = pytest.mark.parametrize("model_type", ["llama", "t5"])
 LOGITS = {"return_dict_in_generate": True, "output_logits": True}
@@ -45,6 +45,29 @@ def assert_same(ours, stock, replayed=True, **options):
     assert torch.equal(*(result.sequences for result in results))
     torch.testing.assert_close(*(result.logits for result in results), atol=1e-3, rtol=1e-3)
     return results
+
+
+def recorded_steps(model):
+    """Those of the model's idle graphs."""
+    return [step for lease in model.generate.graphs.shelf._idle for step in getattr(lease.entry, "steps", {}).values()]
+
+
+def kernels_of_a_step(model):
+    step = recorded_steps(model)[0]
+    with launched_kernels() as names:
+        step.graph.replay()
+    return names
+
+
+def cache_tensors(cache):
+    parts = [cache.self_attention_cache, cache.cross_attention_cache] if hasattr(cache, "is_updated") else [cache]
+    names = "keys", "values", "conv_states", "recurrent_states", "cumulative_length", "cumulative_length_linear"
+    return [{name: getattr(layer, name, None) for name in names} for part in parts for layer in part.layers]
+
+
+def assert_same_caches(*results):
+    caches = [result["cache" if "cache" in result.keys() else "past_key_values"] for result in results]  # noqa: SIM118
+    torch.testing.assert_close(*map(cache_tensors, caches), atol=1e-3, rtol=1e-3)
 
 
 class Listener:

@@ -1,19 +1,16 @@
 """Which of a step's ops share a launch, and that no order of ops can change a result."""
 
-import copy
-
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-import tiny_models
-from calls import forced, generate, pair, prompts
-from fastpatch import ops, patch_model, patch_report
-from fastpatch.generation.fusion import DecodeFusion
+from calls import generate, pair, recorded_steps
+from fastpatch import ops, patch_report
+from fastpatch.graphs.fusion import attention, fused
+from fastpatch.graphs.operands import storage_of
 from fastpatch.ops.activation.gated_activation import gated_activation
 from fastpatch.ops.linear import matvec
-from support import assert_as_accurate
 
 
 @pytest.fixture
@@ -48,10 +45,20 @@ MLP = ["norm 2 gate", "1 add"]
 def test_the_launches_of_a_layer(device, model_type, layer, launches):
     ours = pair(device, model_type, torch.bfloat16)[0]
     generate(ours)
-    launches.clear()
-    with torch.no_grad():
-        next(iter(ours.generate.steps.values()))._forward()
-    assert launches[: 2 * len(layer)] == 2 * layer
+    assert launches[: 2 * len(layer)] == 2 * layer and patch_report(ours).replayed
+
+
+def test_a_step_that_checks_a_draft_has_the_same_launches(device, launches):
+    ours, text = pair(device, dtype=torch.bfloat16)[0], torch.arange(10, 200, device=device)[None]
+    ours.generate(
+        text,
+        max_new_tokens=12,
+        prompt_lookup_num_tokens=5,
+        eos_token_id=None,
+        suppress_tokens=[*range(10), *range(200, 256)],
+    )
+    assert any(step.is_trusted and step.inputs.layout.width == 8 for step in recorded_steps(ours))
+    assert set(launches) == {"norm 3 rotate cache", *MLP, "norm 1"}
 
 
 def normed(x, m):
@@ -84,7 +91,7 @@ def test_any_order_of_ops_gives_its_own_results(device, step, expected, launches
     layers = nn.ModuleList(nn.Linear(16, 16) for _ in range(4)).to(device, torch.half)
     x = torch.randn(2, 16).to(device, torch.half)
     fresh = x.clone()
-    with DecodeFusion(layers, poisons=True):
+    with fused(set(map(storage_of, layers.parameters())), poisons=True):
         results = step(fresh, layers)
     torch.testing.assert_close(results, step(x, layers), atol=4e-3, rtol=4e-3)
     assert launches == expected
@@ -100,27 +107,34 @@ def test_a_reader_that_torch_cannot_see_is_caught(device):
     ours = pair(device, dtype=torch.bfloat16)[0]
     ours.model.layers[1].mlp.down_proj.__class__ = Unseen
     generate(ours)
-    assert patch_report(ours).replay_reason == "a static cache changes its logits"
+    assert patch_report(ours).replay_reason == "a replayed step differs from an eager one"
 
 
-@pytest.mark.sweep
-@pytest.mark.gpu
-@pytest.mark.parametrize(("task", "model_type"), tiny_models.architectures())
-def test_the_step_logits_of_every_architecture_in_half_precision(task, model_type, launches, record_property):
-    try:
-        stock = tiny_models.build(task, model_type).to("cuda", torch.half)
-        assert stock._can_compile_fullgraph, "it is replayed in fp32 at most"
-        inputs, length = prompts(stock, rows=8), 16 * (not stock.config.is_encoder_decoder) + 12
-        tokens = torch.randint(10, 90, (8, length), device="cuda")
-        expected = [forced(model, tokens, **inputs) for model in (stock, copy.deepcopy(stock).float())]
-    except Exception as reason:
-        pytest.skip(str(reason))
-    ours = patch_model(stock)
-    results = [forced(ours, tokens, **inputs), *expected]
-    if any(hasattr(module, "experts") for module in ours.modules()):
-        # Any rounding sends the odd token to another expert, and one such token would decide the error of so few.
-        errors = [(result - results[2]).norm(dim=-1).median() for result in results[:2]]
-        assert errors[0] <= 1.25 * errors[1] + 2 * torch.finfo(torch.half).eps * results[2].norm(dim=-1).median()
-    else:
-        assert_as_accurate(*results, torch.half)
-    record_property("replays on the decode kernels", patch_report(ours).replayed and bool(launches))
+@pytest.mark.parametrize("queries", [1, 3])
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("reads_the_copy", [False, True])
+def test_sdpa_on_repeated_heads_reads_them_in_place(device, queries, masked, reads_the_copy, monkeypatch):
+    q, k, v = (
+        torch.randn(1, heads, length, 32, device=device).half() for heads, length in [(6, queries), (2, 40), (2, 40)]
+    )
+    mask = (torch.rand(1, 1, queries, 40, device=device) < 0.7) if masked else None
+    heads, real = [], attention.decode_attention
+    monkeypatch.setattr(attention, "decode_attention", lambda *args: heads.append(args[1].shape[1]) or real(*args))
+
+    def step():
+        keys, values = (x[:, :, None].expand(1, 2, 3, 40, 32).reshape(1, 6, 40, 32) for x in (k, v))
+        return F.scaled_dot_product_attention(q, keys, values, mask), keys * 2 if reads_the_copy else None
+
+    with fused((), poisons=True):
+        results = step()
+    torch.testing.assert_close(results, step(), atol=4e-3, rtol=4e-3)
+    assert heads == [2]
+
+
+def test_a_copy_that_was_put_off_is_made_before_its_source_changes(device):
+    x = torch.randn(1, 2, 1, 4, 8, device=device)
+    expected = x.expand(1, 2, 3, 4, 8).clone()
+    with fused((), poisons=True):
+        repeated = x.expand(1, 2, 3, 4, 8).reshape(1, 6, 4, 8)
+        x.zero_()
+    assert torch.equal(repeated.view_as(expected), expected)

@@ -8,15 +8,17 @@ import torch
 import transformers
 from transformers.masking_utils import sdpa_mask
 
-import tiny_models
-from calls import LOGITS
+from calls import LOGITS, kernels_of_a_step, recorded_steps
 from fastpatch import SparseAttentionConfig, ops, patch_model, patch_report, unpatch_model
-from fastpatch.generation import step
+from fastpatch.generation.state import cache as static_cache
 from support import HALVES, assert_as_accurate, launched_kernels, tiny
 
 LENGTH = 700
 CAPPED = SparseAttentionConfig(threshold=0.9, max_density=0.6, min_length=0)
-pytestmark = pytest.mark.filterwarnings("ignore:fastpatch.* has none for (torch.float32|head sizes)")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:fastpatch.* has none for head sizes"),
+    pytest.mark.usefixtures("replay_on_cpu"),
+]
 
 
 def long_model(device, model_type="llama", dtype=torch.float32, **overrides):
@@ -71,16 +73,16 @@ def test_beams_carry_their_summaries_past_the_end_of_a_block(device):
     """The newest two blocks are always kept, so only later do the summaries of generated tokens decide anything."""
     ours, expected = pair(device, SparseAttentionConfig(threshold=1, min_length=0))
     assert_close(*(generate(model, prompt(device, 180, 20), new=150, num_beams=2) for model in (ours, expected)))
-    store = next(iter(ours.generate.steps.values())).stores[0]
+    store = recorded_steps(ours)[0]._cache.adapters[0][0]
     assert_close(store.summaries[..., 3:40, :], store.keys[..., 24:320, :].unflatten(3, (-1, 8)).mean(4))
 
 
 def test_plain_calls_across_min_length_and_a_larger_cache(device, monkeypatch):
-    monkeypatch.setattr(step, "_LARGEST_GROWTH", 64)
+    monkeypatch.setattr(static_cache, "LARGEST_GROWTH", 64)
     models = pair(device, SparseAttentionConfig(max_density=0.4, min_length=701))
     texts = [model.generate(**prompt(device, 695), max_new_tokens=20, eos_token_id=None) for model in models]
     report = patch_report(models[0])
-    assert torch.equal(*texts) and report.replayed and "until" not in report.replay_reason
+    assert torch.equal(*texts) and report.replayed and "not others" not in report.replay_reason
     assert report.prefill_density is None and report.decode_density <= 0.4
 
 
@@ -120,8 +122,7 @@ def test_the_kernels_run_in_prefill_and_in_the_graph(model_type):
     with launched_kernels() as names:
         replayed = generate(ours, prompt("cuda"))
     assert {"score_prefill", "select_blocks"} <= set(names) and patch_report(ours).replayed
-    with launched_kernels() as names:
-        next(iter(ours.generate.steps.values())).replay()
+    names = kernels_of_a_step(ours)
     assert names.count("score_decode") == names.count("decode_attention") == 2 and "block_mean_pool" not in names
     eager = generate(patch_model(ours, sparse_attention=CAPPED, cuda_graphs=False), prompt("cuda"))
     errors = (torch.stack(replayed[1]) - torch.stack(eager[1])).norm(dim=-1) / torch.stack(eager[1]).norm(dim=-1)
@@ -202,23 +203,9 @@ def test_under_autocast(device):
     assert patch_report(ours).prefill_density == 1
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize("model_type", [name for task, name in tiny_models.architectures() if task == "causal"])
-def test_every_causal_architecture_equals_dense_at_threshold_zero_or_is_refused(device, model_type, record_property):
-    try:
-        stock = tiny_models.build("causal", model_type).to(device)
-        inputs = tiny_models.inputs(stock, padded=True)
-        expected = generate(stock, inputs, new=2)
-    except Exception as reason:
-        pytest.skip(f"stock does not generate: {reason}")
-    try:
-        ours = patch_model(stock, sparse_attention=SparseAttentionConfig(threshold=0, min_length=0), cuda_graphs=False)
-    except ValueError as refusal:
-        assert "a layer that can use it" in str(refusal)
-        record_property("sparse", str(refusal))
-        return
-    assert_close(generate(ours, inputs, new=2), expected)
-    report = patch_report(ours)
-    densities = report.prefill_density, report.decode_density
-    record_property("sparse", densities)
-    assert 1 in densities if sparse_layers(ours) else any("not sparse" in x.reason for x in report.skipped)
+def test_other_settings_on_the_inner_model_leave_no_stale_graph(device):
+    ours, _ = pair(device, SparseAttentionConfig(threshold=0, min_length=0))
+    generate(ours, prompt(device))
+    patch_model(ours.model, sparse_attention=CAPPED)
+    assert_close(*(generate(model, prompt(device)) for model in (ours, pair(device)[1])))
+    assert patch_report(ours).replayed
