@@ -115,7 +115,9 @@ def _run(model: nn.Module, inputs: Mapping[str, Any]) -> tuple[Tensor, bool]:
     return values, logits is not None
 
 
-def _run_widened(model: nn.Module, inputs: Mapping[str, Any], dtype: torch.dtype, device: Any) -> Tensor:
+def _run_widened(
+    model: nn.Module, inputs: Mapping[str, Any], dtype: torch.dtype, device: torch.device | str | None
+) -> Tensor:
     def widen(x: Tensor) -> Tensor:
         return x.to(device or x.device, dtype if x.is_floating_point() else x.dtype)
 
@@ -129,7 +131,7 @@ def _run_widened(model: nn.Module, inputs: Mapping[str, Any], dtype: torch.dtype
 
 
 def _patched_names(module: nn.Module, name: str = "") -> Iterator[str]:
-    """Children first: a parent's fusion needs theirs."""
+    """The patched modules, children first, as a parent's fusion needs their patches."""
     for child_name, child in module.named_children():
         yield from _patched_names(child, f"{name}.{child_name}" if name else child_name)
     if isinstance(module, Patched):

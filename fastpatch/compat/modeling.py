@@ -20,7 +20,7 @@ ATTENTION_TABLE, EAGER_ATTENTION = "ALL_ATTENTION_FUNCTIONS", "eager_attention_f
 _TABLE = f"transformers.modeling_utils:{ATTENTION_TABLE}"
 _SDPA = "transformers.integrations.sdpa_attention:sdpa_attention_forward"
 _COLLECTOR = "transformers.utils.output_capturing:_active_collector"
-CACHES = tuple(f"transformers.cache_utils:{x}" for x in ("DynamicCache", "DynamicLayer", "EncoderDecoderCache"))
+_CACHES = tuple(f"transformers.cache_utils:{x}" for x in ("DynamicCache", "DynamicLayer", "EncoderDecoderCache"))
 ATTENTION_INTERFACE = (f"{_TABLE}.get_interface", _SDPA, "transformers:PreTrainedConfig._attn_implementation")
 
 # Python modules whose code wraps or serves a forward, and does none of a model's maths.
@@ -44,7 +44,7 @@ T5_STACK_ARGUMENTS = frozenset(
 
 @functools.cache
 def _find(internal: str) -> Any:
-    """None if it is gone."""
+    """The internal with this name, or None if it is gone."""
     module, _, path = internal.partition(":")
     try:
         return functools.reduce(getattr, path.split("."), importlib.import_module(module))
@@ -56,6 +56,17 @@ def lacks(*internals: str) -> str | None:
     """The reason to stand down, if this transformers lacks one of these."""
     gone = next((internal for internal in internals if _find(internal) is None), None)
     return gone and f"this version of transformers has no {gone.partition(':')[2]}"
+
+
+def lacks_cache_layout() -> str | None:
+    """The reason to stand down, if an encoder-decoder cache is not laid out as the functions here expect."""
+    if lack := lacks(*_CACHES):
+        return lack
+    cache = new_cache()
+    for path in ("is_updated", "self_attention_cache.layers", "cross_attention_cache.layers"):
+        if functools.reduce(lambda owner, name: getattr(owner, name, None), path.split("."), cache) is None:
+            return f"this version of transformers has no {type(cache).__name__}.{path}"
+    return None
 
 
 def _is_instance(value: object, module: str, name: str) -> bool:
@@ -84,7 +95,7 @@ def prepare_subclass(cls: type) -> None:
 
 
 def attention_table() -> Any:
-    """None if it is gone."""
+    """transformers' table of attention functions, or None if it is gone."""
     return _find(_TABLE)
 
 
@@ -93,11 +104,12 @@ def stock_sdpa() -> Callable[..., Any]:
 
 
 def attention_implementation(module: nn.Module) -> str | None:
-    """Such as "sdpa" or "eager"."""
+    """The name of the attention function that a module's config asks for, such as "sdpa"."""
     return module.config._attn_implementation  # type: ignore[union-attr, return-value]
 
 
 def eager_copy(config: Any) -> Any:
+    """A shallow copy of a config that asks for eager attention."""
     config = copy.copy(config)
     config._attn_implementation_internal = "eager"  # the public setter would reach shared sub-configs
     return config
@@ -117,19 +129,21 @@ def encoder_output(hidden_states: Any) -> Any:
 
 
 def cache_among(arguments: dict[str, Any]) -> Any:
+    """The cache in a call's keywords, or None."""
     return next((arguments[name] for name in CACHE_KEYWORDS if arguments.get(name) is not None), None)
 
 
 def holds_just_the_past(cache: Any) -> bool:
     """Whether the keys that a cache returns are all the tokens so far, with no window and no spare room."""
-    plain, growing, paired = map(_find, CACHES)
+    plain, growing, paired = map(_find, _CACHES)
     if type(cache) is paired:
         return holds_just_the_past(cache.self_attention_cache) and holds_just_the_past(cache.cross_attention_cache)
     return cache is None or (type(cache) is plain and all(type(part) is growing for part in cache.layers))
 
 
 def new_cache() -> Any:
-    plain, _, paired = map(_find, CACHES)
+    """An empty encoder-decoder cache."""
+    plain, _, paired = map(_find, _CACHES)
     return paired(plain(), plain())
 
 
@@ -151,6 +165,7 @@ def is_unfilled(cache: Any, layer: int) -> bool:
 
 
 def fill(cache: Any, layer: int, keys: Tensor, values: Tensor, *, is_cross: bool) -> None:
+    """Stores a layer's keys and values in an encoder-decoder cache, as stock's attention would."""
     (cache.cross_attention_cache if is_cross else cache.self_attention_cache).update(keys, values, layer)
     if is_cross:
         cache.is_updated[layer] = True

@@ -40,12 +40,11 @@ def test_rope_needs_no_attention_function_but_sparse_attention_does(remove):
         patch_model(tiny("llama"), sparse_attention=True)
 
 
-def test_output_recorders_that_cannot_be_read_count_as_hooks(remove):
+def test_an_output_recorder_that_cannot_be_read_counts_as_recording(remove):
+    model = patch_model(tiny("llama"))
+    expected = model(**tiny_models.inputs(model), output_hidden_states=True).hidden_states
+    (recorder,) = model.model.layers[0]._forward_hooks.values()
+    assert modeling.is_idle(recorder)
     remove("_active_collector")
-    stock = tiny("mt5")
-    with torch.no_grad():
-        ours, theirs = (
-            model(**tiny_models.inputs(stock), output_hidden_states=True, output_attentions=False).encoder_hidden_states
-            for model in (patch_model(copy.deepcopy(stock)), stock)
-        )
-    torch.testing.assert_close(ours, theirs, atol=2e-4, rtol=2e-4)
+    assert not modeling.is_idle(recorder)
+    torch.testing.assert_close(model(**tiny_models.inputs(model), output_hidden_states=True).hidden_states, expected)

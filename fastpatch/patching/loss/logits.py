@@ -32,11 +32,11 @@ class Projection:
     is_computed: bool = False
 
     def can_wait(self) -> bool:
-        """A step that is put off runs in the projection's grad mode."""
+        """Whether a step may be put off, which makes it run in the projection's grad mode."""
         return not self.is_computed and torch.is_grad_enabled() == self.is_grad_enabled
 
     def compute_all(self) -> None:
-        """All at once and in order, so that a later change in place reaches just the views that it would in stock."""
+        """Computes every step now and in order, so that a change in place reaches the views that it would in stock."""
         if not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled():
             raise RuntimeError(
                 "fused_loss: this model hands its logits to a custom autograd.Function, which would lose their "
@@ -70,7 +70,7 @@ class Logits(Deferred):
         on_columns: Finish | None = None,
         keeps_values: bool = False,
     ) -> Any:
-        """After a step that works on each value alone."""
+        """The logits after a step that works on each value alone."""
         if not self.projection.can_wait():
             return step(self.value())
         before, current, after = self._finish, self.dtype, on_columns or (lambda logits, _: step(logits))
@@ -83,7 +83,7 @@ class Logits(Deferred):
         return Logits(self.projection, self._hidden, chosen, dtype or current, lambda: step(self.value()))
 
     def _rearranged(self, step: Callable[[Tensor], Tensor], rows: Callable[[Tensor], Tensor]) -> Any:
-        """After a step that picks or orders tokens, which `rows` does to the hidden states."""
+        """The logits after a step that picks or orders tokens, which `rows` does to the hidden states."""
         if not self.projection.can_wait():
             return step(self.value())
         return Logits(self.projection, rows(self._hidden), self._finish, self.dtype, lambda: step(self.value()))

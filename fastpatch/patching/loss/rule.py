@@ -46,7 +46,7 @@ class PatchedHead(Patched):
         return logits
 
     def _product_dtype(self, x: Any) -> torch.dtype | None:
-        """None for what stock must multiply, or refuse."""
+        """The dtype of the logits, or None for operands that are left to stock."""
         held = [self.weight] if self.bias is None else [self.weight, self.bias]
         if not is_plain(x) or x.is_meta or x.shape[-1] != self.weight.shape[1] or is_transformed():
             return None

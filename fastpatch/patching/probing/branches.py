@@ -20,8 +20,11 @@ from fastpatch.patching.probing.verdict import Unrecognised
 _PURE = ("getattr", "hasattr", "len", "tuple", "list", "range", "enumerate", "zip", "int", "float", "bool")
 
 
-def require_settled(trace: Trace, fixed: Collection[str] = ()) -> None:
-    """Refuses code with an unsettled condition. `fixed` names arguments and functions that the patch checks."""
+def require_settled(trace: Trace, *, fixed: Collection[str] = (), devices: Collection[str] | None = None) -> None:
+    """Refuses code with a condition that is not settled.
+
+    `fixed` names arguments and functions whose state the patch checks. `devices` are the only types that it takes.
+    """
     for function in trace:
         code = function.code
         if code.co_name.endswith(("comp>", "genexpr>")) or not has_branches(code):
@@ -30,7 +33,7 @@ def require_settled(trace: Trace, fixed: Collection[str] = ()) -> None:
         if code.co_firstlineno not in definitions:
             raise Unrecognised(f"its {code.co_name} has branches, and no source in which to read them")
         for definition in definitions[code.co_firstlineno]:
-            reader = _Reader(function, definition, fixed)
+            reader = _Reader(function, definition, fixed, devices)
             for condition in _conditions(definition):
                 was_met = not function.lines.isdisjoint(range(condition.lineno, (condition.end_lineno or 0) + 1))
                 if was_met and not reader.is_settled(condition):
@@ -78,12 +81,18 @@ def _conditions(node: ast.AST) -> Iterator[ast.expr]:
         yield from _conditions(child)
 
 
+def _is_device_type(node: ast.expr) -> bool:
+    return ast.unparse(node).endswith(".device.type")
+
+
 class _Reader:
     """Follows the expressions of one function back to what they depend on."""
 
-    def __init__(self, function: Function, definition: ast.AST, fixed: Collection[str]) -> None:
+    def __init__(
+        self, function: Function, definition: ast.AST, fixed: Collection[str], devices: Collection[str] | None
+    ) -> None:
         code = function.code
-        self._function, self._fixed = function, fixed
+        self._function, self._fixed, self._devices = function, fixed, devices
         self._locals = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
         self._given = {node.arg for node in ast.walk(definition) if isinstance(node, ast.arg)} | {*code.co_freevars}
         self._sources: dict[str, list[ast.expr]] = {}
@@ -99,6 +108,8 @@ class _Reader:
         match node:
             case ast.Compare(ops=[ast.Is() | ast.IsNot()], comparators=[ast.Constant(value=None)]):
                 return True
+            case ast.Compare(left, [ast.Eq() | ast.NotEq()], [ast.Constant(other)]) if _is_device_type(left):
+                return self._devices is not None and other not in self._devices
             case ast.Attribute(attr="dtype") | ast.Call(func=ast.Name(id="isinstance")):
                 return True
             case ast.Name(id=name):

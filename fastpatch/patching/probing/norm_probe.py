@@ -27,6 +27,7 @@ _OPERATORS = (
 )
 _ORDERED_TYPES = sorted(FLOAT_TYPES, key=str)
 _WIDTHS_WITHOUT_WEIGHT = (64, 40)
+_DEVICES = ("cpu", "cuda", "meta")
 
 
 class Case(NamedTuple):
@@ -36,8 +37,15 @@ class Case(NamedTuple):
     weight_dtype: torch.dtype
 
 
+def is_plain_mode(x: Tensor) -> bool:
+    """Whether `x` is on a usual device, with autocast off there and on CUDA, which answers when no device is named."""
+    if torch.is_autocast_enabled("cuda"):
+        return False
+    return x.is_cuda or x.is_meta or (x.is_cpu and not torch.is_autocast_enabled("cpu"))
+
+
 def looks_like_a_norm(module: nn.Module) -> bool:
-    """A leaf, but for an activation, with at most two tensors and either a norm's name or an epsilon."""
+    """Whether a module has a norm's name or an epsilon, at most two tensors, and no child but an activation."""
     if any(tensor_names(child) or child._modules for child in module.children()) or len(tensor_names(module)) > 2:
         return False
     if isinstance(module, nn.modules.batchnorm._NormBase | nn.GroupNorm) or any(map(is_scripted, module.children())):
@@ -77,9 +85,15 @@ class NormProbe:
         self.mixed = list(self._mixed_cases())
         self.log.require_only(_OPERATORS)
 
-    def guards(self, *, avoids_autocast: bool = False) -> Guards:
-        """Guards under which no call can run code that the probe did not, or feel what it did not."""
-        require_settled(self.trace, fixed=["torch.is_autocast_enabled"] if avoids_autocast else [])
+    def guards(self, *, needs_plain_mode: bool = False) -> Guards:
+        """Guards under which no call can run code that the probe did not, or feel what it did not.
+
+        With `needs_plain_mode`, the patch takes only calls for which `is_plain_mode` holds.
+        """
+        if needs_plain_mode:
+            require_settled(self.trace, fixed=["torch.is_autocast_enabled"], devices=_DEVICES)
+        else:
+            require_settled(self.trace)
         probe.require_same_at_any_size(self.trace, self._run_on_meta)
         return guards_for(self.module, self.trace, stepped_over=dict(self.module.named_children()))
 
@@ -115,14 +129,16 @@ class NormProbe:
                 continue  # a pair that stock refuses stays stock's
 
     def epsilons(self) -> list[float]:
+        """The constants that stock used which could be its epsilon."""
         return sorted(value for value in self.log.constants if 0 <= value < 0.5) or [0.0]
 
     def weights_and_biases(self) -> Iterable[tuple[Any, Any]]:
+        """Every way to name a weight and a bias among the module's tensors, with None for neither."""
         names = tensor_names(self.module)
         return [*itertools.permutations(names, 2), *((name, None) for name in names), (None, None)]
 
     def fitting(self, proposals: Iterable[Plan], compute: Callable[..., Tensor]) -> Plan:
-        """The first proposal that gives stock's values and gradients in fp32. `compute(plan, module, *inputs)`."""
+        """The first proposal for which `compute(plan, module, *inputs)` gives stock's fp32 values and gradients."""
         for plan in proposals:
             if all(probe.agree(compute(plan, case.twin, *case.inputs), case.expected) for case in self.exact):
                 self._check_gradients(lambda *args, plan=plan: compute(plan, *args))

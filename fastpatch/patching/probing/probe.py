@@ -67,7 +67,7 @@ class OpLog(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
     def refuse_changes_in_place(self) -> None:
-        """A deferred step might read its operands after the change."""
+        """Refuses any in-place operator, as a deferred step might read its operands after the change."""
         if changes := sorted(name for name in self.names if name.endswith("_")):
             raise Unrecognised(f"its forward works in place ({changes[0]})")
 

@@ -74,7 +74,7 @@ class _Product(Deferred):
             return gated_activation(self._gate, self._up, self._code)
 
     def projected(self, layer: Any) -> Tensor:
-        """Only a weight that trains makes autograd hold the product."""
+        """Gives `layer(product)`, without holding the product for the backward pass where that can be avoided."""
         gate, kind = self._gate, self._gate.device.type
         if kind in RECOMPUTING_DEVICES and type(layer) is nn.Linear and is_unhooked(layer) and not is_transformed():
             held = [x for x in (layer.weight, layer.bias) if x is not None]

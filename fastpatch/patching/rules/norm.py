@@ -3,7 +3,6 @@
 import itertools
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -14,7 +13,7 @@ from fastpatch.ops.norm.variants import Recipe, normalize, output_dtype, torch_l
 from fastpatch.patching.deferred import Deferred, require_unchanged, version_of
 from fastpatch.patching.hooks import is_unhooked
 from fastpatch.patching.probing import probe
-from fastpatch.patching.probing.norm_probe import DtypePairs, NormProbe, dtype_pairs, looks_like_a_norm
+from fastpatch.patching.probing.norm_probe import DtypePairs, NormProbe, dtype_pairs, is_plain_mode, looks_like_a_norm
 from fastpatch.patching.probing.stand_in import stand_in
 from fastpatch.patching.probing.verdict import Findings, Unrecognised, Verdict
 from fastpatch.patching.swap import Patched, stock_class
@@ -28,11 +27,6 @@ class NormPlan(NamedTuple):
     keyword: str = ""
     width: int | None = None  # set where stock insists on one without having a weight
     calls_torch_norm: bool = False  # then the output is contiguous, and autocast has a say in its dtype
-
-
-def _is_autocast_on(x: Tensor) -> bool:
-    """Code that asks without naming a device gets CUDA's answer."""
-    return torch.is_autocast_enabled("cuda") or (not x.is_meta and torch.is_autocast_enabled(x.device.type))
 
 
 class PatchedNorm(Patched):
@@ -55,7 +49,7 @@ class PatchedNorm(Patched):
             and (x.dtype, None if weight is None else weight.dtype) in plan.pairs
             and not x.is_nested
             and (plan.width is None or x.shape[-1] == plan.width)
-            and not (plan.calls_torch_norm and _is_autocast_on(x))
+            and (not plan.calls_torch_norm or is_plain_mode(x))
         )
 
     def compute(self, x: Tensor, weight: Any, bias: Any) -> Tensor:
@@ -107,7 +101,7 @@ class DeferredNorm(Deferred):
         return self.norm(self.x)
 
     def fusable(self) -> tuple[Tensor | None, Recipe] | None:
-        """Only a norm that keeps the dtype can hand its result on inside a kernel."""
+        """The weight and recipe, if the norm keeps the dtype and so can hand its result on inside a kernel."""
         if self._value is not None:
             return None
         require_unchanged(version_of(self.x), self._version)
@@ -136,7 +130,7 @@ def examine(module: nn.Module, findings: Findings) -> Verdict | None:
 
 
 class _SpotsTorchNorm(TorchFunctionMode):
-    """On CPU F.rms_norm decomposes before an OpLog can see it."""
+    """Sees calls of torch's own norms, which on the CPU decompose before an OpLog can."""
 
     seen = False
 
@@ -151,6 +145,7 @@ def _compute(plan: NormPlan, module: nn.Module, x: Tensor) -> Tensor:
 
 
 def _judge(module: nn.Module) -> Verdict:
+    is_torch_layer_norm = stock_class(module).forward is nn.LayerNorm.forward
     try:
         record = NormProbe(module, gated=False)
         choices = itertools.product(record.weights_and_biases(), (False, True), (0.0, 1.0), record.epsilons())
@@ -164,12 +159,11 @@ def _judge(module: nn.Module) -> Verdict:
         plan, cases = record.best_in_half_types([plan._replace(recipe=recipe) for recipe in roundings], _compute)
         with _SpotsTorchNorm() as spotter:
             probe.run(cases[0].twin, *cases[0].inputs)
-        guards = record.guards(avoids_autocast=spotter.seen)
+        guards = record.guards(needs_plain_mode=spotter.seen and not is_torch_layer_norm)
     except Unrecognised as error:
         centred = isinstance(module, nn.LayerNorm) or isinstance(getattr(module, "bias", None), Tensor)
         return Verdict("layer_norm" if centred else "rms_norm", reason=str(error))
 
-    is_torch_layer_norm = stock_class(module).forward is nn.LayerNorm.forward
     plan = plan._replace(
         pairs=dtype_pairs(cases, plan.weight),
         keyword=probe.parameters_of(module)[0].name,

@@ -109,7 +109,7 @@ def _overlay(module: nn.Module, plan: ResidualPlan, prefix: str = "") -> Shield:
 
 
 def _sublayer(module: nn.Module, plan: ResidualPlan, prefix: str) -> Shield:
-    """T5 keeps each norm and add in a sublayer, so a sum made by one meets the norm of the next."""
+    """Overlays a member of a list too, as in T5, where a sum made by one sublayer meets the norm of the next."""
     if (
         isinstance(module, Patched)
         or not any(path.startswith(prefix) for path in plan.norms)

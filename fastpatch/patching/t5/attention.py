@@ -144,7 +144,7 @@ def _is_training(stack: nn.Module, arguments: dict[str, Any]) -> bool:
 
 
 def _trains_on_kernel(stack: Any) -> bool:
-    """The reference would keep a bias for each layer's backward pass, where stock keeps one."""
+    """Whether the kernel would take a training call. The reference would keep a bias for each layer."""
     weight = next(stack.parameters())
     return (
         weight.is_cuda
@@ -155,7 +155,7 @@ def _trains_on_kernel(stack: Any) -> bool:
 
 
 def _is_step_without_kernel(stack: Any, tokens: Any) -> bool:
-    """Stock builds one token's bias once for all layers, which the reference cannot better."""
+    """Whether this is a single token that would take the reference, which cannot better stock's shared bias."""
     return type(tokens) is Tensor and tokens.shape[1:] == (1,) and not (tokens.is_cuda and stack.dtype in HALF_TYPES)
 
 

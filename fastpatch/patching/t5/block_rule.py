@@ -35,8 +35,9 @@ _WIDTH = 16  # of the probe's tokens, and of its hidden units
 
 def _shortcut(sublayers: list[t5_paths.Sublayer], args: tuple[Any, ...], cache: Any) -> Any:
     """The block's result, or None if neither path applies."""
-    result = t5_paths.encode(sublayers, *args[:3]) if len(sublayers) == 2 and cache is None else None
-    return result or t5_paths.run_sublayers(sublayers, *args[:5], cache)  # type: ignore[call-arg]
+    inputs = t5_paths.Inputs(*args[:5])
+    result = t5_paths.encode(sublayers, inputs) if len(sublayers) == 2 and cache is None else None
+    return result or t5_paths.run_sublayers(sublayers, inputs, cache)
 
 
 class PatchedT5Block(residual.PatchedLayer):

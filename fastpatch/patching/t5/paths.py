@@ -31,6 +31,16 @@ class Sublayer(NamedTuple):
     dropout: Any
 
 
+class Inputs(NamedTuple):
+    """A block's first arguments on the fused path."""
+
+    hidden: Tensor
+    mask: Tensor  # [batch, 1, 1, keys], or empty
+    bias: Any  # the table, () for no bias, or None in the block that makes it
+    source: Tensor | None  # the encoder's output
+    source_mask: Tensor | None
+
+
 def is_block(module: nn.Module) -> bool:
     """Whether the module is laid out like a T5 block."""
     layers = module._modules.get("layer")
@@ -89,8 +99,9 @@ def _gate_code(mlp: Any) -> int | None:
     return mlp._fastpatch_plan.activation.code if is_fused else None
 
 
-def encode(sublayers: list[Sublayer], x: Tensor, mask: Tensor, bias: Any) -> Any:
-    """An encoder block without dropout or autocast, else None. Each projection's own forward runs."""
+def encode(sublayers: list[Sublayer], inputs: Inputs) -> tuple[Any, ...] | None:
+    """Runs an encoder block through each projection's own forward. Gives None under dropout or autocast."""
+    x, mask, bias, _, _ = inputs
     first, last = sublayers[0], sublayers[-1]
     heads, projections, mlp, code = first.core, first.core._modules, last.core._modules, _gate_code(last.core)
     if (
@@ -132,7 +143,7 @@ def _plain_weights(core: Any, names: Any, x: Tensor, dtypes: Any) -> list[Tensor
 
 
 def _operands(sublayers: list[Sublayer], x: Tensor, source: Any) -> list[tuple[Settings, Any, Any]] | None:
-    """Each sublayer's settings, norm weight and other weights, if all are plain."""
+    """Each sublayer's settings, norm weight and other weights, or None unless all are plain."""
     casts = torch.is_autocast_enabled(x.device.type)
     dtype, dtypes = (torch.get_autocast_dtype(x.device.type), FLOAT_TYPES) if casts else (x.dtype, (x.dtype,))
     if source is not None and not (
@@ -161,10 +172,9 @@ def _operands(sublayers: list[Sublayer], x: Tensor, source: Any) -> list[tuple[S
     return found
 
 
-def run_sublayers(
-    sublayers: list[Sublayer], x: Tensor, mask: Tensor, bias: Any, source: Any, source_mask: Any, cache: Any
-) -> Any:
-    """Any block with small, plain linear layers and nothing cached yet, else None."""
+def run_sublayers(sublayers: list[Sublayer], inputs: Inputs, cache: Any) -> tuple[Any, ...] | None:
+    """Runs each sublayer as one op. Gives None unless the linear layers are small and plain, and nothing is cached."""
+    x, mask, bias, source, source_mask = inputs
     if source is None or len(sublayers) == 2:
         sublayers, source = [sublayers[0], sublayers[-1]], None
     heads = sublayers[0].core
@@ -173,7 +183,7 @@ def run_sublayers(
     ) is None:
         return None
     bias = heads._bias_table(device=x.device) if bias is None else bias
-    attentions = (None, mask, None if type(bias) is tuple else bias), (source, source_mask, None)
+    attentions: Any = (None, mask, None if type(bias) is tuple else bias), (source, source_mask, None)
     for (settings, norm_weight, weights), (keys_from, seen, table) in zip(operands[:-1], attentions, strict=False):
         key_mask = seen[:, 0, 0] if seen.shape[0] else None
         x, keys, values = attention_sublayer(settings, x, norm_weight, keys_from, key_mask, table, *weights)

@@ -40,7 +40,7 @@ def examine(module: Any, findings: Findings) -> Verdict | None:
     if not attentions or not modeling.is_model(module):
         return None
     try:
-        if lack := modeling.lacks(*modeling.ATTENTION_INTERFACE, *modeling.CACHES):
+        if lack := modeling.lacks(*modeling.ATTENTION_INTERFACE) or modeling.lacks_cache_layout():
             raise Unrecognised(lack)
         judged = {attention: findings.remember(attention, _judge) for attention in attentions}
         radius = max(verdict.plan for verdict in judged.values())
@@ -58,7 +58,7 @@ def bias_twin(attention: Any) -> nn.Module:
 
 
 def _judge(attention: Any) -> Verdict:
-    """Its plan is the radius of this attention's own bias."""
+    """A verdict for one attention, whose plan is the radius of its own bias."""
     used = globals_used(stock_class(attention).forward)
     if modeling.ATTENTION_TABLE not in used or modeling.EAGER_ATTENTION not in used:
         raise Unrecognised("it does not go through transformers' attention interface")

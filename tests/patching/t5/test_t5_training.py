@@ -71,7 +71,7 @@ def test_checkpointing_draws_the_same_dropout(device, tables, model_type, reentr
 
 
 def in_fp32(monkeypatch, model_type, device):
-    """Lean on the reference, with a rate for each dropout. Attention's is off: stock's draws other numbers."""
+    """The fused path on the reference, with a rate for each dropout. Attention's is off: stock's draws others."""
     monkeypatch.setattr(t5_attention, "_trains_on_kernel", lambda _: True)
     stock = tiny(model_type, device, attn_implementation="eager", decoder_start_token_id=0).train()
     for module in stock.modules():
