@@ -4,7 +4,7 @@ from torch import nn
 from torch.nn.modules import module as torch_module
 
 from fastpatch.compat import accelerate, modeling
-from fastpatch.patching.swap import has_foreign_forward, has_hub_forward
+from fastpatch.patching.swap import has_edited_class, has_foreign_forward, has_hub_forward
 
 TWIN = "_fastpatch_twin"  # marks a probe's stand-in, which global hooks do not see
 
@@ -39,4 +39,6 @@ def is_unhooked(module: nn.Module, *, is_verified: bool = False) -> bool:
         accelerate.HOOK in state or has_foreign_forward(module) or (not is_verified and has_hub_forward(module))
     ):
         return False
-    return not is_watched(module) and all(map(modeling.is_idle, module._forward_hooks.values()))
+    if is_watched(module) or has_edited_class(module):
+        return False
+    return all(map(modeling.is_idle, module._forward_hooks.values()))

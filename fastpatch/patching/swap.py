@@ -134,7 +134,15 @@ def revive(stock: type[nn.Module], stamp: str, kind: str, patch: bytes, guards: 
 def swapped_class(mixin: type[Patched], stock: type[nn.Module]) -> type:
     # Weight decay, _no_split_modules, FSDP wrapping and output capturing all go by the stock name.
     names = {"__module__": stock.__module__, "__qualname__": stock.__qualname__, "_swapped_bases": (mixin, stock)}
-    return type(stock.__name__, (mixin, stock), {**names, "forward": _with_signature(mixin.forward, stock.forward)})
+    cls: Any = type(stock.__name__, (mixin, stock), {**names, "forward": _with_signature(mixin.forward, stock.forward)})
+    cls._swapped_forward = cls.forward
+    return cls
+
+
+def has_edited_class(module: nn.Module) -> bool:
+    """Whether someone has replaced our forward, as `type(module).forward = ...` does on a patched module."""
+    cls: Any = type(module)
+    return isinstance(module, Patched) and cls.forward is not cls._swapped_forward
 
 
 def _with_signature(ours: Any, stock: Any) -> Any:

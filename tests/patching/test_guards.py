@@ -117,6 +117,23 @@ def test_replaced_code_runs(monkeypatch, device, model_type, owner, name):
     assert patch_report(ours) == patch_report(patch_model(stock))
 
 
+@pytest.mark.parametrize(
+    ("model_type", "name"),
+    [
+        ("llama", "model.norm"),
+        ("mt5", "encoder.block.0.layer.1.DenseReluDense"),
+        ("mt5", "encoder.block.0.layer.1.DenseReluDense.act"),
+    ],
+)
+def test_a_forward_replaced_through_the_type_of_a_patched_module(monkeypatch, model_type, name):
+    results = []
+    for model in (patch_model(tiny(model_type)), tiny(model_type)):
+        cls = type(model.get_submodule(name))
+        monkeypatch.setattr(cls, "forward", doubled(cls.forward))
+        results.append(logits(model))
+    torch.testing.assert_close(*results, atol=1e-3, rtol=1e-3)
+
+
 def test_a_compiled_norm_follows_its_config():
     stock, x = Norm(), torch.randn(5, 64)
     ours = patch_model(copy.deepcopy(stock))

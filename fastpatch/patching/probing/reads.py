@@ -24,12 +24,14 @@ def guards_for(
     stepped_over: Iterable[str] = (),
     patched: Collection[str] = (),
     forward_globals: Collection[str] = (),
+    followed: Collection[str] = (),
 ) -> Guards:
     """Guards for a patch of `module`. Every patch depends on its class's forward.
 
     `trace` is of the code that the patch replaces, which may be that of the descendants in `stepped_over`, and in
     `patched` if they have patches of their own that the caller checks.
     `forward_globals` are globals of the module's forward whose work the patch takes on.
+    `followed` are settings of descendants that the patch reads afresh, or that cannot change its result.
     """
     parts = {(): module} | {tuple(path.split(".")): module.get_submodule(path) for path in (*stepped_over, *patched)}
     unwatched = {path for path in parts if path and ".".join(path) not in patched}
@@ -46,6 +48,7 @@ def guards_for(
             setting
             for path, part in parts.items()
             for setting in reads.settings(part, path, is_watched=path not in unwatched)
+            if setting.path[-1] not in followed
         ],
         names=frozenset(reads.names),
         tensors=frozenset(tensor_names(module)),
@@ -66,7 +69,7 @@ class _Reads:
         codes = [function.code for function in trace or ()]
         if trace is not None:  # torch's own modules are not traced
             forwards = (stock_class(module).forward for module in modules)
-            codes += [x.__code__ for x in forwards if inspect.isfunction(x) and is_library(x.__globals__["__name__"])]
+            codes += [x.__code__ for x in forwards if inspect.isfunction(x) and x.__module__.startswith("torch.")]
         self.names = {name for code in codes for name in names_in(code) if not name.startswith("__")}
         self._optional = {
             name for code in codes if {"getattr", "hasattr"} & {*code.co_names} for name in strings_in(code)

@@ -30,6 +30,7 @@ from fastpatch.patching.t5.stack_rule import bias_twin
 _OPERATORS = probe.ARITHMETIC | {"pow", "mean", "rsqrt", "tanh", "gelu", "silu", "relu", "mm", "bernoulli_", "div_"}
 _OPERATORS |= {"empty_like"}
 _CACHE_OPERATORS = {"lift_fresh", "empty"}
+_FOLLOWED = ("p", "inplace", "is_decoder")  # the dropouts' settings, and the config's copy of the block's own flag
 _WIDTH = 16  # of the probe's tokens, and of its hidden units
 
 
@@ -124,7 +125,9 @@ def _shortcut_guards(block: nn.Module, findings: Findings) -> Guards | None:
         require_settled(trace, fixed=modeling.CACHE_KEYWORDS)  # the shortcuts take only a cache that is empty
         names = {inner: name for name, inner in block.named_modules()}
         attentions = [names[sublayer.core] for sublayer in t5_paths.sublayers_of(block)[:-1]]
-        return guards_for(block, trace, stepped_over=t5_paths.skipped_paths(block), patched=attentions)
+        return guards_for(
+            block, trace, stepped_over=t5_paths.skipped_paths(block), patched=attentions, followed=_FOLLOWED
+        )
     except Unrecognised:
         return None
 

@@ -18,6 +18,7 @@ from fastpatch.patching.deferred import is_like, is_plain
 from fastpatch.patching.hooks import is_unhooked
 from fastpatch.patching.rules.mlp import PatchedMlp
 from fastpatch.patching.rules.norm import fusable_norm
+from fastpatch.patching.swap import has_edited_class
 from fastpatch.patching.t5.attention import attend
 
 _LARGEST_WEIGHT = 2**22  # past T5-large's, copying weights costs memory, and the host matters less
@@ -82,7 +83,7 @@ def is_unhooked_inside(module: nn.Module) -> bool:
     for name, child in module._modules.items():
         if child is not None:
             hooked = child._forward_hooks or child._forward_pre_hooks or "forward" in child.__dict__
-            hooked = hooked or child._backward_hooks or child._backward_pre_hooks
+            hooked = hooked or child._backward_hooks or child._backward_pre_hooks or has_edited_class(child)
             if hooked and not is_unhooked(child, is_verified=name == "act"):  # which is fused, or else called
                 return False
             if child._modules and not is_unhooked_inside(child):

@@ -181,6 +181,8 @@ def test_one_stock_attention_keeps_its_stack_stock(device, fused):
 @pytest.mark.parametrize("model_type", ["t5", "mt5"])
 def test_blocks_run_directly_until_something_inside_changes(device, fused, model_type):
     models = pair(device, model_type)
+    for model in models:  # as Trainer and its users do
+        model.decoder.config.use_cache, model.decoder.block[0].layer[0].dropout.p = False, 0.0
     fused.clear()
     assert_same(*(logits(model, padded=True) for model in models))
     assert fused.count("direct") == 6
