@@ -89,7 +89,7 @@ def main() -> None:
     text = tokenizer.encode(args.text.read_text(encoding="utf-8-sig"), add_special_tokens=False, verbose=False)
     if not 512 <= min(args.lengths) <= max(args.lengths) < len(text):
         parser.error(f"--lengths: expected from 512 to the text's {len(text)} tokens, got {args.lengths}")
-    model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype).to(device)
+    model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype, use_kernels=False).to(device)
     config = fastpatch.SparseAttentionConfig(threshold=args.threshold, min_length=0)
 
     for length in args.lengths:

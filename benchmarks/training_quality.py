@@ -40,7 +40,9 @@ def main() -> None:
         parser.error(f"text: expected more than {SOURCE + TARGET} tokens, got {len(text)}")
     rows = {}
     for name in ("stock", "fastpatch, fused loss"):
-        model = transformers.AutoModelForSeq2SeqLM.from_pretrained(args.model, dtype=torch.float32, dropout_rate=0.0)
+        model = transformers.AutoModelForSeq2SeqLM.from_pretrained(
+            args.model, dtype=torch.float32, dropout_rate=0.0, use_kernels=False
+        )
         model = model if name == "stock" else fastpatch.patch_model(model, fused_loss=True)
         found = losses(model.to(device).train(), text)
         rows[name] = {"first step": f"{found[0]:.4f}", "last 50 steps": f"{statistics.mean(found[-50:]):.4f}"}

@@ -15,10 +15,11 @@ import fastpatch
 DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
 
-def argument_parser(description: str | None, model: str, text: str) -> argparse.ArgumentParser:
+def argument_parser(description: str | None, model: str, text: str | None = None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("model", nargs="?", default=model, help="a hub name or a folder")
-    parser.add_argument("--text", default=text, help="the model's input")
+    if text:
+        parser.add_argument("--text", default=text, help="the model's input")
     parser.add_argument("--dtype", default="float32", choices=["float32", "float16", "bfloat16"], help="of the weights")
     return parser
 

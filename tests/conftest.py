@@ -16,6 +16,8 @@ def pytest_configure(config):
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("large") and "large" not in item.config.option.markexpr:
+        pytest.skip("runs only with -m large")
     if item.get_closest_marker("gpu"):
         if not torch.cuda.is_available():
             pytest.skip("no GPU")

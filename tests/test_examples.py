@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from scipy.io import wavfile
+from scipy.signal import resample_poly
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 import fastpatch
@@ -58,6 +60,13 @@ def test_t5_example_prints_no_warning():
     result = launch("translate.py", support.pretrained(T5))
     assert_compared(result.stdout, "Das Haus ist wunderbar")
     assert not [line for line in result.stderr.splitlines() if line.strip() and "Loading weights" not in line]
+
+
+def test_transcription_example_on_a_stereo_recording(run, tmp_path):
+    samples = resample_poly(wavfile.read(EXAMPLES / "speech.wav")[1], 441, 160).astype("float32") / 2**15
+    wavfile.write(tmp_path / "stereo.wav", 44100, samples[:, None].repeat(2, 1))
+    output = run("transcribe.py", support.pretrained("openai/whisper-tiny"), f"--audio={tmp_path / 'stereo.wav'}")
+    assert_compared(output, "[0.0 s] The weather is very nice today")
 
 
 def test_chat_example(run):

@@ -66,7 +66,9 @@ def test_a_device_map_with_layers_on_the_cpu_and_on_disk(device, tmp_path, model
     places = {name: device for name in stock.state_dict() if not name.startswith(layers)}
     places = {name.rpartition(".")[0]: place for name, place in places.items()}
     places |= {f"{layers}.0": "disk", f"{layers}.1": "cpu"}
-    ours = type(stock).from_pretrained(tmp_path, device_map=places, offload_folder=tmp_path / "offload")
+    ours = type(stock).from_pretrained(
+        tmp_path, device_map=places, offload_folder=tmp_path / "offload", use_kernels=False
+    )
     assert any(parameter.is_meta for parameter in ours.parameters())
     assert_same_answers(patch_model(ours), stock, tiny_models.inputs(stock, padded=True))
 
@@ -76,7 +78,7 @@ def test_a_device_map_with_layers_on_the_cpu_and_on_disk(device, tmp_path, model
 def test_four_bit_linears(device, tmp_path, model_type, with_lora):
     def quantised():
         config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
-        model = type(base).from_pretrained(tmp_path, quantization_config=config, device_map=device)
+        model = type(base).from_pretrained(tmp_path, quantization_config=config, device_map=device, use_kernels=False)
         assert any(parameter.dtype is torch.uint8 for parameter in model.parameters())
         for module in model.modules():
             if hasattr(module, "support_avx512bf16_for_cpu"):

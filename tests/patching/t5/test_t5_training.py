@@ -192,7 +192,11 @@ def summaries(tokenizer, seed):
 def test_pretrained_t5s_gradients(autocast, record_property):
     """Chance roundings swing one batch's error by a factor of two or more, so each weight's is a mean over many."""
     name, dtype = pretrained("google-t5/t5-small"), torch.float32 if autocast else torch.bfloat16
-    stock = transformers.AutoModelForSeq2SeqLM.from_pretrained(name, dtype=dtype, dropout_rate=0.0).cuda().train()
+    stock = (
+        transformers.AutoModelForSeq2SeqLM.from_pretrained(name, dtype=dtype, dropout_rate=0.0, use_kernels=False)
+        .cuda()
+        .train()
+    )
     runs = [(copy.deepcopy(stock).float(), None), (patch_model(copy.deepcopy(stock)), autocast), (stock, autocast)]
     tokenizer, errors = transformers.AutoTokenizer.from_pretrained(name), []
     for seed in range(48):

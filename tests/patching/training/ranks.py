@@ -39,7 +39,11 @@ def fsdp_with_the_head_apart(model, _):
 
 
 def tensor_parallel(model, folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, tp_plan="auto").to(model.device).train()
+    return (
+        transformers.AutoModelForCausalLM.from_pretrained(folder, tp_plan="auto", use_kernels=False)
+        .to(model.device)
+        .train()
+    )
 
 
 CASES = [
