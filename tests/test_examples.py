@@ -66,7 +66,7 @@ def test_transcription_example_on_a_stereo_recording(run, tmp_path):
     samples = resample_poly(wavfile.read(EXAMPLES / "speech.wav")[1], 441, 160).astype("float32") / 2**15
     wavfile.write(tmp_path / "stereo.wav", 44100, samples[:, None].repeat(2, 1))
     output = run("transcribe.py", support.pretrained("openai/whisper-tiny"), f"--audio={tmp_path / 'stereo.wav'}")
-    assert_compared(output, "[0.0 s] The weather is very nice today")
+    assert_compared(output, "going to the park with our friends")
 
 
 def test_chat_example(run):

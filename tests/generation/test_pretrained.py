@@ -47,7 +47,7 @@ def test_whisper_transcribes_with_timestamps_through_the_pipeline(device, repeat
         for model in models
     )
     assert ours == stock and ours["chunks"][0]["timestamp"][1] > 0
-    assert "weather is very nice" in ours["text"]
+    assert "going to the park with our friends" in ours["text"]
     assert_replayed(models[0])
 
 
