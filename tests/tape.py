@@ -50,7 +50,7 @@ class Tape(TorchDispatchMode):
         return out
 
     def replay(self):
-        with torch.autocast("cpu", enabled=False):
+        with torch.autocast("cpu", enabled=False), torch.no_grad():
             for func, args, kwargs, made in self.calls:
                 for old, new in zip(made, tensors_in([func(*args, **kwargs)]), strict=True):
                     if old is not None:

@@ -2,11 +2,14 @@
 
 import copy
 import functools
+import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from torch import Tensor
+
+from fastpatch.compat import modeling
 
 if TYPE_CHECKING:
     from transformers import Cache as Cache
@@ -14,8 +17,8 @@ else:
     Cache = object  # importing transformers takes seconds
 
 Layer: TypeAlias = Any  # their classes have no common base
-KEYWORDS = ("cache", "past_key_values", "cache_params")
-STATIC = "_fastpatch_replayed"  # marks the cache of a recorded step
+KEYWORDS = (*modeling.CACHE_KEYWORDS, "cache_params")  # the last is Mamba's on 5.17
+STATIC = "_fastpatch_static"  # marks the cache of a recorded step, in which every query sees a key
 
 _WITH_KEYS = (
     "DynamicLayer",
@@ -37,7 +40,7 @@ def keyword_in(arguments: dict[str, Any]) -> str | None:
 
 
 def is_users(cache: Cache | None) -> bool:
-    """Whether it was passed to generate. If that cannot be told, it may have been."""
+    """Whether it was passed to generate."""
     return getattr(cache, "_is_user_defined", False)
 
 
@@ -132,13 +135,42 @@ def shallow_copy(cache: Cache) -> Cache:
     return twin
 
 
-def snapshot(cache: Cache) -> Cache:
-    """A copy that a step on the original leaves alone. A step replaces keys, but changes other state in place."""
-    twin = shallow_copy(cache)
-    for layer in parts_of(twin)[0].layers:
-        for place in recurrent_places(layer):
-            place.set(layer, place.get(layer).clone())
-    return twin
+class Snapshot:
+    """A cache as it was before a step. A step appends to full keys, so no second copy of those is held."""
+
+    def __init__(self, cache: Cache) -> None:
+        self._cache, self._twin = cache, shallow_copy(cache)
+        self._counts: dict[int, int] = {}
+        for number, layer in enumerate(parts_of(self._twin)[0].layers):
+            for place in recurrent_places(layer):
+                place.set(layer, place.get(layer).clone())
+            if holds_keys(layer) and not window_of(layer):
+                self._counts[number], layer.keys, layer.values = layer.keys.shape[2], None, None
+
+    def after_the_step(self) -> Cache:
+        layers, grown = (parts_of(cache)[0].layers for cache in (self._twin, self._cache))
+        for number, count in self._counts.items():
+            layers[number].keys, layers[number].values = (
+                x[:, :, :count] for x in (grown[number].keys, grown[number].values)
+            )
+        return self._twin
+
+
+@functools.cache
+def missing_internal() -> str | None:
+    """The first attribute that the functions here need, and that this transformers' caches lack."""
+    needed = {
+        "DynamicCache": ({}, ("layers", "offloading", "crop", "reorder_cache", "activate_past_recording")),
+        "DynamicLayer": ({}, ("keys", "values", "update", "get_seq_length", "get_mask_sizes")),
+        "DynamicSlidingWindowLayer": ({"sliding_window": 2}, ("is_sliding", "sliding_window", "cumulative_length")),
+        "LinearAttentionLayer": ({}, ("has_previous_state",)),
+    }
+    for name, (arguments, attributes) in needed.items():
+        cls = getattr(importlib.import_module("transformers.cache_utils"), name, None)
+        for attribute in attributes if cls else ():
+            if not hasattr(cls(**arguments), attribute):  # type: ignore[misc]
+                return f"{name}.{attribute}"
+    return None
 
 
 class _StaticKeys:

@@ -61,7 +61,7 @@ def missing_internal() -> str | None:
         method = getattr(_utils().GenerationMixin, name, None)
         if method is None or not set(parameters) <= inspect.signature(method).parameters.keys():
             return f"GenerationMixin.{name}({', '.join(parameters)})"
-    return next((name for name in _OUTPUTS if not hasattr(_utils(), name)), None)
+    return next((name for name in _OUTPUTS if not hasattr(_utils(), name)), None) or caches.missing_internal()
 
 
 def _is_stock(model: Model, name: str) -> bool:

@@ -122,12 +122,6 @@ def has_window(config: Any, layer: int) -> bool:
     return any(getattr(config, name, None) is not None for name in ("sliding_window", "attention_chunk_size"))
 
 
-def encoder_output(hidden_states: Any) -> Any:
-    from transformers.modeling_outputs import BaseModelOutput
-
-    return BaseModelOutput(last_hidden_state=hidden_states)
-
-
 def cache_among(arguments: dict[str, Any]) -> Any:
     """The cache in a call's keywords, or None."""
     return next((arguments[name] for name in CACHE_KEYWORDS if arguments.get(name) is not None), None)

@@ -22,7 +22,7 @@ from fastpatch.graphs.failures import NotNow, NotReplayable, explained
 from fastpatch.graphs.guards import Guards
 from fastpatch.graphs.pool import Failures, Lease
 
-_ROOM_FOR_A_CACHE = 3  # times its size: for itself, for a stock copy to verify it by, and to hand it back
+_ROOM_FOR_A_CACHE = 2.25  # times its size: for itself, for a stock copy to verify it by or hand back, and for scratch
 _TABLE_OFFSET = 4  # some tables of positions start at 2
 _MOST_FRESH_STEPS = 3  # in a row, before a call is taken to change its inputs' shapes at every step
 _STEPS_TO_FORGIVE, _STEPS_BETWEEN_TRIMS = 64, 32
@@ -140,7 +140,7 @@ class Session:
                 self._highest_position = int(positions[..., -1].max()) - self._first_length
 
     def _has_room(self, width: int) -> bool:
-        return self._cache.length + width <= self._cache.layout.limit
+        return self._cache.length + width <= self._cache.layout.limit and (width == 1 or not self._cache.is_sparse)
 
     def _replay(self, step: Step) -> Tensor | None:
         try:
@@ -242,7 +242,7 @@ class Session:
         guards, key, keyword = self._guards, self._keys[step], step.inputs.layout.cache_keyword
         try:
             with for_any_call(self._device):
-                before = caches.snapshot(inputs[keyword])
+                snapshot = caches.Snapshot(inputs[keyword])
         except NotReplayable as failure:
             self._drop(step, failure)
             return self._model(**inputs)
@@ -257,6 +257,7 @@ class Session:
             if stock.get(keyword) is not inputs[keyword]:
                 raise NotReplayable("its steps replace the cache")
             with for_any_call(self._device):
+                before = snapshot.after_the_step()
                 self._cache.load(before, inputs.get(self._names.mask))
                 step.verify(self._model, inputs | {keyword: before}, stock, guards)
             self._lease.entry.keep(key.inputs, step)
@@ -281,7 +282,11 @@ class Session:
     def _unload(self, *, copies: bool) -> None:
         """Hands the state back to the stock cache, or leaves it views that nobody will read."""
         if self._stock_cache is not None and copies:
-            self._cache.export(self._stock_cache, copies=True)
+            try:
+                self._cache.export(self._stock_cache, copies=True)
+            except torch.OutOfMemoryError:
+                pool.evict(self._device)
+                self._cache.export(self._stock_cache, copies=True)
         self._stock_cache, self._loaded, self.last = None, {}, None
 
     def _release(self) -> None:

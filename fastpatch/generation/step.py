@@ -104,7 +104,8 @@ class Step:
     def _add_mask(self, model: Model, inputs: Inputs) -> bool:
         """Given no mask, some models hide nothing, not even spare slots. Returns whether there was none."""
         layout, names, capacity = self.inputs.layout, generation.names_of(model), self._cache.layout.capacity
-        if names.mask in self.inputs.tensors or not capacity or not generation.takes(model.__class__, names.mask):
+        is_unmasked = names.mask not in self.inputs.tensors and names.tokens in self.inputs.tensors
+        if not (is_unmasked and capacity and generation.takes(model.__class__, names.mask)):
             return False
         mask = Slot(names.mask, Role.MASK, (len(self.inputs.tensors[names.tokens]), capacity), torch.long)
         self.inputs = StaticInputs(replace(layout, slots=(*layout.slots, mask)), self._cache.position.device)

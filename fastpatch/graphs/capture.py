@@ -27,7 +27,9 @@ def for_any_call(device: torch.device) -> Iterator[None]:
     """What is made here serves later calls too, so it is not an inference tensor, or a cast that autocast caches."""
     kind = device.type
     casts = torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), cache_enabled=False)
-    with explained(), torch.inference_mode(False), torch.no_grad(), casts:
+    # A backward pass in autograd's own thread would take another cuBLAS workspace.
+    in_this_thread = torch.autograd.set_multithreading_enabled
+    with explained(), torch.inference_mode(False), torch.no_grad(), in_this_thread(False), casts:
         torch.clear_autocast_cache()  # for code that turns the cache on again
         yield
 

@@ -11,8 +11,8 @@ _ENTRY_POINTS = ("forward", "__call__")
 
 
 def is_trusted(module_name: str | None) -> bool:
-    """Whether code comes from torch or from us, and so hides no setting of the model's."""
-    return (module_name or "").partition(".")[0] in ("torch", "fastpatch", "builtins")
+    """Whether code comes from torch, Triton or us, and so hides no setting of the model's."""
+    return (module_name or "").partition(".")[0] in ("torch", "triton", "fastpatch", "builtins")
 
 
 @functools.lru_cache(maxsize=4096)

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage, nn
+from torch._C._dynamo.guards import TensorGuards, dict_version
 from torch.nn.modules import module as torch_module
 
 from fastpatch.graphs.code_guards import CodeGuards, is_trusted
@@ -49,6 +50,10 @@ def _plain_parts(x: Tensor) -> list[Tensor]:
     return [x] if x.layout is torch.strided else []
 
 
+def _layout(x: Tensor) -> tuple[Any, ...]:
+    return x.shape, x.stride(), x.dtype
+
+
 class _Anything:
     """Stands in a copy of a dictionary for a value that does not matter."""
 
@@ -69,7 +74,7 @@ class _SameTensor:
     def _describe(self, x: Tensor) -> Any:
         if self._by_value:
             return x.dtype, repr(x.tolist()) if x.numel() <= _LARGEST_BY_VALUE else None
-        return [(part.data_ptr(), part.shape, part.stride(), part.dtype) for part in _plain_parts(x)]
+        return [(part.data_ptr(), _layout(part)) for part in _plain_parts(x)]
 
     def pin(self, x: Tensor) -> None:
         self.is_read, self._facts = True, self._describe(x)
@@ -85,8 +90,16 @@ class Guards:
     """Taken from `root` as it is now. `on_freed` is called, from any thread, if one of its modules or weights dies."""
 
     def __init__(self, root: nn.Module, device: torch.device, on_freed: Callable[[], object] = lambda: None) -> None:
-        self._device, self._on_freed, self._code = device, lambda _: on_freed(), CodeGuards()
-        self._containers: list[Any] = []  # each must equal its copy
+        self._device, self._code, self._lost = device, CodeGuards(), (lost := list[object]())
+
+        def note_loss(reference: object) -> None:  # not a method, or each weak reference would make a cycle
+            lost.append(reference)
+            on_freed()
+
+        self._on_freed = note_loss
+        self._module_dicts: list[dict[str, Any]] = []  # each must equal its copy, as must the other containers
+        self._module_copies: list[dict[str, Any]] = []
+        self._containers: list[Any] = []
         self._copies: list[Any] = []
         self._empty: list[dict[Any, Any]] = []
         self._children: list[dict[str, Any]] = []
@@ -97,18 +110,18 @@ class Guards:
         self._add(root, 0)
         while self._code.unvisited_data:
             self._add(self._code.unvisited_data.pop(), 1)
-        # Users and libraries hang all sorts of things on the root.
-        self._copies[0].update({name: _Anything() for name in vars(root).keys() - self._code.names - _TORCH_STATE})
-        self._copies[0]["training"] = root.training
         self._code.close()
         del self._seen
 
-        tensors = [x for x in chain.from_iterable(map(dict.values, self._tensor_tables)) if x is not None]
-        parts = [part for x in tensors for part in _plain_parts(x)]
+        tables = self._tensor_tables
+        parts = [part for table in tables for x in table.values() if x is not None for part in _plain_parts(x)]
         self._tensors = [weakref.ref(part, self._on_freed) for part in parts]
         self._storages = {storage_of(x): weakref.ref(x.untyped_storage(), self._on_freed) for x in parts}
         self.parameter_storages = frozenset(storage_of(x) for x in parts if isinstance(x, nn.Parameter))
-        self._facts = self._gather()
+        self._versioned = [*self._module_dicts, *self._children, *tables]
+        self._contents, self._facts = self._tree(), self._fast_facts(parts)
+        self._layouts = list(map(_layout, parts))
+        self._note_versions(parts)
 
     @property
     def storages(self) -> Collection[int]:
@@ -116,20 +129,45 @@ class Guards:
         return self._storages.keys()
 
     def hold(self) -> bool:
+        """Comparisons have the copies on the left, so that their stand-ins do the comparing."""
         try:
-            return (
-                self._copies == self._containers  # in this order, so that stand-ins do the comparing
+            tensors: list[Any] = [reference() for reference in self._tensors]
+            if not (
+                self._copies == self._containers
                 and not any(self._empty)
                 and self._code.hold()
-                and self._gather() == self._facts
-            )
+                and self._facts == self._fast_facts(tensors)
+            ):
+                return False
+            if self._versions == list(map(dict_version, self._versioned)) and self._tensor_guards.check(*tensors):
+                return True
+            # Something was written, or the grad mode differs, but all may be as it was.
+            if self._module_copies != self._module_dicts or self._contents != self._tree():
+                return False
+            if self._layouts != list(map(_layout, tensors)):
+                return False
+            self._note_versions(tensors)
+            return True
         except (TypeError, ValueError, RuntimeError, AttributeError):  # something is gone, or is now an array
             return False
 
+    def _note_versions(self, tensors: list[Tensor]) -> None:
+        """Two checks in C, which torch.compile's guards use too, and which pass if nothing has been written."""
+        self._versions = list(map(dict_version, self._versioned))
+        self._tensor_guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+
+    def _fast_facts(self, tensors: list[Tensor]) -> list[Any]:
+        """What changes with no write to a dictionary."""
+        with torch._C.DisableTorchFunction():
+            return [_settings(), [type(module()) for module in self._modules], list(map(Tensor.data_ptr, tensors))]
+
+    def _tree(self) -> list[int]:
+        return list(map(id, chain.from_iterable(map(dict.values, (*self._children, *self._tensor_tables)))))
+
     def pin(self) -> list[UntypedStorage] | None:
         """The weights' memory, for a caller to keep while it replays. None if some is gone."""
-        storages: list[Any] = list(map(weakref.ref.__call__, self._storages.values()))
-        return None if type(None) in map(type, storages) else storages
+        storages: list[Any] = [reference() for reference in self._storages.values()]
+        return None if self._lost else storages
 
     def loose_tensors(self) -> list[Tensor | None]:
         """Those that are neither parameters nor buffers, as the last check found them."""
@@ -148,19 +186,6 @@ class Guards:
             x = guard.latest()
             if x is not None and any(storage_of(part) in storages for part in _plain_parts(x)):
                 guard.pin(x)
-
-    def _gather(self) -> list[Any]:
-        tensors: list[Any] = list(map(weakref.ref.__call__, self._tensors))
-        with torch._C.DisableTorchFunction():
-            return [
-                _settings(),
-                list(map(type, map(weakref.ref.__call__, self._modules))),
-                list(map(id, chain.from_iterable(map(dict.values, self._children)))),
-                list(map(id, chain.from_iterable(map(dict.values, self._tensor_tables)))),
-                list(map(Tensor.data_ptr, tensors)),
-                list(map(Tensor.stride, tensors)),
-                list(map(Tensor.numel, tensors)),
-            ]
 
     def _add(self, value: Any, depth: int) -> None:
         if type(value) in _SCALARS or id(value) in self._seen or depth > _DEEPEST:
@@ -197,18 +222,16 @@ class Guards:
         if hasattr(value, "__dict__"):
             self._add_container(vars(value), depth)
 
-    def _add_container(self, container: Any, depth: int, skipped: Collection[str] = ()) -> None:
+    def _add_container(self, container: Any, depth: int) -> None:
         if len(container) > _LONGEST:  # such as a vocabulary
             return
-        values: Iterable[Any] = container
         if isinstance(container, dict):
             copy: Any = {name: self._stand_in(value) for name, value in dict.items(container)}
-            values = [value for name, value in dict.items(container) if name not in skipped]
         else:
             copy = set(container) if isinstance(container, set) else list(map(self._stand_in, container))
         self._containers.append(container)
         self._copies.append(copy)
-        self._add_all(values, depth)
+        self._add_all(dict.values(container) if isinstance(container, dict) else container, depth)
 
     def _stand_in(self, value: Any) -> Any:
         if isinstance(value, Tensor):
@@ -217,10 +240,9 @@ class Guards:
         return value
 
     def _add_module(self, module: nn.Module) -> None:
-        is_root = not self._modules
+        is_root, state = not self._modules, vars(module)
         self._modules.append(weakref.ref(module, self._on_freed))
         self._code.add_class(type(module))
-        self._add_container(vars(module), 0, vars(module) if is_root else _TORCH_STATE)
         for hooks in module._forward_pre_hooks, module._forward_hooks:
             if hooks:
                 self._add_container(hooks, _DEEPEST)
@@ -234,7 +256,14 @@ class Guards:
         for child in module._modules.values():
             self._add(child, 0)
         if is_root:
-            self._add_all(map(vars(module).get, vars(module).keys() & self._code.names - _TORCH_STATE), 0)
+            self._add(state.get("forward"), 0)
+        # Users and libraries hang all sorts of things on the root, which count only if some code names them.
+        ignored = state.keys() - self._code.names - _TORCH_STATE - {"training", "forward"} if is_root else set()
+        copy = {name: _Anything() if name in ignored else self._stand_in(value) for name, value in state.items()}
+        has_tensors = any(isinstance(value, _SameTensor) for value in copy.values())  # whose data may be swapped
+        (self._containers if has_tensors else self._module_dicts).append(state)
+        (self._copies if has_tensors else self._module_copies).append(copy)
+        self._add_all((value for name, value in state.items() if name not in _TORCH_STATE and name not in ignored), 0)
 
 
 def _has_settings(value: Any) -> bool:

@@ -176,7 +176,7 @@ def trim(device: torch.device) -> None:
         evict(device, max(min(IDLE_SHARE * limit, _IDLE_SHARE_OF_FREE * free), 0))
 
 
-def require_room(device: torch.device, nbytes: int) -> None:
+def require_room(device: torch.device, nbytes: float) -> None:
     """Raises NotNow unless so much is free, if need be after idle entries have made way."""
     if _memory(device, nbytes)[0] < nbytes and not (evict(device) and _memory(device, nbytes)[0] >= nbytes):
         raise NotNow("there was no memory for a graph")

@@ -2,11 +2,14 @@
 
 import functools
 import operator
+import threading
+import weakref
 from collections.abc import Callable, Iterator
 from types import MethodType
 from typing import Any
 
 from torch import Tensor, nn
+from torch._C import _is_alias_of  # type: ignore[attr-defined]
 from torch.utils._pytree import tree_map_only
 
 from fastpatch.ops.core.dispatch import FLOAT_TYPES, is_intercepted
@@ -16,10 +19,34 @@ _CONTAINERS = (tuple, list, dict)
 _BOUND = (MethodType, functools.partial)
 
 
+class _Waiting(threading.local):
+    """This thread's deferred results that may have yet to read their operands."""
+
+    def __init__(self) -> None:
+        self.results: list[weakref.ref[Deferred]] = []
+
+
+_waiting = _Waiting()
+
+
 class Deferred:
     """Stands for a tensor inside a stock forward. Any use that it cannot fuse with gets the stock tensor."""
 
     _value: Tensor | None = None
+    _operands: tuple[Tensor, ...] = ()
+
+    def wait_with(self, *operands: Tensor) -> None:
+        """Notes what this will read later. It is computed first if code that may change one of those is handed it."""
+        self._operands, self._version = operands, sum(map(_version_of, operands))
+        _waiting.results = [*(x for x in _waiting.results if x() is not None), weakref.ref(self)]
+
+    def require_unchanged(self) -> None:
+        """The last defence against a change in place, by a child that was not handed the tensor, but had kept it."""
+        if sum(map(_version_of, self._operands)) != self._version:
+            raise RuntimeError(
+                "fastpatch: a tensor was changed in place before the fused step that reads it; "
+                "leave the module around that change out, with patch_model(model, exclude=...)"
+            )
 
     def compute(self) -> Tensor:
         raise NotImplementedError
@@ -92,21 +119,18 @@ def call_with_tensors(function: Callable[..., Any], /, *args: Any, **kwargs: Any
     for name, value in kwargs.items():
         if isinstance(value, _RESOLVED):
             kwargs[name] = resolve(value)
-    return function(*map(resolve, args), **kwargs)
+    args = (*map(resolve, args),)
+    for reference in _waiting.results:
+        if (result := reference()) is not None and result._value is None:
+            given = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
+            if any(_is_alias_of(x, operand) for x in given for operand in result._operands):
+                result.value()
+    return function(*args, **kwargs)
 
 
-def version_of(x: Tensor) -> int:
+def _version_of(x: Tensor) -> int:
     """A count of changes in place. Inference mode keeps none."""
     return 0 if x.is_inference() else x._version
-
-
-def require_unchanged(now: int, then: int) -> None:
-    """The last defence against a change in place that the probe could not see, such as one inside a child."""
-    if now != then:
-        raise RuntimeError(
-            "fastpatch: a tensor was changed in place before the fused step that reads it; "
-            "leave the module around that change out, with patch_model(model, exclude=...)"
-        )
 
 
 class Shield(Overlay):

@@ -24,35 +24,36 @@ pytestmark = pytest.mark.skipif(
     reason="this transformers puts no hub kernels on a model by default",
 )
 ran = collections.Counter()  # calls of the hub's layers
+count = ran.update  # a builtin, which the graphs' guards do not look into
 
 
 class Norm(nn.Module):
     def forward(self, hidden_states):
-        ran["norm"] += 1
+        count(["norm"])
         return F.rms_norm(hidden_states, self.weight.shape, self.weight, self.variance_epsilon)
 
 
 class Silu(nn.Module):
     def forward(self, input):
-        ran["activation"] += 1
+        count(["activation"])
         return input * input.sigmoid()
 
 
 class TanhGelu(nn.Module):
     def forward(self, input):
-        ran["activation"] += 1
+        count(["activation"])
         return F.gelu(input, approximate="tanh")
 
 
 class QuickGelu(nn.Module):
     def forward(self, input):
-        ran["activation"] += 1
+        count(["activation"])
         return F.silu(1.702 * input) / 1.702
 
 
 class Rotary(nn.Module):
     def forward(self, q, k, cos, sin, unsqueeze_dim=1):
-        ran["rotary"] += 1
+        count(["rotary"])
         half = q.shape[-1] // 2
         signed = torch.cat([-sin[..., :half], sin[..., half:]], -1)
         return tuple(x * cos[:, None] + x.roll(half, -1) * signed[:, None] for x in (q, k))

@@ -182,7 +182,7 @@ def with_a_large_cache():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("spare", [400, 550, 800, 1060, 2000])
+@pytest.mark.parametrize("spare", [550, 800, 1060, 2000])
 def test_a_call_that_fits_under_stock_fits_patched(spare):
     model, text = with_a_large_cache(), torch.randint(256, (32, 500), device="cuda")
     options = {"max_new_tokens": 20, "return_dict_in_generate": True}

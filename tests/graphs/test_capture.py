@@ -28,6 +28,19 @@ def test_a_replay_follows_new_inputs_and_weights_and_recording_changes_nothing(p
     torch.testing.assert_close(total, model(x).sum(0))
 
 
+def test_a_forward_and_backward_pass_replay_together(place):
+    model = nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.Linear(32, 4)).to(place)
+    x = torch.randn(8, 16, device=place)
+
+    @torch.enable_grad()
+    def gradients():
+        return torch.autograd.grad(model(x).square().sum(), list(model.parameters()))
+
+    graph = Graph(gradients, place)
+    x.normal_(), model[2].weight.data.normal_()
+    torch.testing.assert_close(graph.replay(), gradients())
+
+
 def test_a_graph_keeps_what_it_reads_alive_unless_it_is_borrowed(place):
     held = {name: torch.randn(8, device=place) for name in ("kept", "borrowed")}
     storages = {name: weakref.ref(x.untyped_storage()) for name, x in held.items()}

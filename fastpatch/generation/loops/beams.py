@@ -37,7 +37,9 @@ def beam_search(decoder: Decoder, call: Call) -> Result:
         totals, indices = (_draw_candidates if config.do_sample else top_candidates)(scores, beam_scores, count)
         vocabulary, text = scores.shape[1], text.long()
         stops = None if stops_on_device else _judge(call, scorer, text, indices, vocabulary)
-        text, beam_scores, parents, summary = advance_beams(totals, indices, text, ends, stops, vocabulary)
+        # Drawn candidates often tie, as impossible ones. The reference breaks ties as transformers does.
+        advance = advance_beams.reference if config.do_sample else advance_beams  # type: ignore[attr-defined]
+        text, beam_scores, parents, summary = advance(totals, indices, text, ends, stops, vocabulary)
         download.start(summary)
         is_last = stops_on_device and compat.is_too_long(criteria, text.shape[1])
         decoder.reorder(_parents_of_ties(totals, indices, width, vocabulary) if is_last else parents)

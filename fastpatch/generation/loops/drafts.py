@@ -8,9 +8,10 @@ from torch import Tensor
 from fastpatch.compat import drafting
 from fastpatch.compat.drafting import Drafter
 from fastpatch.generation.loops.call import Call, Decoder, Result
-from fastpatch.generation.loops.sampling import NO_DISTRIBUTION, race
+from fastpatch.generation.loops.sampling import NO_DISTRIBUTION, noise_for, race
 from fastpatch.generation.loops.stopping import Stopping
 from fastpatch.generation.loops.transfer import Download, upload
+from fastpatch.graphs.recording import random_draws
 
 
 class DraftDecoder(Decoder, Protocol):
@@ -96,7 +97,9 @@ def _accept_by_chance(draft: list[int], draft_scores: Tensor, scores: Tensor) ->
     """Speculative sampling (Leviathan et al., 2023): the tokens are distributed as the model's own would be."""
     theirs, ours, drafted = draft_scores.softmax(-1), scores.softmax(-1), (range(len(draft)), draft)
     odds = ours[drafted] / theirs[drafted]
-    count = [*(torch.rand_like(odds) <= odds).tolist(), False].index(False)
+    with random_draws:
+        chances = torch.rand_like(odds)
+    count = [*(chances <= odds).tolist(), False].index(False)
     rest = ours[count] if count == len(draft) else (ours[count] - theirs[count]).clamp(min=0)
-    best, token = (rest / torch.empty_like(rest).exponential_()).max(-1)
+    best, token = (rest / noise_for(rest)).max(-1)
     return [*draft[:count], -1 if best.isnan() else int(token)]

@@ -7,6 +7,7 @@ from fastpatch.generation.loops.call import Call, Decoder, Result
 from fastpatch.generation.loops.scoring import Scorer
 from fastpatch.generation.loops.stopping import Stopping
 from fastpatch.generation.loops.transfer import Download
+from fastpatch.graphs.recording import random_draws
 from fastpatch.ops.sampling import sample as sampler
 
 NO_DISTRIBUTION = "generate cannot sample a token: the model's logits hold NaN or inf"
@@ -47,13 +48,20 @@ def sample(decoder: Decoder, call: Call) -> Result:
     return Result(text, scores=scorer.scores, logits=scorer.logits)
 
 
+def noise_for(scores: Tensor) -> Tensor:
+    """The exponential numbers that torch.multinomial would draw for these scores in fp32."""
+    noise = scores.new_empty(scores.shape, dtype=torch.promote_types(scores.dtype, torch.float32))
+    with random_draws:
+        return noise.exponential_()
+
+
 def race(scores: Tensor) -> Tensor:
     """Probabilities over exponential noise. The largest are torch.multinomial's draws, from the same random numbers.
 
     torch.multinomial itself answers NaN with a device-side assert, which no process survives.
     """
     probabilities = scores.softmax(-1)
-    return probabilities / torch.empty_like(probabilities).exponential_()
+    return probabilities / noise_for(probabilities)
 
 
 def _draw(scorer: Scorer, text: Tensor, scores: Tensor) -> Tensor:
@@ -64,7 +72,7 @@ def _draw(scorer: Scorer, text: Tensor, scores: Tensor) -> Tensor:
         and scorer.is_ordinary(scores)
         and sampler.beats_sorting(scores, filters.top_k, filters.top_p)
     ):
-        noise = scores.new_empty(scores.shape, dtype=torch.float32).exponential_()
+        noise = noise_for(scores)
         return sampler.sample(scores, noise, filters.temperature, filters.top_k, filters.top_p, filters.min_p)
     scores = scorer.finish(text, scores)
     best, tokens = race(scores.float() if scorer.is_ordinary(scores) else scores).max(-1, keepdim=True)

@@ -14,7 +14,7 @@ from fastpatch.generation.state.adapter import Adapter, Cursor, Layout
 from fastpatch.generation.state.keys import KeysLayout
 from fastpatch.generation.state.recurrent import RecurrentLayout
 from fastpatch.generation.state.summaries import SummarizedKeys, SummarizedLayout
-from fastpatch.graphs.failures import NotReplayable
+from fastpatch.graphs.failures import NotNow, NotReplayable
 
 SMALLEST_CAPACITY, LARGEST_GROWTH = 512, 8192
 LARGEST_WITH_WINDOWS = 32768  # beyond this, keeping all the text for sliding layers costs more than replay gains
@@ -78,6 +78,8 @@ def layout_of(
                     limit = min(limit, window) if length < window else limit
                     layouts.append(KeysLayout.of(layer, capacity, length, is_cross=False))
                 else:
+                    if capacity >= sparse_from and new_tokens > 1:
+                        raise NotNow("a step of several tokens would leave sparse attention's summaries behind")
                     kind = SummarizedLayout if capacity >= sparse_from else KeysLayout
                     layouts.append(kind.of(layer, capacity, length, is_cross=False))
             for layout in layouts:
@@ -105,6 +107,7 @@ class StaticCache:
         self.layout, self.length = layout, 0
         self.position = torch.zeros((), dtype=torch.long, device=device)  # the length, where a graph can read it
         self.adapters = [(kind.build(len(indices), device), indices) for kind, indices in layout.groups]
+        self.is_sparse = any(isinstance(adapter, SummarizedKeys) for adapter, _ in self.adapters)
         self.can_roll_back = all(adapter.can_roll_back for adapter, _ in self.adapters)
 
     def _with_layers(self, cache: Cache) -> Iterator[tuple[Adapter, list[Layer]]]:

@@ -67,6 +67,10 @@ class Interceptor(TorchDispatchMode):
     It receives the op's Python function, which carries a `_schema` and a `reference`.
     """
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # the default imports torch._dynamo, which takes seconds, and wraps every operator
+
 
 def is_intercepted() -> bool:
     return bool(_len_torch_dispatch_stack()) and isinstance(_get_current_dispatch_mode(), Interceptor)

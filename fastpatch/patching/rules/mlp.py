@@ -17,9 +17,7 @@ from fastpatch.patching.deferred import (
     call_with_tensors,
     is_cpu_step,
     is_like,
-    require_unchanged,
     resolve,
-    version_of,
 )
 from fastpatch.patching.hooks import is_unhooked
 from fastpatch.patching.probing import probe
@@ -50,15 +48,15 @@ class MlpPlan(NamedTuple):
 class _Activated(Deferred):
     def __init__(self, module: nn.Module, gate: Tensor, code: int, is_projected: bool) -> None:
         self._module, self._gate, self._code, self._is_projected = module, gate, code, is_projected
-        self._version = version_of(gate)
+        self.wait_with(gate)
 
     def compute(self) -> Tensor:
-        require_unchanged(version_of(self._gate), self._version)
+        self.require_unchanged()
         return self._module(self._gate)
 
     def fuse(self, operation: str, other: Any) -> Any:
         if operation == "mul" and self._value is None and is_like(other, self._gate):
-            require_unchanged(version_of(self._gate), self._version)
+            self.require_unchanged()
             waits = self._is_projected and torch.is_grad_enabled()
             return (_Product if waits else gated_activation)(self._gate, other, self._code)
         return None
@@ -66,10 +64,11 @@ class _Activated(Deferred):
 
 class _Product(Deferred):
     def __init__(self, gate: Tensor, up: Tensor, code: int) -> None:
-        self._gate, self._up, self._code, self._version = gate, up, code, version_of(gate) + version_of(up)
+        self._gate, self._up, self._code = gate, up, code
+        self.wait_with(gate, up)
 
     def compute(self) -> Tensor:
-        require_unchanged(version_of(self._gate) + version_of(self._up), self._version)
+        self.require_unchanged()
         with torch.enable_grad():  # as when it was put off
             return gated_activation(self._gate, self._up, self._code)
 
@@ -81,7 +80,7 @@ class _Product(Deferred):
             dtypes = [torch.get_autocast_dtype(kind)] if torch.is_autocast_enabled(kind) else [x.dtype for x in held]
             is_usual = all(type(x) in PLAIN_TENSORS for x in held) and set(dtypes) == {gate.dtype}
             if is_usual and layer.weight.requires_grad and self._value is None:
-                require_unchanged(version_of(gate) + version_of(self._up), self._version)
+                self.require_unchanged()
                 return gated_projection(gate, self._up, layer.weight, layer.bias, self._code)
         return layer(self.value())
 

@@ -10,7 +10,7 @@ from fastpatch.modules.norm import FastLayerNorm, FastRMSNorm, FastT5LayerNorm, 
 from fastpatch.ops.core.dispatch import PLAIN_TENSORS
 from fastpatch.ops.norm.norm_kernel import TO_INPUT, TO_WEIGHT, UNROUNDED
 from fastpatch.ops.norm.variants import Recipe, normalize, output_dtype, torch_like_layer_norm
-from fastpatch.patching.deferred import Deferred, require_unchanged, version_of
+from fastpatch.patching.deferred import Deferred
 from fastpatch.patching.hooks import is_unhooked
 from fastpatch.patching.probing import probe
 from fastpatch.patching.probing.norm_probe import DtypePairs, NormProbe, dtype_pairs, is_plain_mode, looks_like_a_norm
@@ -94,17 +94,18 @@ def fusable_norm(norm: nn.Module, x: Tensor) -> tuple[Tensor | None, Recipe] | N
 
 class DeferredNorm(Deferred):
     def __init__(self, norm: nn.Module, x: Tensor) -> None:
-        self.norm, self.x, self._version = norm, x, version_of(x)
+        self.norm, self.x = norm, x
+        self.wait_with(x)
 
     def compute(self) -> Tensor:
-        require_unchanged(version_of(self.x), self._version)
+        self.require_unchanged()
         return self.norm(self.x)
 
     def fusable(self) -> tuple[Tensor | None, Recipe] | None:
         """The weight and recipe, if the norm keeps the dtype and so can hand its result on inside a kernel."""
         if self._value is not None:
             return None
-        require_unchanged(version_of(self.x), self._version)
+        self.require_unchanged()
         found = fusable_norm(self.norm, self.x)
         return found if found and output_dtype(self.x.dtype, found[0], found[1].rounding) is self.x.dtype else None
 

@@ -18,9 +18,7 @@ from fastpatch.patching.deferred import (
     is_cpu_step,
     is_like,
     is_plain,
-    require_unchanged,
     resolve,
-    version_of,
 )
 from fastpatch.patching.hooks import is_unhooked
 from fastpatch.patching.probing import probe
@@ -46,14 +44,14 @@ class _Stream(Deferred):
 
     def __init__(self, base: Tensor, addend: Tensor | None = None) -> None:
         self.dtype, self.shape, self.device = base.dtype, base.shape, base.device
-        self._addends = None if addend is None else (addend, base)
-        self._value = base if addend is None else None
-        self._version = 0 if addend is None else version_of(addend) + version_of(base)
+        if addend is None:
+            self._value = base
+        else:
+            self.wait_with(addend, base)
 
     def _take_addends(self) -> tuple[Tensor, Tensor]:
-        assert self._addends
-        (addend, base), self._addends = self._addends, None
-        require_unchanged(version_of(addend) + version_of(base), self._version)
+        self.require_unchanged()
+        (addend, base), self._operands = self._operands, ()
         return addend, base
 
     def compute(self) -> Tensor:
@@ -68,7 +66,7 @@ class _Stream(Deferred):
         return None
 
     def normalized(self, norm: nn.Module) -> Tensor:
-        if self._addends and (fusable := fusable_norm(norm, self._addends[0])):
+        if self._operands and (fusable := fusable_norm(norm, self._operands[0])):
             out, self._value = add_then_normalize(*self._take_addends(), *fusable)
             return out
         return norm(self.value())

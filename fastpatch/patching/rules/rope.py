@@ -12,7 +12,7 @@ from torch.compiler import is_compiling
 from fastpatch.compat import kernels, modeling
 from fastpatch.ops.attention.rope import ALL_HEADS, EACH_HEAD, NO_NORM, fits_kernel
 from fastpatch.patching.causal_attention import CAUSAL_ATTENTION, Table
-from fastpatch.patching.deferred import Shield, is_cpu_step, is_plain, require_unchanged, resolve, version_of
+from fastpatch.patching.deferred import Shield, is_cpu_step, is_plain, resolve
 from fastpatch.patching.hooks import is_unhooked
 from fastpatch.patching.overlay import Overlay, globals_used, with_globals
 from fastpatch.patching.probing import probe, rope_probe
@@ -41,7 +41,7 @@ class _NormedHeads(DeferredNorm):
         self.moves = moves
 
     def _after(self, method: str, arguments: Any) -> "_NormedHeads":
-        require_unchanged(version_of(self.x), self._version)
+        self.require_unchanged()
         return _NormedHeads(self.norm, self.x, (*self.moves, (method, arguments)))
 
     def view(self, *shape: Any) -> "_NormedHeads":

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from fastpatch.compat import modeling
+from fastpatch.compat import caches, modeling
 from fastpatch.ops.attention.flash import MAX_TRAINED_HEAD_SIZE, attention
 from fastpatch.ops.core.dispatch import HALF_TYPES, is_transformed
 from fastpatch.ops.core.library import has_tensor_cores
@@ -26,7 +26,6 @@ from fastpatch.patching.overlay import Overlay, with_globals
 from fastpatch.patching.swap import Patched, has_foreign_forward, has_hub_forward, stock_class
 
 FUSED = "fastpatch_fused"
-REPLAYED_CACHE = "_fastpatch_replayed"  # marks the cache of a recorded step, in which every query sees a key
 BIAS_CHILD = "relative_attention_bias"
 _buckets: weakref.WeakKeyDictionary[nn.Module, dict[Any, Tensor]] = weakref.WeakKeyDictionary()
 
@@ -95,7 +94,7 @@ class PatchedT5Attention(Patched):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         fused = kwargs.pop(FUSED, None)
-        if fused is None and (not hasattr(modeling.cache_among(kwargs), REPLAYED_CACHE) or self.obstacle()):
+        if fused is None and (not hasattr(modeling.cache_among(kwargs), caches.STATIC) or self.obstacle()):
             return super().forward(*args, **kwargs)
         forward = super().forward.__func__  # type: ignore[attr-defined]
         if fused is None:

@@ -17,8 +17,6 @@ from fastpatch.ops.loss import chunked_loss
 from steps import assert_same_step, batch, step
 from support import assert_as_accurate, logits, tiny
 
-pytestmark = pytest.mark.filterwarnings("ignore:fastpatch.*attention has none")
-
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):

@@ -338,7 +338,8 @@ def test_a_branch_that_the_probe_did_not_take(fused, step, fuses):
     assert_same(*results)
 
 
-def test_a_child_that_changes_a_deferred_operand():
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_child_that_changes_a_deferred_operand(mode):
     class Halving(nn.Module):
         def forward(self, x):
             return x.div_(2)
@@ -347,8 +348,10 @@ def test_a_child_that_changes_a_deferred_operand():
     stock = LongLayer(lambda m, x, update: (m.spare(update), x)[1], nn.ReLU(inplace=True))
     assert_same(patch_model(copy.deepcopy(stock))(x), stock(x))
     stock.spare = Halving()
-    with pytest.raises(RuntimeError, match="changed in place before the fused step"):
-        patch_model(stock)(x)
+    ours = patch_model(copy.deepcopy(stock))
+    with mode():
+        assert_same(ours(x), stock(x))
+    assert "residual" in {entry.kind for entry in patch_report(ours).patched}
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,6 @@ import tiny_models
 from fastpatch import patch_model, patch_report, unpatch_model
 from support import allowed_error, error, tiny
 
-pytestmark = pytest.mark.filterwarnings("ignore:fastpatch.*attention has none")
-
 MODELS = {"t5": {"dropout_rate": 0.0, "decoder_start_token_id": 0}, "qwen3": {}}
 
 
