@@ -9,6 +9,7 @@ import expectations
 import tiny_models
 from calls import LOGITS, assert_same, forced, generate, prompts
 from fastpatch import SparseAttentionConfig, patch_model, patch_report
+from fastpatch.generation.state import cache as static_cache
 from steps import assert_same_step, step
 from support import allowed_error, assert_as_accurate
 
@@ -16,6 +17,12 @@ pytestmark = [
     pytest.mark.sweep,
     pytest.mark.filterwarnings("ignore:fastpatch.* has none for head sizes"),
 ]
+
+
+@pytest.fixture
+def small_caches(device, monkeypatch):
+    if device == "cpu":  # where spare slots take time
+        monkeypatch.setattr(static_cache, "SMALLEST_CAPACITY", 32)
 
 
 def cast(model, mode):
@@ -51,10 +58,9 @@ def in_fp64(stock):
     return exact if exact.isfinite().all() else None
 
 
+@pytest.mark.usefixtures("small_caches", "replay_on_cpu")
 @pytest.mark.parametrize(("task", "model_type"), tiny_models.architectures())
-def test_it_gives_stocks_answers_and_gets_all_that_the_table_expects(
-    device, task, model_type, record_property, replay_on_cpu
-):
+def test_it_gives_stocks_answers_and_gets_all_that_the_table_expects(device, task, model_type, record_property):
     expected = expectations.expected(task, model_type)
     try:
         stock = tiny_models.build(task, model_type).to(device)
