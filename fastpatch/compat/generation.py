@@ -70,14 +70,22 @@ def _is_stock(model: Model, name: str) -> bool:
 
 @functools.cache
 def takes_a_loop(cls: type) -> bool:
-    """Whether `custom_generate=` reaches transformers' generate. An override is judged by its calling super()."""
-    for base in cls.__mro__[: cls.__mro__.index(_utils().GenerationMixin)]:
-        if "generate" in vars(base):
-            codes = (getattr(inspect.unwrap(x), "__code__", None) for x in vars(base).values() if callable(x))
-            calls_super = any(code and {"super", "generate"} <= set(code.co_names) for code in codes)
-            if not (calls_super and inspect.getfullargspec(inspect.unwrap(vars(base)["generate"])).varkw):
-                return False
-    return True
+    """Whether `custom_generate=` gets through to transformers' generate, with the helpers that the caller gave."""
+    if not issubclass(cls, mixin := _utils().GenerationMixin):
+        return False
+    return all(_only_wraps(base) for base in cls.__mro__[: cls.__mro__.index(mixin)] if "generate" in vars(base))
+
+
+def _only_wraps(cls: type) -> bool:
+    """Whether a class's own generate calls super() with its keywords, and has no loop or streamer of its own."""
+    functions = [inspect.unwrap(x) for x in vars(cls).values() if inspect.isfunction(x)]
+    codes = [x.__code__ for x in functions if inspect.isfunction(x)]
+    words = {word for code in codes for word in (*code.co_names, *code.co_varnames, *map(str, code.co_consts))}
+    return (
+        any({"super", "generate"} <= set(code.co_names) for code in codes)
+        and words.isdisjoint(("streamer", "custom_generate", "_validate_model_kwargs"))
+        and inspect.getfullargspec(inspect.unwrap(vars(cls)["generate"])).varkw is not None
+    )
 
 
 def has_own_loop(model: Model, loop: str) -> bool:

@@ -8,8 +8,6 @@ from torch import Tensor
 
 from fastpatch.compat import caches, drafting, generation
 from fastpatch.compat.generation import Config, Inputs, Model
-from fastpatch.generation.graphs import ModelGraphs
-from fastpatch.generation.outcome import Outcome
 from fastpatch.generation.session import Session, host_turn
 
 _DRAFT_WIDTHS = (1, 8, 16, 32)  # a step's tokens are padded to one of these, so that few graphs serve all drafts
@@ -19,13 +17,12 @@ class ModelDecoder(contextlib.AbstractContextManager["ModelDecoder"]):
     """Implements `loops.call.Decoder`. On leaving it, the cache in `model_kwargs` is an ordinary one."""
 
     def __init__(
-        self, model: Model, config: Config, model_kwargs: Inputs, graphs: ModelGraphs, outcome: Outcome
+        self, model: Model, config: Config, model_kwargs: Inputs, session: Session, *, is_given_a_cache: bool
     ) -> None:
-        self.model_kwargs = model_kwargs
-        self._model, self._config, self._outcome = model, config, outcome
-        self._session, self._exits = Session(model, graphs, outcome), contextlib.ExitStack()
+        self.model_kwargs, self._model, self._config = model_kwargs, model, config
+        self._session, self._exits = session, contextlib.ExitStack()
         self._is_plain = generation.is_fed_plainly(model, model_kwargs)
-        self._is_cache_users = caches.is_users(self.cache)
+        self._is_cache_users = is_given_a_cache or caches.is_users(self.cache)
         self._keeps_cache = self._is_cache_users or bool(config.return_dict_in_generate)
         self._covered = 0  # the length of the text that `model_kwargs` are for
         self._is_on_device, self._padding = True, 0
@@ -45,9 +42,9 @@ class ModelDecoder(contextlib.AbstractContextManager["ModelDecoder"]):
 
     @property
     def can_run_ahead(self) -> bool:
-        # Inputs that the model prepares in its own way may need a step that cannot be undone.
-        is_safe = self._is_on_device and (self._is_plain or not self._keeps_cache)
-        return is_safe and self._session.can_run_ahead(must_undo=self._keeps_cache)
+        # A model that prepares its inputs in its own way may do something for the step that cannot be undone.
+        is_safe = self._is_plain or not (self._keeps_cache or generation.reads_outputs(self._model))
+        return is_safe and self._is_on_device and self._session.can_run_ahead(must_undo=self._keeps_cache)
 
     def prefill(self, input_ids: Tensor) -> Tensor:
         with host_turn():
@@ -63,8 +60,7 @@ class ModelDecoder(contextlib.AbstractContextManager["ModelDecoder"]):
             self.cache.reorder_cache(rows)
 
     def discard(self) -> None:
-        self._outcome.steps -= 1
-        self._session.roll_back(1)
+        self._session.discard()
 
     def check_draft(self, text: Tensor, drafted: int) -> Tensor:
         """[drafted + 1, vocabulary] logits, for one text that ends in a draft. `roll_back` must follow."""

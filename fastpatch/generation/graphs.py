@@ -13,7 +13,7 @@ from fastpatch.generation.inputs import InputLayout
 from fastpatch.generation.state.cache import CacheLayout, StaticCache
 from fastpatch.generation.step import Step
 from fastpatch.graphs.guards import Guards
-from fastpatch.graphs.pool import Failures, Shelf
+from fastpatch.graphs.pool import Allowance, Failures, Shelf
 from fastpatch.ops.sparse.config import fewest_keys
 from fastpatch.sparse.rule import plans_of
 
@@ -41,6 +41,7 @@ class ModelGraphs:
     def __init__(self) -> None:
         self.shelf = Shelf()
         self.state_changes = Failures()  # of steps that change the model, which clears the shelf and its failures
+        self.allowance = Allowance()
         self.guards: Guards | None = None
         self.sparse_from = math.inf  # the capacity from which a cache keeps summaries for sparse attention
         self._lock = threading.Lock()

@@ -16,9 +16,10 @@ from fastpatch.generation.loops.call import Call
 from fastpatch.generation.loops.drafts import check_drafts
 from fastpatch.generation.loops.sampling import sample
 from fastpatch.generation.outcome import Outcome
+from fastpatch.generation.session import Session
 from fastpatch.graphs import pool, recording
 
-_HELPERS = ("streamer", "tokenizer")  # generate passes these to its own loops alone
+_HELPERS = ("streamer", "tokenizer", "assistant_model")  # generate passes these to its own loops alone
 
 
 def generate(model: Model, graphs: ModelGraphs, outcome: Outcome, args: tuple[Any, ...], kwargs: Inputs) -> Any:
@@ -27,14 +28,15 @@ def generate(model: Model, graphs: ModelGraphs, outcome: Outcome, args: tuple[An
         outcome.reason = reason
         return stock(model, *args, **kwargs)
     loop = _Loop(model, graphs, outcome, kwargs)
-    kwargs = _with_stop_strings(model, kwargs)
-    kwargs = {name: value for name, value in kwargs.items() if name not in _HELPERS} | {"custom_generate": loop}
+    kwargs = _with_stop_strings(model, kwargs) | {"custom_generate": loop}
     pool.trim(model.device)
     try:
         return stock(model, *args, **kwargs)
     except torch.OutOfMemoryError:
         if not (pool.evict(model.device) and loop.can_start_again):
             raise
+    if loop.was_called:  # so generate has given the streamer the prompt, and our loop gives it the rest
+        kwargs.pop("streamer", None)
     return stock(model, *args, **kwargs)  # outside the handler, whose traceback holds memory
 
 
@@ -78,11 +80,11 @@ class _Loop:
 
     def __init__(self, model: Model, graphs: ModelGraphs, outcome: Outcome, kwargs: Inputs) -> None:
         self._model, self._graphs, self._outcome = model, graphs, outcome
-        names = (*_HELPERS, "assistant_model")
-        self._helpers = {name: kwargs[name] for name in names if kwargs.get(name) is not None}
+        self._helpers = {name: kwargs[name] for name in _HELPERS if kwargs.get(name) is not None}
+        self._is_given_a_cache = caches.keyword_in(kwargs) is not None
         # Until the first prompt has run, nothing has been drawn, or written to a cache that the caller keeps.
-        self.can_start_again = caches.keyword_in(kwargs) is None
-        self._has_streamed_prompt = False
+        self.can_start_again = not self._is_given_a_cache
+        self.was_called = False
 
     def __call__(
         self,
@@ -100,9 +102,7 @@ class _Loop:
         assert loop
         generation.check_mode(model, config, helpers)
         call = Call(input_ids, logits_processor, stopping_criteria, config, self._helpers.get("streamer"))
-        if call.streamer is not None and not (self._has_streamed_prompt and self.can_start_again):
-            call.streamer.put(input_ids.cpu())
-        self._has_streamed_prompt = True
+        self.was_called = True
 
         reason, drafter = self._why_stock_loop(model, loop, call, model_kwargs), None
         if loop == DRAFTS and not reason:
@@ -114,7 +114,8 @@ class _Loop:
             arguments |= {"generation_config": config, **model_kwargs}
             return generation.run_stock_loop(model, loop, input_ids, helpers, arguments)
 
-        decoder = ModelDecoder(model, config, model_kwargs, self._graphs, self._outcome)
+        session = Session(model, self._graphs, self._outcome)
+        decoder = ModelDecoder(model, config, model_kwargs, session, is_given_a_cache=self._is_given_a_cache)
         try:
             with decoder:
                 if drafter:

@@ -24,7 +24,6 @@ from fastpatch.graphs.pool import Failures, Lease
 
 _ROOM_FOR_A_CACHE = 2.25  # times its size: for itself, for a stock copy to verify it by or hand back, and for scratch
 _TABLE_OFFSET = 4  # some tables of positions start at 2
-_MOST_FRESH_STEPS = 3  # in a row, before a call is taken to change its inputs' shapes at every step
 _STEPS_TO_FORGIVE, _STEPS_BETWEEN_TRIMS = 64, 32
 
 _turn = threading.RLock()
@@ -61,7 +60,7 @@ class Session:
         self._keys: dict[Step, _Key] = {}  # of the leased steps that this call has used
         self._changing_key: _Key | None = None  # of a step that has changed the model
         self._refusal = ""  # why no later step of this call can be replayed
-        self._is_encoder_checked, self._fresh_steps, self._eager_steps = False, 0, 0
+        self._is_encoder_checked, self._replayed_steps, self._eager_steps = False, 0, 0
         self._first_length: int | None = None  # of the cache: up to here, the beams of an input are alike
         self._highest_position = 0  # less the cache's length
         self.last: Step | None = None  # if the last step was replayed
@@ -107,6 +106,11 @@ class Session:
         is_near_an_end = any(0 <= size - at <= _TABLE_OFFSET for size in step.graph.table_sizes for at in positions)
         return self._has_room(1) and not is_near_an_end and (self._cache.can_roll_back or not must_undo)
 
+    def discard(self) -> None:
+        """Forgets a step that ran ahead."""
+        self._outcome.steps -= 1
+        self.roll_back(1)
+
     def roll_back(self, count: int) -> bool:
         """Forgets the last tokens. Returns False if the stock cache holds the state."""
         if self._stock_cache is not None and count:
@@ -130,6 +134,7 @@ class Session:
         finally:
             self._release()
             self._weights = []
+            self._graphs.allowance.earn(replayed=self._replayed_steps, eager=self._eager_steps)
 
     def note_prompt(self, model_kwargs: Inputs) -> None:
         """Takes the arguments for the first step."""
@@ -149,8 +154,9 @@ class Session:
             self._unload(copies=True)
             self._drop(step, failure)
             return None
-        self.last, self._fresh_steps = step, 0
+        self.last = step
         self._outcome.steps += 1
+        self._replayed_steps += 1
         return logits
 
     def _find(self, inputs: Inputs) -> Step:
@@ -220,10 +226,12 @@ class Session:
         if self._lease.entry and (step := self._lease.entry.steps.get(key.inputs)):
             self._keys[step] = key
             return step
-        self._fresh_steps += 1
-        if self._fresh_steps > _MOST_FRESH_STEPS:
-            self._refusal = self._outcome.reason or "its inputs change shape from step to step"
-            raise NotReplayable(self._refusal)
+        graphs.shelf.require_no_failure(key.cache)
+        if any(other.inputs.width == key.inputs.width and not x.is_trusted for x, other in self._keys.items()):
+            self._keys = {x: other for x, other in self._keys.items() if x.is_trusted}
+            graphs.shelf.note_failure(key.cache, changing := NotNow("its inputs change shape from step to step"))
+            raise changing
+        graphs.allowance.spend()
         try:
             with for_any_call(self._device):
                 if self._lease.entry is None:

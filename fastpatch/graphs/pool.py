@@ -83,6 +83,26 @@ class Failures:
             self._failures.pop(key, None)
 
 
+class Allowance:
+    """Stops a client from recording graphs that do not pay off, as when no two calls are alike. In eager runs."""
+
+    _COST, _MOST, _SLACK = 40, 64 * 40, 0.02  # of a recording; at the start; the share of eager time that may be risked
+
+    def __init__(self) -> None:
+        self._left = float(self._MOST)
+
+    def spend(self) -> None:
+        """Before a recording."""
+        with _lock:
+            if self._left < self._COST:
+                raise NotNow("its graphs have cost more time than they saved")
+            self._left -= self._COST
+
+    def earn(self, *, replayed: int, eager: int) -> None:
+        with _lock:
+            self._left = min(self._left + replayed + self._SLACK * eager, self._MOST)
+
+
 class Shelf(Failures):
     """One client's idle entries and failures, by key. The pool holds it weakly, so it goes with its model."""
 

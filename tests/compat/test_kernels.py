@@ -15,6 +15,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 import tiny_models
+from calls import assert_same
 from fastpatch import patch_model, patch_report, unpatch_model
 from fastpatch.patching.swap import has_foreign_forward
 from support import logits, tiny
@@ -23,37 +24,36 @@ pytestmark = pytest.mark.skipif(
     not (hasattr(transformers.PreTrainedModel, "kernels_mode") and transformers.utils.is_kernels_available()),
     reason="this transformers puts no hub kernels on a model by default",
 )
-ran = collections.Counter()  # calls of the hub's layers
-count = ran.update  # a builtin, which the graphs' guards do not look into
+ran = collections.deque()  # calls of the hub's layers. Guards would take a change to a list or dict for state.
 
 
 class Norm(nn.Module):
     def forward(self, hidden_states):
-        count(["norm"])
+        ran.append("norm")
         return F.rms_norm(hidden_states, self.weight.shape, self.weight, self.variance_epsilon)
 
 
 class Silu(nn.Module):
     def forward(self, input):
-        count(["activation"])
+        ran.append("activation")
         return input * input.sigmoid()
 
 
 class TanhGelu(nn.Module):
     def forward(self, input):
-        count(["activation"])
+        ran.append("activation")
         return F.gelu(input, approximate="tanh")
 
 
 class QuickGelu(nn.Module):
     def forward(self, input):
-        count(["activation"])
+        ran.append("activation")
         return F.silu(1.702 * input) / 1.702
 
 
 class Rotary(nn.Module):
     def forward(self, q, k, cos, sin, unsqueeze_dim=1):
-        count(["rotary"])
+        ran.append("rotary")
         half = q.shape[-1] // 2
         signed = torch.cat([-sin[..., :half], sin[..., half:]], -1)
         return tuple(x * cos[:, None] + x.roll(half, -1) * signed[:, None] for x in (q, k))
@@ -105,7 +105,7 @@ def hub_calls(model, expected=None):
     """How often each hub layer runs in one forward, whose result must be `expected`."""
     ran.clear()
     result = logits(model)
-    calls = dict(ran)
+    calls = dict(collections.Counter(ran))
     if expected is not None:
         torch.testing.assert_close(result, expected, atol=1e-4, rtol=1e-4)
     return calls
@@ -220,3 +220,10 @@ def test_the_default_load_on_a_gpu_replays(tmp_path, activation):
     assert hub_calls(model) == ({} if activation == "silu" else {"activation": 2})
     assert torch.equal(model.generate(**options), expected) and patch_report(model).replayed
     assert hub_calls(unpatch_model(model)) == ALL_OF_LLAMA
+
+
+def test_a_hub_kernel_that_stays_is_replayed(replay_on_cpu):
+    ours, stock = patch_model(kernelised(hidden_act="quick_gelu")), tiny("llama", hidden_act="quick_gelu")
+    for _ in range(2):
+        assert_same(ours.train().eval(), stock)
+    assert patch_report(ours).replay_reason == "9 steps were replayed" and hub_calls(ours) == {"activation": 2}

@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers
 
-from calls import assert_same, generate, pair, prompts, recorded_steps
+from calls import Listener, assert_same, generate, pair, prompts, recorded_steps
 from fastpatch import patch_model, patch_report
 from fastpatch.compat import generation
 from fastpatch.graphs import pool, recording
@@ -110,7 +110,10 @@ def test_idle_graphs_make_way_for_a_prompt_that_runs_out_of_memory(device, monke
         return real(*args)
 
     monkeypatch.setattr(generation, "prefill", prefill)
-    assert_same(ours, stock, do_sample=True)
+    listeners = Listener(), Listener()
+    for model, listener in zip((ours, stock), listeners, strict=True):
+        generate(model, do_sample=True, streamer=listener)
+    assert listeners[0].heard == listeners[1].heard and patch_report(ours).replayed
 
 
 def test_prompt_tuning_records_once(device):
@@ -205,3 +208,13 @@ def test_many_small_batches_then_a_large_one_under_a_cap():
             model.generate(text[:rows, :20], max_new_tokens=5)
         assert patch_report(model).replayed_calls == 8
         assert model.generate(text, max_new_tokens=3).shape == (128, 503)
+
+
+def test_graphs_that_never_pay_off_stop_being_recorded(device, monkeypatch):
+    monkeypatch.setattr(pool.Allowance, "_MOST", 100)
+    ours, stock = pair(device)
+    for rows in (2, 3, 4):
+        assert_same(ours, stock, replayed=rows < 4, rows=rows, new=5)
+    assert "cost more time than they saved" in patch_report(ours).replay_reason
+    assert_same(ours, stock, new=40)
+    assert_same(ours, stock, rows=4)

@@ -31,7 +31,7 @@ from calls import (
 from fastpatch import patch_model, patch_report, unpatch_model
 from fastpatch.generation.state import cache as static_cache
 from fastpatch.graphs import pool
-from support import HALVES, assert_as_accurate, pretrained
+from support import HALVES, assert_as_accurate, pretrained, tiny
 
 
 @pytest.mark.parametrize("model_type", ["llama", "t5", "bart", "qwen3_next", "mamba2", "gemma4_text"])
@@ -377,3 +377,22 @@ def test_a_pipeline(device):
     ]
     ours, stock = (pipeline("The house is", max_new_tokens=8, do_sample=False) for pipeline in pipelines)
     assert ours == stock and patch_report(models[0]).replayed
+
+
+class Wrapping(transformers.LlamaForCausalLM):
+    def generate(self, *args, **kwargs):
+        return super().generate(*args, **kwargs, suppress_tokens=[5])
+
+
+class Streaming(transformers.LlamaForCausalLM):
+    def generate(self, *args, **kwargs):
+        self.listener = Listener()
+        return super().generate(*args, streamer=self.listener, **kwargs)
+
+
+@pytest.mark.parametrize(("cls", "replays"), [(Wrapping, True), (Streaming, False)])
+def test_a_generate_of_the_models_own(device, cls, replays):
+    stock = cls(tiny("llama").config).to(device).eval()
+    ours = patch_model(copy.deepcopy(stock))
+    assert_same(ours, stock, replayed=replays)
+    assert replays or ours.listener.heard == stock.listener.heard
