@@ -61,8 +61,12 @@ def kernels_of_a_step(model):
 
 def cache_tensors(cache):
     parts = [cache.self_attention_cache, cache.cross_attention_cache] if hasattr(cache, "is_updated") else [cache]
-    names = "keys", "values", "conv_states", "recurrent_states", "cumulative_length", "cumulative_length_linear"
-    return [{name: getattr(layer, name, None) for name in names} for part in parts for layer in part.layers]
+    layers = [layer for part in parts for layer in part.layers]
+    states = "keys", "values", "conv_states", "recurrent_states"
+    counts = "cumulative_length", "cumulative_length_linear"
+    return [
+        [*(getattr(x, name, None) for name in states), *(int(getattr(x, name, 0)) for name in counts)] for x in layers
+    ]
 
 
 def assert_same_caches(*results):

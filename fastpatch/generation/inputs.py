@@ -21,6 +21,7 @@ class Role(enum.Enum):
     COPIED = enum.auto()  # as it is given
     POSITIONS = enum.auto()  # kept as its distance from the cache's length
     MASK = enum.auto()  # kept as the length from which each slot shows
+    GROWING = enum.auto()  # has an entry for each token so far, and is padded with zeros
     RECENT_MASK = enum.auto()  # of a model without keys: the new tokens' columns alone
     ENCODER = enum.auto()  # the same for all steps of a call, and padded like the cross-attention keys
 
@@ -78,6 +79,8 @@ def layout_of(model: Model, inputs: Inputs, cache: CacheLayout, length: int) -> 
                 role, shape = Role.MASK, (shape[0], cache.capacity)
             elif name in (names.positions, "cache_position") and not value.is_floating_point():
                 role = Role.POSITIONS
+            elif length and shape[1:2] == (length + width,):
+                role, shape = Role.GROWING, (shape[0], cache.capacity, *shape[2:])
             slots.append(Slot(name, role, shape, value.dtype))
         elif value is None or isinstance(value, bool | int | float | str):
             settings.append((name, value))
@@ -112,6 +115,8 @@ class StaticInputs:
                 static.copy_(torch.arange(static.shape[1], device=static.device))
                 if given is not None:
                     static[:, : given.shape[1]].masked_fill_(given.to(static.device) == 0, _NEVER)
+            elif role is Role.GROWING:
+                static.zero_()[:, : inputs[name].shape[1]] = inputs[name]
             elif role is Role.POSITIONS:
                 torch.sub(inputs[name].to(static.device), length, out=static)
             else:

@@ -396,3 +396,14 @@ def test_a_generate_of_the_models_own(device, cls, replays):
     ours = patch_model(copy.deepcopy(stock))
     assert_same(ours, stock, replayed=replays)
     assert replays or ours.listener.heard == stock.listener.heard
+
+
+def test_inputs_that_change_shape_at_each_step_are_not_recorded_again_and_again(device):
+    class Growing(transformers.LlamaForCausalLM):
+        def prepare_inputs_for_generation(self, input_ids, **kwargs):
+            return super().prepare_inputs_for_generation(input_ids, **kwargs) | {"history": input_ids[0]}
+
+    stock = Growing(tiny("llama").config).to(device).eval()
+    ours = patch_model(copy.deepcopy(stock))
+    assert_same(ours, stock, replayed=False, new=40)
+    assert "change shape" in patch_report(ours).replay_reason and len(recorded_steps(ours)) <= 4
