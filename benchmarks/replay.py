@@ -85,9 +85,10 @@ def parts() -> None:
         model = fastpatch.patch_model(make())
         guards = Guards(model, model.device)
         assert guards.hold()
-        check = partial(host_us, lambda guards=guards: guards.hold() and guards.pin(), 20)
-        rows[f"checking the guards of {name}"] = {"µs": interleaved({"": check}, 15)[""]}
-        del model, guards
+        measures = {f"checking the guards of {name}": guards.hold, f"pinning the weights of {name}": guards.pin}
+        times = interleaved({label: partial(host_us, call, 20) for label, call in measures.items()}, 15)
+        rows |= {label: {"µs": us} for label, us in times.items()}
+        del model, guards, measures
         gc.collect()
 
     # Few words may be chosen, and all are in the prompt, so most steps find a draft.

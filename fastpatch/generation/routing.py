@@ -1,6 +1,7 @@
 """Has transformers prepare a generate call, and hands it our loop through `custom_generate`."""
 
 import copy
+import gc
 from collections.abc import Callable
 from typing import Any
 
@@ -35,9 +36,10 @@ def generate(model: Model, graphs: ModelGraphs, outcome: Outcome, args: tuple[An
     except torch.OutOfMemoryError:
         if not (pool.evict(model.device) and loop.can_start_again):
             raise
+    gc.collect()  # the failure's frames may hold memory in a cycle
     if loop.was_called:  # so generate has given the streamer the prompt, and our loop gives it the rest
         kwargs.pop("streamer", None)
-    return stock(model, *args, **kwargs)  # outside the handler, whose traceback holds memory
+    return stock(model, *args, **kwargs)
 
 
 def _why_stock(model: Model, args: tuple[Any, ...], kwargs: Inputs) -> str | None:

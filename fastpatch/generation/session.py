@@ -1,6 +1,7 @@
 """The steps of one generate call: replayed where a trusted graph fits, and otherwise run as stock runs them."""
 
 import contextlib
+import gc
 import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -89,7 +90,12 @@ class Session:
         self._unload(copies=True)
         if step and not step.is_trusted:
             with host_turn():
-                return self._forward_and_verify(inputs, step)
+                stock = self._forward_and_verify(inputs, step)
+            if step not in self._keys:  # it failed, and the failure's frames hold its memory in a cycle
+                del step
+                self._release()
+                gc.collect()
+            return stock
         self._release()
         self._eager_steps += 1
         if self._eager_steps % _STEPS_BETWEEN_TRIMS == 1:
@@ -253,13 +259,13 @@ class Session:
                 snapshot = caches.Snapshot(inputs[keyword])
         except NotReplayable as failure:
             self._drop(step, failure)
+            self._release()
             return self._model(**inputs)
         held, loose = guards.hold(), guards.loose_tensors()
         stock = self._model(**inputs)
         if not (held and guards.hold() and guards.has_loose_tensors(loose)):
             self._drop(step, NotNow("its steps keep state on the model"), self._graphs.state_changes)
             self._guards, self._changing_key = None, key
-            self._release()
             return stock
         try:
             if stock.get(keyword) is not inputs[keyword]:

@@ -9,7 +9,7 @@ import operator
 import sys
 import weakref
 from collections.abc import Callable, Collection, Iterable
-from itertools import chain
+from itertools import chain, starmap
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -20,6 +20,7 @@ from torch.nn.modules import module as torch_module
 
 from fastpatch.graphs.code_guards import CodeGuards, is_trusted
 from fastpatch.graphs.operands import storage_of
+from fastpatch.ops.core.dispatch import PLAIN_TENSORS
 
 _SCALARS = frozenset({bool, int, float, str, bytes, type(None), torch.dtype, torch.device, torch.Size})
 _TORCH_STATE = frozenset(vars(nn.Module())) - {"training"}
@@ -52,6 +53,21 @@ def _plain_parts(x: Tensor) -> list[Tensor]:
 
 def _layout(x: Tensor) -> tuple[Any, ...]:
     return x.shape, x.stride(), x.dtype
+
+
+class _Slots:
+    """Places in dictionaries, kept as two columns so that they are read in one pass."""
+
+    def __init__(self) -> None:
+        self._tables: list[dict[str, Any]] = []
+        self._names: list[str] = []
+
+    def add(self, table: dict[str, Any], name: str) -> None:
+        self._tables.append(table)
+        self._names.append(name)
+
+    def values(self) -> list[Any]:
+        return list(map(operator.getitem, self._tables, self._names))
 
 
 class _Anything:
@@ -113,14 +129,21 @@ class Guards:
         self._code.close()
         del self._seen
 
-        tables = self._tensor_tables
-        parts = [part for table in tables for x in table.values() if x is not None for part in _plain_parts(x)]
-        self._tensors = [weakref.ref(part, self._on_freed) for part in parts]
+        self._plain, self._others = _Slots(), _Slots()  # the others hold None, or a quantised weight
+        for table in self._tensor_tables:
+            for name, x in table.items():
+                (self._plain if type(x) in PLAIN_TENSORS and x.layout is torch.strided else self._others).add(
+                    table, name
+                )
+        self._has_subclasses = any(x is not None for x in self._others.values())
+        self._child_slots = [table.values() for table in self._children]
+        children = set(map(id, chain.from_iterable(self._child_slots)))
+        self._roots = [module for module in self._modules if id(module()) not in children]
+        parts, self._facts = self._look()
         self._storages = {storage_of(x): weakref.ref(x.untyped_storage(), self._on_freed) for x in parts}
         self.parameter_storages = frozenset(storage_of(x) for x in parts if isinstance(x, nn.Parameter))
-        self._versioned = [*self._module_dicts, *self._children, *tables]
-        self._contents, self._facts = self._tree(), self._fast_facts(parts)
-        self._layouts = list(map(_layout, parts))
+        self._versioned = [(table,) for table in (*self._module_dicts, *self._children)]
+        self._contents = self._slow_facts(parts)
         self._note_versions(parts)
 
     @property
@@ -131,38 +154,37 @@ class Guards:
     def hold(self) -> bool:
         """Comparisons have the copies on the left, so that their stand-ins do the comparing."""
         try:
-            tensors: list[Any] = [reference() for reference in self._tensors]
-            if not (
-                self._copies == self._containers
-                and not any(self._empty)
-                and self._code.hold()
-                and self._facts == self._fast_facts(tensors)
-            ):
+            tensors, facts = self._look()
+            if self._facts != facts or self._copies != self._containers or any(self._empty) or not self._code.hold():
                 return False
-            if self._versions == list(map(dict_version, self._versioned)) and self._tensor_guards.check(*tensors):
+            if self._versions == list(starmap(dict_version, self._versioned)) and self._tensor_guards.check(*tensors):
                 return True
             # Something was written, or the grad mode differs, but all may be as it was.
-            if self._module_copies != self._module_dicts or self._contents != self._tree():
-                return False
-            if self._layouts != list(map(_layout, tensors)):
+            if self._module_copies != self._module_dicts or self._contents != self._slow_facts(tensors):
                 return False
             self._note_versions(tensors)
             return True
-        except (TypeError, ValueError, RuntimeError, AttributeError):  # something is gone, or is now an array
+        except (TypeError, ValueError, RuntimeError, AttributeError, KeyError):  # something is gone, or is now an array
             return False
 
     def _note_versions(self, tensors: list[Tensor]) -> None:
         """Two checks in C, which torch.compile's guards use too, and which pass if nothing has been written."""
-        self._versions = list(map(dict_version, self._versioned))
+        self._versions = list(starmap(dict_version, self._versioned))
         self._tensor_guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
 
-    def _fast_facts(self, tensors: list[Tensor]) -> list[Any]:
-        """What changes with no write to a dictionary."""
+    def _look(self) -> tuple[list[Tensor], list[Any]]:
+        """The tensors that hold the weights now, and all that can change with no write to a module's dictionary."""
+        tensors, others = self._plain.values(), self._others.values()
+        if self._has_subclasses:
+            tensors += [part for x in others if x is not None for part in _plain_parts(x)]
+            others = list(map(id, others))
+        classes = [*map(type, chain.from_iterable(self._child_slots)), *(type(module()) for module in self._roots)]
         with torch._C.DisableTorchFunction():
-            return [_settings(), [type(module()) for module in self._modules], list(map(Tensor.data_ptr, tensors))]
+            addresses = list(map(Tensor.data_ptr, tensors))
+        return tensors, [_settings(), classes, sum(map(len, self._tensor_tables)), others, addresses]
 
-    def _tree(self) -> list[int]:
-        return list(map(id, chain.from_iterable(map(dict.values, (*self._children, *self._tensor_tables)))))
+    def _slow_facts(self, tensors: list[Tensor]) -> list[Any]:
+        return [list(map(id, chain.from_iterable(self._child_slots))), list(map(_layout, tensors))]
 
     def pin(self) -> list[UntypedStorage] | None:
         """The weights' memory, for a caller to keep while it replays. None if some is gone."""

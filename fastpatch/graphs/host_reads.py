@@ -25,7 +25,7 @@ _READS: dict[Any, Callable[..., Tensor]] = {
     aten.equal.default: lambda a, b: (a == b).all() if a.shape == b.shape else a.new_zeros((), dtype=torch.bool),
 }
 _INDEXINGS = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
-_DOWNLOADS = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
+_DOWNLOADS = (Tensor.cpu, Tensor.tolist, Tensor.numpy, Tensor.__array__)
 _LARGEST_CONSTANT = 2**16
 
 

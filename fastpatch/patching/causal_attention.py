@@ -14,7 +14,8 @@ from fastpatch.ops.attention.flash import attention, kernel_limit, runs_wgmma
 from fastpatch.ops.core.dispatch import is_intercepted, launches_directly
 
 _FEWEST_QUERIES = 512  # below this, examining the mask costs more than the kernel saves
-# Without a mask, cuDNN is about as fast on shorter prompts, and faster on too few heads to fill the GPU.
+# Without a mask, cuDNN is about as fast on shorter prompts, and faster on too few heads to fill the GPU. But below
+# both sizes a call waits for the host, where cuDNN takes 50 ms to make a plan for each new length and thread.
 _FEWEST_UNMASKED_QUERIES, _FEWEST_IN_ALL_HEADS = 2048, 32768
 _MASK_BYTES = 2**28  # that are examined at once
 _last = threading.local()
@@ -39,10 +40,11 @@ def _remembered_key_mask(module: Any, mask: Tensor) -> Tensor | None:
 
 
 def _outruns_sdpa(module: Any, q: Tensor, k: Tensor, causal: bool | None) -> bool:
-    """Without a mask, only on long causal prompts on Hopper."""
+    """Without a mask, only on Hopper, for causal prompts that are large in both ways or in neither."""
+    is_long, fills_the_gpu = q.shape[2] >= _FEWEST_UNMASKED_QUERIES, q.shape[:3].numel() >= _FEWEST_IN_ALL_HEADS
     return (
-        _FEWEST_UNMASKED_QUERIES <= q.shape[2] == k.shape[2]
-        and q.shape[:3].numel() >= _FEWEST_IN_ALL_HEADS
+        q.shape[2] == k.shape[2]
+        and is_long == fills_the_gpu
         and q.shape[3] in (64, 96, 128, 256)
         and (getattr(module, "is_causal", True) if causal is None else causal)
         and runs_wgmma(q.get_device())
@@ -79,12 +81,19 @@ def _is_step_bias(bias: Any, q: Tensor, k: Tensor) -> bool:
     )
 
 
+def _is_worth_a_look(module: Any, q: Tensor, k: Tensor, mask: Any, causal: bool | None) -> bool:
+    if q.shape[2] == 1:
+        return _is_plain_mask(mask, q, k)
+    return _outruns_sdpa(module, q, k, causal) if mask is None else _FEWEST_QUERIES <= q.shape[2] <= k.shape[2]
+
+
 def sdpa_or_kernel(module: Any, q: Tensor, k: Tensor, v: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     scale = q.shape[-1] ** -0.5 if kwargs.get("scaling") is None else kwargs["scaling"]
     bias = kwargs.get("position_bias")
     if (
         len(args) == 1
-        and (_FEWEST_QUERIES <= q.shape[2] <= k.shape[2] or (q.shape[2] == 1 and _is_plain_mask(args[0], q, k)))
+        and q.is_cuda
+        and _is_worth_a_look(module, q, k, args[0], kwargs.get("is_causal"))
         and _reaches_kernel(q, k, v)
         and len(q) == len(k)
         and k.shape == v.shape
@@ -97,7 +106,7 @@ def sdpa_or_kernel(module: Any, q: Tensor, k: Tensor, v: Tensor, /, *args: Any, 
         (mask,) = args
         if q.shape[2] == 1:
             return decode_attention(q, k, v, mask[:, 0, 0], bias, scale), None
-        if mask is None and _outruns_sdpa(module, q, k, kwargs.get("is_causal")):
+        if mask is None:
             return attention(q, k, v, scale, True), None
         if (key_mask := key_mask_of(module, mask, q, k)) is not None:
             return attention(q, k, v, scale, True, key_mask), None

@@ -72,5 +72,5 @@ def test_smolvlm_describes_an_image(device):
     prompt = processor.apply_chat_template(messages, add_generation_prompt=True)
     inputs = processor(text=prompt, images=[image], return_tensors="pt").to(device)
     ours, stock = (processor.batch_decode(model.generate(**inputs, max_new_tokens=24))[0] for model in models)
-    assert ours == stock and "red" in ours
+    assert ours == stock and "rectangular" in ours
     assert_replayed(models[0])

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import peft
@@ -13,7 +14,9 @@ import transformers
 from calls import Listener, assert_same, generate, pair, prompts, recorded_steps
 from fastpatch import patch_model, patch_report
 from fastpatch.compat import generation
+from fastpatch.generation.step import Step
 from fastpatch.graphs import pool, recording
+from fastpatch.graphs.capture import for_any_call
 
 MB = 2**20
 
@@ -98,6 +101,23 @@ def test_a_capture_that_runs_out_of_memory_is_tried_again_later(device, monkeypa
         assert_same(ours, stock, replayed=False, do_sample=True, new=4)
     assert "no memory" in patch_report(ours).replay_reason
     assert_same(ours, stock)
+
+
+def test_a_failed_check_frees_its_static_cache_at_once(device, monkeypatch):
+    (ours, stock), storages = pair(device), []
+
+    def failing(step, *_):
+        storages.append(weakref.ref(step._cache.position.untyped_storage()))
+        with for_any_call(step._cache.position.device):
+            raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(Step, "verify", failing)
+    gc.disable()
+    try:
+        assert_same(ours, stock, replayed=False, new=3)
+        assert [storage() for storage in storages] == [None]
+    finally:
+        gc.enable()
 
 
 def test_idle_graphs_make_way_for_a_prompt_that_runs_out_of_memory(device, monkeypatch):

@@ -398,9 +398,16 @@ def test_long_padded_prompts_leave_sdpa(model_type, overrides, launches):
 @pytest.mark.parametrize("head_size", [64, 96, 256])
 @pytest.mark.parametrize(
     ("shape", "causal", "taken"),
-    [((4, 2100), True, True), ((4, 2100), False, False), ((1, 2100), True, False), ((16, 600), True, False)],
+    [
+        ((4, 2100), True, True),
+        ((4, 2100), False, False),
+        ((1, 2100), True, False),
+        ((16, 600), True, False),
+        ((2, 100), True, True),
+        ((3, 5), True, True),
+    ],
 )
-def test_long_unpadded_prompts_leave_sdpa_on_hopper(shape, causal, taken, head_size):
+def test_long_and_small_unpadded_prompts_leave_sdpa_on_hopper(shape, causal, taken, head_size):
     stock = tiny("llama", "cuda", torch.bfloat16, head_dim=head_size, num_attention_heads=4)
     ours, exact = patch_model(copy.deepcopy(stock)), copy.deepcopy(stock).double()
     tokens = torch.randint(10, 90, shape, device="cuda")
