@@ -47,7 +47,7 @@ class ModelDecoder(contextlib.AbstractContextManager["ModelDecoder"]):
         return is_safe and self._is_on_device and self._session.can_run_ahead(must_undo=self._keeps_cache)
 
     def prefill(self, input_ids: Tensor) -> Tensor:
-        with host_turn():
+        with host_turn(self._model.device):
             outputs = generation.prefill(self._model, input_ids, self._config, self.model_kwargs)
         self._begin(input_ids, outputs)
         return outputs.logits[:, -1].clone()  # a view would keep all the prompt's logits
@@ -68,7 +68,7 @@ class ModelDecoder(contextlib.AbstractContextManager["ModelDecoder"]):
             drafting.allow_crops(self.cache)
             self.model_kwargs = generation.resized(self._model, self.model_kwargs, drafted)
             inputs = generation.step_inputs(self._model, text, None, self.model_kwargs, is_first=True)
-            with host_turn():
+            with host_turn(self._model.device):
                 outputs = self._model(**inputs | _keeping(inputs, drafted + 1))
             self._begin(text, outputs)
             return outputs.logits[0, -drafted - 1 :]

@@ -27,18 +27,19 @@ _ROOM_FOR_A_CACHE = 2.25  # times its size: for itself, for a stock copy to veri
 _TABLE_OFFSET = 4  # some tables of positions start at 2
 _STEPS_TO_FORGIVE, _STEPS_BETWEEN_TRIMS = 64, 32
 
-_turn = threading.RLock()
+_turns: "dict[torch.device, threading.RLock]" = {}
 
 
 @contextlib.contextmanager
-def host_turn() -> Iterator[None]:
+def host_turn(device: torch.device) -> Iterator[None]:
     """For Python-bound work. Threads that do it at once hand the GIL on at each operator, and all run much slower."""
-    has_turn = _turn.acquire(timeout=1)
+    turn = _turns.setdefault(device, threading.RLock())  # another GPU's work need not wait for this one's
+    has_turn = turn.acquire(timeout=1)  # a hook may be waiting for another thread
     try:
         yield
     finally:
         if has_turn:
-            _turn.release()
+            turn.release()
 
 
 class _Key(NamedTuple):
@@ -89,7 +90,7 @@ class Session:
             return step.output_class(logits=logits, **{keyword: inputs[keyword]})
         self._unload(copies=True)
         if step and not step.is_trusted:
-            with host_turn():
+            with host_turn(self._device):
                 stock = self._forward_and_verify(inputs, step)
             if step not in self._keys:  # it failed, and the failure's frames hold its memory in a cycle
                 del step
@@ -159,6 +160,7 @@ class Session:
         except ConditionFailed as failure:
             self._unload(copies=True)
             self._drop(step, failure)
+            self._guards = None  # the other branch may change the model
             return None
         self.last = step
         self._outcome.steps += 1
