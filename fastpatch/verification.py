@@ -3,15 +3,16 @@
 import bisect
 import contextlib
 import copy
-from collections.abc import Iterator, Mapping
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fastpatch.compat import modeling
+from fastpatch.compat import four_bit, modeling
 from fastpatch.inspection import check_module
 from fastpatch.ops.core.checks import REAL_TYPES
 from fastpatch.ops.core.dispatch import PLAIN_TENSORS
@@ -19,6 +20,7 @@ from fastpatch.patcher import patch_model, unpatch_model
 from fastpatch.patching.swap import ENTRY, Patched, restore
 
 FEWEST_VALUES = 4096  # with fewer, chance decides which error is the larger
+_TOKEN_INPUTS = frozenset({"input_ids", "inputs_embeds"})
 
 
 @dataclass(frozen=True)
@@ -29,11 +31,16 @@ class Verification:
     stock_error: float
     patched_error: float
     allowed_error: float
-    token_agreement: float | None  # the share of positions with stock's top logit; None without logits
+    token_agreement: float | None  # the share of positions with stock's top logit; None without enough logits
     first_difference: str | None  # the module whose patch first takes the error past what is allowed
 
     def __bool__(self) -> bool:
         return self.passed
+
+
+class _Output(NamedTuple):
+    values: Tensor
+    are_logits: bool
 
 
 def verify(
@@ -45,17 +52,17 @@ def verify(
     the weights at twice their size, on `reference_device` if one is given.
     """
     check_module(model)
-    if not isinstance(inputs, Mapping):
-        raise TypeError(f"inputs: expected a mapping of forward's arguments, got {type(inputs).__name__}")
+    _check_inputs(model, inputs)
     precision = _precision(model)
     wider = torch.float64 if precision is torch.float32 else torch.float32
     patched = _twin(model)
     if not any(ENTRY in vars(module) for module in patched.modules()):
         patch_model(patched)
-    stock, has_logits = _run(unpatch_model(_twin(model)), inputs)
+    (stock, has_logits), backbones = _run_stock(model, inputs)
     if stock.numel() < FEWEST_VALUES:
-        raise ValueError(f"inputs: expected enough for {FEWEST_VALUES} output values, got {stock.numel()}")
-    exact = _run_widened(model, inputs, wider, reference_device)
+        given = _run(_twin(model), inputs).values.numel()
+        raise ValueError(f"inputs: expected enough for {FEWEST_VALUES} output values, got {given}")
+    exact = _run_widened(model, inputs, backbones, wider, reference_device)
     if not (stock.isfinite().all() and exact.isfinite().all()):
         raise ValueError(f"model: expected finite output from stock, in {precision} and wider, got inf or NaN")
 
@@ -66,9 +73,9 @@ def verify(
         partial = _twin(patched)
         for name in names[count:]:
             restore(partial.get_submodule(name))
-        return not error(_run(partial, inputs)[0]) <= allowed
+        return not error(_run(partial, inputs, backbones).values) <= allowed
 
-    ours, allowed = _run(patched, inputs)[0], 1.25 * error(stock) + 2 * torch.finfo(precision).eps
+    ours, allowed = _run(patched, inputs, backbones).values, 1.25 * error(stock) + 2 * torch.finfo(precision).eps
     passed, culprit = error(ours) <= allowed, None
     # Hooks would make the fusions stand down, so the search takes patches away instead.
     if not passed and (names := list(_patched_names(patched))):
@@ -77,15 +84,35 @@ def verify(
     return Verification(passed, error(stock), error(ours), allowed, agreement, culprit)
 
 
+def count_values(model: nn.Module, inputs: Mapping[str, Any]) -> int:
+    """How many values `verify` would judge."""
+    return _run_stock(model, inputs)[0].values.numel()
+
+
+def _check_inputs(model: nn.Module, inputs: Any) -> None:
+    if not isinstance(inputs, Mapping):
+        raise TypeError(f"inputs: expected a mapping of forward's arguments, got {type(inputs).__name__}")
+    try:
+        inspect.signature(type(model).forward).bind(model, **inputs)
+    except TypeError as error:
+        part = None if modeling.is_model(model) else next(_backbones(model), None)
+        hint = f"; to verify its transformers model, pass model.get_submodule({part!r})" if part else ""
+        raise TypeError(f"inputs: expected the arguments of {type(model).__name__}.forward ({error}){hint}") from None
+
+
 def _precision(model: nn.Module) -> torch.dtype:
     """The coarsest dtype in which the model computes."""
+    layers = four_bit.layers_of(model).values()
+    packed = {id(layer.weight) for layer in layers}
+    dtypes = {torch.float32, *(layer.compute_dtype or torch.float32 for layer in layers)}
     for name, weight in model.named_parameters():
-        if weight.is_meta or type(weight) not in PLAIN_TENSORS or weight.dtype not in REAL_TYPES - {torch.float64}:
+        is_plain = type(weight) in PLAIN_TENSORS and weight.dtype in REAL_TYPES - {torch.float64}
+        if weight.is_meta or not (is_plain or id(weight) in packed):
             raise ValueError(
-                "model: expected plain fp16, bf16 or fp32 weights, not offloaded, sharded or quantised, "
-                f"got {name}, a {type(weight).__name__} of {weight.dtype} on {weight.device}"
+                "model: expected plain fp16, bf16 or fp32 weights or bitsandbytes' 4-bit ones, not offloaded or "
+                f"sharded, got {name}, a {type(weight).__name__} of {weight.dtype} on {weight.device}"
             )
-    dtypes = {torch.float32, *(weight.dtype for weight in model.parameters())}
+        dtypes.add(weight.dtype if is_plain else torch.float32)
     dtypes.update(map(torch.get_autocast_dtype, filter(torch.is_autocast_enabled, _device_types(model))))
     return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
 
@@ -97,37 +124,85 @@ def _device_types(model: nn.Module) -> set[str]:
 def _twin(model: nn.Module) -> nn.Module:
     """A copy in eval mode that shares the weights' memory."""
     shared = {id(weight): nn.Parameter(weight.detach(), requires_grad=False) for weight in model.parameters()}
+    shared |= {id(part): part for layer in four_bit.layers_of(model).values() for part in four_bit.state_of(layer)}
     return copy.deepcopy(model, shared).eval()
 
 
-def _run(model: nn.Module, inputs: Mapping[str, Any]) -> tuple[Tensor, bool]:
-    """The logits, or else the first output, at the real tokens; and whether these are logits."""
-    with torch.no_grad():
+def _backbones(module: nn.Module, name: str = "") -> Iterator[str]:
+    """The outermost transformers models inside `module` that have no head."""
+    for child_name, child in module.named_children():
+        path = f"{name}.{child_name}" if name else child_name
+        if modeling.is_model(child) and child.base_model is child:
+            yield path
+        else:
+            yield from _backbones(child, path)
+
+
+def _run_stock(model: nn.Module, inputs: Mapping[str, Any]) -> tuple[_Output, list[str]]:
+    """Stock's output, and the backbones whose outputs are part of it."""
+    stock = unpatch_model(_twin(model))
+    output = _run(stock, inputs)
+    # A classifier gives a few values a row, so the hidden states that its head reads are judged with them.
+    if output.values.numel() < FEWEST_VALUES and (backbones := list(_backbones(stock))):
+        return _run(stock, inputs, backbones), backbones
+    return output, []
+
+
+def _run(model: nn.Module, inputs: Mapping[str, Any], backbones: Sequence[str] = ()) -> _Output:
+    """The logits, or else the first output, at the real tokens. With `backbones`, their first outputs too."""
+    inner: list[Any] = []
+    with contextlib.ExitStack() as stack, torch.no_grad():
+        # Each run gets the same draws, for a model that masks at random even in eval mode.
+        stack.enter_context(torch.random.fork_rng({weight.device for weight in model.parameters() if weight.is_cuda}))
+        for backbone in map(model.get_submodule, backbones):
+            stack.enter_context(backbone.register_forward_hook(lambda module, args, output: inner.append(output)))
         output = model(**copy.deepcopy(dict(inputs)))  # a cache among them grows
-    logits = getattr(output, "logits", None)
-    found = [x for x in tree_leaves([logits, output]) if isinstance(x, Tensor) and x.is_floating_point()]
+    if inner:
+        return _Output(torch.cat([_judged_values(x, inputs).flatten() for x in (output, *inner)]), are_logits=False)
+    return _Output(_judged_values(output, inputs), getattr(output, "logits", None) is not None)
+
+
+def _judged_values(output: Any, inputs: Mapping[str, Any]) -> Tensor:
+    leaves = tree_leaves([getattr(output, "logits", None), output])
+    found = [x for x in leaves if isinstance(x, Tensor) and x.is_floating_point()]
     if not found:
         raise ValueError(f"model: expected a floating-point tensor in its output, got {type(output).__name__}")
     is_decoded = "encoder_last_hidden_state" in output if isinstance(output, Mapping) else False
     mask, values = inputs.get("decoder_attention_mask" if is_decoded else "attention_mask"), found[0].cpu()
-    if isinstance(mask, Tensor) and mask.dim() == 2 and values.dim() > 2 and mask.shape[1] >= values.shape[1]:
-        values = values[mask[:, -values.shape[1] :].bool().cpu()]  # what a pad token gets is undefined
-    return values, logits is not None
+    if not (isinstance(mask, Tensor) and mask.dim() == 2 and values.dim() > 2 and len(mask) == len(values)):
+        return values
+    # A longer mask of tokens also covers a cache. One of sound counts samples, which are not the output's frames.
+    is_of_tokens, spare = is_decoded or not _TOKEN_INPUTS.isdisjoint(inputs), mask.shape[1] - values.shape[1]
+    if spare == 0 or (spare > 0 and is_of_tokens):
+        return values[mask[:, spare:].bool().cpu()]  # what a pad token gets is undefined
+    return values
 
 
 def _run_widened(
-    model: nn.Module, inputs: Mapping[str, Any], dtype: torch.dtype, device: torch.device | str | None
+    model: nn.Module,
+    inputs: Mapping[str, Any],
+    backbones: Sequence[str],
+    dtype: torch.dtype,
+    device: torch.device | str | None,
 ) -> Tensor:
     def widen(x: Tensor) -> Tensor:
         return x.to(device or x.device, dtype if x.is_floating_point() else x.dtype)
 
-    wide: Any = unpatch_model(_twin(model))._apply(widen)
-    if modeling.is_model(wide) and dtype is torch.float64:
-        wide.set_experts_implementation("eager")  # the grouped product has no fp64
+    wide: Any = unpatch_model(_twin(model))
     with contextlib.ExitStack() as stack:
-        for device_type in _device_types(wide):
+        for device_type in {*_device_types(wide), torch.device(device or "cpu").type}:
             stack.enter_context(torch.autocast(device_type, enabled=False))
-        return _run(wide, tree_map_only(Tensor, widen, dict(inputs)))[0].to(dtype)
+        for name, layer in four_bit.layers_of(wide).items():
+            wide.set_submodule(name, four_bit.dequantized(layer, widen))
+        wide._apply(widen)
+        if dtype is torch.float64 and (outermost := next(filter(modeling.is_model, wide.modules()), None)) is not None:
+            outermost.set_experts_implementation("eager")  # the grouped product has no fp64
+        try:
+            return _run(wide, tree_map_only(Tensor, widen, dict(inputs)), backbones).values.to(dtype)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            raise ValueError(f"model: expected stock to run in {dtype} too, for the reference, got: {error}") from error
 
 
 def _patched_names(module: nn.Module, name: str = "") -> Iterator[str]:

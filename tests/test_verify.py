@@ -9,7 +9,9 @@ import transformers
 import tiny_models
 from fastpatch import patch_model, patch_report, verify
 from fastpatch.ops.activation.activations import RELU
-from support import FLOATS, error, logits, tiny
+from support import FLOATS, error, logits, tiny, word_tokenizer
+
+SMALL = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
 
 
 @pytest.mark.parametrize("model_type", ["t5", "qwen3"])
@@ -67,6 +69,42 @@ def test_a_module_that_gives_no_logits():
         torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.LayerNorm(64)), {"input": torch.randn(64, 64)}
     )
     assert result and result.token_agreement is None
+
+
+def test_a_classifier_is_judged_by_its_hidden_states_too(device):
+    config = transformers.ViTConfig(**SMALL, image_size=32, patch_size=4)
+    model = patch_model(transformers.ViTForImageClassification(config).to(device))
+    inputs = {"pixel_values": torch.randn(1, 3, 32, 32, device=device)}
+    result = verify(model, inputs)
+    assert result and result.token_agreement is None and result.stock_error > 0
+    plan = model.vit.layernorm._fastpatch_plan
+    vars(model.vit.layernorm)["_fastpatch_plan"] = plan._replace(recipe=plan.recipe._replace(eps=1.0))
+    assert verify(model, inputs).first_difference == "vit.layernorm"
+
+
+def test_a_mask_of_samples_does_not_hide_frames(device):
+    convolution = {"conv_dim": [32], "conv_stride": [8], "conv_kernel": [8], "num_conv_pos_embeddings": 4}
+    model = transformers.Wav2Vec2Model(transformers.Wav2Vec2Config(**SMALL, **convolution)).to(device)
+    mask = (torch.arange(800, device=device) < 600).long()[None]
+    assert verify(model, {"input_values": torch.randn(1, 800, device=device), "attention_mask": mask})
+
+
+def test_a_model_that_draws_random_numbers(device):
+    class Noisy(torch.nn.LayerNorm):
+        def forward(self, x):
+            return super().forward(x) + torch.rand(x.shape, device=x.device)
+
+    x, state = torch.randn(64, 64, device=device), torch.get_rng_state()
+    result = verify(Noisy(64, device=device), {"x": x})
+    assert result and result.stock_error < 1e-6 and torch.equal(state, torch.get_rng_state())
+
+
+def test_a_wrapper_works_or_names_its_model():
+    model, inputs = tiny("llama"), tiny_models.inputs(tiny("llama"))
+    with pytest.raises(TypeError, match=r"pass model.get_submodule\('0.model'\)"):
+        verify(torch.nn.Sequential(model), inputs)  # as a SentenceTransformer is
+    with pytest.raises(TypeError, match=r"pass its \.model"):
+        verify(transformers.pipeline("text-generation", model, tokenizer=word_tokenizer(), device="cpu"), inputs)
 
 
 def test_bad_input():
