@@ -7,8 +7,8 @@ import subprocess
 
 import torch
 
+from fastpatch.cli import inputs
 from fastpatch.cli.output import Outcome, first_line, progress, table
-from fastpatch.cli.verify import padded_batch
 from fastpatch.ops.core import library
 from fastpatch.verification import verify
 from fastpatch.version import __version__
@@ -50,7 +50,8 @@ def _self_test(device: torch.device) -> str | None:
     torch.manual_seed(0)
     for model in (transformers.Qwen3ForCausalLM(qwen), transformers.T5ForConditionalGeneration(t5)):
         try:
-            result = verify(model.to(device, torch.float16), padded_batch(model, torch.randint(2, 256, (1, 96))))
+            batch = inputs.for_forward(inputs.padded_batch(torch.randint(2, 256, (1, 96)), model), model)
+            result = verify(model.to(device, torch.float16), inputs.placed(batch, model))
         except (RuntimeError, ValueError) as error:
             return first_line(error)
         if not result.passed:

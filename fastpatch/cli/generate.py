@@ -3,18 +3,24 @@
 import argparse
 import sys
 from pathlib import Path
+from typing import Any
 
-from fastpatch.cli import loading
-from fastpatch.cli.output import Outcome
+from fastpatch.cli import arguments, capacity, inputs, mistakes
+from fastpatch.cli.greedy import shared_start
+from fastpatch.cli.inputs import Inputs
+from fastpatch.cli.loading import Checkpoint
+from fastpatch.cli.output import Outcome, quietly
 from fastpatch.inspection import patch_report
-from fastpatch.patcher import patch_model
+from fastpatch.patcher import patch_model, unpatch_model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    loading.add_arguments(parser)
-    parser.add_argument("prompt", metavar="PROMPT", nargs="?", help="default, or with -: standard input")
+    arguments.add_for_running(parser)
+    parser.add_argument(
+        "prompt", metavar="PROMPT", nargs="?", type=arguments.utf8, help="default, or with -: standard input"
+    )
     parser.add_argument("--file", type=Path, help="read the prompt from a UTF-8 file")
-    parser.add_argument("--max-new-tokens", type=loading.at_least(1), default=256, help="default: %(default)s")
+    parser.add_argument("--max-new-tokens", type=arguments.at_least(1), default=256, help="default: %(default)s")
     parser.add_argument("--sparse", action="store_true", help="approximate attention, for long prompts")
 
 
@@ -35,29 +41,78 @@ def _prompt(args: argparse.Namespace) -> str:
     return text
 
 
+def _inputs(checkpoint: Checkpoint, args: argparse.Namespace, tokenizer: Any) -> Inputs:
+    model = checkpoint.skeleton
+    name, given = type(model).__name__, inputs.given_media(args, model)
+    needs_prompt = capacity.runs_on_text_alone(model)
+    has_prompt = args.prompt is not None or args.file is not None
+    if not (given or needs_prompt):
+        flags = " or ".join(f"--{kind}" for kind in capacity.media_of(model)) or "a model of text, images or sound"
+        raise ValueError(f"expected {flags}, as {name} does not run on text alone")
+    if has_prompt and not capacity.takes_text(model):
+        raise ValueError(f"expected no prompt, as {name} takes no text")
+    prompt = _prompt(args) if needs_prompt or has_prompt else None
+    if given:
+        made = inputs.of_media(checkpoint, args, given, prompt, is_whole=True).inputs
+        # Whisper's kind moves through a sound longer than its window, which alone has a mask, by its timestamps.
+        is_long = "attention_mask" in made and capacity.takes(model.generate, "return_timestamps")
+        return made | {"return_timestamps": True} if is_long else made
+    with mistakes.prefixed("the model's tokenizer fails"):
+        if tokenizer.chat_template:
+            turns = [{"role": "user", "content": prompt}]
+            found = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
+        else:
+            found = tokenizer(prompt, return_tensors="pt", return_token_type_ids=False, verbose=False)
+    capacity.check_tokens(model, found["input_ids"])
+    return dict(found)
+
+
+def _require_a_writer(model: Any) -> None:
+    if not model.can_generate() or "text" not in model.output_modalities:
+        name = type(model).__name__
+        raise ValueError(f"MODEL: expected a causal or seq2seq language model, got a {name}; try verify or bench")
+
+
+@quietly()
+def _generate(model: Any, prompt: Inputs, most: int, streamer: Any) -> list[int]:
+    options = {"max_new_tokens": most, "return_dict_in_generate": False}
+    try:
+        return model.generate(**prompt, **options, **{"streamer": streamer} if streamer else {})[0].tolist()
+    except BrokenPipeError:
+        raise
+    except Exception:
+        with mistakes.of_stock():  # only stock can tell whether the fault is ours
+            unpatch_model(model).generate(**prompt, **options)
+        raise
+
+
 def run(args: argparse.Namespace) -> Outcome:
     from transformers import TextStreamer
 
-    prompt, config, tokenizer = _prompt(args), loading.config(args), loading.tokenizer(args)
-    if tokenizer.chat_template:
-        turns = [{"role": "user", "content": prompt}]
-        inputs = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
-    else:
-        inputs = tokenizer(prompt, return_tensors="pt", return_token_type_ids=False, verbose=False)
-    length = inputs["input_ids"].shape[1]
-    most = min(args.max_new_tokens, loading.room_after(config, length) or args.max_new_tokens)
-    model = patch_model(loading.model(args, config), sparse_attention=args.sparse)
+    checkpoint = Checkpoint(args)
+    skeleton = checkpoint.skeleton
+    _require_a_writer(skeleton)
+    tokenizer = checkpoint.tokenizer()
+    prompt = _inputs(checkpoint, args, tokenizer)
+    given = prompt["input_ids"][0].tolist() if "input_ids" in prompt else []
+    most = min(args.max_new_tokens, capacity.room_after(skeleton, len(given) or 1) or args.max_new_tokens)
+    with mistakes.within_memory(args.device, "try a shorter prompt, a half --dtype or --load-in-4bit"):
+        model = patch_model(checkpoint.model(), sparse_attention=args.sparse)
+        # Beam search knows its text only at the end, and a speech model may go over a passage twice.
+        streams = not args.json and (model.generation_config.num_beams or 1) == 1
+        streams &= capacity.runs_on_text_alone(skeleton)
+        streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True) if streams else None
+        if streamer:
+            streamer.on_finalized_text = lambda text, stream_end=False: print(text, end="", flush=True)
+        output = _generate(model, inputs.placed(prompt, model), most, streamer)
 
-    # Beam search knows its text only at the end.
-    streams = not args.json and (model.generation_config.num_beams or 1) == 1
-    streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True) if streams else None
-    if streamer:
-        streamer.on_finalized_text = lambda text, stream_end=False: print(text, end="", flush=True)
-    output = model.generate(
-        **inputs.to(model.device), max_new_tokens=most, streamer=streamer, return_dict_in_generate=False
-    )
-    tokens = output[0, 1 if config.is_encoder_decoder else length :]
-    text, report = tokenizer.decode(tokens, skip_special_tokens=True), patch_report(model)
+    if skeleton.config.is_encoder_decoder and given:
+        tokens = output[1:]
+    else:  # a model with a generate of its own may have dropped the prompt or the start token
+        tokens = output[shared_start(output, given or [model.generation_config.decoder_start_token_id]) :]
+    with quietly():
+        text = tokenizer.decode(tokens, skip_special_tokens=True)
+    report = patch_report(model)
     facts = ("backend", "replayed", "replay_reason", "prefill_density", "decode_density")
-    data = {"text": text, "prompt_tokens": length, "new_tokens": len(tokens)}
+    data = {"text": text, "prompt_tokens": len(given), "new_tokens": len(tokens)}
     return Outcome(data | {name: getattr(report, name) for name in facts}, "" if streams else text)

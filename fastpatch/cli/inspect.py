@@ -5,20 +5,25 @@ from dataclasses import asdict, replace
 
 import torch
 
-from fastpatch.cli import loading
-from fastpatch.cli.output import Outcome
+from fastpatch.cli import arguments
+from fastpatch.cli.loading import Checkpoint
+from fastpatch.cli.output import Outcome, note
 from fastpatch.inspection import gpu_problem, patch_report
 from fastpatch.patcher import patch_model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    loading.add_arguments(parser, runs=False)
+    arguments.add_for_loading(parser)
+    parser.set_defaults(dtype="auto")
 
 
 def run(args: argparse.Namespace) -> Outcome:
-    model = loading.random_model(args, loading.config(args, generates=False), "meta")
+    checkpoint = Checkpoint(args)
+    model = checkpoint.random_model("meta")
+    if checkpoint.quantization:
+        note(f"the weights are quantised by {checkpoint.quantization}, but this report is of plain ones")
     problem = gpu_problem(range(torch.cuda.device_count()))
     backend = ("torch", problem) if problem else ("cuda", "with the weights on a GPU")
     report = replace(patch_report(patch_model(model)), backend=backend[0], backend_reason=backend[1])
     data = {name: value for name, value in asdict(report).items() if name.startswith(("patched", "skipped", "backend"))}
-    return Outcome({"architecture": type(model).__name__} | data, f"{type(model).__name__}\n{report}")
+    return Outcome({"architecture": type(checkpoint.skeleton).__name__} | data, f"{checkpoint.title}\n{report}")

@@ -1,124 +1,182 @@
-"""Loads what MODEL and its flags name. transformers is imported on use, so that --help is quick."""
+"""Loads what MODEL and its flags name. transformers and peft are imported on use, so that --help is quick."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
-from collections.abc import Callable, Iterator
+import copy
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from fastpatch.cli.output import first_line, progress
+from fastpatch.cli import mistakes
+from fastpatch.cli.output import progress
+from fastpatch.compat import checkpoints, four_bit
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+_TOKENIZER_FILES = ("tokenizer_config.json",)
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 
 
-def at_least(minimum: int) -> Callable[[str], int]:
-    def count(text: str) -> int:
-        if int(text) < minimum:
-            raise argparse.ArgumentTypeError(f"expected at least {minimum}, got {text}")
-        return int(text)
+class Checkpoint:
+    """A model, or a PEFT adapter with its base. Making one reads no model weights, so mistakes show early."""
 
-    return count
+    def __init__(self, args: argparse.Namespace) -> None:
+        import transformers
 
+        self._args, self._trust = args, {"trust_remote_code": args.trust_remote_code}
+        self.name = self._base = args.model
+        self._adapter: Any = None
+        self._revision: str | None = None  # of the base
+        with self._reading("config"):
+            if _is_adapter(self.name):
+                self._read_adapter()
+            self.config = transformers.AutoConfig.from_pretrained(self._base, revision=self._revision, **self._trust)
+            if self._adapter and (labels := checkpoints.labels_of(self.name, self._adapter)):
+                self.config.num_labels = labels
+        if args.load_in_4bit and self.quantization:
+            raise ValueError(f"--load-in-4bit: expected plain weights, got some quantised by {self.quantization}")
+        with self._reading("model"):
+            self._class = checkpoints.model_class(self.config, self._adapter)
+            self.skeleton = self._build("meta")  # tells what the model takes, also if its class is remote code
+        if not self.skeleton.can_generate() and getattr(self.config, "pad_token_id", 0) is None:
+            self.config.pad_token_id = 0  # without one, a decoder's classifier refuses a batch
+        self._fit_to_adapter(self.skeleton)
 
-def _device(name: str) -> torch.device:
-    found = torch.accelerator.current_accelerator(check_available=True)
-    names = ["cpu"]
-    if found:
-        names += [found.type, *(f"{found.type}:{index}" for index in range(torch.accelerator.device_count()))]
-    if name not in ("auto", *names):
-        raise argparse.ArgumentTypeError(f"expected one of {', '.join(names)}, got {name!r}")
-    return (found or torch.device("cpu")) if name == "auto" else torch.device(name)
+    @property
+    def title(self) -> str:
+        traits = ["4-bit"] if self._args.load_in_4bit else []
+        traits += [f"{self._adapter.peft_type.value} adapter"] if self._adapter else []
+        return type(self.skeleton).__name__ + (f" ({', '.join(traits)})" if traits else "")
 
+    @property
+    def quantization(self) -> str | None:
+        """The method by which the saved weights are quantised."""
+        saved = getattr(self.config, "quantization_config", None)
+        return saved.get("quant_method", "bitsandbytes") if saved else None
 
-def add_arguments(parser: argparse.ArgumentParser, runs: bool = True) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a hub name or a folder")
-    parser.add_argument("--trust-remote-code", action="store_true", help="run the model's own Python code")
-    if runs:
-        dtypes = ["auto", "float32", "float16", "bfloat16"]
-        parser.add_argument("--dtype", default="auto", choices=dtypes, help="default: the checkpoint's")
-        parser.add_argument("--device", default="auto", type=_device, help="default: a GPU, if there is one")
+    def model(self) -> PreTrainedModel:
+        progress(f"loading {self.name} on {self._args.device}")
+        with self._reading("weights"):
+            model = self._from_pretrained(self._class, self._base, revision=self._revision, **self._trust)
+        if not self._adapter:
+            return model
+        import peft
 
+        self._fit_to_adapter(model)
+        with self._reading("adapter"):
+            return peft.PeftModel.from_pretrained(model, self.name, torch_device=str(self._args.device))
 
-@contextlib.contextmanager
-def _reading(what: str, args: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    """Yields from_pretrained's options, and turns any error in loading, whatever the format, into a ValueError."""
-    try:
-        yield {"trust_remote_code": args.trust_remote_code}
-    except Exception as error:
-        cause = first_line(error)
-        if "trust_remote_code" in str(error):
-            cause = "it has Python code of its own; pass --trust-remote-code if you trust it"
-        raise ValueError(f"cannot load the {what} of {args.model!r}: {cause}") from error
+    def random_model(self, device: torch.device | str) -> PreTrainedModel:
+        with self._reading("model"):
+            model = self._build(device)
+            if self._args.load_in_4bit and device == "meta":
+                four_bit.swap_in_layers(model, self._four_bit_settings())
+            elif self._args.load_in_4bit:  # transformers quantises only as it loads
+                model = self._from_pretrained(type(model), None, state_dict=model.state_dict())
+        if not self._adapter:
+            return model
+        import peft
 
+        with self._reading("adapter"):
+            self._adapter.base_model_name_or_path = model.name_or_path  # or peft warns of the difference
+            return peft.get_peft_model(model, self._adapter, low_cpu_mem_usage=device == "meta").eval()
 
-def config(args: argparse.Namespace, generates: bool = True) -> PreTrainedConfig:
-    import transformers
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        import transformers
 
-    with _reading("config", args) as options:
-        found = transformers.AutoConfig.from_pretrained(args.model, **options)
-    if generates and not can_generate(found):
-        name = (found.architectures or [found.model_type])[0]
-        raise ValueError(f"MODEL: expected a causal or seq2seq language model, got a {name}")
-    return found
+        with self._reading("tokenizer"):
+            found = transformers.AutoTokenizer.from_pretrained(self._holder_of(_TOKENIZER_FILES), **self._trust)
+            # Without its files, transformers makes a tokenizer of the special tokens alone.
+            if len(found) <= len(found.all_special_ids) + 2:
+                raise ValueError("its files are missing")
+        return found
 
+    def processor(self, medium: str, *, with_text: bool) -> Any:
+        """What turns an image or a sound, and text with it, into the model's inputs."""
+        import transformers
 
-def _model_class(config: PreTrainedConfig) -> Any:
-    """The class that saved the checkpoint, or else an auto class. A wrong one would add a head of random weights."""
-    import transformers
+        with self._reading("processor"):
+            source = self._holder_of(_PROCESSOR_FILES)
+            if not any(checkpoints.has_file(source, name) for name in _PROCESSOR_FILES):
+                raise ValueError(f"it has no {_PROCESSOR_FILES[-1]}")
+            if medium == "image" and not transformers.utils.is_vision_available():
+                raise ImportError("it needs Pillow: pip install pillow")  # AutoProcessor would blame the files
+            found = transformers.AutoProcessor.from_pretrained(source, **self._trust)
+            part = "image_processor" if medium == "image" else "feature_extractor"
+            if isinstance(found, transformers.ProcessorMixin):
+                return found if with_text else getattr(found, part)
+            if with_text:
+                raise ValueError(f"expected one for both text and {medium}, got a {type(found).__name__}")
+            if isinstance(found, transformers.PreTrainedTokenizerBase):  # which AutoProcessor prefers, given both
+                auto = transformers.AutoImageProcessor if medium == "image" else transformers.AutoFeatureExtractor
+                return auto.from_pretrained(source, **self._trust)
+            return found
 
-    own = getattr(config, "auto_map", None) or {}
-    causal, seq2seq = transformers.AutoModelForCausalLM, transformers.AutoModelForSeq2SeqLM
-    if not own and (saved := getattr(transformers, (config.architectures or [""])[0], None)):
-        return saved
-    auto = seq2seq if config.is_encoder_decoder else causal
-    return auto if auto.__name__ in own or type(config) in auto._model_mapping else transformers.AutoModel
+    def _reading(self, what: str) -> contextlib.AbstractContextManager[None]:
+        return mistakes.prefixed(f"cannot load the {what} of {self.name!r}")
 
+    def _read_adapter(self) -> None:
+        import peft
 
-def can_generate(config: PreTrainedConfig) -> bool:
-    cls = _model_class(config)
-    return cls.can_generate() if hasattr(cls, "can_generate") else cls.__name__ != "AutoModel"
+        self._adapter = peft.PeftConfig.from_pretrained(self.name)
+        self._base, self._revision = self._adapter.base_model_name_or_path, self._adapter.revision
+        if not self._base:
+            raise ValueError("its adapter_config.json names no base model")
+        with mistakes.prefixed(f"its base model {self._base!r}"):
+            _require_a_source(self._base)
 
+    def _holder_of(self, files: tuple[str, ...]) -> str:
+        """An adapter may bring its own tokenizer or processor."""
+        return self.name if self._adapter and any(checkpoints.has_file(self.name, x) for x in files) else self._base
 
-def random_model(args: argparse.Namespace, config: PreTrainedConfig, device: torch.device | str) -> PreTrainedModel:
-    cls, dtype = _model_class(config), getattr(args, "dtype", "auto")
-    options = {} if dtype == "auto" else {"dtype": getattr(torch, dtype)}
-    with _reading("model", args) as trust, torch.device(device):
-        built = cls.from_config(config, **options, **trust) if hasattr(cls, "from_config") else None
-        return (cls._from_config(config, **options) if built is None else built).eval()
+    def _fit_to_adapter(self, model: PreTrainedModel) -> None:
+        """Makes room for the tokens that an adapter added, as peft's auto classes do."""
+        if self._holder_of(_TOKENIZER_FILES) != self._base and model.main_input_name == "input_ids":
+            size = len(self.tokenizer())
+            if size > len(model.get_input_embeddings().weight):
+                model.resize_token_embeddings(size, mean_resizing=False)
 
+    def _build(self, device: torch.device | str) -> PreTrainedModel:
+        options = {} if self._args.dtype == "auto" else {"dtype": getattr(torch, self._args.dtype)}
+        with torch.device(device):
+            return checkpoints.from_config(self._class, copy.deepcopy(self.config), **options, **self._trust).eval()
 
-def model(args: argparse.Namespace, config: PreTrainedConfig) -> PreTrainedModel:
-    progress(f"loading {args.model} on {args.device}")
-    cls = _model_class(config)
-    with _reading("weights", args) as options:
+    def _from_pretrained(self, cls: Any, source: str | None, **options: Any) -> PreTrainedModel:
         options["use_kernels"] = False  # by default, newer transformers download kernels for a GPU
-        return cls.from_pretrained(args.model, config=config, dtype=args.dtype, device_map=args.device, **options)
+        if self._args.load_in_4bit:
+            options["quantization_config"] = self._four_bit_settings()
+        config, args = copy.deepcopy(self.config), self._args
+        return cls.from_pretrained(source, config=config, dtype=args.dtype, device_map=args.device, **options)
+
+    def _four_bit_settings(self) -> Any:
+        replaced = getattr(self._adapter, "modules_to_save", None) or ()  # whole, by the adapter's plain weights
+        return four_bit.settings_for(self.skeleton, replaced)
 
 
-def tokenizer(args: argparse.Namespace) -> PreTrainedTokenizerBase:
-    import transformers
+def _require_a_source(name: str) -> None:
+    """transformers would complain of the form of a hub name."""
+    from huggingface_hub.utils import HFValidationError, validate_repo_id
 
-    with _reading("tokenizer", args) as options:
-        found = transformers.AutoTokenizer.from_pretrained(args.model, **options)
-        # Without its files, transformers makes a tokenizer of the special tokens alone.
-        if len(found) <= len(found.all_special_ids) + 2:
-            raise ValueError("its files are missing")
-    return found
+    try:
+        if not Path(name).exists():
+            validate_repo_id(name)
+    except HFValidationError:
+        raise FileNotFoundError("there is no such folder") from None
 
 
-def room_after(config: PreTrainedConfig, prompt_tokens: int) -> int | None:
-    """How many new tokens the model has positions for, if it says. Refuses a prompt that leaves none."""
-    if not prompt_tokens:
-        raise ValueError("expected text in which the tokenizer finds a token, got none")
-    text = config.get_text_config()
-    limit = getattr(text, "max_position_embeddings", None)
-    if not limit or limit < 0 or (getattr(text, "rope_parameters", None) or {}).get("factor"):  # which stretches it
-        return None
-    room = limit - (1 if config.is_encoder_decoder else prompt_tokens)
-    if prompt_tokens > limit or room < 1:
-        raise ValueError(f"expected a prompt that leaves room in the model's {limit} positions, got {prompt_tokens}")
-    return room
+def _is_adapter(name: str) -> bool:
+    """Whether this holds an adapter alone. Raises if it holds no model either."""
+    _require_a_source(name)
+    if Path(name).is_file() or checkpoints.has_file(name, "config.json"):
+        return False
+    if checkpoints.has_file(name, "adapter_config.json"):
+        return True
+    if checkpoints.has_file(name, "model_index.json"):
+        raise ValueError("it is a diffusers pipeline; name the folder of a transformers model in it, as text_encoder")
+    if Path(name).is_dir():
+        raise FileNotFoundError("the folder has no config.json or adapter_config.json")
+    return False  # AutoConfig says what is wrong with a hub name

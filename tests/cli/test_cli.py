@@ -1,7 +1,5 @@
 """The fastpatch command, on small models in folders."""
 
-import io
-import json
 import os
 import re
 import subprocess
@@ -9,12 +7,14 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 import transformers
 
 import fastpatch
-from fastpatch.cli import doctor, generate, main
+from fastpatch.cli import doctor, generate, main, timing
+from fastpatch.cli.mistakes import within_memory
 from fastpatch.ops.core import library
 from fastpatch.ops.norm.variants import normalize
 from support import tiny, word_tokenizer
@@ -39,26 +39,14 @@ def folders(tmp_path_factory):
     word_tokenizer().save_pretrained(root / "cut short")
     models["llama"].save_pretrained(root / "cut short")
     os.truncate(root / "cut short/model.safetensors", 1000)
+    tiny("llama", vocab_size=220).save_pretrained(root / "small vocabulary")
+    word_tokenizer().save_pretrained(root / "small vocabulary")
+    (root / "diffusion").mkdir()
+    (root / "diffusion/model_index.json").write_text("{}")
     (root / "own code").mkdir()
     (root / "own code/config.json").write_text('{"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}')
     (root / "latin-1.txt").write_bytes("café au lait".encode("latin-1"))
     return root
-
-
-@pytest.fixture
-def run(folders, monkeypatch, capsys):
-    monkeypatch.chdir(folders)
-
-    def run(*arguments, status=0, stdin=b""):
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as stop:
-            sys.exit(main.main(list(map(str, arguments))))
-        out, err = capsys.readouterr()
-        assert stop.value.code == status, err
-        return err if status == main.MISTAKE else json.loads(out) if "--json" in arguments else out
-
-    return run
 
 
 @pytest.mark.parametrize("name", ["llama", "chat", "t5", "beams"])
@@ -90,7 +78,8 @@ def test_generation_stops_at_the_last_position(run):
 def test_inspect_needs_only_the_config(run):
     report = fastpatch.patch_report(fastpatch.patch_model(tiny("llama")))
     assert run("inspect", "config only", "--json")["patched"] == [vars(entry) for entry in report.patched]
-    assert re.search(r"skipped .* mlp .* it has no gate", run("inspect", "t5"))
+    assert run("inspect", "t5").startswith("T5ForConditionalGeneration\n")
+    assert any("it has no gate" in entry["reason"] for entry in run("inspect", "t5", "--json")["skipped"])
 
 
 @pytest.mark.parametrize("name", ["llama", "t5", "classifier"])
@@ -119,6 +108,48 @@ def test_bench(run, device, arguments):
     for figures in (result["stock"], result["patched"]):
         assert min(figures["prefill_ms"], figures["first_call_s"], figures["later_call_s"]) > 0
         assert (figures["peak_memory_gb"] is None) == (device == "cpu")
+
+
+def test_benchs_figures_follow_from_its_times(run, monkeypatch):
+    """A prompt takes 10 ms, a step 2 ms and a forward 10 ms."""
+    monkeypatch.setattr(timing, "seconds", lambda call, device: 0.008 + 0.002 * getattr(call, "args", [1])[-1])
+    monkeypatch.setattr(timing, "copy_speed", lambda device: 1e10)
+    monkeypatch.setattr(timing, "matmul_speed", lambda device, dtype: 1e11)
+    result = run("bench", "llama", "--batch=3", "--new-tokens=8", "--device=cpu", "--json")
+    assert (result["call"], result["prompt_tokens"], result["limit"]["bound"]) == ("generate", 128, "memory")
+    assert result["patched"]["decode_tokens_per_s"] == pytest.approx(3 / 0.002)
+    assert result["patched"]["share_of_limit"] == pytest.approx(result["limit"]["weight_bytes"] / 1e10 / 0.002)
+    for tokens, bound, amount, speed in ((1, "memory", "weight_bytes", 1e10), (128, "compute", "flops", 1e11)):
+        result = run("bench", "classifier", "--prompt-tokens", tokens, "--device=cpu", "--json")
+        assert (result["call"], result["new_tokens"], result["limit"]["bound"]) == ("forward", None, bound)
+        assert result["stock"]["share_of_limit"] == pytest.approx(result["limit"][amount] / speed / 0.01)
+    assert re.search(r"forward, ms +10.00 +10.00\nshare of the limit +[\d.]+%", run("bench", "classifier"))
+
+
+@pytest.mark.parametrize("arguments", [("generate", "llama", PROMPT), ("verify", "llama"), ("bench", "llama")])
+def test_an_error_that_stock_raises_too_gets_one_line(run, monkeypatch, arguments):
+    monkeypatch.setattr(torch.nn.Embedding, "forward", lambda self, input: {}["key"])
+    last = run(*arguments, status=main.MISTAKE).splitlines()[-1]
+    assert last.endswith("error: the model fails without fastpatch too: KeyError: 'key'")
+
+
+@pytest.mark.parametrize("arguments", [("generate", "llama", TEXT), ("verify", "llama", "--text", TEXT)])
+def test_a_fault_of_ours_keeps_its_traceback(run, monkeypatch, arguments):
+    def broken(x, *rest):
+        return {}["key"] if x.shape[1] == 50 else normalize(x, *rest)
+
+    monkeypatch.setattr("fastpatch.patching.rules.norm.normalize", broken)
+    with pytest.raises(KeyError):
+        run(*arguments)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems do not overcommit")
+def test_the_host_refuses_memory_that_it_lacks(monkeypatch):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=2**28))
+    monkeypatch.setattr(psutil, "swap_memory", lambda: SimpleNamespace(free=0))
+    with pytest.raises(ValueError, match="out of memory on cpu: cure"), within_memory(torch.device("cpu"), "cure"):
+        torch.empty(2**31, dtype=torch.uint8)
+    assert torch.empty(2**31, dtype=torch.uint8).numel() == 2**31
 
 
 def test_doctor(run, monkeypatch):
@@ -167,7 +198,16 @@ def test_loading_asks_for_no_hub_kernels(run, monkeypatch):
     [
         ([], "required: command"),
         (["train"], "invalid choice: 'train'"),
-        (["inspect", "./missing"], "cannot load the config of './missing'"),
+        (["inspect", "./missing"], "cannot load the config of './missing': there is no such folder"),
+        (["inspect", "."], "the folder has no config.json"),
+        (["inspect", "diffusion"], "it is a diffusers pipeline"),
+        (["generate", "llama", "caf\udce9"], "PROMPT: expected UTF-8 text, got another byte at position 3"),
+        (["verify", "llama", "--text=\udcff"], "--text: expected UTF-8 text"),
+        (["generate", "small vocabulary", "w250"], "larger than the model's vocabulary of 220: it gave token 250"),
+        (["verify", "small vocabulary", "--text=w220"], "larger than the model's vocabulary of 220"),
+        (["bench", "llama", f"--batch={10**13}"], "out of memory on cpu: try a smaller --batch"),
+        (["bench", "classifier", "--prompt-tokens=513"], "fits the model's 512 positions, got 513 tokens"),
+        (["bench", "llama", "--image=x.png"], "--image: expected a model that takes image input"),
         (["inspect", "own code"], "pass --trust-remote-code"),
         (["generate", "llama"], "expected a prompt, got an empty one"),
         (["generate", "llama", "w1", "--file", "x"], "either PROMPT or --file"),
