@@ -7,31 +7,40 @@ import torch
 from torch import nn
 
 from fastpatch.generation.entry import installed_on
-from fastpatch.generation.outcome import History, Outcome
+from fastpatch.generation.outcome import Outcome
 from fastpatch.ops.attention.flash import attention_fallback
 from fastpatch.ops.core import library
+from fastpatch.patching.left_stock import left_stock
+from fastpatch.patching.loss import forward as loss_forward
+from fastpatch.patching.loss import rule as loss
 from fastpatch.patching.report import REPLAY_OFF, Entry, PatchReport
 from fastpatch.patching.swap import ENTRY, Patched, has_foreign_forward
 from fastpatch.sparse.rule import densities
+from fastpatch.verdicts import replays_of
 
 
 def patch_report(model: nn.Module) -> PatchReport:
-    """Lists the modules that run on fastpatch now and the candidates that do not. Prints as a short table."""
+    """Says what replays, which modules run on fastpatch now, and which do not. Prints as a short table."""
     check_module(model)
-    patched, skipped = [], []
+    patched, skipped, bypassed = [], [], loss_forward.bypassed_heads(model)
     for name, module in model.named_modules():
         if ENTRY not in vars(module):
             continue
         kind, reason = vars(module)[ENTRY]
         if isinstance(module, Patched):
             reason = "its forward was replaced on the instance" if has_foreign_forward(module) else module.obstacle()
+            reason = reason or (
+                "the model's forward was replaced, as by a trainer's own loss" if module in bypassed else None
+            )
         if reason:
             skipped.append(Entry(name, kind, reason))
+        elif kind == loss.KIND and module not in loss.last_obstacles:
+            patched.append(Entry(name, kind, "has not run: no training call with labels has reached it"))
         else:
             patched.append(Entry(name, kind, f"runs as {module._get_name()}{_attention_note(module, kind)}"))
     generate = next(filter(None, map(installed_on, model.modules())), None)
-    history = generate.history if generate else History(Outcome(reason=REPLAY_OFF))
-    (backend, backend_reason), (prefill_density, decode_density), last = _backend(model), densities(model), history.last
+    last = generate.history.last if generate else Outcome(reason=REPLAY_OFF)
+    (backend, backend_reason), (prefill_density, decode_density) = _backend(model), densities(model)
     return PatchReport(
         patched=patched,
         skipped=skipped,
@@ -41,8 +50,8 @@ def patch_report(model: nn.Module) -> PatchReport:
         replay_reason=str(last),
         prefill_density=prefill_density,
         decode_density=decode_density,
-        replayed_calls=history.replayed_calls,
-        unreplayed_calls=dict(history.unreplayed_calls),
+        replays=replays_of(model),
+        left_stock=list(left_stock(model)),
     )
 
 
@@ -58,7 +67,8 @@ def _attention_note(module: nn.Module, kind: str) -> str:
 
 def check_module(model: Any) -> None:
     if not isinstance(model, nn.Module):
-        hint = "; pass its .model" if isinstance(getattr(model, "model", None), nn.Module) else ""
+        parts = [f".{name}" for name, x in getattr(model, "__dict__", {}).items() if isinstance(x, nn.Module)]
+        hint = f"; pass its {' or '.join(parts)}" if parts else ""  # as for a pipeline
         raise TypeError(f"model: expected a torch.nn.Module, got {type(model).__name__}{hint}")
 
 

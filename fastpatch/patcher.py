@@ -1,6 +1,6 @@
 """patch_model and unpatch_model."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any, TypeVar
@@ -13,6 +13,7 @@ from fastpatch.generation import entry
 from fastpatch.inspection import check_module, gpu_problem
 from fastpatch.ops.core.checks import check_bool, check_choice
 from fastpatch.ops.sparse.config import SparseAttentionConfig, as_config
+from fastpatch.passes import entry as passes
 from fastpatch.patching import methods
 from fastpatch.patching.loss import forward as loss_forward
 from fastpatch.patching.loss import rule as loss
@@ -24,6 +25,9 @@ from fastpatch.sparse import rule as sparse
 
 Model = TypeVar("Model", bound=nn.Module)
 Names = str | Iterable[str] | None
+_GENERATE = "generate"
+_USES = _GENERATE, passes.FORWARD, passes.TRAINING
+_DEFAULT_USES = (_GENERATE,)  # the others have not run on a GPU
 
 
 def patch_model(
@@ -32,7 +36,7 @@ def patch_model(
     kinds: Names = None,
     include: Names = None,
     exclude: Names = None,
-    cuda_graphs: bool = True,
+    cuda_graphs: bool | str | Iterable[str] = True,
     sparse_attention: SparseAttentionConfig | bool | None = None,
     fused_loss: bool = False,
     strict: bool = False,
@@ -40,11 +44,11 @@ def patch_model(
     """Swaps, in place, each module that is shown to compute what one of ours does. Returns `model`.
 
     `kinds` limits the kinds of patch. `include` and `exclude` are globs over module names, and cover a matching
-    module's descendants. `cuda_graphs=False` keeps `generate` from replaying its decode steps. `sparse_attention`,
-    True or a SparseAttentionConfig, makes attention on long texts approximate. With `fused_loss=True`, a training call
-    with labels never holds all the logits, and returns None for them. `strict=True` raises RuntimeError if the CUDA
-    library, or a GPU that it supports, is missing. A second call replaces the first. If this raises, the model is as
-    it was.
+    module's descendants. `cuda_graphs` says what is replayed: any of "generate", "forward" and "training". True means
+    the first, and False none. `sparse_attention`, True or a SparseAttentionConfig, makes attention on long texts
+    approximate. With `fused_loss=True`, a training call with labels never holds all the logits, and returns None for
+    them. `strict=True` raises RuntimeError if the CUDA library, or a GPU that it supports, is missing. A second call
+    replaces the first. If this raises, the model is as it was.
     """
     check_module(model)
     chosen_kinds = KINDS if kinds is None else _strings("kinds", kinds)
@@ -52,7 +56,7 @@ def patch_model(
         check_choice("kinds", kind, KINDS)
     included = set(model.modules()) if include is None else _matching(model, "include", include)
     selected = included - _matching(model, "exclude", () if exclude is None else exclude)
-    check_bool("cuda_graphs", cuda_graphs)
+    uses = _uses(cuda_graphs)
     is_dense = sparse_attention is None or sparse_attention is False
     config = None if is_dense else as_config("sparse_attention", sparse_attention)
     check_bool("fused_loss", fused_loss)
@@ -72,10 +76,11 @@ def patch_model(
         for module, verdict in verdicts.items():
             _apply(verdict, module)
         for module in model.modules():
-            if cuda_graphs:
+            if _GENERATE in uses:
                 entry.install(module)
             if fused_loss:
                 loss_forward.install(module)
+            passes.install(module, uses)
     for method in replaced:
         method.release()
     return model
@@ -103,8 +108,9 @@ def _apply(verdict: Verdict, module: nn.Module) -> None:
 
 def _undo(model: nn.Module) -> list[methods.Method]:
     """Takes every patch off, and returns our methods, which still hold their memory."""
-    detached = []
+    detached: list[methods.Method] = []
     for module in model.modules():
+        detached += filter(None, [passes.installed_on(module)])  # which another's wrapper may cover
         restore(module)
         detached += methods.detach_all(module)
     return detached
@@ -116,6 +122,19 @@ def _require_a_sparse_layer(verdicts: dict[nn.Module, Verdict], dense_reasons: l
         cause = "; ".join(dict.fromkeys(map(str, reasons + dense_reasons)))
         cause = cause or "none is causal self-attention that goes through transformers' attention interface"
         raise ValueError(f"sparse_attention: expected a model with a layer that can use it, got none ({cause})")
+
+
+def _uses(cuda_graphs: Any) -> Sequence[str]:
+    if isinstance(cuda_graphs, bool):
+        return _DEFAULT_USES if cuda_graphs else ()
+    if not isinstance(cuda_graphs, Iterable):
+        raise TypeError(
+            f"cuda_graphs: expected True, False or any of {', '.join(map(repr, _USES))}, got {cuda_graphs!r}"
+        )
+    uses = _strings("cuda_graphs", cuda_graphs)
+    for use in uses:
+        check_choice("cuda_graphs", use, _USES)
+    return uses
 
 
 def _strings(name: str, value: Any) -> list[str]:

@@ -66,7 +66,7 @@ def record(function):
         _local.is_capturing = False
         while tape.originals:  # a capture runs nothing
             x, original = tape.originals.pop()
-            x.copy_(original)
+            x.data.copy_(original)  # unseen by autograd, which may have saved it
     return tape
 
 
@@ -75,7 +75,11 @@ def installed():
     """Has models on the CPU replay too."""
     on_gpu, is_capturing = recording.record, torch.cuda.is_current_stream_capturing
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(recording, "record", lambda f, device: on_gpu(f, device) if device.type == "cuda" else record(f))
+        patch.setattr(
+            recording,
+            "record",
+            lambda f, device, *rest: on_gpu(f, device, *rest) if device.type == "cuda" else record(f),
+        )
         patch.setattr(recording, "DEVICE_TYPES", ("cuda", "cpu"))
         patch.setattr(
             torch.cuda,

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import fastpatch
 
-_LAYERS = "version ops modules graphs compat patching sparse generation inspection patcher verification old_names cli"
+_LAYERS = """version ops modules graphs compat patching sparse generation passes verdicts inspection patcher
+    verification old_names cli"""
 LAYERS = _LAYERS.split()
 
 

@@ -34,7 +34,10 @@ def only_autocasts(module: nn.Module) -> bool:
             layer = layer.__func__
         elif getattr(layer, "is_stock_in_eval", False):
             return True
-        elif getattr(layer, "__globals__", {"__name__": type(layer).__module__})["__name__"] in _WRAPPER_MODULES:
+        elif (
+            getattr(type(layer), "only_replays", False)
+            or getattr(layer, "__globals__", {"__name__": type(layer).__module__})["__name__"] in _WRAPPER_MODULES
+        ):
             layer = getattr(layer, "__wrapped__", None)
         else:
             return False

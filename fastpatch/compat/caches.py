@@ -66,6 +66,17 @@ def oddity(cache: Cache) -> str | None:
     return None
 
 
+def is_known_part(value: object) -> bool:
+    """Whether this is a cache or a layer that is nothing but its attributes."""
+    return _is_one_of(value, ("EncoderDecoderCache", "DynamicCache", *_WITH_KEYS, *_WITHOUT_KEYS))
+
+
+def is_known_and_empty(cache: Cache) -> bool:
+    if not is_known_part(cache) or oddity(cache):
+        return False
+    return not any(holds_keys(layer) or recurrent_places(layer) for part in parts_of(cache) for layer in part.layers)
+
+
 def holds_keys(layer: Layer) -> bool:
     return getattr(layer, "keys", None) is not None and layer.keys.numel() > 0
 

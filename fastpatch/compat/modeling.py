@@ -86,6 +86,16 @@ def is_config(value: object) -> bool:
     return _is_instance(value, "transformers.configuration_utils", "PreTrainedConfig")
 
 
+def is_output(value: object) -> bool:
+    return _is_instance(value, "transformers.utils.generic", "ModelOutput")
+
+
+def returns_inner_states(model: nn.Module, arguments: dict[str, Any]) -> bool:
+    """Whether a call returns its layers' hidden states or attention weights."""
+    names = "output_hidden_states", "output_attentions"
+    return any(getattr(model.config, name, False) if arguments.get(name) is None else arguments[name] for name in names)
+
+
 def prepare_subclass(cls: type) -> None:
     """Runs transformers' own __init_subclass__, which puts gradient checkpointing around a layer's forward."""
     for base in cls.__mro__[1:]:
@@ -168,6 +178,12 @@ def fill(cache: Any, layer: int, keys: Tensor, values: Tensor, *, is_cross: bool
 def is_output_recorder(hook: Callable[..., Any]) -> bool:
     """Whether this is a hook that one output_hidden_states=True call leaves on a model for good."""
     return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
+
+
+def only_asks_for_gradients(hook: Callable[..., Any]) -> bool:
+    """Whether this is the hook that gradient checkpointing puts on the embeddings, to have their output need one."""
+    name = getattr(hook, "__module__", None), getattr(hook, "__name__", None)
+    return name == ("transformers.modeling_utils", "make_inputs_require_grads")
 
 
 def is_idle(recorder: Any) -> bool:

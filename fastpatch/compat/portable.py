@@ -38,6 +38,8 @@ def without_flash_attention(model: Any) -> Any:
         for name, value in vars(module).items():
             is_bound = isinstance(value, MethodType) and value.__self__ is module
             state[name] = MethodType(value.__func__, twin) if is_bound else value
+        if getattr(type(state.get("forward")), "only_replays", False):  # it would run the original
+            del state["forward"]
         state["_modules"] = {
             name: None if child is None else module_twin(child) for name, child in module._modules.items()
         }

@@ -1,5 +1,8 @@
 """What about a model rules replay out. Guards tell when to ask again."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import nn
 
@@ -9,18 +12,22 @@ from fastpatch.patching.hooks import has_global_hooks
 from fastpatch.patching.swap import has_foreign_forward, is_our_hook
 
 
-def check_model(model: nn.Module, device: torch.device) -> None:
-    """A replay runs none of the model's Python, so nobody may be watching it."""
+def is_harmless(hook: Any) -> bool:
+    return is_our_hook(hook) or modeling.is_output_recorder(hook)
+
+
+def check_model(model: nn.Module, device: torch.device, allows: Callable[[Any], bool] = is_harmless) -> None:
+    """A replay runs none of the model's Python, so nobody may be watching it, but for the hooks that it `allows`."""
     if has_global_hooks():
         raise NotReplayable("there are global module hooks")
     for name, module in model.named_modules():
-        if obstacle := _obstacle(module, device):
+        if obstacle := _obstacle(module, device, allows):
             raise NotReplayable(f"{name or 'the model'} {obstacle}")
 
 
-def _obstacle(module: nn.Module, device: torch.device) -> str | None:
+def _obstacle(module: nn.Module, device: torch.device, allows: Callable[[Any], bool]) -> str | None:
     hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-    if not all(is_our_hook(hook) or modeling.is_output_recorder(hook) for hook in hooks):
+    if not all(map(allows, hooks)):
         return "has a hook"
     if not accelerate.only_places_on(module, device):
         return "is offloaded by accelerate, or placed on another device"

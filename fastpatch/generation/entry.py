@@ -1,5 +1,6 @@
 """The `generate` that patch_model puts on a model. Imports no transformers until it is called."""
 
+import logging
 from typing import Any
 
 import torch
@@ -8,7 +9,11 @@ from torch import nn
 from fastpatch.generation import routing
 from fastpatch.generation.graphs import ModelGraphs
 from fastpatch.generation.outcome import History, Outcome
+from fastpatch.graphs import recording
+from fastpatch.patching.cures import cure_for
 from fastpatch.patching.methods import Method
+
+_logger = logging.getLogger("fastpatch")
 
 
 class Generate(Method):
@@ -19,6 +24,7 @@ class Generate(Method):
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
         self.graphs, self.history = ModelGraphs(), History()
+        self._told: set[str] = set()  # the cures that have been logged
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
@@ -28,6 +34,14 @@ class Generate(Method):
             return routing.generate(self.model, self.graphs, outcome, args, kwargs)
         finally:
             self.history.add(outcome)
+            if not outcome.steps:
+                self._log_cure(outcome.reason)
+
+    def _log_cure(self, reason: str) -> None:
+        """Not for a model on the CPU, whose user may have no GPU."""
+        if (cure := cure_for(reason)) and cure not in self._told and self.model.device.type in recording.DEVICE_TYPES:
+            self._told.add(cure)
+            _logger.warning("fastpatch: generate is not replayed, as %s. To speed it up, %s.", reason, cure)
 
     def release(self) -> None:
         self.graphs.clear()
@@ -38,6 +52,11 @@ def installed_on(module: nn.Module) -> Generate | None:
     return found if isinstance(found, Generate) else None
 
 
+def can_replay(module: nn.Module) -> bool:
+    """Whether its class has transformers' generate."""
+    return hasattr(type(module), "generate") and hasattr(type(module), "_sample")
+
+
 def install(module: nn.Module) -> None:
-    if "generate" not in vars(module) and hasattr(type(module), "generate") and hasattr(type(module), "_sample"):
+    if "generate" not in vars(module) and can_replay(module):
         Generate.install(module)

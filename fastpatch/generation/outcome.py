@@ -1,4 +1,4 @@
-"""What the report says of generate calls."""
+"""What the report says of the calls of a model."""
 
 import threading
 from collections import Counter
@@ -25,8 +25,8 @@ class Outcome:
 class History:
     """Of all calls of one model, from any thread."""
 
-    def __init__(self, last: Outcome | None = None) -> None:
-        self.last = last or Outcome(reason=NOT_CALLED)
+    def __init__(self) -> None:
+        self.last = Outcome(reason=NOT_CALLED)
         self.replayed_calls = 0
         self.unreplayed_calls: Counter[str] = Counter()
         self._lock = threading.Lock()

@@ -39,14 +39,15 @@ def trial(
     device: torch.device,
     mode: Mode = contextlib.nullcontext,
     noted: Noted | None = None,
+    draws: bool = False,
 ) -> Result:
     """Runs `function` eagerly, then undoes its changes in place. Raises NotReplayable for what no graph can hold."""
-    return _undone(function, device, mode, HostReads(device, noted or Noted(), is_capturing=False))
+    return _undone(function, device, mode, HostReads(device, noted or Noted(), is_capturing=False, draws=draws))
 
 
-def reference(function: Callable[[], Result], device: torch.device, mode: Mode) -> Result:
+def reference(function: Callable[[], Result], device: torch.device, mode: Mode, draws: bool = False) -> Result:
     """Like `trial`, for a function that will not be recorded, and so may wait for the GPU."""
-    return _undone(function, device, mode, NoDraws())
+    return _undone(function, device, mode, NoDraws(device if draws else None))
 
 
 def _undone(function: Callable[[], Result], device: torch.device, mode: Mode, reads: NoDraws) -> Result:
@@ -60,6 +61,9 @@ class Graph(Generic[Result]):
     Recording changes none of them, and raises NotReplayable if it cannot be done. `mode` is entered around the
     function, to fuse its operators. The graph keeps alive all memory that it touches, but for the storages in
     `borrowed`, which the caller guards. It must not be replayed by two threads at once.
+
+    `warm_up` is run before the capture in place of a function that can run only once, as a backward pass. With
+    `draws`, both may draw random numbers on the device, and recording and trials move that stream too.
     """
 
     def __init__(
@@ -70,11 +74,13 @@ class Graph(Generic[Result]):
         mode: Mode = contextlib.nullcontext,
         warm_up_mode: Mode | None = None,
         borrowed: Collection[int] = (),
+        warm_up: Callable[[], Result] | None = None,
+        draws: bool = False,
     ) -> None:
         self._noted = Noted()  # its constants are the graph's
         # Libraries set themselves up on first use, which a capture forbids.
-        self._eager_result = trial(function, device, warm_up_mode or mode, self._noted)
-        reads, footprint = HostReads(device, self._noted, is_capturing=True), Footprint(undoes=False)
+        self._eager_result = trial(warm_up or function, device, warm_up_mode or mode, self._noted, draws)
+        reads, footprint = HostReads(device, self._noted, is_capturing=True, draws=draws), Footprint(undoes=False)
         self._holds: Tensor | None = None
 
         def run() -> None:
@@ -84,7 +90,7 @@ class Graph(Generic[Result]):
                 self._holds = torch.stack([holds for _, holds in reads.conditions])
 
         with for_any_call(device):
-            self._recording = recording.record(run, device)
+            self._recording = recording.record(run, device, draws)
         self._condition_lines = [line for line, _ in reads.conditions]
         self._host_draws = reads.host_draws
         self._kept = [storage for key, storage in footprint.storages.items() if key not in borrowed]

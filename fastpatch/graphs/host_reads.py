@@ -42,10 +42,14 @@ def _refusal(what: str) -> NotReplayable:
 
 
 class NoDraws(Interceptor):
-    """Watches one run, and refuses to draw random numbers: a run that is only a check must leave their stream alone."""
+    """Watches one run, and refuses to draw random numbers: a run that is only a check must leave their stream alone.
 
-    def __init__(self) -> None:
+    It lets draws from the default generator of the device `but_on` through, whose state the caller then looks after.
+    """
+
+    def __init__(self, but_on: torch.device | None = None) -> None:
         super().__init__()
+        self._draws_on = but_on
         self.host_draws: list[Callable[[], Tensor]] = []
         self._undrawn: dict[int, Tensor] = {}  # by storage
 
@@ -63,8 +67,20 @@ class NoDraws(Interceptor):
         ):
             raise _refusal("draws random numbers")
         if torch.Tag.nondeterministic_seeded in func.tags and argument(func, args, kwargs, "dropout_p", 1):
-            return self._draw(func, args, kwargs)
+            return (
+                self._relay(func, args, kwargs)
+                if self._may_draw(func, args, kwargs)
+                else self._draw(func, args, kwargs)
+            )
         return self._relay(func, args, kwargs)
+
+    def _may_draw(self, func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+        if func.overloadpacket.__name__.endswith("_backward"):  # attention's, which repeats its forward's mask
+            return True
+        device = kwargs.get("device") or next((x.device for x in tensors_in(args)), None)
+        is_ours = device is not None and self._draws_on is not None and device.type == self._draws_on.type
+        is_layer_drop = func is aten.rand.default and not args[0]
+        return is_ours and not is_layer_drop and argument(func, args, kwargs, "generator", None) is None
 
     def _relay(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return func(*args, **kwargs)
@@ -79,8 +95,8 @@ class NoDraws(Interceptor):
 
 
 class HostReads(NoDraws):
-    def __init__(self, device: torch.device, noted: Noted, *, is_capturing: bool) -> None:
-        super().__init__()
+    def __init__(self, device: torch.device, noted: Noted, *, is_capturing: bool, draws: bool = False) -> None:
+        super().__init__(device if draws else None)
         self.device, self._noted, self._is_capturing = device, noted, is_capturing
         self.conditions: list[tuple[str, Tensor]] = []  # a line, and whether it would get the same answer
         self._turns: Counter[str] = Counter()

@@ -86,10 +86,11 @@ class Failures:
 class Allowance:
     """Stops a client from recording graphs that do not pay off, as when no two calls are alike. In eager runs."""
 
-    _COST, _MOST, _SLACK = 40, 64 * 40, 0.02  # of a recording; at the start; the share of eager time that may be risked
+    _COST, _SLACK = 40, 0.02  # of a recording; the share of eager time that may be risked
 
-    def __init__(self) -> None:
-        self._left = float(self._MOST)
+    def __init__(self, recordings: float = 64) -> None:
+        """So many `recordings` may be made on credit."""
+        self._left = self._most = recordings * self._COST
 
     def spend(self) -> None:
         """Before a recording."""
@@ -100,7 +101,7 @@ class Allowance:
 
     def earn(self, *, replayed: int, eager: int) -> None:
         with _lock:
-            self._left = min(self._left + replayed + self._SLACK * eager, self._MOST)
+            self._left = min(self._left + replayed + self._SLACK * eager, self._most)
 
 
 class Shelf(Failures):
@@ -187,13 +188,18 @@ def _memory(device: torch.device, wanted: float) -> tuple[float, float]:
     return min(free + reserved, limit) - allocated, limit
 
 
+def budget(device: torch.device, wanted: float) -> float:
+    """The bytes that idle entries may hold, or at least `wanted`."""
+    free, limit = _memory(device, wanted / _IDLE_SHARE_OF_FREE)
+    return max(min(IDLE_SHARE * limit, _IDLE_SHARE_OF_FREE * free), 0)
+
+
 def trim(device: torch.device) -> None:
     """Keeps idle entries within the budget, which shrinks as the GPU fills."""
     with _lock:
         idle = sum(lease.nbytes for _, lease in _idle_on(device))
     if idle:
-        free, limit = _memory(device, idle / _IDLE_SHARE_OF_FREE)
-        evict(device, max(min(IDLE_SHARE * limit, _IDLE_SHARE_OF_FREE * free), 0))
+        evict(device, budget(device, idle))
 
 
 def require_room(device: torch.device, nbytes: float) -> None:

@@ -61,11 +61,20 @@ _device = functools.cache(_Device)
 
 
 class _CudaRecording:
-    def __init__(self, graph: torch.cuda.CUDAGraph, shared: _Device, nbytes: int) -> None:
-        self._graph, self._shared, self.nbytes = graph, shared, nbytes
+    def __init__(
+        self, graph: torch.cuda.CUDAGraph, shared: _Device, nbytes: int, spare: torch.Generator | None
+    ) -> None:
+        """`spare` is what the graph draws from, if it draws."""
+        self._graph, self._shared, self.nbytes, self._spare = graph, shared, nbytes, spare
 
     def replay(self) -> None:
-        self._shared.replay(self._graph)
+        if self._spare is None:
+            return self._shared.replay(self._graph)
+        generator = generator_of(self._shared.device)
+        with random_draws:
+            self._spare.set_state(generator.get_state())
+            self._shared.replay(self._graph)
+            generator.set_state(self._spare.get_state())
 
     def __del__(self, retired: list[torch.cuda.CUDAGraph] = _retired, lock: Any = _capturing) -> None:
         """The defaults outlive the module's globals at exit."""
@@ -90,15 +99,27 @@ def _without_garbage_collection() -> Iterator[None]:
             gc.enable()
 
 
-def _begin(graph: torch.cuda.CUDAGraph, device: torch.device, pool: tuple[int, int]) -> None:
+def generator_of(device: torch.device) -> torch.Generator:
+    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+
+
+@contextlib.contextmanager
+def drawing_again(device: torch.device, state: torch.Tensor) -> Iterator[None]:
+    """Draws inside begin at this state of the device's generator, and leave no trace."""
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        generator_of(device).set_state(state)
+        yield
+
+
+@contextlib.contextmanager
+def _drawing_from(spare: torch.Generator, device: torch.device) -> Iterator[None]:
     """torch locks the default generator's state for a whole capture, in every thread. It gets a spare state."""
-    generator, spare = torch.cuda.default_generators[device.index], torch.Generator(device)
-    spare.seed()
+    generator = generator_of(device)
     with random_draws:
         real = generator.graphsafe_get_state()
         generator.graphsafe_set_state(spare)
         try:
-            graph.capture_begin(pool, capture_error_mode="thread_local")  # type: ignore[arg-type]
+            yield
         finally:
             generator.graphsafe_set_state(real)
 
@@ -114,8 +135,11 @@ def _end(graph: torch.cuda.CUDAGraph, device: torch.device, pool: tuple[int, int
         raise NotNow(f"CUDA refused the capture ({summary(cause or error)})") from None
 
 
-def record(function: Callable[[], None], device: torch.device) -> Recording:
-    """Captures what `function` launches, and runs none of it. It must have run before, in this thread."""
+def record(function: Callable[[], None], device: torch.device, draws: bool = False) -> Recording:
+    """Captures what `function` launches, and runs none of it. It must have run before, in this thread.
+
+    With `draws`, each replay continues the device's random stream, as an eager run would.
+    """
     with _capturing, torch.cuda.device(device):
         shared = _device(device)
         _retired.clear()
@@ -125,13 +149,19 @@ def record(function: Callable[[], None], device: torch.device) -> Recording:
         graph, pool, cause = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle(), None
         with torch.cuda.stream(shared.capture_stream), _without_garbage_collection():
             shared.reserve_workspace()
+            spare = torch.Generator(device)
+            spare.seed()
             try:
-                _begin(graph, device, pool)
-                function()
+                with _drawing_from(spare, device):
+                    graph.capture_begin(pool, capture_error_mode="thread_local")  # type: ignore[arg-type]
+                with _drawing_from(spare, device) if draws else contextlib.nullcontext():
+                    function()
             except Exception as error:
                 cause, shared.has_dead_pools = error, True
                 raise
             finally:
                 _end(graph, device, pool, cause)
         segments = torch.cuda.memory_snapshot(pool)
-        return _CudaRecording(graph, shared, sum(segment["total_size"] for segment in segments))
+        return _CudaRecording(
+            graph, shared, sum(segment["total_size"] for segment in segments), spare if draws else None
+        )

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map
 
 from fastpatch.graphs.operands import Attention
 from fastpatch.ops.attention.decode import decode_attention
@@ -22,6 +23,7 @@ from fastpatch.ops.sparse.block_attention import block_attention
 aten = torch.ops.aten
 _TOLERANCE = 2e-5  # some roundings of fp32, and far less than one of a half type
 _MOST_WIDENED = 2**24  # values of one operand at a time
+_ROW_SUMS = (aten.convolution.default, aten.native_layer_norm.default, aten.mean.dim, aten.linalg_vector_norm.default)
 
 
 def agree(ours: Tensor, expected: Tensor) -> bool:
@@ -66,6 +68,28 @@ class _ExactAttention(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+def _linear(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    """A few columns at a time."""
+    count, wide = max(_MOST_WIDENED // max(*a.shape, 1), 1), a.double()
+    biases = (a.new_zeros(()) if bias is None else bias).expand(len(a), b.shape[1]).split(count, 1)
+    return torch.cat([(wide @ y.double() + z).to(a.dtype) for y, z in zip(b.split(count, 1), biases, strict=True)], 1)
+
+
+class _ExactRows(Interceptor):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if hasattr(func, "reference"):  # one of our ops
+            with self:
+                return func.reference(*args)
+        if func in (aten.mm.default, aten.addmm.default) and not kwargs and args[0].dtype in FLOAT_TYPES:
+            return _linear(*args[-2:], *args[:-2])
+        result = func(*args, **kwargs)
+        if func not in _ROW_SUMS or args[0].dtype not in FLOAT_TYPES or kwargs.get("dtype"):
+            return result
+        wide = func(*map(_widened, args), **kwargs)
+        return tree_map(lambda exact, rounded: exact.to(rounded.dtype), wide, result)
+
+
 class _ExactOperators(Interceptor):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -87,4 +111,11 @@ class _ExactOperators(Interceptor):
 def exact_sums() -> Iterator[None]:
     """Runs attention, and the products and sums that it is spelled with, in fp64, and rounds each result once."""
     with _ExactOperators(), _ExactAttention():
+        yield
+
+
+@contextlib.contextmanager
+def exact_rows() -> Iterator[None]:
+    """`exact_sums`, and linear layers and norms too, whose kernels add in another order for another number of rows."""
+    with exact_sums(), _ExactRows():
         yield

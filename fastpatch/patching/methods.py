@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from types import CodeType
 from typing import Any, ClassVar
 
 from torch import nn
@@ -23,6 +24,10 @@ class Method:
         stock = getattr(type(model), self.name)
         self.__name__, self.__doc__ = self.name, stock.__doc__
         self.__wrapped__ = inner or stock.__get__(model)
+
+    @property
+    def __code__(self) -> CodeType:  # torch.export reads it
+        return getattr(type(self.model), self.name).__code__
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.model,) if self.inner is None else (self.model, self.inner)

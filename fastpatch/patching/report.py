@@ -15,6 +15,15 @@ class Entry:
     reason: str  # why it was skipped, or what it now runs as
 
 
+@dataclass(frozen=True)
+class Replay:
+    """Of one kind of call, since patching."""
+
+    verdict: str  # whether it replays; if not, why, and what to do
+    replayed: int = 0
+    unreplayed: Mapping[str, int] = field(default_factory=dict)  # by reason
+
+
 @dataclass(frozen=True, repr=False)
 class PatchReport:
     patched: list[Entry]
@@ -26,27 +35,28 @@ class PatchReport:
     # The share of visible key blocks that sparse attention kept since the last prompt began. None if it stayed dense.
     prefill_density: float | None = None
     decode_density: float | None = None
-    # All generate calls since patching: those that replayed any step, and the others by reason.
-    replayed_calls: int = 0
-    unreplayed_calls: Mapping[str, int] = field(default_factory=dict)
+    replays: Mapping[str, Replay] = field(default_factory=dict)  # for "generate", "forward" and "training"
+    left_stock: list[Entry] = field(default_factory=list)  # the large parts for which there is no patch
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update({"unreplayed_calls": {}} | state)  # older pickles have no counts
+        vars(self).update({"replays": {}, "left_stock": []} | state)  # older pickles have neither
 
     def __repr__(self) -> str:
+        calls = []
+        for use, replay in self.replays.items():
+            calls.append((use, replay.verdict))
+            if replay.replayed or len(replay.unreplayed) > 1:
+                calls += [("", f"{count} did not: {reason}") for reason, count in replay.unreplayed.items()]
+            if use == "generate" and self.replayed:
+                calls.append(("", f"in the last, {self.replay_reason}"))
+        lines = [f"fastpatch: backend {self.backend} ({self.backend_reason})", *aligned(calls)]
         rows = [*_grouped("patched", self.patched), *_grouped("skipped", self.skipped)]
-        lines = aligned(rows)
-        title = f"fastpatch: {len(self.patched)} patched, {len(self.skipped)} skipped"
-        title += f"; backend {self.backend} ({self.backend_reason})"
-        if self.replay_reason not in (NOT_CALLED, REPLAY_OFF):
-            lines.append(f"last generate: {'' if self.replayed else 'not replayed: '}{self.replay_reason}")
-        if (calls := self.replayed_calls + sum(self.unreplayed_calls.values())) > 1:
-            lines.append(f"generate calls: {self.replayed_calls} of {calls} replayed")
-            lines += [f"  {count} did not: {reason}" for reason, count in self.unreplayed_calls.items()]
+        lines += [f"modules: {len(self.patched)} patched, {len(self.skipped)} skipped"]
+        lines += aligned([*rows, *_grouped("stock", self.left_stock)])
         reached = {"prefill": self.prefill_density, "decode": self.decode_density}
         if parts := [f"{density:.2f} in {phase}" for phase, density in reached.items() if density is not None]:
             lines.append(f"sparse attention's density: {', '.join(parts)}")
-        return "\n  ".join([title, *(line.rstrip() for line in lines)])
+        return "\n  ".join(lines)
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> list[str]:

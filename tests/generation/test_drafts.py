@@ -62,7 +62,7 @@ def test_an_assistant_that_is_often_right(device, model_type, options):
     assistant.generation_config.update(num_assistant_tokens=4, assistant_confidence_threshold=0)
     assistants = patch_model(copy.deepcopy(assistant)), assistant
     assert_same_run(ours, stock, assistants, **options)
-    assert checks_drafts(ours) and patch_report(assistants[0]).replayed_calls
+    assert checks_drafts(ours) and patch_report(assistants[0]).replays["generate"].replayed
 
 
 def test_recurrent_state_leaves_drafts_to_transformers(device):

@@ -35,7 +35,7 @@ def test_threads_each_replay_from_a_cold_start(device, model_count, options):
             threads.map(lambda cut: call(models[cut % model_count][0], cut, logits_processor=in_step), range(4))
         )
     torch.testing.assert_close(results, [call(models[0][1], cut) for cut in range(4)])
-    assert [patch_report(ours).replayed_calls for ours, _ in models] == [4 // model_count] * model_count
+    assert [patch_report(ours).replays["generate"].replayed for ours, _ in models] == [4 // model_count] * model_count
 
 
 @pytest.mark.gpu
@@ -50,7 +50,7 @@ def test_threads_that_sample_while_others_record():
 
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(work, range(2, 6)))
-    assert patch_report(ours).replayed_calls == 12
+    assert patch_report(ours).replays["generate"].replayed == 12
 
 
 @pytest.mark.gpu
@@ -73,8 +73,9 @@ def test_the_report_counts_calls_by_reason(device):
     ours = pair(device)[0]
     generate(ours), generate(ours, use_cache=False), generate(ours, use_cache=False), generate(ours)
     report = patch_report(ours)
-    assert (report.replayed, report.replayed_calls, report.unreplayed_calls) == (True, 2, {"it keeps no cache": 2})
-    assert "2 of 4 replayed" in str(report) and "2 did not: it keeps no cache" in str(report)
+    calls = report.replays["generate"]
+    assert (report.replayed, calls.replayed, calls.unreplayed) == (True, 2, {"it keeps no cache": 2})
+    assert "2 of 4 calls replayed" in str(report) and "2 did not: it keeps no cache" in str(report)
 
 
 def test_nan_in_the_first_call_does_not_keep_replay_off(device):
@@ -97,7 +98,7 @@ def test_a_capture_that_runs_out_of_memory_is_tried_again_later(device, monkeypa
         raise torch.OutOfMemoryError
 
     with monkeypatch.context() as patch:
-        patch.setattr(recording, "record", lambda function, place: real(lambda: failing(function), place))
+        patch.setattr(recording, "record", lambda function, *rest: real(lambda: failing(function), *rest))
         assert_same(ours, stock, replayed=False, do_sample=True, new=4)
     assert "no memory" in patch_report(ours).replay_reason
     assert_same(ours, stock)
@@ -182,7 +183,7 @@ def test_reserved_memory_stays_flat_over_varied_calls_and_new_weights():
         rows, new, cut = (int(torch.randint(*ends, ())) for ends in [(2, 4), (4, 8), (0, 9)])
         ours.generate(**prompts(ours, rows, cut), max_new_tokens=new, eos_token_id=None)
         peaks.append(torch.cuda.memory_reserved())
-    assert max(peaks[500:]) <= max(peaks[:100]) + 4 * MB and patch_report(ours).replayed_calls == 1000
+    assert max(peaks[500:]) <= max(peaks[:100]) + 4 * MB and patch_report(ours).replays["generate"].replayed == 1000
 
 
 @contextlib.contextmanager
@@ -226,12 +227,12 @@ def test_many_small_batches_then_a_large_one_under_a_cap():
         patch_model(model)
         for rows in range(1, 9):
             model.generate(text[:rows, :20], max_new_tokens=5)
-        assert patch_report(model).replayed_calls == 8
+        assert patch_report(model).replays["generate"].replayed == 8
         assert model.generate(text, max_new_tokens=3).shape == (128, 503)
 
 
 def test_graphs_that_never_pay_off_stop_being_recorded(device, monkeypatch):
-    monkeypatch.setattr(pool.Allowance, "_MOST", 100)
+    monkeypatch.setattr(pool.Allowance.__init__, "__defaults__", (2.5,))
     ours, stock = pair(device)
     for rows in (2, 3, 4):
         assert_same(ours, stock, replayed=rows < 4, rows=rows, new=5)

@@ -70,6 +70,17 @@ def _obstacle(made: list[Projection] | None) -> str | None:
     return None if all(map(_is_fused, made)) else "the last training call needed its logits whole"
 
 
+def bypassed_heads(model: nn.Module) -> set[nn.Module]:
+    """Those that have not run, and whose model's forward does not lead to ours."""
+
+    def is_ours(layer: object) -> bool:
+        return isinstance(layer, Forward)
+
+    served = [x for x in model.modules() if "forward" in vars(x) and is_ours(inspect.unwrap(x.forward, stop=is_ours))]
+    heads = {head for head, _ in _heads(model) if head not in loss.last_obstacles}
+    return heads - {head for owner in served for head, _ in _heads(owner)}
+
+
 def install(module: nn.Module) -> None:
     if loss.output_layer(module) is not None:
         Forward.install(module)

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from fastpatch.graphs.failures import summary
 from fastpatch.patching.probing.stand_in import state_of
 from fastpatch.patching.probing.trace import Trace, is_library
 from fastpatch.patching.probing.verdict import Unrecognised
@@ -109,7 +110,7 @@ def stock_may_fail() -> Iterator[None]:
     except Exception as error:
         if _is_ours(error):
             raise
-        raise ProbeFailed(f"its forward does not run on the inputs of this kind ({type(error).__name__})") from error
+        raise ProbeFailed(f"its forward does not run on the inputs of this kind ({summary(error)})") from error
 
 
 def _is_ours(error: Exception) -> bool:

@@ -1,0 +1,87 @@
+"""One call of a model's forward, as leaves that a graph can hold."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastpatch.compat import caches
+from fastpatch.graphs.failures import NotReplayable
+from fastpatch.passes.tree import Flat, cloned, flatten, unflatten
+
+_LARGEST_HOST_TENSOR = 16  # as a cache's window size; its values count as settings
+
+
+@dataclass(frozen=True)
+class Call:
+    forward: Callable[..., Any]
+    device: torch.device
+    autocast: torch.dtype | None
+    structure: Hashable  # of (args, kwargs)
+    leaves: list[Any]
+    names: dict[str, int]  # of the arguments that are tensors, each with its place in `leaves`
+
+    @classmethod
+    def of(
+        cls,
+        forward: Callable[..., Any],
+        device: torch.device,
+        parameter_names: Sequence[str],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> "Call":
+        if any(map(caches.is_known_part, args)):
+            raise NotReplayable("it takes a cache by position")
+        structure, leaves = flatten((args, kwargs))
+        places = {id(x): index for index, x in enumerate(leaves) if isinstance(x, Tensor)}
+        named = (*zip(parameter_names, args, strict=False), *kwargs.items())
+        autocast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+        names = {name: places[id(x)] for name, x in named if id(x) in places}
+        return cls(forward, device, autocast, structure, leaves, names)
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for calls that differ only in the values of their tensors."""
+        return self.structure, self.autocast, torch.is_grad_enabled(), *map(self._describe, self.leaves)
+
+    def _describe(self, leaf: Any) -> tuple[Any, ...]:
+        if not isinstance(leaf, Tensor):
+            return type(leaf), leaf
+        if leaf.device == self.device:
+            return leaf.shape, leaf.dtype
+        if leaf.is_cpu and leaf.numel() <= _LARGEST_HOST_TENSOR and not leaf.requires_grad:
+            return leaf.shape, leaf.dtype, tuple(leaf.flatten().tolist())
+        raise NotReplayable(f"one of its inputs is on {leaf.device}")
+
+    def with_leaves(self, leaves: list[Any]) -> "Call":
+        return replace(self, leaves=leaves)
+
+    def copy(self) -> "Call":
+        return self.with_leaves(cloned(self.leaves))
+
+    def run(self) -> Flat:
+        """The result of an eager call, on a cache of its own."""
+        args, kwargs = unflatten(self.structure, self.leaves)
+        return result_of(self.forward(*args, **kwargs), kwargs)
+
+
+def _given_caches(kwargs: dict[str, Any]) -> list[Any]:
+    cache = kwargs.get(caches.keyword_in(kwargs) or "")
+    return [] if cache is None else [cache, *caches.parts_of(cache)] if caches.is_paired(cache) else [cache]
+
+
+def result_of(output: Any, kwargs: dict[str, Any]) -> Flat:
+    """All that a call has done: what it returned, and what it left in the cache that it was given."""
+    given = _given_caches(kwargs)
+    return flatten((output, list(map(vars, given))), given)
+
+
+def hand_over(result: Flat, kwargs: dict[str, Any]) -> Any:
+    """The reverse of `result_of`: fills the caller's cache, and returns the output."""
+    given = _given_caches(kwargs)
+    output, states = unflatten(*result, given)
+    for cache, state in zip(given, states, strict=True):
+        vars(cache).update(state)
+    return output

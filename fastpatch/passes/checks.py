@@ -1,0 +1,72 @@
+"""Compares the result of a replayed pass with an eager one's.
+
+transformers drops a mask that hides nothing, but not during a capture. So a right graph may run another attention
+kernel than the eager call, and round otherwise. Where the bits differ, the bound is what rounding does to this model.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastpatch.graphs.failures import NotNow
+from fastpatch.graphs.trust import agree
+from fastpatch.passes.tree import Flat
+
+_TIMES_THE_ROUNDING, _LARGEST_ERROR = 4, 0.1
+
+
+def _is_float(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.is_floating_point()
+
+
+def _is_same(ours: Any, expected: Any) -> bool:
+    if not (isinstance(ours, Tensor) and isinstance(expected, Tensor)):
+        return type(ours) is type(expected) and ours == expected
+    if (ours.shape, ours.dtype, ours.device) != (expected.shape, expected.dtype, expected.device):
+        return False
+    return torch.equal(ours, expected) or (_is_float(ours) and agree(*torch.atleast_1d(ours, expected)))
+
+
+def are_same(ours: Flat, expected: Flat) -> bool:
+    """Equal bits in half types, and a few roundings in fp32."""
+    return ours.structure == expected.structure and all(map(_is_same, ours.leaves, expected.leaves))
+
+
+def _error(ours: Tensor, expected: Tensor, floor: float = 1e-30) -> float:
+    """Relative. It is NaN or inf unless both have their infinities in the same places."""
+    difference, size = (ours.float() - expected).where(ours != expected, 0), expected.float().nan_to_num(0, 0, 0)
+    return float(difference.norm() / (size.norm() + floor))
+
+
+def _is_close(ours: Any, expected: Any, rounding: float) -> bool:
+    if not (_is_float(ours) and _is_float(expected) and (ours.shape, ours.dtype) == (expected.shape, expected.dtype)):
+        return False
+    return _error(ours, expected) <= min(
+        _TIMES_THE_ROUNDING * rounding + 2 * torch.finfo(ours.dtype).eps, _LARGEST_ERROR
+    )
+
+
+def require_match(replayed: Flat, eager: Flat, with_exact_sums: Callable[[], Flat]) -> None:
+    """`with_exact_sums` gives the eager result, rounded otherwise. A router's tie may fail this, so it is retried."""
+    if replayed.structure == eager.structure:
+        differing = [pair for pair in zip(replayed.leaves, eager.leaves, strict=True) if not _is_same(*pair)]
+        if not differing:
+            return
+        pairs = zip(with_exact_sums().leaves, eager.leaves, strict=True)
+        rounding = max((_error(*pair) for pair in pairs if _is_float(pair[1])), default=0)
+        if all(_is_close(*pair, rounding) for pair in differing):
+            return
+    raise NotNow("a replayed pass differs from an eager one")
+
+
+def require_same_gradients(replayed: Sequence[Tensor | None], eager: Sequence[Tensor | None]) -> None:
+    """Shows a kernel that was not captured. It is loose, as atomic adds vary and some gradients are all rounding."""
+    sizes = [x.float().norm() for x in eager if x is not None]
+    floor = float(torch.stack(sizes).mean()) / 100 + 1e-30 if sizes else 0
+    for ours, expected in zip(replayed, eager, strict=True):
+        if ours is not expected and (
+            ours is None or expected is None or not _error(ours, expected, floor) <= _LARGEST_ERROR
+        ):
+            raise NotNow("a replayed backward pass differs from an eager one")

@@ -1,0 +1,140 @@
+"""The `forward` that patch_model puts on each transformers model, to replay its passes."""
+
+import contextlib
+import functools
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Collection
+from contextvars import ContextVar
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+from torch.compiler import is_compiling
+from torch.utils._pytree import tree_leaves
+
+from fastpatch.compat import caches, generation, modeling
+from fastpatch.generation.outcome import History, Outcome
+from fastpatch.graphs import pool, recording
+from fastpatch.graphs.failures import NotReplayable
+from fastpatch.passes import eligibility
+from fastpatch.passes.call import Call
+from fastpatch.passes.graphs import PassGraphs
+from fastpatch.passes.routing import Router
+from fastpatch.passes.training import differentiable
+from fastpatch.patching.methods import Method
+
+FORWARD, TRAINING = "forward", "training"
+
+# Inside the eager call of a model: that call's outcome, or None if the models inside it must not replay.
+_outer: ContextVar[tuple[Outcome | None] | None] = ContextVar("fastpatch_outer_pass", default=None)
+
+
+class Passes(Method):
+    """Pickles name this class and its subclasses: keep their place and arguments. A copy records its own graphs."""
+
+    name = "forward"
+    uses: ClassVar[tuple[str, ...]] = FORWARD, TRAINING
+    only_replays = True
+
+    def __init__(self, model: nn.Module, inner: Callable[..., Any] | None = None) -> None:
+        super().__init__(model, inner)
+        self.histories = {use: History() for use in self.uses}
+        self.is_on = True  # another's wrapper may still call it after an unpatch
+        self._graphs: defaultdict[tuple[str, bool], PassGraphs] = defaultdict(PassGraphs)
+        self._parameter_names = list(inspect.signature(type(model).forward).parameters)[1:]
+
+    @property
+    def is_stock_in_eval(self) -> bool:
+        return self.inner is None
+
+    @functools.cached_property
+    def _position_limits(self) -> list[int]:
+        with contextlib.suppress(ValueError):  # a config with several texts
+            return generation.position_limits(self.model)
+        return []
+
+    def release(self) -> None:
+        self.is_on = False
+        for graphs in self._graphs.values():
+            graphs.clear()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if is_compiling():
+            return self.__wrapped__(*args, **kwargs)
+        outer = _outer.get()
+        if not self.is_on or outer == (None,) or eligibility.is_observed():
+            return self.__wrapped__(*args, **kwargs)
+        if (keyword := caches.keyword_in(kwargs)) and not caches.is_known_and_empty(kwargs[keyword]):
+            return self._eager(None, args, kwargs)  # a decode step
+        outcome = outer[0] if outer and outer[0] else Outcome()
+        reason, use = outcome.reason, TRAINING if self._needs_gradients(args, kwargs) else FORWARD
+        try:
+            return self._route(use, outcome, args, kwargs)
+        finally:
+            outcome.reason = reason or outcome.reason  # the outermost model's tells most
+            if not outer and use in self.histories:
+                self.histories[use].add(outcome)
+
+    def _needs_gradients(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        return torch.is_grad_enabled() and (
+            any(x.requires_grad for x in self.model.parameters()) or bool(differentiable(tree_leaves((args, kwargs))))
+        )
+
+    def _route(self, use: str, outcome: Outcome, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        model, device = self.model, next(self.model.parameters(), torch.empty(0)).device
+        try:
+            if use not in self.uses:
+                raise NotReplayable(f'cuda_graphs leaves out "{use}"')
+            if device.type not in recording.DEVICE_TYPES:
+                raise NotReplayable(f"the model is on {device.type}, not on a CUDA GPU")
+            if use == TRAINING and not model.training:
+                raise NotReplayable("gradients are on in evaluation mode")
+            if use == TRAINING and modeling.returns_inner_states(model, kwargs):
+                raise NotReplayable("attentions or hidden states were asked for")  # and maybe their gradients
+            call = Call.of(self.__wrapped__, device, self._parameter_names, args, kwargs)
+        except NotReplayable as failure:
+            outcome.reason = str(failure)
+            call = None
+        if call is None:
+            return self._eager(outcome, args, kwargs)
+
+        def eager(lets_parts_replay: bool) -> Any:
+            try:
+                return self._eager(outcome if lets_parts_replay else None, args, kwargs)
+            except torch.OutOfMemoryError:
+                can_start_again = not (model.training or caches.keyword_in(kwargs))
+                if not (pool.evict(device) and can_start_again):
+                    raise
+            return self._eager(None, args, kwargs)
+
+        router = Router(model, self._graphs[use, model.training], outcome, eager, kwargs)
+        return router.train(call) if use == TRAINING else router.forward(call, self._position_limits)
+
+    def _eager(self, outcome: Outcome | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        token = _outer.set((outcome,))
+        try:
+            return self.__wrapped__(*args, **kwargs)
+        finally:
+            _outer.reset(token)
+
+
+class ForwardPasses(Passes):
+    uses = (FORWARD,)
+
+
+class TrainingPasses(Passes):
+    uses = (TRAINING,)
+
+
+def installed_on(module: nn.Module) -> Passes | None:
+    """Also if others have wrapped it since."""
+    found = inspect.unwrap(vars(module).get("forward") or bool, stop=lambda layer: isinstance(layer, Passes))
+    return found if isinstance(found, Passes) and found.is_on else None
+
+
+def install(module: nn.Module, uses: Collection[str]) -> None:
+    """A model with the fused loss keeps that forward, and the models inside it replay."""
+    kinds = [kind for kind in (Passes, ForwardPasses, TrainingPasses) if set(kind.uses) <= set(uses)]
+    if kinds and modeling.is_model(module) and not isinstance(vars(module).get("forward"), Method):
+        kinds[0].install(module)

@@ -1,0 +1,110 @@
+"""A forward pass at one shape, or for one bucket of lengths: its graph, and the checks that earn it trust."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastpatch.graphs.capture import Graph, reference
+from fastpatch.graphs.failures import NotReplayable, calling_line
+from fastpatch.graphs.guards import Guards
+from fastpatch.graphs.operands import argument
+from fastpatch.graphs.trust import exact_rows
+from fastpatch.ops.core.dispatch import Interceptor
+from fastpatch.passes import padding
+from fastpatch.passes.call import Call
+from fastpatch.passes.checks import require_match
+from fastpatch.passes.padding import Bucket
+from fastpatch.passes.tree import Flat, cloned
+
+
+class _NoStatistics(Interceptor):
+    """Batch norm writes its running statistics without saying so, which no trial could undo."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        is_batch_norm = "batch_norm" in func._schema.name
+        if (
+            is_batch_norm
+            and argument(func, args, kwargs, "training", False)
+            and argument(func, args, kwargs, "running_mean", None) is not None
+        ):
+            raise NotReplayable(f"it updates running statistics at {calling_line()}")
+        return func(*args, **kwargs)
+
+
+def record(function: Callable[[], Any], device: torch.device, guards: Guards, **options: Any) -> Graph[Any]:
+    try:
+        graph = Graph(function, device, mode=_NoStatistics, borrowed=guards.storages, **options)
+    finally:
+        torch.clear_autocast_cache()  # an autocast inside the model may have cached casts that never ran
+    guards.depend_on(graph.storages)
+    return graph
+
+
+class ForwardPass:
+    """It is checked on two real calls, each of which has just run eagerly."""
+
+    draws = False
+
+    def __init__(self, bucket: Bucket | None = None) -> None:
+        self._bucket = bucket
+        self._crops: padding.Crops = []
+        self._inputs: list[Any] = []
+        self.graph: Graph[Flat] | None = None
+        self.is_trusted, self.replays = False, 0
+
+    @property
+    def nbytes(self) -> int:
+        return sum(x.nbytes for x in self._inputs if isinstance(x, Tensor)) + (self.graph.nbytes if self.graph else 0)
+
+    def record(self, call: Call, guards: Guards) -> None:
+        if self._bucket:
+            self._crops = padding.prove_harmless(self._bucket, call)
+        static = (self._bucket.padded(call) if self._bucket else call).copy()
+        self._inputs = static.leaves
+        self.graph = record(static.run, call.device, guards)
+        self._require_pure()
+
+    def _require_pure(self) -> None:
+        assert self.graph
+        self.graph.take_eager_result()
+        if self.graph.written:
+            raise NotReplayable("it changes its inputs or the model in place")
+
+    def _load(self, call: Call) -> None:
+        for static, x in zip(self._inputs, call.leaves, strict=True):
+            if isinstance(x, Tensor):
+                is_short = self._bucket and static.shape != x.shape
+                (self._bucket.window(static.zero_(), x.shape[1]) if self._bucket and is_short else static).copy_(x)
+
+    def _cropped(self, result: Flat, call: Call) -> Flat:
+        return self._bucket.cropped(result, self._crops, padding.length_of(call)) if self._bucket else result
+
+    def replay(self, call: Call) -> Flat:
+        """The result is the caller's to keep."""
+        assert self.graph
+        with torch.no_grad():
+            self._load(call)
+            structure, leaves = self._cropped(self.graph.replay(), call)
+            return Flat(structure, cloned(leaves))
+
+    def trial(self, call: Call) -> Flat:
+        assert self.graph
+        self._load(call)
+        with self._as_in_the_eager_call():
+            return self._cropped(self.graph.trial(), call)
+
+    def check(self, call: Call, replayed: Flat, eager: Flat) -> None:
+        def with_exact_sums() -> Flat:
+            with self._as_in_the_eager_call():
+                return reference(call.run, call.device, exact_rows, self.draws)
+
+        require_match(replayed, eager, with_exact_sums)
+
+    @contextlib.contextmanager
+    def _as_in_the_eager_call(self) -> Iterator[None]:
+        """For a pass that draws random numbers, to draw the same ones."""
+        yield

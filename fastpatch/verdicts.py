@@ -1,0 +1,70 @@
+"""The first lines of the report: whether generate, forwards and training steps replay."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import nn
+
+from fastpatch.compat import modeling
+from fastpatch.generation import eligibility as generate_eligibility
+from fastpatch.generation import entry as generate_entry
+from fastpatch.generation.outcome import History
+from fastpatch.graphs import recording
+from fastpatch.graphs.failures import NotReplayable
+from fastpatch.passes import eligibility as pass_eligibility
+from fastpatch.passes import entry as pass_entry
+from fastpatch.passes.routing import BEING_CHECKED, FIRST_SIGHT
+from fastpatch.patching.cures import with_cure
+from fastpatch.patching.report import Replay
+
+Check = Callable[[nn.Module, torch.device], None]
+
+
+def replays_of(model: nn.Module) -> dict[str, Replay]:
+    """For each kind of call that the model has."""
+    found, modules = {}, list(model.modules())
+    if any(map(generate_entry.can_replay, modules)):
+        methods = list(filter(None, map(generate_entry.installed_on, modules)))[:1]
+        histories = {method.model: method.history for method in methods}
+        found["generate"] = _replay("generate", histories, generate_eligibility.check_model)
+    if any(map(modeling.is_model, modules)):
+        passes = list(filter(None, map(pass_entry.installed_on, modules)))
+        for use in pass_entry.FORWARD, pass_entry.TRAINING:
+            histories = {method.model: method.histories[use] for method in passes if use in method.uses}
+            found[use] = _replay(use, histories, pass_eligibility.check_model)
+    return found
+
+
+def _replay(use: str, histories: dict[nn.Module, History], check: Check) -> Replay:
+    if not histories:
+        return Replay(f'not replayed: cuda_graphs leaves out "{use}"')
+    replayed = sum(history.replayed_calls for history in histories.values())
+    unreplayed = sum((history.unreplayed_calls for history in histories.values()), Counter[str]())
+    refusals = [reason for reason, _ in unreplayed.most_common() if reason not in (FIRST_SIGHT, BEING_CHECKED)]
+    if replayed:
+        verdict = f"{replayed} of {replayed + unreplayed.total()} calls replayed"
+    elif refusals:
+        verdict = f"not replayed: {with_cure(refusals[0])}"
+    else:
+        verdict = _forecast(list(histories), check)
+    return Replay(verdict, replayed, dict(unreplayed))
+
+
+def _forecast(models: Sequence[nn.Module], check: Check) -> str:
+    """From what shows without a call. `models` has the outermost first; any one of them would do."""
+    obstacles = [_obstacle(model, check) for model in models]
+    if all(obstacles):
+        return f"will not replay: {with_cure(str(obstacles[0]))}"
+    return "nothing in the model's setup rules replay out; its first calls on a GPU decide"
+
+
+def _obstacle(model: nn.Module, check: Check) -> str | None:
+    device = next(model.parameters(), torch.empty(0)).device
+    if device.type not in (*recording.DEVICE_TYPES, "meta"):  # on which it has no weights yet, or is offloaded
+        return f"the model is on {device.type}, not on a CUDA GPU"
+    try:
+        check(model, device)
+    except NotReplayable as failure:
+        return str(failure)
+    return None

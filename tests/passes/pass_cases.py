@@ -1,0 +1,62 @@
+"""Tiny models of every kind for the tests of passes, and their inputs."""
+
+import copy
+import functools
+
+import torch
+import transformers
+
+import tiny_models
+from fastpatch import patch_model, patch_report
+from fastpatch.passes.tree import flatten
+
+USES = ["generate", "forward", "training"]
+WARM_UP = 3  # calls of one shape: it is seen, recorded, and checked again
+
+
+@functools.cache
+def _built(model_type, head, overrides):
+    config = tiny_models._shrink(transformers.CONFIG_MAPPING[model_type](), dict(overrides))
+    torch.manual_seed(0)
+    with torch.no_grad():
+        model = getattr(transformers, f"AutoModel{head}").from_config(config, dtype=torch.float32).eval()
+        tiny_models._redraw(model)
+    return model
+
+
+def pair(device, model_type="bert", head="", dtype=torch.float32, patch=None, **overrides):
+    """A patched model, and its stock twin."""
+    stock = copy.deepcopy(_built(model_type, head, tuple(overrides.items()))).to(device, dtype)
+    return patch_model(copy.deepcopy(stock), **{"cuda_graphs": USES} | (patch or {})), stock
+
+
+def text(device, rows=2, length=12, padded=True):
+    tokens = torch.randint(tiny_models.FIRST_TOKEN, tiny_models.LAST_TOKEN, (rows, length), device=device)
+    mask = torch.ones_like(tokens)
+    if padded:
+        mask[1:, length * 3 // 4 :] = 0
+    return {"input_ids": tokens, "attention_mask": mask}
+
+
+def counts(model, use="forward"):
+    return patch_report(model).replays[use]
+
+
+def assert_same_output(ours, expected, tolerance=1e-4):
+    (structure, leaves), (expected_structure, expected_leaves) = flatten(ours), flatten(expected)
+    assert structure == expected_structure
+    for x, y in zip(leaves, expected_leaves, strict=True):
+        if isinstance(y, torch.Tensor):
+            torch.testing.assert_close(x, y, atol=tolerance, rtol=tolerance)
+        else:
+            assert x == y
+
+
+@torch.no_grad()
+def compare(ours, stock, make_inputs, calls=WARM_UP + 2):
+    """On new inputs each time. Returns how many of the calls replayed."""
+    before = counts(ours).replayed
+    for _ in range(calls):
+        inputs = make_inputs()
+        assert_same_output(ours(**inputs), stock(**inputs))
+    return counts(ours).replayed - before
