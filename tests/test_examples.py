@@ -46,7 +46,7 @@ def run(monkeypatch, capsys):
 
 
 def assert_compared(output, answer):
-    patched, backend = re.search(r"fastpatch: (\d+) patched.*backend (\w+)", output).groups()
+    backend, patched = re.search(r"fastpatch: backend (\w+).*?modules: (\d+) patched", output, re.DOTALL).groups()
     assert int(patched) > 0
     assert backend == ("cuda" if torch.cuda.is_available() else "torch")
     labels, times, texts = zip(*re.findall(r"^(\w+) +([\d.]+) ms  (.*)$", output, re.MULTILINE), strict=True)
@@ -71,6 +71,10 @@ def test_transcription_example_on_a_stereo_recording(run, tmp_path):
 
 def test_chat_example(run):
     assert_compared(run("chat.py", support.pretrained(CHAT)), "Paris")
+
+
+def test_embedding_example(run):
+    assert_compared(run("embed.py", support.pretrained("sentence-transformers/all-MiniLM-L6-v2")), "loaf")
 
 
 def test_long_document_example(run):

@@ -19,7 +19,7 @@ def test_settings_a_report_and_a_verification():
     config, report, verification = opened("values")
     assert config == fastpatch.SparseAttentionConfig(min_length=1024)
     assert {entry.kind for entry in report.patched} == {"rms_norm", "attention", "residual", "loss"}
-    assert str(report).startswith("fastpatch: 13 patched")
+    assert "modules: 13 patched" in str(report)
     assert verification.passed and 0 < verification.patched_error < verification.allowed_error
 
 

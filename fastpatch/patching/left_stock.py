@@ -20,7 +20,7 @@ def left_stock(module: nn.Module, name: str = "") -> Iterator[Entry]:
         yield Entry(name, "quantised", f"its {type(weight).__name__} keeps its own library's kernel")
     elif _is_stock_attention(module):
         implementation = portable.implementation_of(module) or "its own code"
-        yield Entry(name, "attention", f"it runs on {implementation}, but for SDPA in a replayed decode step")
+        yield Entry(name, "attention", f"it runs on {implementation}; only a replayed decode step may use our kernel")
     yield from inside
 
 

@@ -246,6 +246,8 @@ def test_t5_loaded_in_fp16_keeps_its_fp32_stream(device, tmp_path):
 
 def test_the_report_prints_a_short_table():
     lines = str(patch_report(patch_model(tiny("llama"), exclude="model.norm"))).splitlines()
-    assert lines[0].startswith("fastpatch: 10 patched, 1 skipped; backend torch (the weights are on cpu")
-    assert lines[4].split()[:4] == ["patched", "4", "rms_norm", "model.layers.*.input_layernorm,"]
-    assert len(lines) == 6 and "model.norm" in lines[5]
+    assert lines[0].startswith("fastpatch: backend torch (the weights are on cpu")
+    assert lines[1] == "  generate  will not replay: the model is on cpu, not on a CUDA GPU; move it to one"
+    assert lines[4] == "  modules: 10 patched, 1 skipped"
+    assert lines[8].split()[:4] == ["patched", "4", "rms_norm", "model.layers.*.input_layernorm,"]
+    assert len(lines) == 10 and "model.norm" in lines[9]
