@@ -186,6 +186,12 @@ def only_asks_for_gradients(hook: Callable[..., Any]) -> bool:
     return name == ("transformers.modeling_utils", "make_inputs_require_grads")
 
 
+def may_be_collecting() -> bool:
+    """Whether a running call may be gathering its layers' outputs through the output recorders."""
+    collector = _find(_COLLECTOR)
+    return collector is None or bool(collector.get())
+
+
 def is_idle(recorder: Any) -> bool:
     """Whether the running call is known not to ask for what this output recorder collects."""
     collector, variables = _find(_COLLECTOR), getattr(getattr(recorder, "__code__", None), "co_freevars", ())

@@ -62,7 +62,7 @@ class Graph(Generic[Result]):
     function, to fuse its operators. The graph keeps alive all memory that it touches, but for the storages in
     `borrowed`, which the caller guards. It must not be replayed by two threads at once.
 
-    `warm_up` is run before the capture in place of a function that can run only once, as a backward pass. With
+    `warm_up` is run before the capture in place of `function`, which, like a backward pass, may run only once. With
     `draws`, both may draw random numbers on the device, and recording and trials move that stream too.
     """
 

@@ -55,6 +55,11 @@ class Call:
             return leaf.shape, leaf.dtype, tuple(leaf.flatten().tolist())
         raise NotReplayable(f"one of its inputs is on {leaf.device}")
 
+    @property
+    def masks(self) -> dict[int, Tensor]:
+        """By their places in `leaves`."""
+        return {at: self.leaves[at] for name, at in self.names.items() if name.endswith("attention_mask")}
+
     def with_leaves(self, leaves: list[Any]) -> "Call":
         return replace(self, leaves=leaves)
 

@@ -15,11 +15,12 @@ from fastpatch.sparse.rule import plans_of
 
 
 def is_observed() -> bool:
-    """Whether something is watching each operator or saved tensor, or is itself recording or recomputing the model."""
+    """Whether something is watching each operator, layer or saved tensor, or is recording or recomputing the model."""
     return bool(
         torch._C._len_torch_dispatch_stack()
         or any(type(mode) is not DeviceContext for mode in _get_current_function_mode_stack())
         or is_transformed()
+        or modeling.may_be_collecting()
         or torch.is_anomaly_enabled()
         or torch._C._current_graph_task_id() != -1
         or torch._C._autograd._top_saved_tensors_default_hooks(True)

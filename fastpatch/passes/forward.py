@@ -2,9 +2,10 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fastpatch.graphs.capture import Graph, reference
@@ -18,6 +19,8 @@ from fastpatch.passes.call import Call
 from fastpatch.passes.checks import require_match
 from fastpatch.passes.padding import Bucket
 from fastpatch.passes.tree import Flat, cloned
+
+Result = TypeVar("Result")
 
 
 class _NoStatistics(Interceptor):
@@ -35,9 +38,24 @@ class _NoStatistics(Interceptor):
         return func(*args, **kwargs)
 
 
-def record(function: Callable[[], Any], device: torch.device, guards: Guards, **options: Any) -> Graph[Any]:
+def record(
+    function: Callable[[], Result], eager: Callable[[Call], Result], static: Call, guards: Guards, draws: bool = False
+) -> Graph[Result]:
+    """`eager` does what `function` does, for any call like `static`."""
+    # In a capture, transformers keeps a mask that hides nothing. So the warm-up must also take the path for padding.
+    full = {at: x for at, x in static.masks.items() if x.dim() == 2 and x.shape[1] > 1 and x.all()}
+    holed = [F.pad(x[:, :-1], (0, 1)) if at in full else x for at, x in enumerate(static.leaves)]
+
+    def warm_up() -> Result:
+        result = eager(static)
+        if full:
+            eager(static.with_leaves(holed))
+        return result
+
     try:
-        graph = Graph(function, device, mode=_NoStatistics, borrowed=guards.storages, **options)
+        graph = Graph(
+            function, static.device, mode=_NoStatistics, borrowed=guards.storages, warm_up=warm_up, draws=draws
+        )
     finally:
         torch.clear_autocast_cache()  # an autocast inside the model may have cached casts that never ran
     guards.depend_on(graph.storages)
@@ -65,7 +83,7 @@ class ForwardPass:
             self._crops = padding.prove_harmless(self._bucket, call)
         static = (self._bucket.padded(call) if self._bucket else call).copy()
         self._inputs = static.leaves
-        self.graph = record(static.run, call.device, guards)
+        self.graph = record(static.run, Call.run, static, guards)
         self._require_pure()
 
     def _require_pure(self) -> None:

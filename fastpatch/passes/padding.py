@@ -79,7 +79,7 @@ def bucket_for(call: Call, position_limits: Sequence[int]) -> Bucket | None:
     step = max(2 ** (length - 1).bit_length() // 8, _SMALLEST_STEP)
     size = -(-length // step) * step
     shortest = max(size - step + 1, 2)
-    if length < shortest or any(shortest <= limit < size + _TABLE_OFFSET for limit in position_limits):
+    if length < shortest or any(limit < size + _TABLE_OFFSET for limit in position_limits):
         return None
     kept = unflatten(call.structure, call.leaves)[1].get("logits_to_keep")
     return Bucket(shortest, size, is_left=type(kept) is int and kept > 0)  # the last tokens must stay last

@@ -91,7 +91,7 @@ class Router:
 
     def _find_training(self, call: Call) -> Hold:
         # A mask that hides nothing takes another attention kernel, whose dropout may draw other masks.
-        unpadded = [bool(call.leaves[at].all()) for name, at in call.names.items() if name.endswith("attention_mask")]
+        unpadded = [bool(mask.all()) for mask in call.masks.values()]
         key = call.key, *unpadded, *differentiable(call.leaves)
         if not self._graphs.has_seen(key):
             raise NotNow(FIRST_SIGHT)
@@ -161,13 +161,30 @@ class Router:
             payoff.require_host_bound(eager_time)
             payoff.require_within_budget(call.device, nbytes)
             pool.require_room(call.device, _ROOM_FOR_CHECKS * nbytes)
-            step.record(call, hold.guards)
+            with _leaving_unchanged(self._model, hold):
+                step.record(call, hold.guards)
             payoff.require_within_budget(call.device, step.nbytes)
         replayed, replay_time = payoff.timed(lambda: step.trial(call), call.device)
         step.check(call, replayed, eager)
         if not is_new:  # by now, neither run pays for a first use
             payoff.require_faster(replay_time, eager_time)
             step.is_trusted = True
+
+
+@contextlib.contextmanager
+def _leaving_unchanged(model: nn.Module, hold: Hold) -> Iterator[None]:
+    """Padding is tried on lengths that nobody asked for, and BigBird swaps its attention for good on a short text."""
+    tables: list[Any] = [x for module in model.modules() for x in (vars(module), module._modules, module._buffers)]
+    originals = [table.copy() for table in tables]
+    try:
+        yield
+    finally:
+        if not hold.is_model_unchanged():
+            for table, original in zip(tables, originals, strict=True):
+                table.update(original)
+                for name in table.keys() - original.keys():
+                    del table[name]
+            raise NotReplayable("it changes itself on other inputs")
 
 
 def _draws_in_python() -> object:

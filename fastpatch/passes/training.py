@@ -1,7 +1,6 @@
 """A training step at one shape: a graph of its forward pass, and one of the backward pass from some of its outputs."""
 
 import contextlib
-import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -54,25 +53,24 @@ class TrainingPass(ForwardPass):
             yield
 
     def record(self, call: Call, guards: Guards) -> None:
-        self._device, static, last_sources = call.device, call.copy(), list[Tensor]()
-        self._inputs = static.leaves
+        static, inputs, sources = call.copy(), differentiable(call.leaves), list[Tensor]()
+        self._device, self._inputs = call.device, static.leaves
         self.draws = not torch.equal(self.random_state, recording.generator_of(call.device).get_state())
 
         def forward() -> Flat:
-            result, last_sources[:] = self._differentiable_run(static, differentiable(call.leaves))
+            result, sources[:] = self._differentiable_run(static, inputs)
             return result
 
-        def warm_up() -> Gradients:
+        def both_passes(variant: Call) -> Gradients:
             with self._as_in_the_eager_call():
-                return self._gradients(forward(), last_sources)
+                return self._gradients(*self._differentiable_run(variant, inputs))
 
         with self._as_in_the_eager_call():
-            self.graph = record(forward, call.device, guards, draws=self.draws)
+            self.graph = record(forward, lambda x: self._differentiable_run(x, inputs)[0], static, guards, self.draws)
             self._require_pure()
-            captured, sources = self.graph.result, list(last_sources)
+            captured = self.graph.result
             self._plan(captured, sources)
-            backward = functools.partial(self._gradients, captured, sources)
-            self._backward = record(backward, call.device, guards, warm_up=warm_up, draws=self.draws)
+            self._backward = record(lambda: self._gradients(captured, sources), both_passes, static, guards, self.draws)
         if self._backward.has_conditions:
             raise NotReplayable("its backward pass reads a GPU value on the host")
         # Without the autograd graph, which holds the weights' memory.

@@ -68,8 +68,9 @@ def key_mask_of(module: Any, mask: Any, q: Tensor, k: Tensor) -> Tensor | None:
 
 
 def _reaches_kernel(x: Any, y: Any, z: Any) -> bool:
-    """A recorded step needs no gradient, and its interceptor passes our ops on."""
-    return launches_directly(x, y, z) or (is_intercepted() and type(x) is Tensor and x.is_cuda)
+    """A recording's interceptor passes our ops on. One of a training step keeps SDPA, as its eager run does."""
+    is_recorded = is_intercepted() and not torch.is_grad_enabled()
+    return (is_recorded and type(x) is Tensor and x.is_cuda) or launches_directly(x, y, z)
 
 
 def _is_step_bias(bias: Any, q: Tensor, k: Tensor) -> bool:

@@ -6,12 +6,14 @@ import pickle
 import random
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from typing import ClassVar
 
 import accelerate
 import pytest
 import torch
 import transformers
 from torch.utils.flop_counter import FlopCounterMode
+from transformers.utils.output_capturing import capture_outputs
 
 from calls import assert_same
 from fastpatch import patch_model, unpatch_model
@@ -131,6 +133,17 @@ def test_a_model_that_padding_changes_gets_a_graph_for_each_length(device, forwa
     assert "padding changes its outputs" in counts(ours).unreplayed
 
 
+def test_trying_a_shorter_text_leaves_the_model_as_it_was(device):
+    def switches_for_good(self, input_ids, attention_mask):
+        if input_ids.shape[1] < 5:
+            self.scale = 2
+        return self.embeddings(input_ids) * getattr(self, "scale", 1)
+
+    ours, stock = with_forward(device, switches_for_good)
+    lengths = iter([20, 21, 22, *[9] * (WARM_UP + 1)])
+    assert compare(ours, stock, lambda: text(device, length=next(lengths)), calls=7) == 1
+
+
 def test_padding_stays_inside_a_table_of_positions(device):
     ours, stock = pair(device, "roberta", max_position_embeddings=32)
     lengths = iter([20, 21, 22, 30, 29])
@@ -223,6 +236,30 @@ def test_the_models_inside_replay_if_the_whole_cannot(device):
     seen = []
     ours.cls.register_forward_hook(lambda *_: seen.append(1))
     assert compare(ours, stock, lambda: text(device), calls=6) == 2 and len(seen) == 6
+
+
+def test_a_model_inside_a_call_that_collects_its_layers_outputs(device):
+    class Inner(transformers.BertPreTrainedModel):
+        _can_record_outputs: ClassVar = {"hidden_states": torch.nn.Linear}
+
+        def __init__(self, config):
+            super().__init__(config)
+            self.layer = torch.nn.Linear(4, 4)
+            self.post_init()
+
+        def forward(self, x):
+            return self.layer(x)
+
+    class Outer(Inner):
+        @capture_outputs
+        def forward(self, x, **kwargs):
+            return transformers.modeling_outputs.BaseModelOutput(self.inner(x) * len(x.nonzero()))
+
+    stock = Outer(pair(device)[1].config)
+    stock.inner = Inner(stock.config)
+    ours = patch_model(copy.deepcopy(stock.to(device).eval()), cuda_graphs=USES)
+    assert compare(ours, stock, lambda: {"x": torch.rand(3, 4, device=device), "output_hidden_states": True}, 8) == 0
+    assert compare(ours, stock, lambda: {"x": torch.rand(3, 4, device=device)})
 
 
 def test_dropout_and_gradients_outside_training_run_eagerly(device):

@@ -34,9 +34,9 @@ def test_passes_give_stocks_answers(device, task, model_type, record_property):
     record_property("forward", counts(ours))
     ours.train(), stock.train()
     try:
-        steps.step(stock, use_cache=False)
+        torch.testing.assert_close(*(steps.step(stock, use_cache=False)[0].loss for _ in range(2)))
     except (ValueError, AssertionError, TypeError):
-        return  # stock itself cannot train on this batch
+        return  # stock itself cannot train on this batch, or does not repeat under a seed
     steps.step(ours, use_cache=False)
     for _ in range(WARM_UP):
         tokens = steps.batch(stock)["input_ids"].random_(tiny_models.FIRST_TOKEN, tiny_models.LAST_TOKEN)
