@@ -22,6 +22,7 @@ class Call:
     structure: Hashable  # of (args, kwargs)
     leaves: list[Any]
     names: dict[str, int]  # of the arguments that are tensors, each with its place in `leaves`
+    positional_names: Sequence[str]
 
     @classmethod
     def of(
@@ -39,7 +40,7 @@ class Call:
         named = (*zip(parameter_names, args, strict=False), *kwargs.items())
         autocast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
         names = {name: places[id(x)] for name, x in named if id(x) in places}
-        return cls(forward, device, autocast, structure, leaves, names)
+        return cls(forward, device, autocast, structure, leaves, names, parameter_names[: len(args)])
 
     @property
     def key(self) -> Hashable:
@@ -56,12 +57,30 @@ class Call:
         raise NotReplayable(f"one of its inputs is on {leaf.device}")
 
     @property
+    def inputs(self) -> dict[str, Tensor]:
+        """The arguments that are tensors."""
+        return {name: self.leaves[at] for name, at in self.names.items()}
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        """With a cache of its own."""
+        return unflatten(self.structure, self.leaves)[1]
+
+    @property
     def masks(self) -> dict[int, Tensor]:
         """By their places in `leaves`."""
         return {at: self.leaves[at] for name, at in self.names.items() if name.endswith("attention_mask")}
 
     def with_leaves(self, leaves: list[Any]) -> "Call":
         return replace(self, leaves=leaves)
+
+    def with_inputs(self, inputs: dict[str, Tensor]) -> "Call":
+        by_place = {self.names[name]: x for name, x in inputs.items()}
+        return self.with_leaves([by_place.get(at, x) for at, x in enumerate(self.leaves)])
+
+    def with_keyword(self, name: str, value: Tensor) -> "Call":
+        args, kwargs = unflatten(self.structure, self.leaves)
+        return Call.of(self.forward, self.device, self.positional_names, args, kwargs | {name: value})
 
     def copy(self) -> "Call":
         return self.with_leaves(cloned(self.leaves))

@@ -1,6 +1,5 @@
 """The `forward` that patch_model puts on each transformers model, to replay its passes."""
 
-import contextlib
 import functools
 import inspect
 from collections import defaultdict
@@ -13,13 +12,14 @@ from torch import nn
 from torch.compiler import is_compiling
 from torch.utils._pytree import tree_leaves
 
-from fastpatch.compat import caches, generation, modeling
+from fastpatch.compat import caches, modeling
 from fastpatch.generation.outcome import History, Outcome
 from fastpatch.graphs import pool, recording
 from fastpatch.graphs.failures import NotReplayable
 from fastpatch.passes import eligibility
 from fastpatch.passes.call import Call
 from fastpatch.passes.graphs import PassGraphs
+from fastpatch.passes.padding import TextSettings
 from fastpatch.passes.routing import Router
 from fastpatch.passes.training import differentiable
 from fastpatch.patching.methods import Method
@@ -49,10 +49,8 @@ class Passes(Method):
         return self.inner is None
 
     @functools.cached_property
-    def _position_limits(self) -> list[int]:
-        with contextlib.suppress(ValueError):  # a config with several texts
-            return generation.position_limits(self.model)
-        return []
+    def _text_settings(self) -> TextSettings:
+        return TextSettings.of(self.model)
 
     def release(self) -> None:
         self.is_on = False
@@ -109,7 +107,7 @@ class Passes(Method):
             return self._eager(None, args, kwargs)
 
         router = Router(model, self._graphs[use, model.training], outcome, eager, kwargs)
-        return router.train(call) if use == TRAINING else router.forward(call, self._position_limits)
+        return router.train(call) if use == TRAINING else router.forward(call, self._text_settings)
 
     def _eager(self, outcome: Outcome | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         token = _outer.set((outcome,))

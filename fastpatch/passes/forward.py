@@ -93,10 +93,10 @@ class ForwardPass:
             raise NotReplayable("it changes its inputs or the model in place")
 
     def _load(self, call: Call) -> None:
-        for static, x in zip(self._inputs, call.leaves, strict=True):
+        bucket = self._bucket
+        for static, x in zip(self._inputs, (padding.with_mask(call) if bucket else call).leaves, strict=True):
             if isinstance(x, Tensor):
-                is_short = self._bucket and static.shape != x.shape
-                (self._bucket.window(static.zero_(), x.shape[1]) if self._bucket and is_short else static).copy_(x)
+                (bucket.window(static.zero_(), x.shape[1]) if bucket and static.shape != x.shape else static).copy_(x)
 
     def _cropped(self, result: Flat, call: Call) -> Flat:
         return self._bucket.cropped(result, self._crops, padding.length_of(call)) if self._bucket else result

@@ -4,7 +4,7 @@ import contextlib
 import gc
 import random
 import sys
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
@@ -38,8 +38,8 @@ class Router:
     ) -> None:
         self._model, self._graphs, self._outcome, self._eager, self._kwargs = model, graphs, outcome, eager, kwargs
 
-    def forward(self, call: Call, position_limits: Sequence[int]) -> Any:
-        return self._run(call, lambda: self._find_forward(call, position_limits))
+    def forward(self, call: Call, settings: padding.TextSettings) -> Any:
+        return self._run(call, lambda: self._find_forward(call, settings))
 
     def train(self, call: Call) -> Any:
         return self._run(call, lambda: self._find_training(call))
@@ -71,15 +71,15 @@ class Router:
         except NotReplayable as failure:
             self._outcome.reason = str(failure)
 
-    def _find_forward(self, call: Call, position_limits: Sequence[int]) -> Hold:
-        graphs, key, bucket = self._graphs, call.key, padding.bucket_for(call, position_limits)
+    def _find_forward(self, call: Call, settings: padding.TextSettings) -> Hold:
+        graphs, key, bucket = self._graphs, call.key, padding.bucket_for(call, settings)
         bucket_key = bucket and bucket.key(call)
         has_recurred = graphs.has_seen(key)
         is_varied = bucket is not None and graphs.has_seen(bucket_key, padding.length_of(call))
         if not (has_recurred or is_varied):
             raise NotNow(FIRST_SIGHT)
         hold = graphs.hold(self._model, call.device)
-        if is_varied and padding.every_row_has_a_token(call):
+        if is_varied and padding.can_pad(call):
             try:
                 return self._leased(hold, bucket_key, call, lambda: ForwardPass(bucket))
             except NotReplayable as failure:

@@ -343,11 +343,29 @@ def test_the_prompt_and_the_encoder_of_generate(device, model_type, head):
     assert counts(ours).replayed == 1 + stock.config.is_encoder_decoder
 
 
-def test_prompts_of_many_lengths_share_a_graph(device):
+@pytest.mark.parametrize("padded", [False, True])
+def test_prompts_of_many_lengths_share_a_graph(device, padded):
     ours, stock = pair(device, "llama", "ForCausalLM", pad_token_id=0)
     for cut in range(WARM_UP + 2):
-        assert_same(ours, stock, new=5, cut=cut)
+        assert_same(ours, stock, new=5, cut=cut if padded else 5 + cut)
     assert counts(ours).replayed == 2
+
+
+def test_packed_texts_get_no_mask(device):
+    ours, stock = pair(device, "llama", "ForCausalLM")
+
+    def prompt(length, period):
+        tokens, positions = text(device, length=length)["input_ids"], torch.arange(length, device=device) % period
+        return lambda: {
+            "input_ids": tokens,
+            "position_ids": positions[None],
+            "past_key_values": transformers.DynamicCache(),
+        }
+
+    with torch.no_grad():
+        for make in *(prompt(length, 99) for length in (7, 30, 19, 12)), prompt(9, 4):
+            assert_same_output(ours(**make()), stock(**make()))
+    assert counts(ours).replayed == 1
 
 
 def test_a_pipeline_and_sentence_transformers(device, tmp_path):
