@@ -95,7 +95,7 @@ def _check_inputs(model: nn.Module, inputs: Any) -> None:
     try:
         inspect.signature(type(model).forward).bind(model, **inputs)
     except TypeError as error:
-        part = None if modeling.is_model(model) else next(_backbones(model), None)
+        part = next((name for name, module in model.named_modules() if modeling.is_model(module)), None)
         hint = f"; to verify its transformers model, pass model.get_submodule({part!r})" if part else ""
         raise TypeError(f"inputs: expected the arguments of {type(model).__name__}.forward ({error}){hint}") from None
 

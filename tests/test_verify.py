@@ -101,9 +101,9 @@ def test_a_model_that_draws_random_numbers(device):
 
 def test_a_wrapper_works_or_names_its_model():
     model, inputs = tiny("llama"), tiny_models.inputs(tiny("llama"))
-    with pytest.raises(TypeError, match=r"pass model.get_submodule\('0.model'\)"):
+    with pytest.raises(TypeError, match=r"pass model.get_submodule\('0'\)"):
         verify(torch.nn.Sequential(model), inputs)  # as a SentenceTransformer is
-    with pytest.raises(TypeError, match=r"pass its \.model"):
+    with pytest.raises(TypeError, match=r"pass .*\.model"):
         verify(transformers.pipeline("text-generation", model, tokenizer=word_tokenizer(), device="cpu"), inputs)
 
 
