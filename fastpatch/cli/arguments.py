@@ -6,6 +6,8 @@ from pathlib import Path
 
 import torch
 
+_USES = "generate", "forward", "training"
+
 
 def at_least(minimum: int) -> Callable[[str], int]:
     def count(text: str) -> int:
@@ -38,6 +40,17 @@ def add_for_loading(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a hub name or a folder, of a model or a PEFT adapter")
     parser.add_argument("--trust-remote-code", action="store_true", help="run the model's own Python code")
     parser.add_argument("--load-in-4bit", action="store_true", help="quantise to NF4, with bitsandbytes")
+
+
+def add_cuda_graphs(parser: argparse.ArgumentParser) -> None:
+    def uses(text: str) -> list[str]:
+        names = [] if text == "none" else text.split(",")
+        if not set(names) <= set(_USES):
+            raise argparse.ArgumentTypeError(f"expected none, or any of {','.join(_USES)}, got {text!r}")
+        return names
+
+    description = f"what to replay: any of {','.join(_USES)}, or none; default: as patch_model does"
+    parser.add_argument("--cuda-graphs", type=uses, default=True, metavar="CALLS", help=description)
 
 
 def add_for_running(parser: argparse.ArgumentParser) -> None:

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 TOKENS = 128  # in and out, by default
 ROUNDS = 3
-# After the first call. A graph is recorded and checked in the first few steps, and a forward is one step.
+# After the first call. A forward or a prompt replays from its fourth call, and a decode step within the first.
 GENERATE_WARM_UPS, FORWARD_WARM_UPS = 1, 4
 ROUND_SECONDS, MOST_REPEATS = 0.1, 20  # a round of short forwards holds several
 ROWS = {
@@ -52,6 +52,7 @@ class Figures:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_for_running(parser)
+    arguments.add_cuda_graphs(parser)
     parser.add_argument("--random-weights", action="store_true", help="read only the config")
     parser.add_argument("--batch", type=arguments.at_least(1), default=1, help="default: %(default)s")
     parser.add_argument("--prompt-tokens", type=arguments.at_least(1), help=f"for text alone; default: {TOKENS}")
@@ -151,13 +152,19 @@ def run(args: argparse.Namespace) -> Outcome:
             bound = limit.of_a_forward(model, call, copy_speed=copy_speed, matmul_speed=matmul_speed)
         with mistakes.of_stock():
             stock = _measure("stock", call, count, bound, args)
-        patch_model(model)
+        patch_model(model, cuda_graphs=args.cuda_graphs)
         patched = _measure("patched", call, count, bound, args)
 
     report, dtype = patch_report(model), str(model.dtype).removeprefix("torch.")
     data: dict[str, Any] = {"call": "generate" if count else "forward", "input": example.description, "dtype": dtype}
     data |= {"batch": args.batch, "prompt_tokens": example.tokens, "new_tokens": count}
     data |= {name: getattr(report, name) for name in ("backend", "backend_reason", "replayed", "replay_reason")}
+    verdict = f"{'' if report.replayed else 'not replayed: '}{report.replay_reason}"
+    if not count:
+        verdict = report.replays["forward"].verdict
+        data |= {"replayed": report.replays["forward"].replayed > 0, "replay_reason": verdict}
+        if args.cuda_graphs is True and report.backend == "cuda" and not data["replayed"]:
+            verdict += "; try --cuda-graphs forward"
     absent = ("forward_ms",) if count else ("prefill_ms", "decode_tokens_per_s", "later_call_s")
     rows = [
         [label, *("-" if x[name] is None else format(x[name], style) for x in (stock, patched))]
@@ -168,7 +175,7 @@ def run(args: argparse.Namespace) -> Outcome:
     lines = [
         f"{checkpoint.title} in {dtype}: batch {args.batch}, {work}",
         f"backend {report.backend} ({report.backend_reason})",
-        *([f"{'' if report.replayed else 'not replayed: '}{report.replay_reason}"] if count else []),
+        verdict,
         f"the limit of a {'step' if count else 'forward'}: {bound}",
         table([["", "stock", "patched"], *rows]),
     ]

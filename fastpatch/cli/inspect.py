@@ -1,4 +1,4 @@
-"""List what would be swapped and what not, from the config alone."""
+"""Say what would replay, and what would be swapped, from the config alone."""
 
 import argparse
 from dataclasses import asdict, replace
@@ -11,9 +11,12 @@ from fastpatch.cli.output import Outcome, note
 from fastpatch.inspection import gpu_problem, patch_report
 from fastpatch.patcher import patch_model
 
+_FIELDS = "patched", "skipped", "left_stock", "replays", "backend", "backend_reason"  # the others are of past calls
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_for_loading(parser)
+    arguments.add_cuda_graphs(parser)
     parser.set_defaults(dtype="auto")
 
 
@@ -24,6 +27,7 @@ def run(args: argparse.Namespace) -> Outcome:
         note(f"the weights are quantised by {checkpoint.quantization}, but this report is of plain ones")
     problem = gpu_problem(range(torch.cuda.device_count()))
     backend = ("torch", problem) if problem else ("cuda", "with the weights on a GPU")
-    report = replace(patch_report(patch_model(model)), backend=backend[0], backend_reason=backend[1])
-    data = {name: value for name, value in asdict(report).items() if name.startswith(("patched", "skipped", "backend"))}
+    patch_model(model, cuda_graphs=args.cuda_graphs)
+    report = replace(patch_report(model), backend=backend[0], backend_reason=backend[1])
+    data = {name: value for name, value in asdict(report).items() if name in _FIELDS}
     return Outcome({"architecture": type(checkpoint.skeleton).__name__} | data, f"{checkpoint.title}\n{report}")

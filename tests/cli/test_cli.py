@@ -78,6 +78,8 @@ def test_generation_stops_at_the_last_position(run):
 def test_inspect_needs_only_the_config(run):
     report = fastpatch.patch_report(fastpatch.patch_model(tiny("llama")))
     assert run("inspect", "config only", "--json")["patched"] == [vars(entry) for entry in report.patched]
+    default, asked = (run("inspect", "t5", *x, "--json")["replays"] for x in ([], ["--cuda-graphs=generate,forward"]))
+    assert default["generate"] == asked["generate"] and default["forward"] != asked["forward"]
     assert run("inspect", "t5").startswith("T5ForConditionalGeneration\n")
     assert any("it has no gate" in entry["reason"] for entry in run("inspect", "t5", "--json")["skipped"])
 
@@ -199,6 +201,7 @@ def test_loading_asks_for_no_hub_kernels(run, monkeypatch):
         ([], "required: command"),
         (["train"], "invalid choice: 'train'"),
         (["inspect", "./missing"], "cannot load the config of './missing': there is no such folder"),
+        (["inspect", "llama", "--cuda-graphs=forward,all"], "expected none, or any of generate,forward,training"),
         (["inspect", "."], "the folder has no config.json"),
         (["inspect", "diffusion"], "it is a diffusers pipeline"),
         (["generate", "llama", "caf\udce9"], "PROMPT: expected UTF-8 text, got another byte at position 3"),
