@@ -1,6 +1,7 @@
 """The CPU's stand-in for a CUDA graph: a tape of operators."""
 
 import contextlib
+import math
 import threading
 
 import pytest
@@ -10,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from fastpatch.graphs import recording
 from fastpatch.graphs.operands import storage_of, tensors_in, written_by
+from fastpatch.passes import payoff
 
 aten = torch.ops.aten
 _local = threading.local()
@@ -72,7 +74,7 @@ def record(function):
 
 @contextlib.contextmanager
 def installed():
-    """Has models on the CPU replay too."""
+    """Has models on the CPU replay too, and every pass count as worth a graph, so that no clock decides a test."""
     on_gpu, is_capturing = recording.record, torch.cuda.is_current_stream_capturing
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
@@ -80,6 +82,8 @@ def installed():
             "record",
             lambda f, device, *rest: on_gpu(f, device, *rest) if device.type == "cuda" else record(f),
         )
+        patch.setattr(payoff, "LEAST_HOST_SHARE", 0)
+        patch.setattr(payoff, "MOST_REPLAY_SHARE", math.inf)
         patch.setattr(recording, "DEVICE_TYPES", ("cuda", "cpu"))
         patch.setattr(
             torch.cuda,

@@ -1,14 +1,11 @@
 """What we rely on in accelerate: the attributes that its wrappers leave on a module."""
 
-from types import MethodType
-
 import torch
 from torch import nn
 
 HOOK = "_hf_hook"
 HOOKED_FORWARD = "_old_forward"  # what the hook's wrapper calls
 SAVED_FORWARDS = (HOOKED_FORWARD, "_original_forward")  # the second is kept by its autocast wrapper
-_WRAPPER_MODULES = ("accelerate.utils.operations", "torch.amp.autocast_mode")
 
 
 def forward_slot(module: nn.Module) -> str:
@@ -24,21 +21,3 @@ def only_places_on(module: nn.Module, device: torch.device) -> bool:
         return False
     target = getattr(hook, "execution_device", "meta")
     return not getattr(hook, "offload", True) and (target is None or torch.empty(0, device=target).device == device)
-
-
-def only_autocasts(module: nn.Module) -> bool:
-    """Whether the instance's forward is the class's, inside the wrappers that mixed precision puts around it."""
-    layer: object = vars(module).get("forward")
-    while layer is not None and layer is not type(module).forward:
-        if isinstance(layer, MethodType):
-            layer = layer.__func__
-        elif getattr(layer, "is_stock_in_eval", False):
-            return True
-        elif (
-            getattr(type(layer), "only_replays", False)
-            or getattr(layer, "__globals__", {"__name__": type(layer).__module__})["__name__"] in _WRAPPER_MODULES
-        ):
-            layer = getattr(layer, "__wrapped__", None)
-        else:
-            return False
-    return layer is not None

@@ -1,39 +1,32 @@
 """What about a model rules replay out. Guards tell when to ask again."""
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 from torch import nn
 
-from fastpatch.compat import accelerate, modeling, portable
+from fastpatch.compat import accelerate, modeling, portable, wrappers
 from fastpatch.graphs.failures import NotReplayable
 from fastpatch.patching.hooks import has_global_hooks
 from fastpatch.patching.swap import has_foreign_forward, is_our_hook
 
 
-def is_harmless(hook: Any) -> bool:
-    return is_our_hook(hook) or modeling.is_output_recorder(hook)
-
-
-def check_model(model: nn.Module, device: torch.device, allows: Callable[[Any], bool] = is_harmless) -> None:
-    """A replay runs none of the model's Python, so nobody may be watching it, but for the hooks that it `allows`."""
+def check_model(model: nn.Module, device: torch.device) -> None:
+    """A replay runs none of the model's Python, so nobody may be watching it."""
     if has_global_hooks():
         raise NotReplayable("there are global module hooks")
     for name, module in model.named_modules():
-        if obstacle := _obstacle(module, device, allows):
+        if obstacle := _obstacle(module, device):
             raise NotReplayable(f"{name or 'the model'} {obstacle}")
 
 
-def _obstacle(module: nn.Module, device: torch.device, allows: Callable[[Any], bool]) -> str | None:
+def _obstacle(module: nn.Module, device: torch.device) -> str | None:
     hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-    if not all(map(allows, hooks)):
+    if not all(is_our_hook(x) or modeling.is_output_recorder(x) or modeling.only_asks_for_gradients(x) for x in hooks):
         return "has a hook"
     if not accelerate.only_places_on(module, device):
         return "is offloaded by accelerate, or placed on another device"
     if vars(module).get("_compiled_call_impl") or "_orig_mod" in module._modules:
         return "is compiled"
-    if has_foreign_forward(module) and not accelerate.only_autocasts(module):
+    if has_foreign_forward(module) and not wrappers.leads_to_stock_forward(module):
         return "has had its forward replaced"
     for tensor in (*module._parameters.values(), *module._buffers.values()):
         if tensor is not None and (tensor.device != device or hasattr(tensor, "device_mesh")):

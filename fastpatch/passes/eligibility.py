@@ -1,7 +1,5 @@
 """What rules out replaying a pass, about the moment of the call or about the model."""
 
-from typing import Any
-
 import torch
 from torch import nn
 from torch.overrides import _get_current_function_mode_stack
@@ -28,12 +26,8 @@ def is_observed() -> bool:
     )
 
 
-def _is_harmless(hook: Any) -> bool:
-    return eligibility.is_harmless(hook) or modeling.only_asks_for_gradients(hook)
-
-
 def check_model(model: nn.Module, device: torch.device) -> None:
-    eligibility.check_model(model, device, _is_harmless)
+    eligibility.check_model(model, device)
     if any(True for _ in plans_of(model)):
         raise NotReplayable("it has sparse attention")
     for module in model.modules():

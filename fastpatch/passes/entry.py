@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from contextvars import ContextVar
@@ -26,6 +27,7 @@ from fastpatch.patching.methods import Method
 
 FORWARD, TRAINING = "forward", "training"
 
+_installed: "weakref.WeakSet[Passes]" = weakref.WeakSet()
 # Inside the eager call of a model: that call's outcome, or None if the models inside it must not replay.
 _outer: ContextVar[tuple[Outcome | None] | None] = ContextVar("fastpatch_outer_pass", default=None)
 
@@ -41,6 +43,7 @@ class Passes(Method):
         super().__init__(model, inner)
         self.histories = {use: History() for use in self.uses}
         self.is_on = True  # another's wrapper may still call it after an unpatch
+        _installed.add(self)
         self._graphs: defaultdict[tuple[str, bool], PassGraphs] = defaultdict(PassGraphs)
         self._parameter_names = list(inspect.signature(type(model).forward).parameters)[1:]
 
@@ -54,6 +57,7 @@ class Passes(Method):
 
     def release(self) -> None:
         self.is_on = False
+        _installed.discard(self)
         for graphs in self._graphs.values():
             graphs.clear()
 
@@ -126,9 +130,8 @@ class TrainingPasses(Passes):
 
 
 def installed_on(module: nn.Module) -> Passes | None:
-    """Also if others have wrapped it since."""
-    found = inspect.unwrap(vars(module).get("forward") or bool, stop=lambda layer: isinstance(layer, Passes))
-    return found if isinstance(found, Passes) and found.is_on else None
+    """Also if another's wrapper has hidden it since."""
+    return next((x for x in list(_installed) if x.model is module), None) if modeling.is_model(module) else None
 
 
 def install(module: nn.Module, uses: Collection[str]) -> None:

@@ -124,3 +124,9 @@ def test_quantised_layers_are_captured_with_their_own_kernels(tmp_path, scheme, 
     ours, stock, tokens = patch_model(quantised()), quantised(), torch.randint(10, 90, (rows, 30), device="cuda")
     results = [forced(model, tokens, input_ids=tokens[:, :16]) for model in (ours, stock)]
     assert error(*results) < 0.03 and patch_report(ours).replayed, patch_report(ours).replay_reason
+
+
+def test_the_hook_that_gradient_checkpointing_leaves_on_the_embeddings(device):
+    ours, stock = pair(device)
+    ours.enable_input_require_grads()
+    assert_same(ours, stock)

@@ -412,6 +412,14 @@ def test_mixed_precision_by_accelerate_and_unpatching_under_it(device, is_wrappe
     assert not recordings
 
 
+def test_unpatching_reaches_a_forward_that_a_wrapper_hides(device, recordings):
+    ours, stock = pair(device)
+    forward = ours.forward
+    ours.forward = lambda **inputs: forward(**inputs)
+    unpatch_model(ours)
+    assert not forward.is_on and compare(ours, stock, lambda: text(device)) == 0 and not recordings
+
+
 def test_unpatching_leaves_no_trace_and_a_deleted_model_is_freed(device):
     ours, stock = pair(device, head="ForMaskedLM")
     assert compare(patch_model(ours, cuda_graphs=USES), stock, lambda: text(device)) == 2
