@@ -12,7 +12,7 @@ from fastpatch.patching.swap import ENTRY
 
 def left_stock(module: nn.Module, name: str = "") -> Iterator[Entry]:
     inside = [x for label, child in module.named_children() for x in left_stock(child, f"{name}.{label}".lstrip("."))]
-    weight = module._parameters.get("weight")
+    weight = dict(module.named_parameters(recurse=False)).get("weight")
     if name.rpartition(".")[2] == "experts":
         yield Entry(name, "experts", "there is no kernel for experts")
         return

@@ -35,7 +35,8 @@ class PatchReport:
     # The share of visible key blocks that sparse attention kept since the last prompt began. None if it stayed dense.
     prefill_density: float | None = None
     decode_density: float | None = None
-    replays: Mapping[str, Replay] = field(default_factory=dict)  # for "generate", "forward" and "training"
+    # For "generate", "forward" and "training". Counting a call does not make two reports unequal.
+    replays: Mapping[str, Replay] = field(default_factory=dict, compare=False)
     left_stock: list[Entry] = field(default_factory=list)  # the large parts for which there is no patch
 
     def __setstate__(self, state: dict[str, object]) -> None:
