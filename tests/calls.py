@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 
+import half_products
 import tiny_models
 from fastpatch import patch_model, patch_report
 from support import launched_kernels, tiny
@@ -23,6 +24,7 @@ def prompts(model, rows=2, cut=0):
     return {name: x[:, cut:] for name, x in inputs.items() if name != "decoder_input_ids"}
 
 
+@half_products.through_fp32()
 def forced(model, tokens, **inputs):
     """The step logits along given tokens."""
 

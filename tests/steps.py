@@ -4,6 +4,7 @@ import copy
 
 import torch
 
+import half_products
 import tiny_models
 from support import assert_as_accurate
 
@@ -53,6 +54,7 @@ def assert_gradients_as_accurate(ours, stock, exact, precision):
         assert_as_accurate(*(torch.cat([g[name].flatten() for name in names]) for g in (ours, stock, exact)), precision)
 
 
+@half_products.through_fp32()
 def assert_as_accurate_a_step(ours, stock, autocast=None, **options):
     exact = step(copy.deepcopy(stock).float(), **options)
     ours, stock = (step(model, autocast=autocast, **options) for model in (ours, stock))

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import expectations
+import half_products
 import tiny_models
 from calls import LOGITS, assert_same, forced, generate, prompts
 from fastpatch import SparseAttentionConfig, patch_model, patch_report
@@ -41,7 +42,8 @@ def is_routed(model):
 
 def run(model, mode):
     inputs = tiny_models.inputs(model, padded=True, rows=64 if is_routed(model) else 2)
-    with torch.no_grad(), torch.autocast(model.device.type, torch.bfloat16, enabled=mode == "mixed"):
+    autocast = torch.autocast(model.device.type, torch.bfloat16, enabled=mode == "mixed")
+    with torch.no_grad(), autocast, half_products.through_fp32():
         out = model(**inputs).logits
     mask = inputs["attention_mask"].bool()
     return out[mask] if out.shape[:2] == mask.shape else out  # what a pad token predicts is undefined

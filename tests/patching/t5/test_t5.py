@@ -11,6 +11,7 @@ import torch
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import half_products
 import tiny_models
 from fastpatch import patch_model, patch_report
 from fastpatch.patching.t5 import attention as t5_attention
@@ -66,7 +67,8 @@ def test_long_padded_batches(device, fused, model_type, implementation, dtype):
     stock, inputs = tiny(model_type, device, dtype, attn_implementation=implementation), long_inputs(device)
     ours = patch_model(copy.deepcopy(stock))
     fused.clear()
-    results = [model(**inputs).logits for model in (ours, stock, copy.deepcopy(stock).double())]
+    with half_products.through_fp32():
+        results = [model(**inputs).logits for model in (ours, stock, copy.deepcopy(stock).double())]
     assert_as_accurate(*results)
     # On transformers 5.17 UMT5's decoder is causal under one implementation and not under another.
     assert len(fused) == (6 if stock.decoder.block[0].layer[0].SelfAttention.is_causal else 2)
@@ -278,5 +280,6 @@ def test_pretrained_t5_in_half_types(device, fused, dtype):
     )
     ours = patch_model(copy.deepcopy(stock))
     fused.clear()
-    assert_as_accurate(*(model(**inputs.to(device)).logits for model in (ours, stock, exact)))
+    with half_products.through_fp32():
+        assert_as_accurate(*(model(**inputs.to(device)).logits for model in (ours, stock, exact)))
     assert len(fused) == 18

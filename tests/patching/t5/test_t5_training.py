@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 
+import half_products
 from fastpatch import patch_model
 from fastpatch.compat import modeling
 from fastpatch.patching.t5 import attention as t5_attention
@@ -60,10 +61,11 @@ def test_every_gradient(device, tables, model_type, autocast, reentrant):
 @pytest.mark.parametrize("model_type", ["t5", "mt5"])
 def test_checkpointing_draws_the_same_dropout(device, tables, model_type, reentrant):
     model, inputs = patch_model(trainable(model_type, device, torch.float16, 0.1)), long_batch(device)
-    (first, grads), (again, same_grads) = (step(model, scale=64, use_cache=False, **inputs) for _ in range(2))
-    assert torch.equal(first.logits, again.logits) and not torch.equal(first.logits, model(**inputs).logits)
-    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
-    checkpointed, its_grads = step(model, scale=64, **inputs)
+    with half_products.through_fp32():
+        (first, grads), (again, same_grads) = (step(model, scale=64, use_cache=False, **inputs) for _ in range(2))
+        assert torch.equal(first.logits, again.logits) and not torch.equal(first.logits, model(**inputs).logits)
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        checkpointed, its_grads = step(model, scale=64, **inputs)
     assert torch.equal(checkpointed.logits, first.logits) and its_grads.keys() == grads.keys()
     for name, grad in grads.items():
         assert torch.equal(same_grads[name], grad) or "shared" in name  # torch's embedding is not deterministic
