@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -13,6 +14,27 @@ def pytest_configure(config):
     os.environ["FASTPATCH_DEBUG"] = "1"  # a fault of our own is raised, not reported
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What the imports make lives to the end, and the garbage collector would walk it again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol():
+    """So does most of what outlives a test. With a GPU, the rest may hold memory that must come back."""
+    result = yield
+    if not torch.cuda.is_available():
+        gc.collect()
+        gc.freeze()
+    return result
 
 
 def pytest_runtest_setup(item):
