@@ -6,6 +6,7 @@ import re
 import runpy
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -45,6 +46,18 @@ def run(monkeypatch, capsys):
     return run
 
 
+@pytest.fixture
+def one_call_each(run, monkeypatch):
+    """Where a call takes seconds, the first is timed and not repeated. The T5 and chat examples keep their repeats."""
+
+    def timed(generate, runs):
+        start = time.perf_counter()
+        return generate(), 1000 * (time.perf_counter() - start)
+
+    if not torch.cuda.is_available():
+        monkeypatch.setattr("common.timed", timed)
+
+
 def assert_compared(output, answer):
     backend, patched = re.search(r"fastpatch: backend (\w+).*?modules: (\d+) patched", output, re.DOTALL).groups()
     assert int(patched) > 0
@@ -62,6 +75,7 @@ def test_t5_example_prints_no_warning():
     assert not [line for line in result.stderr.splitlines() if line.strip() and "Loading weights" not in line]
 
 
+@pytest.mark.usefixtures("one_call_each")
 def test_transcription_example_on_a_stereo_recording(run, tmp_path):
     samples = resample_poly(wavfile.read(EXAMPLES / "speech.wav")[1], 441, 160).astype("float32") / 2**15
     wavfile.write(tmp_path / "stereo.wav", 44100, samples[:, None].repeat(2, 1))
@@ -77,6 +91,7 @@ def test_embedding_example(run):
     assert_compared(run("embed.py", support.pretrained("sentence-transformers/all-MiniLM-L6-v2")), "loaf")
 
 
+@pytest.mark.usefixtures("one_call_each")
 def test_long_document_example(run):
     output = run("long_document.py", support.pretrained(CHAT))
     assert_compared(output, "48213")
