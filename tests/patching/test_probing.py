@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import gc
 import sys
 import types
 from unittest import mock
@@ -107,3 +108,21 @@ def test_a_debuggers_trace_function_is_put_back():
         assert kinds(patch_model(mlp)) == {"mlp": 1} and sys.gettrace() is tracer
     finally:
         sys.settrace(outer)
+
+
+def test_a_garbage_collectors_callback_is_not_taken_for_the_models_code():
+    starts, thresholds = [], gc.get_threshold()
+
+    def callback(phase, info):
+        if phase == "start":
+            starts.append(info)
+
+    model, expected = tiny("llama"), patch_report(patch_model(tiny("llama")))
+    gc.callbacks.append(callback)
+    gc.set_threshold(10, 10**9)
+    try:
+        patch_model(model)
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.remove(callback)
+    assert starts and patch_report(model) == expected

@@ -1,5 +1,6 @@
 """Records which of a model's own functions and lines a probe runs."""
 
+import gc
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -82,8 +83,9 @@ class Trace:
         return function.on_line
 
     def _is_interruption(self, frame: FrameType | None) -> bool:
+        collectors = [getattr(callback, "__code__", None) for callback in gc.callbacks]  # a profiler's, for one
         while frame is not None and frame is not self._entered_from:
-            if frame.f_code.co_name in _INTERRUPTIONS:
+            if frame.f_code.co_name in _INTERRUPTIONS or frame.f_code in collectors:
                 return True
             frame = frame.f_back
         return False
