@@ -33,7 +33,7 @@ def require_safe_to_defer(module: nn.Module, until: str | None = None) -> None:
         seen.add(function)
         steps = list(_steps(function.__code__))
         steps = steps[: next((index for index, step in enumerate(steps) if end and step.argval == end), None)]
-        for before, step in itertools.pairwise(steps):
+        for before, step in itertools.pairwise(steps[:1] + steps):  # on Python 3.10, the first step counts too
             if hazard := _hazard(before, step):
                 raise Unrecognised(f"its {function.__name__} {hazard}")
             if step.opcode in dis.hasname:
