@@ -54,7 +54,7 @@ def record(
 
     try:
         graph = Graph(
-            function, static.device, mode=_NoStatistics, borrowed=guards.storages, warm_up=warm_up, draws=draws
+            function, static.device, warm_up_mode=_NoStatistics, borrowed=guards.storages, warm_up=warm_up, draws=draws
         )
     finally:
         torch.clear_autocast_cache()  # an autocast inside the model may have cached casts that never ran

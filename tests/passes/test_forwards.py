@@ -435,6 +435,7 @@ def test_unpatching_leaves_no_trace_and_a_deleted_model_is_freed(device):
 def test_compile_and_export_see_the_stock_forward():
     ours, stock = pair("cpu", num_hidden_layers=1)
     inputs = text("cpu")
+    torch.compiler.reset()
     for traced in torch.compile(ours, fullgraph=True, backend="eager"), torch.export.export(ours, (), inputs).module():
         torch.testing.assert_close(traced(**inputs)[0], stock(**inputs)[0])
 

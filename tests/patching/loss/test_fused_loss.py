@@ -265,6 +265,7 @@ def test_unpatching(wrap):
 
 def test_a_compiled_model_keeps_stocks_loss():
     ours, stock = pair()
+    torch.compiler.reset()
     assert assert_same_step(torch.compile(ours, fullgraph=True, backend="eager"), stock).logits is not None
 
 
