@@ -31,7 +31,7 @@ def test_passes_give_stocks_answers(device, task, model_type, record_property):
         inputs = inputs_of(stock, length)
         with torch.no_grad():
             torch.testing.assert_close(ours(**inputs).logits, stock(**inputs).logits, atol=1e-3, rtol=1e-3)
-    record_property("forward", counts(ours))
+    record_property("forward", str(counts(ours)))
     ours.train(), stock.train()
     try:
         torch.testing.assert_close(*(steps.step(stock, use_cache=False)[0].loss for _ in range(2)))
@@ -42,4 +42,4 @@ def test_passes_give_stocks_answers(device, task, model_type, record_property):
         tokens = steps.batch(stock)["input_ids"].random_(tiny_models.FIRST_TOKEN, tiny_models.LAST_TOKEN)
         found, expected = (steps.step(model, use_cache=False, input_ids=tokens) for model in (ours, stock))
         torch.testing.assert_close(*((x.loss, grads) for x, grads in (found, expected)), atol=1e-3, rtol=1e-2)
-    record_property("training", counts(ours, "training"))
+    record_property("training", str(counts(ours, "training")))
