@@ -26,7 +26,7 @@ from fastpatch.sparse import rule as sparse
 Model = TypeVar("Model", bound=nn.Module)
 Names = str | Iterable[str] | None
 _GENERATE = "generate"
-_USES = _GENERATE, passes.FORWARD, passes.TRAINING
+USES = _GENERATE, passes.FORWARD, passes.TRAINING
 _DEFAULT_USES = (_GENERATE,)  # the others have not run on a GPU
 
 
@@ -129,11 +129,11 @@ def _uses(cuda_graphs: Any) -> Sequence[str]:
         return _DEFAULT_USES if cuda_graphs else ()
     if not isinstance(cuda_graphs, Iterable):
         raise TypeError(
-            f"cuda_graphs: expected True, False or any of {', '.join(map(repr, _USES))}, got {cuda_graphs!r}"
+            f"cuda_graphs: expected True, False or any of {', '.join(map(repr, USES))}, got {cuda_graphs!r}"
         )
     uses = _strings("cuda_graphs", cuda_graphs)
     for use in uses:
-        check_choice("cuda_graphs", use, _USES)
+        check_choice("cuda_graphs", use, USES)
     return uses
 
 

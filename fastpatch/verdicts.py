@@ -10,7 +10,6 @@ from fastpatch.compat import modeling
 from fastpatch.generation import eligibility as generate_eligibility
 from fastpatch.generation import entry as generate_entry
 from fastpatch.generation.outcome import History
-from fastpatch.graphs import recording
 from fastpatch.graphs.failures import NotReplayable
 from fastpatch.passes import eligibility as pass_eligibility
 from fastpatch.passes import entry as pass_entry
@@ -61,8 +60,9 @@ def _forecast(models: Sequence[nn.Module], check: Check) -> str:
 
 def _obstacle(model: nn.Module, check: Check) -> str | None:
     device = next(model.parameters(), torch.empty(0)).device
-    if device.type not in (*recording.DEVICE_TYPES, "meta"):  # on which it has no weights yet, or is offloaded
-        return f"the model is on {device.type}, not on a CUDA GPU"
+    # On the meta device it has no weights yet, or is offloaded.
+    if device.type != "meta" and (obstacle := generate_eligibility.device_obstacle(device)):
+        return obstacle
     try:
         check(model, device)
     except NotReplayable as failure:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-_USES = "generate", "forward", "training"
+from fastpatch.patcher import USES
 
 
 def at_least(minimum: int) -> Callable[[str], int]:
@@ -45,11 +45,11 @@ def add_for_loading(parser: argparse.ArgumentParser) -> None:
 def add_cuda_graphs(parser: argparse.ArgumentParser) -> None:
     def uses(text: str) -> list[str]:
         names = [] if text == "none" else text.split(",")
-        if not set(names) <= set(_USES):
-            raise argparse.ArgumentTypeError(f"expected none, or any of {','.join(_USES)}, got {text!r}")
+        if not set(names) <= set(USES):
+            raise argparse.ArgumentTypeError(f"expected none, or any of {','.join(USES)}, got {text!r}")
         return names
 
-    description = f"what to replay: any of {','.join(_USES)}, or none; default: as patch_model does"
+    description = f"what to replay: any of {','.join(USES)}, or none; default: as patch_model does"
     parser.add_argument("--cuda-graphs", type=uses, default=True, metavar="CALLS", help=description)
 
 

@@ -1,16 +1,17 @@
 """The least time that a call could take: its weights read at the speed of a copy, its FLOPs at that of a matmul."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
 from fastpatch.compat import four_bit
+from fastpatch.graphs.inventory import plain_parts
 
 aten = torch.ops.aten
 _GATHERS = (aten.embedding, aten.index, aten.index_select, aten.gather)
@@ -80,21 +81,13 @@ def _experts_flops(x: torch.Size, weights: torch.Size, *_: Any, **__: Any) -> in
     return 2 * x.numel() * weights[-1]
 
 
-def _plain_tensors(tensor: Any) -> Iterator[Tensor]:
-    if is_traceable_wrapper_subclass(tensor):  # as torchao's weights are
-        for name in tensor.__tensor_flatten__()[0]:
-            yield from _plain_tensors(getattr(tensor, name))
-    else:
-        yield tensor
-
-
 class _WeightReads(TorchDispatchMode):
     """Counts each weight that an operator reads once: only the rows looked up, and only the experts chosen."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         weights = (*model.parameters(), *map(four_bit.scales_of, four_bit.layers_of(model).values()))
-        self._storages = {x.untyped_storage().data_ptr() for weight in weights for x in _plain_tensors(weight)}
+        self._storages = {x.untyped_storage().data_ptr() for weight in weights for x in plain_parts(weight)}
         self._bytes: dict[int, int] = {}  # by address
 
     def take(self) -> int:
@@ -105,7 +98,7 @@ class _WeightReads(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         output = func(*args, **kwargs or {})
         tensors = [] if func.is_view else [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
-        for x in (part for tensor in tensors for part in _plain_tensors(tensor) if part.layout is torch.strided):
+        for x in (part for tensor in tensors for part in plain_parts(tensor)):
             if (whole := x.untyped_storage()).data_ptr() in self._storages:
                 size = min(x.nbytes, whole.nbytes())  # it may be broadcast
                 if func.overloadpacket in _GATHERS:

@@ -45,6 +45,7 @@ _METHODS = {
     **dict.fromkeys((SAMPLING, BEAMS, DRAFTS), ("stopping_criteria",)),
 }
 _OUTPUTS = [f"Generate{beam}{kind}Output" for beam in ("", "Beam") for kind in ("DecoderOnly", "EncoderDecoder")]
+TABLE_OFFSET = 4  # some tables of positions start at 2
 _LENGTH_SETTINGS = ("max_position_embeddings", "max_target_positions", "max_seq_len")
 
 

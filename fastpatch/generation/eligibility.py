@@ -4,9 +4,14 @@ import torch
 from torch import nn
 
 from fastpatch.compat import accelerate, modeling, portable, wrappers
+from fastpatch.graphs import recording
 from fastpatch.graphs.failures import NotReplayable
 from fastpatch.patching.hooks import has_global_hooks
 from fastpatch.patching.swap import has_foreign_forward, is_our_hook
+
+
+def device_obstacle(device: torch.device) -> str | None:
+    return None if device.type in recording.DEVICE_TYPES else f"the model is on {device.type}, not on a CUDA GPU"
 
 
 def check_model(model: nn.Module, device: torch.device) -> None:

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 from fastpatch.generation import routing
+from fastpatch.generation.eligibility import device_obstacle
 from fastpatch.generation.graphs import ModelGraphs
 from fastpatch.generation.outcome import History, Outcome
-from fastpatch.graphs import recording
 from fastpatch.patching.cures import cure_for
 from fastpatch.patching.methods import Method
 
@@ -39,7 +39,7 @@ class Generate(Method):
 
     def _log_cure(self, reason: str) -> None:
         """Not for a model on the CPU, whose user may have no GPU."""
-        if (cure := cure_for(reason)) and cure not in self._told and self.model.device.type in recording.DEVICE_TYPES:
+        if (cure := cure_for(reason)) and cure not in self._told and not device_obstacle(self.model.device):
             self._told.add(cure)
             _logger.warning("fastpatch: generate is not replayed, as %s. To speed it up, %s.", reason, cure)
 

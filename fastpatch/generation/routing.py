@@ -11,6 +11,7 @@ from torch import Tensor
 from fastpatch.compat import caches, drafting, generation, processors
 from fastpatch.compat.generation import BEAMS, DRAFTS, SAMPLING, Config, Inputs, Model
 from fastpatch.generation.decoder import ModelDecoder
+from fastpatch.generation.eligibility import device_obstacle
 from fastpatch.generation.graphs import ModelGraphs
 from fastpatch.generation.loops.beams import beam_search
 from fastpatch.generation.loops.call import Call
@@ -18,7 +19,7 @@ from fastpatch.generation.loops.drafts import check_drafts
 from fastpatch.generation.loops.sampling import sample
 from fastpatch.generation.outcome import Outcome
 from fastpatch.generation.session import Session
-from fastpatch.graphs import pool, recording
+from fastpatch.graphs import pool
 
 _HELPERS = ("streamer", "tokenizer", "assistant_model")  # generate passes these to its own loops alone
 
@@ -44,8 +45,8 @@ def generate(model: Model, graphs: ModelGraphs, outcome: Outcome, args: tuple[An
 
 def _why_stock(model: Model, args: tuple[Any, ...], kwargs: Inputs) -> str | None:
     """Why the whole call is left to transformers, if it is."""
-    if model.device.type not in recording.DEVICE_TYPES:
-        return f"the model is on {model.device.type}, not on a CUDA GPU"
+    if obstacle := device_obstacle(model.device):
+        return obstacle
     if missing := generation.missing_internal():
         return f"this transformers has no {missing}"
     if not generation.takes_a_loop(model.__class__) or kwargs.get("custom_generate") is not None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from fastpatch.compat import caches, generation
-from fastpatch.compat.generation import Inputs, Model
+from fastpatch.compat.generation import TABLE_OFFSET, Inputs, Model
 from fastpatch.generation import inputs as static_inputs
 from fastpatch.generation.graphs import CacheWithSteps, ModelGraphs
 from fastpatch.generation.inputs import InputLayout
@@ -18,13 +18,12 @@ from fastpatch.generation.outcome import Outcome
 from fastpatch.generation.state import cache as static_cache
 from fastpatch.generation.step import Step
 from fastpatch.graphs import pool
-from fastpatch.graphs.capture import ConditionFailed, for_any_call
-from fastpatch.graphs.failures import NotNow, NotReplayable, explained
+from fastpatch.graphs.capture import ConditionFailed, autocast_dtype, for_any_call
+from fastpatch.graphs.failures import NotNow, NotReplayable
 from fastpatch.graphs.guards import Guards
 from fastpatch.graphs.pool import Failures, Lease
 
 _ROOM_FOR_A_CACHE = 2.25  # times its size: for itself, for a stock copy to verify it by or hand back, and for scratch
-_TABLE_OFFSET = 4  # some tables of positions start at 2
 _STEPS_TO_FORGIVE, _STEPS_BETWEEN_TRIMS = 64, 32
 
 _turns: "dict[torch.device, threading.RLock]" = {}
@@ -83,7 +82,7 @@ class Session:
     def forward(self, inputs: Inputs) -> Any:
         """What the model returns for these inputs, of which a replay gives the logits and the cache."""
         step = None
-        with self._standing_down():
+        with self._outcome.standing_down():
             step = self._find(inputs)
         if step and step.is_trusted and (logits := self._replay(step)) is not None:
             keyword = step.inputs.layout.cache_keyword
@@ -110,7 +109,7 @@ class Session:
             return False
         positions = self._cache.length, self._cache.length + self._highest_position
         # A step that stock would never run may look past the end of a table of positions.
-        is_near_an_end = any(0 <= size - at <= _TABLE_OFFSET for size in step.graph.table_sizes for at in positions)
+        is_near_an_end = any(0 <= size - at <= TABLE_OFFSET for size in step.graph.table_sizes for at in positions)
         return self._has_room(1) and not is_near_an_end and (self._cache.can_roll_back or not must_undo)
 
     def discard(self) -> None:
@@ -179,11 +178,10 @@ class Session:
         else:
             self._unload(copies=True)
             cache_layout, length = self._cache_layout(inputs, cache, width), static_cache.length_of(cache)
-        kind = self._device.type
         key = _Key(
             cache=cache_layout,
             inputs=static_inputs.layout_of(self._model, inputs, cache_layout, length),
-            autocast=torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None,
+            autocast=autocast_dtype(self._device),
         )
         step = self._step_for(key)
         if step.is_trusted:
@@ -280,14 +278,6 @@ class Session:
         except NotReplayable as failure:
             self._drop(step, failure)
         return stock
-
-    @contextlib.contextmanager
-    def _standing_down(self) -> Iterator[None]:
-        try:
-            with explained():
-                yield
-        except NotReplayable as failure:
-            self._outcome.reason = str(failure)
 
     def _drop(self, step: Step, failure: NotReplayable, failures: Failures | None = None) -> None:
         assert self._lease

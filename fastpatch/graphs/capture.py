@@ -22,6 +22,11 @@ class ConditionFailed(NotNow):
     """A replay would have taken another branch than the recorded one. What it wrote has been put back."""
 
 
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    """None if autocast is off. A graph has it built in, so it belongs in the graph's key."""
+    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+
+
 @contextlib.contextmanager
 def for_any_call(device: torch.device) -> Iterator[None]:
     """What is made here serves later calls too, so it is not an inference tensor, or a cast that autocast caches."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fastpatch.compat import caches
+from fastpatch.graphs.capture import autocast_dtype
 from fastpatch.graphs.failures import NotReplayable
 from fastpatch.passes.tree import Flat, cloned, flatten, unflatten
 
@@ -38,9 +39,8 @@ class Call:
         structure, leaves = flatten((args, kwargs))
         places = {id(x): index for index, x in enumerate(leaves) if isinstance(x, Tensor)}
         named = (*zip(parameter_names, args, strict=False), *kwargs.items())
-        autocast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
         names = {name: places[id(x)] for name, x in named if id(x) in places}
-        return cls(forward, device, autocast, structure, leaves, names, parameter_names[: len(args)])
+        return cls(forward, device, autocast_dtype(device), structure, leaves, names, parameter_names[: len(args)])
 
     @property
     def key(self) -> Hashable:
@@ -60,11 +60,6 @@ class Call:
     def inputs(self) -> dict[str, Tensor]:
         """The arguments that are tensors."""
         return {name: self.leaves[at] for name, at in self.names.items()}
-
-    @property
-    def keywords(self) -> dict[str, Any]:
-        """With a cache of its own."""
-        return unflatten(self.structure, self.leaves)[1]
 
     @property
     def masks(self) -> dict[int, Tensor]:

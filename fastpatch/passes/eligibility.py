@@ -28,7 +28,7 @@ def is_observed() -> bool:
 
 def check_model(model: nn.Module, device: torch.device) -> None:
     eligibility.check_model(model, device)
-    if any(True for _ in plans_of(model)):
+    if plans_of(model):
         raise NotReplayable("it has sparse attention")
     for module in model.modules():
         if portable.is_flash(portable.implementation_of(module)):

@@ -14,8 +14,9 @@ from torch.compiler import is_compiling
 from torch.utils._pytree import tree_leaves
 
 from fastpatch.compat import caches, modeling
+from fastpatch.generation.eligibility import device_obstacle
 from fastpatch.generation.outcome import History, Outcome
-from fastpatch.graphs import pool, recording
+from fastpatch.graphs import pool
 from fastpatch.graphs.failures import NotReplayable
 from fastpatch.passes import eligibility
 from fastpatch.passes.call import Call
@@ -88,8 +89,8 @@ class Passes(Method):
         try:
             if use not in self.uses:
                 raise NotReplayable(f'cuda_graphs leaves out "{use}"')
-            if device.type not in recording.DEVICE_TYPES:
-                raise NotReplayable(f"the model is on {device.type}, not on a CUDA GPU")
+            if obstacle := device_obstacle(device):
+                raise NotReplayable(obstacle)
             if use == TRAINING and not model.training:
                 raise NotReplayable("gradients are on in evaluation mode")
             if use == TRAINING and modeling.returns_inner_states(model, kwargs):

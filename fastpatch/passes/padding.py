@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fastpatch.compat import caches, generation
+from fastpatch.compat.generation import TABLE_OFFSET
 from fastpatch.graphs.capture import reference, trial
 from fastpatch.graphs.failures import NotNow, NotReplayable
 from fastpatch.graphs.trust import exact_rows
@@ -18,7 +19,6 @@ from fastpatch.passes.tree import Flat
 _MASK, _TOKENS, _POSITIONS = "attention_mask", "input_ids", "position_ids"
 _PER_TOKEN = frozenset({_MASK, _TOKENS, _POSITIONS, "inputs_embeds", "token_type_ids"})
 _SMALLEST_STEP = 32
-_TABLE_OFFSET = 4  # some tables of positions start at 2
 _MATTERS = "padding changes its outputs"
 
 # For each leaf of a result: a tensor's axes that run along the text, or for a constant whether it is the text's length.
@@ -41,7 +41,7 @@ class TextSettings:
             return cls(0, None, False)
         pad_token, size = getattr(config, "pad_token_id", None), getattr(config, "vocab_size", None) or 0
         pad_token = pad_token if pad_token in range(size) else None
-        return cls(min(limits, default=torch.inf) - _TABLE_OFFSET, pad_token, generation.takes(model.__class__, _MASK))
+        return cls(min(limits, default=torch.inf) - TABLE_OFFSET, pad_token, generation.takes(model.__class__, _MASK))
 
 
 @dataclass(frozen=True)
@@ -85,12 +85,12 @@ def with_mask(call: Call) -> Call:
     return call if _MASK in call.names else call.with_keyword(_MASK, torch.ones_like(call.inputs[_TOKENS]))
 
 
-def bucket_for(call: Call, settings: TextSettings) -> Bucket | None:
+def bucket_for(call: Call, keywords: dict[str, Any], settings: TextSettings) -> Bucket | None:
     """None unless the call's tensors are a text and its mask. A bucket is at most a quarter padding, or 32 tokens.
 
     A prompt may come without a mask, as generate drops one that hides nothing.
     """
-    inputs, keywords = call.inputs, call.keywords
+    inputs = call.inputs
     can_add_mask = settings.takes_mask and _MASK not in call.positional_names
     is_prompt = can_add_mask and {_TOKENS, _POSITIONS} <= inputs.keys() and caches.keyword_in(keywords)
     if not (_MASK in inputs or is_prompt) or not _PER_TOKEN.issuperset(inputs):

@@ -46,7 +46,7 @@ class Router:
 
     def _run(self, call: Call, find: Callable[[], Hold]) -> Any:
         hold = result = None
-        with self._standing_down():
+        with self._outcome.standing_down():
             hold = find()
         if hold and not hold.entry.is_trusted:
             try:
@@ -54,7 +54,7 @@ class Router:
             finally:
                 hold.release()
         if hold:
-            with self._standing_down():
+            with self._outcome.standing_down():
                 result = self._replay(call, hold)
         del hold
         self._graphs.allowance.earn(replayed=result is not None, eager=result is None)
@@ -63,16 +63,8 @@ class Router:
         self._outcome.steps += 1
         return hand_over(result, self._kwargs)
 
-    @contextlib.contextmanager
-    def _standing_down(self) -> Iterator[None]:
-        try:
-            with explained():
-                yield
-        except NotReplayable as failure:
-            self._outcome.reason = str(failure)
-
     def _find_forward(self, call: Call, settings: padding.TextSettings) -> Hold:
-        graphs, key, bucket = self._graphs, call.key, padding.bucket_for(call, settings)
+        graphs, key, bucket = self._graphs, call.key, padding.bucket_for(call, self._kwargs, settings)
         bucket_key = bucket and bucket.key(call)
         has_recurred = graphs.has_seen(key)
         is_varied = bucket is not None and graphs.has_seen(bucket_key, padding.length_of(call))

@@ -11,17 +11,17 @@ from fastpatch.patching.swap import ENTRY
 
 
 def left_stock(module: nn.Module, name: str = "") -> Iterator[Entry]:
-    inside = [x for label, child in module.named_children() for x in left_stock(child, f"{name}.{label}".lstrip("."))]
-    weight = dict(module.named_parameters(recurse=False)).get("weight")
     if name.rpartition(".")[2] == "experts":
         yield Entry(name, "experts", "there is no kernel for experts")
         return
+    weight = dict(module.named_parameters(recurse=False)).get("weight")
     if weight is not None and weight.dim() == 2 and _is_quantised(weight):
         yield Entry(name, "quantised", f"its {type(weight).__name__} keeps its own library's kernel")
     elif _is_stock_attention(module):
         implementation = portable.implementation_of(module) or "its own code"
         yield Entry(name, "attention", f"it runs on {implementation}; only a replayed decode step may use our kernel")
-    yield from inside
+    for label, child in module.named_children():
+        yield from left_stock(child, f"{name}.{label}".lstrip("."))
 
 
 def _is_stock_attention(module: nn.Module) -> bool:
