@@ -1,12 +1,31 @@
-"""Rules over the operators of a recorded run, one a file. Watching every operator is slow, but a graph pays once."""
+"""Rules over the operators of a recorded run, one a file. Watching every operator is slow, but a graph pays once.
+
+A file gives `RULES` for operators, or a `MODE` that is made from the `Launches` and sees torch's functions.
+"""
 
 import contextlib
-from collections.abc import Collection, Iterator
+import functools
+import importlib
+import pkgutil
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
 
-from fastpatch.graphs.fusion import activation, add, attention, cache_write, linear, norm, rope
-from fastpatch.graphs.fusion.launches import Launches
+from fastpatch.graphs.fusion.launches import Launches, Rules
 
-_RULES = linear.RULES | norm.RULES | add.RULES | activation.RULES | rope.RULES | cache_write.RULES | attention.RULES
+_FILES = [importlib.import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__)]
+
+
+def _first_that_applies(rules: list[Callable[..., Any]], *args: Any, **kwargs: Any) -> Any:
+    return next((result for rule in rules if (result := rule(*args, **kwargs)) is not None), None)
+
+
+def _merged(tables: list[Rules]) -> Rules:
+    operators = {operator for table in tables for operator in table}
+    return {op: functools.partial(_first_that_applies, [t[op] for t in tables if op in t]) for op in operators}
+
+
+_RULES = _merged([file.RULES for file in _FILES if hasattr(file, "RULES")])
+_MODES = [file.MODE for file in _FILES if hasattr(file, "MODE")]
 
 
 @contextlib.contextmanager
@@ -15,5 +34,7 @@ def fused(weights: Collection[int], *, poisons: bool = False) -> Iterator[None]:
 
     With `poisons`, an output holds NaN until it is written, which exposes a reader that bypasses torch's operators.
     """
-    with Launches(_RULES, weights, poisons=poisons) as launches, attention.DecodeAttention(launches):
+    with Launches(_RULES, weights, poisons=poisons) as launches, contextlib.ExitStack() as modes:
+        for mode in _MODES:
+            modes.enter_context(mode(launches))
         yield

@@ -79,3 +79,6 @@ class DecodeAttention(TorchFunctionMode):
         key_mask = (self._all_keys[keys] if mask is None else mask[:, 0, 0]).expand(batch, keys)
         # Queries that share their keys and mask are so many more heads.
         return decode_attention(q.reshape(batch, -1, 1, size), k, v, key_mask, None, scale).view(q.shape)
+
+
+MODE = DecodeAttention

@@ -1,0 +1,31 @@
+import itertools
+import os
+
+import torch
+
+from fastpatch.ops.attention.flash import attention
+from launches import both_ways, noise
+
+
+def attention_gradients():
+    for size, causal, (queries, keys) in itertools.product([40, 128], [False, True], [(201, 333), (130, 70)]):
+        mask = (torch.arange(keys) >= torch.tensor([[0], [65], [keys]])).cuda()
+        q, k, v = noise(3, 2, queries, size), noise(3, 1, keys, size), noise(3, 1, keys, size)
+        both_ways(attention(q, k, v, 0.1, causal, mask, noise(2, 41), dropout=0.1))
+
+
+@torch.no_grad()
+def attentions():
+    for portable, size, causal in itertools.product("01", [40, 128, 256], [False, True]):
+        os.environ["FASTPATCH_PORTABLE_ATTENTION"] = portable
+        mask = (torch.arange(333) >= torch.tensor([[0], [150], [333]])).cuda()
+        attention(
+            noise(3, 2, 201, size), noise(3, 1, 333, size), noise(3, 1, 333, size), 0.1, causal, mask, noise(2, 41)
+        )
+    os.environ["FASTPATCH_PORTABLE_ATTENTION"] = "0"
+    # More tiles than multiprocessors, so that each block takes several: fixed ones, then by the counter.
+    attention(*noise(3, 1, 420, 130, 64), 0.1, False, None, noise(420, 41))
+    attention(*noise(3, 1, 700, 130, 128), 0.1, True, None, noise(700, 41))
+
+
+LAUNCHES = [attention_gradients, attentions]

@@ -1,0 +1,15 @@
+import torch
+
+from fastpatch.ops.loss.cross_entropy import logit_gradient, summarize_logits
+from launches import noise
+
+
+@torch.no_grad()
+def losses():
+    """Without the projection: racecheck crashes in cuBLAS's kernel for a few rows of 9000 outputs."""
+    for classes in (97, 9000):
+        logits, target = noise(5, classes).detach(), torch.randint(classes, (5,)).cuda()
+        logit_gradient(logits, target, summarize_logits(logits, target, 0)[:2], torch.ones(()).cuda(), 0)
+
+
+LAUNCHES = [losses]

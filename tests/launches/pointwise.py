@@ -1,0 +1,28 @@
+import itertools
+
+import torch
+
+from fastpatch.ops.activation.gated_activation import gated_activation
+from fastpatch.ops.attention import rope
+from fastpatch.ops.linear.gated_projection import gated_projection
+from fastpatch.ops.norm import variants as norm
+from launches import both_ways, noise
+
+
+def elementwise():
+    for width in (33, 264):
+        both_ways(gated_activation(*noise(7, 2 * width).chunk(2, -1), 0))
+        both_ways(gated_activation(noise(7, width), None, 3))
+        both_ways(gated_projection(noise(7, width), noise(7, width), noise(5, width), None, 0))
+    for (size, rotated), interleaved, span in itertools.product(
+        [(128, 128), (72, 32), (22, 6)], [False, True], range(3)
+    ):
+        if rope.fits_kernel(size, rotated, span, 9, 2):
+            weights = [noise(size * (heads if span == rope.ALL_HEADS else 1)) if span else None for heads in (7, 2)]
+            q, k, tables = noise(2, 5, 7, size), noise(2, 5, 2, size), noise(2, 1, 5, rotated).detach()
+            both_ways(rope.rope(q, k, *tables, q.dtype, interleaved, span, weights, norm.Recipe(1e-6)))
+    operands, weights = [*noise(2, 1, 400, 2, 64), *noise(2, 1, 400, 64).detach()], list(noise(2, 128))
+    rope.rope(*operands, torch.bfloat16, False, rope.ALL_HEADS, weights, norm.Recipe(1e-6))  # long enough to prefetch
+
+
+LAUNCHES = [elementwise]
