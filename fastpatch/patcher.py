@@ -27,7 +27,6 @@ Model = TypeVar("Model", bound=nn.Module)
 Names = str | Iterable[str] | None
 _GENERATE = "generate"
 USES = _GENERATE, passes.FORWARD, passes.TRAINING
-_DEFAULT_USES = (_GENERATE,)  # the others have not run on a GPU
 
 
 def patch_model(
@@ -45,7 +44,7 @@ def patch_model(
 
     `kinds` limits the kinds of patch. `include` and `exclude` are globs over module names, and cover a matching
     module's descendants. `cuda_graphs` says what is replayed: any of "generate", "forward" and "training". True means
-    the first, and False none. `sparse_attention`, True or a SparseAttentionConfig, makes attention on long texts
+    all three, and False none. `sparse_attention`, True or a SparseAttentionConfig, makes attention on long texts
     approximate. With `fused_loss=True`, a training call with labels never holds all the logits, and returns None for
     them. `strict=True` raises RuntimeError if the CUDA library, or a GPU that it supports, is missing. A second call
     replaces the first. If this raises, the model is as it was.
@@ -126,7 +125,7 @@ def _require_a_sparse_layer(verdicts: dict[nn.Module, Verdict], dense_reasons: l
 
 def _uses(cuda_graphs: Any) -> Sequence[str]:
     if isinstance(cuda_graphs, bool):
-        return _DEFAULT_USES if cuda_graphs else ()
+        return USES if cuda_graphs else ()
     if not isinstance(cuda_graphs, Iterable):
         raise TypeError(
             f"cuda_graphs: expected True, False or any of {', '.join(map(repr, USES))}, got {cuda_graphs!r}"

@@ -29,8 +29,6 @@ def waits_for_the_gpu(func, args, kwargs):
 class Tape(TorchDispatchMode):
     """Like a graph, it freezes Python state, refuses host reads, reads older tensors in place and reuses its own."""
 
-    nbytes = 0
-
     def __init__(self):
         super().__init__()
         self.calls, self.originals = [], []

@@ -7,7 +7,7 @@ import inspect
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from torch import Tensor
+from torch import Tensor, distributed
 
 from fastpatch.compat import caches
 
@@ -111,6 +111,8 @@ def loop_for(config: Config, assistant: Model | None) -> str | None:
 
 
 def is_synchronised(model: Model, synced_gpus: bool | None) -> bool:
+    if not (synced_gpus or (distributed.is_available() and distributed.is_initialized())):
+        return False
     return model._extract_generation_mode_kwargs(None, {}, synced_gpus, None, None)["synced_gpus"]
 
 
@@ -199,9 +201,10 @@ def decoding(model: Model) -> AbstractContextManager[Any]:
 
 def position_limits(model: Model) -> list[int]:
     """The lengths past which the model may fail, or rescale its positions."""
-    config = model.config.get_text_config(decoder=True)
+    # Of a flat encoder-decoder config, the decoder's is a deep copy, which takes half a millisecond.
+    config = model.config.get_text_config(decoder=True) if model.config.sub_configs else model.config
     rope = getattr(config, "rope_parameters", None) or {}
-    limits = [getattr(config, name, None) for name in _LENGTH_SETTINGS]
+    limits = [getattr(config, prefix + name, None) for name in _LENGTH_SETTINGS for prefix in ("", "decoder_")]
     if rope.get("rope_type") == "longrope":
         limits.append(rope.get("original_max_position_embeddings"))
     return [limit for limit in limits if isinstance(limit, int)]

@@ -68,7 +68,8 @@ class Graph(Generic[Result]):
     `borrowed`, which the caller guards. It must not be replayed by two threads at once.
 
     `warm_up` is run before the capture in place of `function`, which, like a backward pass, may run only once. With
-    `draws`, both may draw random numbers on the device, and recording and trials move that stream too.
+    `draws`, both may draw random numbers on the device, and recording and trials move that stream too. Graphs that are
+    given the same `memory` must run one at a time, and each may overwrite the others' results.
     """
 
     def __init__(
@@ -81,7 +82,9 @@ class Graph(Generic[Result]):
         borrowed: Collection[int] = (),
         warm_up: Callable[[], Result] | None = None,
         draws: bool = False,
+        memory: recording.SharedMemory | None = None,
     ) -> None:
+        self._memory = memory or recording.SharedMemory()
         self._noted = Noted()  # its constants are the graph's
         # Libraries set themselves up on first use, which a capture forbids.
         self._eager_result = trial(warm_up or function, device, warm_up_mode or mode, self._noted, draws)
@@ -95,17 +98,17 @@ class Graph(Generic[Result]):
                 self._holds = torch.stack([holds for _, holds in reads.conditions])
 
         with for_any_call(device):
-            self._recording = recording.record(run, device, draws)
+            self._recording = recording.record(run, device, draws, self._memory)
         self._condition_lines = [line for line, _ in reads.conditions]
         self._host_draws = reads.host_draws
-        self._kept = [storage for key, storage in footprint.storages.items() if key not in borrowed]
+        self._kept = [x for key, x in footprint.storages.items() if key not in borrowed and not self._memory.holds(x)]
         self.storages = frozenset(footprint.storages)
         self.written, self.table_sizes = footprint.written, frozenset(footprint.table_sizes)
 
     @property
     def nbytes(self) -> int:
         """Of its results and scratch memory."""
-        return self._recording.nbytes
+        return self._memory.nbytes
 
     @property
     def has_conditions(self) -> bool:

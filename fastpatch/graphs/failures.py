@@ -1,6 +1,7 @@
 """Why something is not replayed, and whether to try again."""
 
 import contextlib
+import itertools
 import os
 import sys
 import traceback
@@ -11,6 +12,7 @@ from types import FrameType
 import torch
 
 _OURS, _TORCH = (str(folder) + os.sep for folder in (Path(__file__).parents[1], Path(torch.__file__).parent))
+_CAPTURE = str(Path(__file__).with_name("capture.py"))
 _RELAYS = ("__torch_dispatch__", "__torch_function__", "_relay")  # they only pass on another's call
 
 
@@ -36,8 +38,9 @@ def _place(frames: Iterable[tuple[FrameType, int]]) -> str:
 
 
 def calling_line() -> str:
-    """Where in the model's code the running operator was called."""
-    return _place(traceback.walk_stack(sys._getframe(1)))
+    """Where in the model's code the running operator was called. The code that started the recording does not count."""
+    frames = traceback.walk_stack(sys._getframe(1))
+    return _place(itertools.takewhile(lambda pair: pair[0].f_code.co_filename != _CAPTURE, frames))
 
 
 def summary(error: BaseException) -> str:

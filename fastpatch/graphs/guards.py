@@ -16,7 +16,7 @@ from torch._C._dynamo.guards import TensorGuards, dict_version
 from torch.nn.modules import module as torch_module
 
 from fastpatch.graphs.inventory import Inventory, layout_of, plain_parts
-from fastpatch.graphs.operands import storage_of
+from fastpatch.graphs.operands import distinct, storage_of
 from fastpatch.ops.core.dispatch import PLAIN_TENSORS
 
 
@@ -37,7 +37,7 @@ def _settings() -> tuple[Any, ...]:
     )
 
 
-class _Slots:
+class Slots:
     """Places in dictionaries, kept as two columns so that they are read in one pass."""
 
     def __init__(self) -> None:
@@ -63,7 +63,7 @@ class Guards:
             on_freed()
 
         self._found = found = Inventory(root, device, note_loss)
-        self._plain, self._others = _Slots(), _Slots()  # the others hold None, or a quantised weight
+        self._plain, self._others = Slots(), Slots()  # the others hold None, or a quantised weight
         for table in found.tensor_tables:
             for name, x in table.items():
                 is_plain = type(x) in PLAIN_TENSORS and x.layout is torch.strided
@@ -91,7 +91,9 @@ class Guards:
             tensors, facts = self._look()
             if self._facts != facts or found.copies != found.containers or any(found.empty) or not found.code.hold():
                 return False
-            if self._versions == list(starmap(dict_version, self._versioned)) and self._tensor_guards.check(*tensors):
+            if self._versions == list(starmap(dict_version, self._versioned)) and self._tensor_guards.check(
+                *distinct(tensors)
+            ):
                 return True
             # Something was written, or the grad mode differs, but all may be as it was.
             if found.module_copies != found.module_dicts or self._contents != self._slow_facts(tensors):
@@ -102,9 +104,12 @@ class Guards:
             return False
 
     def _note_versions(self, tensors: list[Tensor]) -> None:
-        """Two checks in C, which torch.compile's guards use too, and which pass if nothing has been written."""
+        """Two checks in C, which torch.compile's guards use too, and which pass if nothing has been written.
+
+        The second fails on a tensor that comes twice, as a tied weight would.
+        """
         self._versions = list(starmap(dict_version, self._versioned))
-        self._tensor_guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        self._tensor_guards = TensorGuards(*distinct(tensors), dynamic_dims_sizes=None, dynamic_dims_strides=None)
 
     def _look(self) -> tuple[list[Tensor], list[Any]]:
         """The tensors that hold the weights now, and all that can change with no write to a module's dictionary."""

@@ -18,6 +18,11 @@ def tensors_in(values: Iterable[Any]) -> list[Tensor]:
     return found
 
 
+def distinct(tensors: list[Tensor]) -> list[Tensor]:
+    """Each object once, in order."""
+    return list(dict(zip(map(id, tensors), tensors, strict=True)).values())
+
+
 def storage_of(x: Tensor) -> int:
     """Equal for tensors that share their memory."""
     return x.untyped_storage()._cdata

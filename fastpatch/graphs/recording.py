@@ -21,9 +21,35 @@ random_draws = threading.Lock()
 
 
 class Recording(Protocol):
-    nbytes: int
-
     def replay(self) -> None: ...
+
+
+class SharedMemory:
+    """The pool from which one or more graphs take their results and scratch memory."""
+
+    def __init__(self) -> None:
+        self.pool: tuple[int, int] | None = None
+        self.nbytes = 0
+        self._first: Recording | None = None  # torch ends a pool with its last graph
+        self._segments: list[range] = []
+
+    def add(self, recording: Recording, pool: tuple[int, int]) -> None:
+        self.pool, self._first = pool, self._first or recording
+        self._segments = [range(x["address"], x["address"] + x["total_size"]) for x in torch.cuda.memory_snapshot(pool)]
+        self.nbytes = sum(map(len, self._segments))
+
+    def holds(self, storage: torch.UntypedStorage) -> bool:
+        address = storage.data_ptr()
+        return any(address in segment for segment in self._segments)
+
+    def disowned(self, x: Any) -> Any:
+        """An alias of a tensor that leaves its memory in the pool free for the next capture. Other values pass."""
+        if not isinstance(x, torch.Tensor):
+            return x
+        if not self.holds(owner := x.untyped_storage()):
+            return x.detach()
+        storage = torch._C._construct_storage_from_data_pointer(owner.data_ptr(), x.device, owner.nbytes())
+        return x.new_empty(0).set_(storage, x.storage_offset(), x.shape, x.stride())  # type: ignore[arg-type]
 
 
 class _Device:
@@ -61,11 +87,9 @@ _device = functools.cache(_Device)
 
 
 class _CudaRecording:
-    def __init__(
-        self, graph: torch.cuda.CUDAGraph, shared: _Device, nbytes: int, spare: torch.Generator | None
-    ) -> None:
+    def __init__(self, graph: torch.cuda.CUDAGraph, shared: _Device, spare: torch.Generator | None) -> None:
         """`spare` is what the graph draws from, if it draws."""
-        self._graph, self._shared, self.nbytes, self._spare = graph, shared, nbytes, spare
+        self._graph, self._shared, self._spare = graph, shared, spare
 
     def replay(self) -> None:
         if self._spare is None:
@@ -135,7 +159,7 @@ def _end(graph: torch.cuda.CUDAGraph, device: torch.device, pool: tuple[int, int
         raise NotNow(f"CUDA refused the capture ({summary(cause or error)})") from None
 
 
-def record(function: Callable[[], None], device: torch.device, draws: bool = False) -> Recording:
+def record(function: Callable[[], None], device: torch.device, draws: bool, memory: SharedMemory) -> Recording:
     """Captures what `function` launches, and runs none of it. It must have run before, in this thread.
 
     With `draws`, each replay continues the device's random stream, as an eager run would.
@@ -146,7 +170,7 @@ def record(function: Callable[[], None], device: torch.device, draws: bool = Fal
         if shared.has_dead_pools:  # torch keeps them reserved, and never uses them again
             shared.has_dead_pools = False
             torch.cuda.empty_cache()
-        graph, pool, cause = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle(), None
+        graph, pool, cause = torch.cuda.CUDAGraph(), memory.pool or torch.cuda.graph_pool_handle(), None
         with torch.cuda.stream(shared.capture_stream), _without_garbage_collection():
             shared.reserve_workspace()
             spare = torch.Generator(device)
@@ -161,7 +185,6 @@ def record(function: Callable[[], None], device: torch.device, draws: bool = Fal
                 raise
             finally:
                 _end(graph, device, pool, cause)
-        segments = torch.cuda.memory_snapshot(pool)
-        return _CudaRecording(
-            graph, shared, sum(segment["total_size"] for segment in segments), spare if draws else None
-        )
+        recording = _CudaRecording(graph, shared, spare if draws else None)
+        memory.add(recording, pool)
+        return recording

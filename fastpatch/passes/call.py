@@ -10,6 +10,7 @@ from torch import Tensor
 from fastpatch.compat import caches
 from fastpatch.graphs.capture import autocast_dtype
 from fastpatch.graphs.failures import NotReplayable
+from fastpatch.ops.core.dispatch import PLAIN_TENSORS
 from fastpatch.passes.tree import Flat, cloned, flatten, unflatten
 
 _LARGEST_HOST_TENSOR = 16  # as a cache's window size; its values count as settings
@@ -37,7 +38,8 @@ class Call:
         if any(map(caches.is_known_part, args)):
             raise NotReplayable("it takes a cache by position")
         structure, leaves = flatten((args, kwargs))
-        places = {id(x): index for index, x in enumerate(leaves) if isinstance(x, Tensor)}
+        if not (places := {id(x): index for index, x in enumerate(leaves) if isinstance(x, Tensor)}):
+            raise NotReplayable("it takes no tensor")
         named = (*zip(parameter_names, args, strict=False), *kwargs.items())
         names = {name: places[id(x)] for name, x in named if id(x) in places}
         return cls(forward, device, autocast_dtype(device), structure, leaves, names, parameter_names[: len(args)])
@@ -45,11 +47,10 @@ class Call:
     @property
     def key(self) -> Hashable:
         """Equal for calls that differ only in the values of their tensors."""
-        return self.structure, self.autocast, torch.is_grad_enabled(), *map(self._describe, self.leaves)
+        facts = [(type(x), x) if type(x) not in PLAIN_TENSORS else self._describe(x) for x in self.leaves]
+        return self.structure, self.autocast, torch.is_grad_enabled(), *facts
 
-    def _describe(self, leaf: Any) -> tuple[Any, ...]:
-        if not isinstance(leaf, Tensor):
-            return type(leaf), leaf
+    def _describe(self, leaf: Tensor) -> tuple[Any, ...]:
         if leaf.device == self.device:
             return leaf.shape, leaf.dtype
         if leaf.is_cpu and leaf.numel() <= _LARGEST_HOST_TENSOR and not leaf.requires_grad:

@@ -63,10 +63,17 @@ def require_match(replayed: Flat, eager: Flat, with_exact_sums: Callable[[], Fla
 
 def require_same_gradients(replayed: Sequence[Tensor | None], eager: Sequence[Tensor | None]) -> None:
     """Shows a kernel that was not captured. It is loose, as atomic adds vary and some gradients are all rounding."""
-    sizes = [x.float().norm() for x in eager if x is not None]
-    floor = float(torch.stack(sizes).mean()) / 100 + 1e-30 if sizes else 0
-    for ours, expected in zip(replayed, eager, strict=True):
-        if ours is not expected and (
-            ours is None or expected is None or not _error(ours, expected, floor) <= _LARGEST_ERROR
-        ):
-            raise NotNow("a replayed backward pass differs from an eager one")
+    pairs: list[Any] = [pair for pair in zip(replayed, eager, strict=True) if pair[0] is not pair[1]]
+    if pairs and (any(x is None for pair in pairs for x in pair) or not _are_alike(*zip(*pairs, strict=True))):
+        raise NotNow("a replayed backward pass differs from an eager one")
+
+
+def _are_alike(ours: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
+    """All in a few launches, and then one by one those that fail, which may hold infinities."""
+    errors, sizes = (
+        torch.stack(torch._foreach_norm(x)).float()
+        for x in (torch._foreach_sub(list(ours), list(expected)), list(expected))
+    )
+    floor = float(sizes.nan_to_num(0, 0).mean()) / 100 + 1e-30
+    doubtful = (errors <= _LARGEST_ERROR * (sizes.nan_to_num(0, 0) + floor)).logical_not().nonzero().flatten()
+    return all(_error(ours[at], expected[at], floor) <= _LARGEST_ERROR for at in doubtful.tolist())

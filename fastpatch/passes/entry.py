@@ -25,6 +25,7 @@ from fastpatch.passes.padding import TextSettings
 from fastpatch.passes.routing import Router
 from fastpatch.passes.training import differentiable
 from fastpatch.patching.methods import Method
+from fastpatch.patching.t5.attention import with_path_chosen
 
 FORWARD, TRAINING = "forward", "training"
 
@@ -67,7 +68,7 @@ class Passes(Method):
             return self.__wrapped__(*args, **kwargs)
         outer = _outer.get()
         if not self.is_on or outer == (None,) or eligibility.is_observed():
-            return self.__wrapped__(*args, **kwargs)
+            return self._forward(*args, **kwargs)
         if (keyword := caches.keyword_in(kwargs)) and not caches.is_known_and_empty(kwargs[keyword]):
             return self._eager(None, args, kwargs)  # a decode step
         outcome = outer[0] if outer and outer[0] else Outcome()
@@ -85,7 +86,7 @@ class Passes(Method):
         )
 
     def _route(self, use: str, outcome: Outcome, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        model, device = self.model, next(self.model.parameters(), torch.empty(0)).device
+        model, device = self.model, _device_of(self.model) or torch.device("cpu")
         try:
             if use not in self.uses:
                 raise NotReplayable(f'cuda_graphs leaves out "{use}"')
@@ -95,7 +96,7 @@ class Passes(Method):
                 raise NotReplayable("gradients are on in evaluation mode")
             if use == TRAINING and modeling.returns_inner_states(model, kwargs):
                 raise NotReplayable("attentions or hidden states were asked for")  # and maybe their gradients
-            call = Call.of(self.__wrapped__, device, self._parameter_names, args, kwargs)
+            call = Call.of(self._forward, device, self._parameter_names, args, kwargs)
         except NotReplayable as failure:
             outcome.reason = str(failure)
             call = None
@@ -117,9 +118,21 @@ class Passes(Method):
     def _eager(self, outcome: Outcome | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         token = _outer.set((outcome,))
         try:
-            return self.__wrapped__(*args, **kwargs)
+            return self._forward(*args, **kwargs)
         finally:
             _outer.reset(token)
+
+    def _forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = with_path_chosen(self.model, args, kwargs)
+        return self.__wrapped__(*args, **kwargs)
+
+
+def _device_of(module: Any) -> torch.device | None:
+    """Of its first weight. `parameters()` takes ten times as long."""
+    for x in module._parameters.values():
+        if x is not None:
+            return x.device
+    return next(filter(None, (_device_of(x) for x in module._modules.values() if x is not None)), None)
 
 
 class ForwardPasses(Passes):

@@ -11,7 +11,8 @@ from torch import Tensor
 from fastpatch.graphs.capture import Graph, reference
 from fastpatch.graphs.failures import NotReplayable, calling_line
 from fastpatch.graphs.guards import Guards
-from fastpatch.graphs.operands import argument
+from fastpatch.graphs.operands import argument, tensors_in
+from fastpatch.graphs.recording import SharedMemory
 from fastpatch.graphs.trust import exact_rows
 from fastpatch.ops.core.dispatch import Interceptor
 from fastpatch.passes import padding
@@ -39,7 +40,12 @@ class _NoStatistics(Interceptor):
 
 
 def record(
-    function: Callable[[], Result], eager: Callable[[Call], Result], static: Call, guards: Guards, draws: bool = False
+    function: Callable[[], Result],
+    eager: Callable[[Call], Result],
+    static: Call,
+    guards: Guards,
+    memory: SharedMemory,
+    draws: bool = False,
 ) -> Graph[Result]:
     """`eager` does what `function` does, for any call like `static`."""
     # In a capture, transformers keeps a mask that hides nothing. So the warm-up must also take the path for padding.
@@ -54,7 +60,13 @@ def record(
 
     try:
         graph = Graph(
-            function, static.device, warm_up_mode=_NoStatistics, borrowed=guards.storages, warm_up=warm_up, draws=draws
+            function,
+            static.device,
+            warm_up_mode=_NoStatistics,
+            borrowed=guards.storages,
+            warm_up=warm_up,
+            draws=draws,
+            memory=memory,
         )
     finally:
         torch.clear_autocast_cache()  # an autocast inside the model may have cached casts that never ran
@@ -71,20 +83,26 @@ class ForwardPass:
         self._bucket = bucket
         self._crops: padding.Crops = []
         self._inputs: list[Any] = []
+        self._input_bytes = 0
         self.graph: Graph[Flat] | None = None
         self.is_trusted, self.replays = False, 0
 
     @property
     def nbytes(self) -> int:
-        return sum(x.nbytes for x in self._inputs if isinstance(x, Tensor)) + (self.graph.nbytes if self.graph else 0)
+        """Beside its graphs' memory."""
+        return self._input_bytes
 
-    def record(self, call: Call, guards: Guards) -> None:
+    def record(self, call: Call, guards: Guards, memory: SharedMemory) -> None:
         if self._bucket:
             self._crops = padding.prove_harmless(self._bucket, call)
-        static = (self._bucket.padded(call) if self._bucket else call).copy()
-        self._inputs = static.leaves
-        self.graph = record(static.run, Call.run, static, guards)
+        static = self._static_copy(self._bucket.padded(call) if self._bucket else call)
+        self.graph = record(static.run, Call.run, static, guards, memory)
         self._require_pure()
+
+    def _static_copy(self, call: Call) -> Call:
+        static = call.copy()
+        self._inputs, self._input_bytes = static.leaves, sum(x.nbytes for x in tensors_in(static.leaves))
+        return static
 
     def _require_pure(self) -> None:
         assert self.graph
@@ -94,9 +112,14 @@ class ForwardPass:
 
     def _load(self, call: Call) -> None:
         bucket = self._bucket
-        for static, x in zip(self._inputs, (padding.with_mask(call) if bucket else call).leaves, strict=True):
-            if isinstance(x, Tensor):
-                (bucket.window(static.zero_(), x.shape[1]) if bucket and static.shape != x.shape else static).copy_(x)
+        pairs = zip(self._inputs, (padding.with_mask(call) if bucket else call).leaves, strict=True)
+        statics, sources = zip(*[pair for pair in pairs if isinstance(pair[0], Tensor)], strict=True)
+        targets = list(statics)
+        if bucket and (padded := [at for at, x in enumerate(sources) if x.shape != statics[at].shape]):
+            torch._foreach_zero_([statics[at] for at in padded])
+            for at in padded:
+                targets[at] = bucket.window(statics[at], sources[at].shape[1])
+        torch._foreach_copy_(targets, sources)
 
     def _cropped(self, result: Flat, call: Call) -> Flat:
         return self._bucket.cropped(result, self._crops, padding.length_of(call)) if self._bucket else result

@@ -4,6 +4,7 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Hashable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,15 +13,38 @@ from torch import UntypedStorage, nn
 from fastpatch.graphs.failures import NotNow, NotReplayable
 from fastpatch.graphs.guards import Guards
 from fastpatch.graphs.pool import Allowance, Failures, Lease, Shelf
+from fastpatch.graphs.recording import SharedMemory
 from fastpatch.passes import eligibility
 from fastpatch.passes.call import Call
 from fastpatch.passes.leaves import Weights
+from fastpatch.passes.padding import Bucket
 from fastpatch.passes.payoff import NoGain
 
-_MOST_SEEN = 4096
+_MOST_SEEN, _MOST_SHARING = 4096, 32
 _ON_CREDIT = 8  # recordings: unlike a decode step, a pass may never come again
 _CALLS_TO_FORGIVE = 64
 _CHANGED = "the model has changed"
+
+
+@dataclass(eq=False)
+class Sighting:
+    """Of one shape of call, or of one bucket. It then stands for their long key, which is slow to hash and compare."""
+
+    count: int = 0  # of a shape's calls, or of a bucket's lengths
+    bucket: Bucket | None = None
+    in_bucket: "Sighting | None" = None
+
+
+class Workspace:
+    """What a call leases: passes that share their scratch memory, and so run one at a time."""
+
+    def __init__(self) -> None:
+        self.memory = SharedMemory()
+        self.passes: dict[Hashable, Any] = {}
+
+    @property
+    def nbytes(self) -> int:
+        return self.memory.nbytes + sum(step.nbytes for step in self.passes.values())
 
 
 class PassGraphs:
@@ -33,21 +57,23 @@ class PassGraphs:
         self._watched: tuple[Guards, Weights] | None = None
         self._changes = Failures()  # of the model as a whole; it outlasts the shelf's
         self._calm_calls = 0
-        self._seen: OrderedDict[Hashable, int | None] = OrderedDict()
+        self._seen: OrderedDict[Hashable, Sighting] = OrderedDict()
         self._lock = threading.RLock()
 
     def clear(self) -> None:
         self._watched = None
         self.shelf.clear()
 
-    def has_seen(self, key: Hashable, length: int | None = None) -> bool:
-        """Notes a call. With a length, only one of another length counts."""
+    def sighting(self, key: Hashable) -> Sighting:
+        """What is known of the calls with this key. The longest unseen are forgotten."""
         with self._lock:
-            is_new, first = key not in self._seen, self._seen.pop(key, length)
-            self._seen[key] = first if first == length else None
-            if len(self._seen) > _MOST_SEEN:
-                self._seen.popitem(last=False)
-            return not is_new and self._seen[key] is None
+            if (found := self._seen.get(key)) is None:
+                found = self._seen[key] = Sighting()
+                if len(self._seen) > _MOST_SEEN:
+                    self._seen.popitem(last=False)
+            else:
+                self._seen.move_to_end(key)
+            return found
 
     def note_change(self, failure: NotReplayable) -> None:
         """New guards take milliseconds, so a model that keeps changing is looked at less and less often."""
@@ -95,18 +121,29 @@ class Hold:
         self._lease: Lease | None = None
         self._key: Hashable = None
 
-    def lease(self, key: Hashable, device: torch.device) -> None:
+    def lease(self, key: Hashable, device: torch.device, *, shares_memory: bool) -> None:
         self.graphs.shelf.require_no_failure(key)
-        self._key, self._lease = key, self.graphs.shelf.lease(key, device)
+        self._key, self._lease = key, self.graphs.shelf.lease(None if shares_memory else key, device)
+        if self._lease.entry is None:
+            self._lease.entry = Workspace()
+
+    @property
+    def workspace(self) -> Workspace:
+        assert self._lease
+        return self._lease.entry
 
     @property
     def entry(self) -> Any:
-        return self._lease and self._lease.entry
+        return self._lease and self.workspace.passes.get(self._key)
 
     @entry.setter
     def entry(self, entry: Any) -> None:
-        if self._lease:
-            self._lease.entry = entry
+        passes = self.workspace.passes if self._lease else {}
+        passes.pop(self._key, None)
+        if entry is not None:
+            passes[self._key] = entry
+        if len(passes) > _MOST_SHARING:
+            del passes[next(iter(passes))]
 
     def is_model_unchanged(self) -> bool:
         with self.graphs._lock:
@@ -128,7 +165,7 @@ class Hold:
 
     def release(self) -> None:
         lease, self._lease, self._storages = self._lease, None, []
-        if lease:
+        if lease and lease.entry.passes:
             self.graphs.shelf.release(lease)
 
     __del__ = release

@@ -6,6 +6,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from fastpatch.graphs.guards import Slots
+from fastpatch.graphs.operands import distinct
+
 
 class Weights:
     """A model's places for weights and backward hooks. It holds no module, and reads the weights anew each time."""
@@ -13,6 +16,10 @@ class Weights:
     def __init__(self, model: nn.Module) -> None:
         modules: list[Any] = list(model.modules())
         self._tables = [module._parameters for module in modules if module._parameters]
+        self._slots = Slots()
+        for table in self._tables:
+            for name in (name for name, x in table.items() if x is not None):
+                self._slots.add(table, name)
         self._hooks = [hooks for module in modules for hooks in (module._backward_hooks, module._backward_pre_hooks)]
 
     @property
@@ -21,7 +28,7 @@ class Weights:
 
     def all(self) -> list[Tensor]:
         """Tied ones once."""
-        return list({id(x): x for table in self._tables for x in table.values() if x is not None}.values())
+        return distinct(self._slots.values())
 
     def trained(self) -> list[Tensor]:
         return [x for x in self.all() if x.requires_grad]

@@ -18,9 +18,13 @@ from fastpatch.passes.tree import Flat
 def replay(step: TrainingPass, call: Call, hold: Hold) -> Flat:
     """Keeps `hold` until the backward pass, as the graph has the activations."""
     inputs = differentiable(call.leaves)
-    sources = [*(call.leaves[at] for at in inputs), *hold.weights.trained()]
-    reached = [sources[at] for at in step.reached]
-    if any(reached[at]._backward_hooks for at in step.unused):  # they would be called with None
+
+    def reached() -> list[Tensor]:
+        sources = [*(call.leaves[at] for at in inputs), *hold.weights.trained()]
+        return [sources[at] for at in step.reached]
+
+    early = reached() if step.unused else []  # or else later, while the GPU works
+    if any(early[at]._backward_hooks for at in step.unused):  # they would be called with None
         raise NotNow("a weight that gets no gradient has a hook")
     generator = recording.generator_of(call.device)
     state = generator.get_state()
@@ -31,7 +35,7 @@ def replay(step: TrainingPass, call: Call, hold: Hold) -> Flat:
         raise
     with torch.no_grad():
         backward = _Backward(step, call.copy(), hold, state, inputs)
-    outputs = _Replayed.apply(backward, [leaves[at] for at in step.outputs], *reached)
+    outputs = _Replayed.apply(backward, [leaves[at] for at in step.outputs], *early or reached())
     for at, x in zip(step.outputs, outputs, strict=True):
         leaves[at] = x
     return Flat(structure, leaves)

@@ -64,37 +64,43 @@ class Router:
         return hand_over(result, self._kwargs)
 
     def _find_forward(self, call: Call, settings: padding.TextSettings) -> Hold:
-        graphs, key, bucket = self._graphs, call.key, padding.bucket_for(call, self._kwargs, settings)
-        bucket_key = bucket and bucket.key(call)
-        has_recurred = graphs.has_seen(key)
-        is_varied = bucket is not None and graphs.has_seen(bucket_key, padding.length_of(call))
+        graphs = self._graphs
+        shape = graphs.sighting(call.key)
+        if not shape.count and (bucket := padding.bucket_for(call, self._kwargs, settings)):
+            shape.bucket, shape.in_bucket = bucket, graphs.sighting(bucket.key(call))
+            shape.in_bucket.count += 1
+        shape.count += 1
+        has_recurred, is_varied = shape.count > 1, shape.in_bucket is not None and shape.in_bucket.count > 1
         if not (has_recurred or is_varied):
             raise NotNow(FIRST_SIGHT)
         hold = graphs.hold(self._model, call.device)
         if is_varied and padding.can_pad(call):
             try:
-                return self._leased(hold, bucket_key, call, lambda: ForwardPass(bucket))
+                return self._leased(hold, shape.in_bucket, call, lambda: ForwardPass(shape.bucket))
             except NotReplayable as failure:
                 if isinstance(failure, NotNow) or not has_recurred:
                     raise
         if not has_recurred:
             raise NotNow(FIRST_SIGHT)
-        return self._leased(hold, key, call, ForwardPass)
+        return self._leased(hold, shape, call, ForwardPass)
 
     def _find_training(self, call: Call) -> Hold:
         # A mask that hides nothing takes another attention kernel, whose dropout may draw other masks.
         unpadded = [bool(mask.all()) for mask in call.masks.values()]
-        key = call.key, *unpadded, *differentiable(call.leaves)
-        if not self._graphs.has_seen(key):
+        shape = self._graphs.sighting((call.key, *unpadded, *differentiable(call.leaves)))
+        shape.count += 1
+        if shape.count == 1:
             raise NotNow(FIRST_SIGHT)
         hold, roots = self._graphs.hold(self._model, call.device), self._graphs.roots.get(call.structure)
         if hold.weights.has_backward_hooks:
             raise NotNow("a module has a backward hook")
-        trained = tuple(x.requires_grad for x in hold.weights.all())
-        return self._leased(hold, (key, trained, roots), call, lambda: TrainingPass(hold.weights, roots))
+        key = shape, bytes([x.requires_grad for x in hold.weights.all()]), roots
+        return self._leased(hold, key, call, lambda: TrainingPass(hold.weights, roots), shares_memory=True)
 
-    def _leased(self, hold: Hold, key: Hashable, call: Call, make: Callable[[], ForwardPass]) -> Hold:
-        hold.lease(key, call.device)
+    def _leased(
+        self, hold: Hold, key: Hashable, call: Call, make: Callable[[], ForwardPass], shares_memory: bool = False
+    ) -> Hold:
+        hold.lease(key, call.device, shares_memory=shares_memory)
         if hold.entry is None:
             self._graphs.allowance.spend()
             hold.entry = make()
@@ -141,6 +147,7 @@ class Router:
             self._outcome.reason, has_graph = str(failure), step.graph is not None
         if has_graph:
             del step
+            hold.release()
             gc.collect()  # the failure's frames hold its memory in a cycle
         return output
 
@@ -154,8 +161,8 @@ class Router:
             payoff.require_within_budget(call.device, nbytes)
             pool.require_room(call.device, _ROOM_FOR_CHECKS * nbytes)
             with _leaving_unchanged(self._model, hold):
-                step.record(call, hold.guards)
-            payoff.require_within_budget(call.device, step.nbytes)
+                step.record(call, hold.guards, hold.workspace.memory)
+            payoff.require_within_budget(call.device, hold.workspace.nbytes + step.nbytes)
         replayed, replay_time = payoff.timed(lambda: step.trial(call), call.device)
         step.check(call, replayed, eager)
         if not is_new:  # by now, neither run pays for a first use

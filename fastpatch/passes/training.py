@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from fastpatch.graphs import recording
 from fastpatch.graphs.capture import Graph
@@ -45,16 +44,16 @@ class TrainingPass(ForwardPass):
 
     @property
     def nbytes(self) -> int:
-        return super().nbytes + sum(x.nbytes for x in self._incoming) + (self._backward.nbytes if self._backward else 0)
+        return super().nbytes + sum(x.nbytes for x in self._incoming)
 
     @contextlib.contextmanager
     def _as_in_the_eager_call(self) -> Iterator[None]:
         with recording.drawing_again(self._device, self.random_state):
             yield
 
-    def record(self, call: Call, guards: Guards) -> None:
-        static, inputs, sources = call.copy(), differentiable(call.leaves), list[Tensor]()
-        self._device, self._inputs = call.device, static.leaves
+    def record(self, call: Call, guards: Guards, memory: recording.SharedMemory) -> None:
+        static, inputs, sources = self._static_copy(call), differentiable(call.leaves), list[Tensor]()
+        self._device = call.device
         self.draws = not torch.equal(self.random_state, recording.generator_of(call.device).get_state())
 
         def forward() -> Flat:
@@ -65,16 +64,18 @@ class TrainingPass(ForwardPass):
             with self._as_in_the_eager_call():
                 return self._gradients(*self._differentiable_run(variant, inputs))
 
+        settings = static, guards, memory, self.draws
         with self._as_in_the_eager_call():
-            self.graph = record(forward, lambda x: self._differentiable_run(x, inputs)[0], static, guards, self.draws)
+            self.graph = record(forward, lambda x: self._differentiable_run(x, inputs)[0], *settings)
             self._require_pure()
             captured = self.graph.result
             self._plan(captured, sources)
-            self._backward = record(lambda: self._gradients(captured, sources), both_passes, static, guards, self.draws)
+            self._backward = record(lambda: self._gradients(captured, sources), both_passes, *settings)
         if self._backward.has_conditions:
             raise NotReplayable("its backward pass reads a GPU value on the host")
-        # Without the autograd graph, which holds the weights' memory.
-        self.graph.result = Flat(captured.structure, tree_map_only(Tensor, Tensor.detach, captured.leaves))
+        # Other shapes may then use that memory too. It also drops the autograd graph, which holds the weights.
+        self.graph.result = Flat(captured.structure, list(map(memory.disowned, captured.leaves)))
+        self._backward.result = list(map(memory.disowned, self._backward.result))
         self.unused = [at for at, source in enumerate(self.reached) if self._backward.result[source] is None]
         self.trial(call)
         require_same_gradients(self._backward.trial(), self._backward.take_eager_result())

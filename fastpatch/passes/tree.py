@@ -1,8 +1,8 @@
 """Takes a model's arguments or outputs apart, and builds new ones. Unlike torch's pytree, it opens caches."""
 
 import enum
-from collections import OrderedDict
-from collections.abc import Hashable, Iterable, Sequence
+from collections import OrderedDict, defaultdict
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fastpatch.compat import caches, modeling
 from fastpatch.graphs.failures import NotReplayable
-from fastpatch.ops.core.dispatch import PLAIN_TENSORS
+from fastpatch.ops.core.dispatch import FLOAT_TYPES, PLAIN_TENSORS
 
 _CONSTANTS = frozenset({bool, int, float, str, type(None), torch.dtype, torch.device, torch.Size})
 
@@ -34,25 +34,27 @@ def flatten(value: Any, held: Sequence[object] = ()) -> Flat:
 
 
 def _visit(x: Any, leaves: list[Any], indices: dict[int, int]) -> Any:
-    def children(values: Iterable[Any]) -> tuple[Any, ...]:
-        return tuple([_visit(value, leaves, indices) for value in values])
-
-    kind = type(x)
+    if (kind := type(x)) in _CONSTANTS or isinstance(x, type | enum.Enum):
+        leaves.append(x)
+        return len(leaves) - 1
     if id(x) in indices:
         return indices[id(x)]
     if kind in PLAIN_TENSORS and x.layout is torch.strided and not x.is_nested:
-        indices[id(x)] = len(leaves)
-    elif kind in (tuple, list):
-        return _Node(kind, children(x))
+        leaves.append(x)
+        return indices.setdefault(id(x), len(leaves) - 1)
+    names: tuple[Any, ...] = ()
+    items: tuple[str, ...] = ()
+    if kind in (tuple, list):
+        values = x
     elif kind is dict:
-        return _Node(kind, children(x.values()), tuple(x))
-    elif kind not in _CONSTANTS and not isinstance(x, type | enum.Enum):
-        is_output = modeling.is_output(x) and all(vars(x).get(name) is item for name, item in x.items())
-        if not (is_output or caches.is_known_part(x)):
-            raise NotReplayable(f"it takes or returns a {kind.__name__}")
-        return _Node(kind, children(vars(x).values()), tuple(vars(x)), tuple(x) if is_output else ())
-    leaves.append(x)
-    return len(leaves) - 1
+        values, names = x.values(), tuple(x)
+    elif caches.is_known_part(x):
+        values, names = vars(x).values(), tuple(vars(x))
+    elif modeling.is_output(x) and all(vars(x).get(name) is item for name, item in x.items()):
+        values, names, items = vars(x).values(), tuple(vars(x)), tuple(x)
+    else:
+        raise NotReplayable(f"it takes or returns a {kind.__name__}")
+    return _Node(kind, tuple([_visit(value, leaves, indices) for value in values]), names, items)
 
 
 def unflatten(structure: Any, leaves: Sequence[Any], held: Sequence[object] = ()) -> Any:
@@ -72,4 +74,14 @@ def unflatten(structure: Any, leaves: Sequence[Any], held: Sequence[object] = ()
 
 
 def cloned(leaves: Sequence[Any]) -> list[Any]:
-    return [x.clone() if isinstance(x, Tensor) else x for x in leaves]
+    """Each tensor gets memory of its own. Multiplying by one is exact, and copies many tensors in one launch."""
+    copies, batches = list(leaves), defaultdict(list)
+    for at, x in enumerate(leaves):
+        if isinstance(x, Tensor) and x.is_cuda and x.dtype in FLOAT_TYPES:
+            batches[x.dtype].append(at)
+        elif isinstance(x, Tensor):
+            copies[at] = x.clone()
+    for places in batches.values():
+        for at, x in zip(places, torch._foreach_mul([leaves[at] for at in places], 1), strict=True):
+            copies[at] = x
+    return copies

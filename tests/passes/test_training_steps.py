@@ -185,8 +185,9 @@ def penalises_the_gradient(model, inputs):
     ],
 )
 def test_other_training_loops(device, step, recomputes, recomputed):
-    ours, stock = trainable(device, head="ForMaskedLM", patch={"kinds": []}, _attn_implementation="eager")
+    ours, stock = trainable(device, head="ForMaskedLM", patch={"kinds": []})
     for model in ours, stock:  # a hook must see each gradient once
+        model.set_attn_implementation("eager")  # which has a second derivative
         model.cls.predictions.transform.dense.weight.register_hook(lambda gradient: 2 * gradient)
     assert compare(ours, stock, lambda: batch(device), step, steps=WARM_UP + 5) and len(recomputed) == recomputes
 

@@ -1,7 +1,7 @@
 """The `forward` that fused_loss=True puts on a model. Hooks would not do: PEFT calls `forward` past them."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -22,6 +22,7 @@ class Forward(Method):
     def __init__(self, model: nn.Module, inner: Callable[..., Any] | None = None) -> None:
         super().__init__(model, inner)
         self.labels_at = list(inspect.signature(type(model).forward).parameters).index("labels") - 1
+        self._paths: list[list[str]] = []
 
     @property
     def is_stock_in_eval(self) -> bool:  # a property, or functools.wraps would copy it to others' wrappers
@@ -32,7 +33,7 @@ class Forward(Method):
         # A second patch_model leaves one of us inside accelerate's wrapper, and the outer one decides.
         if labels is None or not self.model.training or is_compiling() or loss.open_heads.get() is not None:
             return self.__wrapped__(*args, **kwargs)
-        heads = dict(_heads(self.model))
+        heads = self._heads()
         made: dict[nn.Module, list[Projection]] = {head: [] for head, is_open in heads.items() if is_open}
         token = loss.open_heads.set(made)
         try:
@@ -44,14 +45,28 @@ class Forward(Method):
         loss.last_obstacles.update({head: _obstacle(made.get(head)) for head in heads})
         return output
 
+    def _heads(self) -> dict[nn.Module, bool]:
+        """Each head, and whether its result gets to the model without a hook seeing it.
 
-def _heads(module: nn.Module, is_open: bool = True) -> Iterator[tuple[nn.Module, bool]]:
-    """Each head, and whether its result gets to the model without a hook seeing it."""
-    for child in module.children():
-        if isinstance(child, loss.PatchedHead):
-            yield child, is_open and is_unhooked(child)
-        elif child._modules:
-            yield from _heads(child, is_open and is_unhooked(child))
+        Walking the whole model takes milliseconds, so it is done again only if a head has left its place.
+        """
+        if not (self._paths and all(_way_to(self.model, path) for path in self._paths)):
+            self._paths = [name.split(".") for name, x in self.model.named_modules() if isinstance(x, loss.PatchedHead)]
+        return {way[-1]: all(map(is_unhooked, way)) for path in self._paths if (way := _way_to(self.model, path))}
+
+
+def _way_to(module: Any, path: list[str]) -> list[nn.Module] | None:
+    """The modules down to a head, or None if that is not where the path leads."""
+    way = []
+    for name in path:
+        if (module := module._modules.get(name)) is None:
+            return None
+        way.append(module)
+    return way if isinstance(module, loss.PatchedHead) else None
+
+
+def _heads_in(model: nn.Module) -> set[nn.Module]:
+    return {x for x in model.modules() if isinstance(x, loss.PatchedHead)}
 
 
 def _is_fused(projection: Projection) -> bool:
@@ -77,8 +92,7 @@ def bypassed_heads(model: nn.Module) -> set[nn.Module]:
         return isinstance(layer, Forward)
 
     served = [x for x in model.modules() if "forward" in vars(x) and is_ours(inspect.unwrap(x.forward, stop=is_ours))]
-    heads = {head for head, _ in _heads(model) if head not in loss.last_obstacles}
-    return heads - {head for owner in served for head, _ in _heads(owner)}
+    return {head for head in _heads_in(model) if head not in loss.last_obstacles}.difference(*map(_heads_in, served))
 
 
 def install(module: nn.Module) -> None:

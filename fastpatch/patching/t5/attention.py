@@ -18,7 +18,7 @@ from torch.compiler import is_compiling
 
 from fastpatch.compat import caches, modeling
 from fastpatch.ops.attention.flash import MAX_TRAINED_HEAD_SIZE, attention
-from fastpatch.ops.core.dispatch import HALF_TYPES, is_transformed
+from fastpatch.ops.core.dispatch import HALF_TYPES, is_intercepted, is_transformed
 from fastpatch.ops.core.library import has_tensor_cores
 from fastpatch.patching.causal_attention import CAUSAL_ATTENTION
 from fastpatch.patching.hooks import is_watched
@@ -180,7 +180,8 @@ def fused_arguments(stack: Any, arguments: dict[str, Any]) -> dict[str, Any] | N
     tokens: Any = arguments.get("input_ids" if arguments.get("inputs_embeds") is None else "inputs_embeds")
     if type(tokens) not in (Tensor, nn.Parameter) or tokens.dim() < 2:
         return None
-    if tokens.is_cuda and torch.cuda.is_current_stream_capturing():
+    is_recorded = is_intercepted()  # by us, so that each answer from the GPU becomes a condition of the graph
+    if tokens.is_cuda and torch.cuda.is_current_stream_capturing() and not is_recorded:
         return None
     cache, encoded = modeling.cache_among(arguments), arguments.get("encoder_hidden_states")
     past = cache.get_seq_length() if cache is not None and stack.is_decoder else 0
@@ -197,7 +198,10 @@ def fused_arguments(stack: Any, arguments: dict[str, Any]) -> dict[str, Any] | N
             return None
         mask = mask.bool()
         sees_a_key = mask[:, 0] if stack.is_decoder and name == "attention_mask" else mask.any(1)
-        unpadded, defined = torch.stack([mask.all(), sees_a_key.all()]).tolist()
+        if is_recorded:  # one graph serves any padding, but in training, where dropout must draw as it does eagerly
+            unpadded, defined = stack.training and bool(mask.all()), bool(sees_a_key.all())
+        else:
+            unpadded, defined = torch.stack([mask.all(), sees_a_key.all()]).tolist()
         if not defined:  # what such a query gets depends on SDPA's kernel, so not even the bias may change
             return {**arguments, FUSED: False}
         if not unpadded:
@@ -212,8 +216,18 @@ def _parameter_names(stack_class: Any) -> list[str]:
 
 def choose_path(stack: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The stack's forward pre-hook. Pickles name this function."""
-    if is_compiling():
+    if is_compiling() or getattr(vars(stack).get("forward"), "only_replays", False):
         return None
+    return _fused_call(stack, args, kwargs)
+
+
+def with_path_chosen(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Does the hook's work for a forward that replays, whose graphs then save its time too. Any module will do."""
+    is_stack = choose_path in module._forward_pre_hooks.values()
+    return (is_stack and _fused_call(module, args, kwargs)) or (args, kwargs)
+
+
+def _fused_call(stack: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     arguments = dict(zip(_parameter_names(stock_class(stack)), args, strict=False), **kwargs)
     if len(arguments) != len(args) + len(kwargs) or _is_step_without_kernel(stack, arguments.get("input_ids")):
         return None

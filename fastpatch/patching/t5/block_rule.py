@@ -35,15 +35,13 @@ _WIDTH = 16  # of the probe's tokens, and of its hidden units
 
 
 def _shortcut(sublayers: list[t5_paths.Sublayer], args: tuple[Any, ...], cache: Any) -> Any:
-    """The block's result, or None if neither path applies."""
-    inputs = t5_paths.Inputs(*args[:5])
-    result = t5_paths.encode(sublayers, inputs) if len(sublayers) == 2 and cache is None else None
-    return result or t5_paths.run_sublayers(sublayers, inputs, cache)
+    """The block's result, or None if its layers must run."""
+    return t5_paths.run_sublayers(sublayers, t5_paths.Inputs(*args[:5]), cache)
 
 
 class PatchedT5Block(residual.PatchedLayer):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        sublayers = kwargs.get(FUSED) and len(args) == 6 and self._ready(args[0])
+        sublayers = self.training and kwargs.get(FUSED) and len(args) == 6 and self._ready(args[0])
         result = sublayers and _shortcut(sublayers, args, modeling.cache_among(kwargs))
         return result or super().forward(*args, **kwargs)
 
