@@ -30,7 +30,7 @@ def main() -> None:
         scores = torch.cat([embed(sentence) for sentence in SENTENCES]) @ embed(args.text)[0]
         return SENTENCES[int(scores.argmax())]
 
-    compare(model, search, cuda_graphs="forward")
+    compare(model, search)
 
 
 if __name__ == "__main__":

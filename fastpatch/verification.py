@@ -17,6 +17,7 @@ from fastpatch.inspection import check_module
 from fastpatch.ops.core.checks import REAL_TYPES
 from fastpatch.ops.core.dispatch import PLAIN_TENSORS
 from fastpatch.patcher import patch_model, unpatch_model
+from fastpatch.patching.small_calls import fusing_small_calls
 from fastpatch.patching.swap import ENTRY, Patched, restore
 
 FEWEST_VALUES = 4096  # with fewer, chance decides which error is the larger
@@ -151,7 +152,7 @@ def _run_stock(model: nn.Module, inputs: Mapping[str, Any]) -> tuple[_Output, li
 def _run(model: nn.Module, inputs: Mapping[str, Any], backbones: Sequence[str] = ()) -> _Output:
     """The logits, or else the first output, at the real tokens. With `backbones`, their first outputs too."""
     inner: list[Any] = []
-    with contextlib.ExitStack() as stack, torch.no_grad():
+    with contextlib.ExitStack() as stack, torch.no_grad(), fusing_small_calls():
         # Each run gets the same draws, for a model that masks at random even in eval mode.
         stack.enter_context(torch.random.fork_rng({weight.device for weight in model.parameters() if weight.is_cuda}))
         for backbone in map(model.get_submodule, backbones):

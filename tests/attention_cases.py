@@ -16,7 +16,7 @@ def formula(q, k, v, scale, causal, key_mask=None, bias=None, factors=1, shift=0
     if causal:
         scores = scores.masked_fill(distance > 0, -math.inf)
     if key_mask is not None:
-        scores = scores.masked_fill(~key_mask[:, None, None], -math.inf)
+        scores = scores.masked_fill(~key_mask.reshape(len(q), 1, -1, k.shape[2]), -math.inf)
     weights = scores.softmax(-1).where(~scores.isneginf(), 0)
     return (weights * factors @ v).transpose(1, 2), scores.logsumexp(-1)
 

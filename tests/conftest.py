@@ -6,12 +6,14 @@ import torch
 
 import tape
 from fastpatch.ops.core import dispatch, library
+from fastpatch.patching import small_calls
 
 pytest.register_assert_rewrite("calls", "steps", "support")
 
 
 def pytest_configure(config):
     os.environ["FASTPATCH_DEBUG"] = "1"  # a fault of our own is raised, not reported
+    small_calls.LEAST_WORK = 0  # tiny models stand for large ones
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
 

@@ -11,6 +11,7 @@ import torch
 import transformers
 
 import tiny_models
+from fastpatch.ops.attention.flash import attention_op
 
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 HALVES = FLOATS[1:]
@@ -107,3 +108,8 @@ def word_tokenizer():
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "w1"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", model_max_length=64)
+
+
+def attention_with_log_sum_exp(q, k, v, scale, causal, key_mask=None, bias=None):
+    """Also returns the log-sum-exp of each query's scores, which the backward pass reads."""
+    return attention_op(q, k, v, key_mask, bias, None, scale, causal, 0, True)

@@ -63,7 +63,9 @@ def test_only_the_calls_that_a_model_has_get_a_verdict():
     assert verdict(patch_model(tiny("llama"), cuda_graphs=False)) == 'not replayed: cuda_graphs leaves out "generate"'
 
 
-@pytest.mark.parametrize(("model_type", "kinds"), [("llama", set()), ("mixtral", {"experts"}), ("bart", {"attention"})])
+@pytest.mark.parametrize(
+    ("model_type", "kinds"), [("llama", set()), ("mixtral", {"experts"}), ("bloom", {"attention"})]
+)
 def test_large_parts_that_are_left_stock_are_listed(model_type, kinds):
     assert {entry.kind for entry in patch_report(patch_model(tiny(model_type))).left_stock} == kinds
 

@@ -218,6 +218,8 @@ def _redraw(model):
         noise = torch.randn(parameter.shape)
         if "norm" in type(model.get_submodule(owner)).__name__.lower() and parameter.ndim == 1:
             parameter.add_(0.25 * noise)
+        elif leaf == "D":  # a state space model's skip; near zero, it leaves a sum that rounding swamps
+            parameter.copy_(1 + 0.25 * noise)
         elif parameter.ndim > 1 and leaf != "A_log":
             # The T5 family folds the attention scale into the initialisation of q.
             gain = SMALL["head_dim"] ** -0.5 if owner.endswith(".q") else 1.0

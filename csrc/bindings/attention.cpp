@@ -6,7 +6,7 @@
 namespace fastpatch::attention_binding {
 namespace {
 
-int64_t mask_words(int keys) { return key_mask_words(keys); }
+int64_t packed_words(int rows, int keys) { return mask_words(rows, keys); }
 
 // Of a [batch, length, heads, head_size] tensor.
 HeadArray tokens_of(Tensor x) { return {pointer<void>(x), stride(x, 0), stride(x, 2), stride(x, 1)}; }
@@ -22,19 +22,23 @@ AttentionParams params_of(Tensor q, Tensor k, Tensor v, OptionalTensor packed_ma
   p.kv_heads = k.size(1), p.keys = k.size(2);
   p.scale = float(scale);
   p.causal = causal;
-  p.key_mask = pointer<uint32_t>(packed_mask);
+  p.mask = pointer<uint32_t>(packed_mask);
   p.bias = array(bias);
   p.bias_radius = bias.has_value() ? bias.value().size(1) / 2 : 0;
   p.seed = pointer<int64_t>(seed), p.dropped_levels = dropped_levels;
   return p;
 }
 
-cudaError_t pack(const AttentionParams& p, OptionalTensor key_mask, cudaStream_t stream) {
-  if (!p.key_mask) return cudaSuccess;
-  return pack_key_mask(pointer<uint8_t>(key_mask), const_cast<uint32_t*>(p.key_mask), p.batch, p.keys, stream);
+// The mask is [batch, keys] or [batch, queries, keys], with dense rows.
+cudaError_t pack(AttentionParams& p, OptionalTensor key_mask, cudaStream_t stream) {
+  if (!p.mask) return cudaSuccess;
+  const Tensor mask = key_mask.value();
+  p.mask_rows = mask.ndim() == 3 ? mask.size(1) : 1;
+  return pack_mask({pointer<uint8_t>(mask), stride(mask, 0), stride(mask, 1), p.batch, p.mask_rows, p.keys},
+                   const_cast<uint32_t*>(p.mask), stream);
 }
 
-// `out` is [batch, queries, heads, head_size]. `packed_mask` is scratch space, [batch, mask_words(keys)].
+// `out` is [batch, queries, heads, head_size]. `packed_mask` is scratch space, [batch, packed_words(rows, keys)].
 void forward(Tensor q, Tensor k, Tensor v, OptionalTensor key_mask, OptionalTensor packed_mask, OptionalTensor bias,
              OptionalTensor seed, Tensor out, Tensor log_sum_exp, double scale, bool causal, int dropped_levels,
              OptionalTensor lists, OptionalTensor tile_counter, bool portable) {
@@ -68,4 +72,4 @@ void backward(Tensor q, Tensor k, Tensor v, OptionalTensor key_mask, OptionalTen
 
 FASTPATCH_EXPORT(attention, fastpatch::attention_binding::forward);
 FASTPATCH_EXPORT(attention_backward, fastpatch::attention_binding::backward);
-FASTPATCH_EXPORT(attention_mask_words, fastpatch::attention_binding::mask_words);
+FASTPATCH_EXPORT(attention_mask_words, fastpatch::attention_binding::packed_words);

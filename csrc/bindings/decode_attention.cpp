@@ -6,25 +6,44 @@
 namespace fastpatch::decode_attention_binding {
 namespace {
 
-int64_t splits(Tensor q, Tensor k) {
+DecodeAttentionParams planned(Tensor q, Tensor k, bool is_portable) {
   const tvm::ffi::CUDADeviceGuard guard(q.device().device_id);
-  return decode_attention_splits(q.size(0), q.size(1), k.size(1), k.size(2), q.size(3));
-}
-
-// `partial` is scratch space, [batch, heads, splits(q, k), head_size + 1].
-void forward(Tensor q, Tensor k, Tensor v, Tensor key_mask, OptionalTensor bias, OptionalTensor lists, Tensor partial,
-             Tensor out, double scale) {
-  DecodeAttentionParams p;
-  p.q = heads_of(q), p.k = heads_of(k), p.v = heads_of(v);
-  p.out = pointer<void>(out);
+  DecodeAttentionParams p = {};
   p.dtype = dtype_of(q);
   p.batch = q.size(0), p.heads = q.size(1), p.head_size = q.size(3);
   p.kv_heads = k.size(1), p.keys = k.size(2);
-  p.scale = float(scale);
-  p.key_mask = pointer<uint8_t>(key_mask), p.mask_stride = stride(key_mask, 0);
-  p.bias = bias.has_value() ? heads_of(bias.value()) : HeadArray{};
-  p.lists = lists_of(lists);
-  p.splits = partial.size(2), p.partial = pointer<float>(partial);
+  p.plan = plan_decode_attention(p, is_portable);
+  return p;
+}
+
+int64_t scratch_bytes(Tensor q, Tensor k, bool is_portable) {
+  return decode_attention_scratch_bytes(planned(q, k, is_portable));
+}
+
+HeadArray heads_if_any(const OptionalTensor& x) { return x.has_value() ? heads_of(x.value()) : HeadArray{}; }
+
+// The arguments from `new_k` on describe the new token, and those from `cos` on its rotation.
+void forward(Tensor q, Tensor k, Tensor v, OptionalTensor key_mask, OptionalTensor bias, OptionalTensor sinks,
+             OptionalTensor lists, OptionalTensor scratch, Tensor out, double scale, double softcap, bool is_settled,
+             bool is_portable, OptionalTensor new_k, OptionalTensor new_v, OptionalTensor position, OptionalTensor cos,
+             OptionalTensor sin, OptionalTensor q_weight, OptionalTensor k_weight, OptionalTensor q_out,
+             OptionalTensor k_out, bool interleaved, bool normalizes, double eps, double offset, bool rounds) {
+  DecodeAttentionParams p = planned(q, k, is_portable);
+  p.q = heads_of(q), p.k = heads_of(k), p.v = heads_of(v);
+  p.out = pointer<void>(out), p.scratch = pointer<void>(scratch);
+  p.scale = float(scale), p.softcap = float(softcap), p.is_settled = is_settled && !lists.has_value();
+  if (key_mask.has_value()) p.key_mask = pointer<uint8_t>(key_mask), p.mask_stride = stride(key_mask.value(), 0);
+  p.bias = heads_if_any(bias), p.sinks = pointer<void>(sinks), p.lists = lists_of(lists);
+  p.token = {heads_if_any(new_k), heads_if_any(new_v), pointer<int64_t>(position)};
+  if (cos.has_value()) {
+    DecodeRotation& r = p.rotation;
+    r.cos = pointer<void>(cos), r.sin = pointer<void>(sin);
+    r.table_stride = stride(cos.value(), 0), r.rotated = cos.value().size(-1);
+    r.interleaved = interleaved, r.normalizes = normalizes, r.rounds_before_weight = rounds;
+    r.q_weight = pointer<void>(q_weight), r.k_weight = pointer<void>(k_weight);
+    r.eps = float(eps), r.weight_offset = r.q_weight ? float(offset) : 1.f, r.per_feature = 1.f / p.head_size;
+    r.q_out = pointer<void>(q_out), r.k_out = pointer<void>(k_out);
+  }
   launch_on_device_of(q, "decode_attention", [&](cudaStream_t stream) { return decode_attention(p, stream); });
 }
 
@@ -32,4 +51,4 @@ void forward(Tensor q, Tensor k, Tensor v, Tensor key_mask, OptionalTensor bias,
 }  // namespace fastpatch::decode_attention_binding
 
 FASTPATCH_EXPORT(decode_attention, fastpatch::decode_attention_binding::forward);
-FASTPATCH_EXPORT(decode_attention_splits, fastpatch::decode_attention_binding::splits);
+FASTPATCH_EXPORT(decode_attention_scratch_bytes, fastpatch::decode_attention_binding::scratch_bytes);

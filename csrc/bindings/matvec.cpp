@@ -8,27 +8,76 @@
 namespace fastpatch::matvec_binding {
 namespace {
 
-// weight, bias, out, result, cache
-using LayerTensors = tvm::ffi::Array<tvm::ffi::Optional<tvm::ffi::Tensor>>;
+using List = tvm::ffi::Array<tvm::ffi::Any>;
 
-MatvecLayer layer_of(const LayerTensors& tensors) {
-  const auto data = [&](int index) -> void* {
-    if (!tensors[index].has_value()) return nullptr;
-    const tvm::ffi::Tensor tensor = tensors[index].value();
-    return pointer<void>(Tensor(tensor));
-  };
-  const tvm::ffi::Tensor out = tensors[2].value(), stored = tensors[4].value_or(out);
-  const HeadArray cache = data(4) ? heads_of(stored) : HeadArray{};
-  return {data(0), data(1), data(2), stride(out, 0), data(3), cache, int(out.size(1))};
+// Reads a list from Python in order. A tensor may be None.
+class Fields {
+ public:
+  explicit Fields(const tvm::ffi::Any& list) : list(convert<List>(list)) {}
+
+  template <class T>
+  T next() {
+    return convert<T>(list[index++]);
+  }
+
+  template <class Reader>
+  auto next_tensor(Reader read) {
+    const auto tensor = next<tvm::ffi::Optional<tvm::ffi::Tensor>>();
+    if (!tensor.has_value()) return decltype(read(std::declval<Tensor>())){};
+    const tvm::ffi::Tensor value = tensor.value();
+    return read(Tensor(value));
+  }
+
+  template <class T = void>
+  T* next_pointer() {
+    return static_cast<T*>(next_tensor(data_of));
+  }
+  Array next_array() { return next_tensor(static_cast<Array (*)(Tensor)>(array)); }
+  MatvecOutput next_output() {
+    return next_tensor([](Tensor x) { return MatvecOutput{data_of(x), stride(x, 0)}; });
+  }
+
+ private:
+  static void* data_of(Tensor x) { return pointer<void>(x); }
+
+  List list;
+  int index = 0;
+};
+
+MatvecNorm next_norm(Fields& f) {
+  return {f.next_pointer(), f.next_pointer(), f.next_pointer(), f.next<float>(),
+          f.next<float>(),  f.next<bool>(),   f.next<bool>()};
 }
 
-// `operand` is the residual or the cosines.
-void forward(Tensor x, OptionalTensor norm_weight, OptionalTensor normed, double eps, double weight_offset,
-             bool rounds_before_weight, tvm::ffi::Array<LayerTensors> layers, int epilogue, OptionalTensor operand,
-             OptionalTensor sin, int activation, bool interleaved, int head_size, OptionalTensor position) {
+MatvecLayer layer_of(Fields f) {
+  MatvecLayer layer = {};
+  layer.weight = {f.next_pointer(),          f.next<int>(),           f.next<int>(),          f.next_array(),
+                  f.next_pointer<uint8_t>(), f.next_pointer<float>(), f.next_pointer<float>()};
+  layer.outputs = f.next<int>(), layer.bias = f.next_pointer(), layer.out = f.next_output();
+  layer.adapter = {f.next_array(),  f.next_array(),          f.next<int>(),
+                   f.next<float>(), f.next_pointer<float>(), f.next_output()};
+  layer.factor = f.next<float>(), layer.scaled = f.next_output();
+  layer.result = f.next_output(), layer.cache = f.next_tensor(heads_of);
+  return layer;
+}
+
+// Lists follow the fields of the structs. `operand` is the residual or the cosines.
+void forward(Tensor x, List prologue, List layers, int format, int block_shift, List code, int epilogue,
+             OptionalTensor operand, OptionalTensor sin, int activation, bool interleaved, int head_size,
+             OptionalTensor position, List upcoming) {
   MatvecParams p = {array(x), int(x.size(0)), int(x.size(1))};
-  p.norm = {pointer<void>(norm_weight), pointer<void>(normed), float(eps), float(weight_offset), rounds_before_weight};
-  for (size_t i = 0; i < layers.size(); ++i) p.layers[i] = layer_of(layers[i]);
+  TVM_FFI_ICHECK(layers.size() <= kMostMatvecLayers && code.size() <= 16 && upcoming.size() <= kMostUpcoming);
+  if (Fields f(prologue); !prologue.empty()) {
+    p.sandwich = {next_norm(f), f.next_pointer(), f.next_pointer()}, p.norm = next_norm(f);
+  }
+  for (size_t i = 0; i < layers.size(); ++i) p.layers[i] = layer_of(Fields(layers[i]));
+  for (size_t i = 0; i < code.size(); ++i) p.code[i] = convert<float>(code[i]);
+  for (size_t i = 0; i < upcoming.size(); ++i) {
+    Fields range(upcoming[i]);
+    const char* data = range.next_pointer<char>();
+    p.upcoming[i] = {data + range.next<int64_t>() / 128 * 128, range.next<int64_t>()};
+  }
+  p.format = WeightFormat(format), p.block_shift = block_shift;
   p.epilogue = Epilogue(epilogue), p.activation = Activation(activation);
   p.residual = p.cos = pointer<void>(operand), p.sin = pointer<void>(sin);
   if (sin.has_value()) p.table_stride = stride(sin.value(), 0), p.rotated = sin.value().size(-1);
@@ -40,4 +89,4 @@ void forward(Tensor x, OptionalTensor norm_weight, OptionalTensor normed, double
 }  // namespace fastpatch::matvec_binding
 
 FASTPATCH_EXPORT(matvec, fastpatch::matvec_binding::forward);
-FASTPATCH_EXPORT(matvec_takes_norm, fastpatch::matvec_takes_norm);
+FASTPATCH_EXPORT(matvec_can_stage, fastpatch::matvec_can_stage);

@@ -43,14 +43,28 @@ inline int device_attribute(cudaDeviceAttr attribute) {
 
 inline int multiprocessor_count() { return device_attribute(cudaDevAttrMultiProcessorCount); }
 
+// On this GPU, and among those in `seen`. Setting an attribute again takes as long as a launch.
+using KernelSet = std::set<std::pair<const void*, int>>;
+template <class Kernel>
+bool is_new(KernelSet& seen, Kernel kernel) {
+  int device = 0;
+  cudaGetDevice(&device);
+  return seen.emplace(reinterpret_cast<const void*>(kernel), device).second;
+}
+
+// A multiprocessor must drain to give shared memory a larger share, and meanwhile the next kernel cannot start early.
+template <class Kernel>
+void leave_room_for_the_next(Kernel kernel) {
+  thread_local KernelSet seen;
+  if (is_new(seen, kernel)) cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, 50);
+}
+
 // Past 48 KB a kernel must ask for dynamic shared memory, on each GPU. It asks for all there is, so that another
 // thread's smaller launch cannot lower the limit under this one.
 template <class Kernel>
 void allow_all_shared(Kernel kernel) {
-  thread_local std::set<std::pair<const void*, int>> allowed;  // asking again takes as long as a launch
-  int device = 0;
-  cudaGetDevice(&device);
-  if (!allowed.emplace(reinterpret_cast<const void*>(kernel), device).second) return;
+  thread_local KernelSet seen;
+  if (!is_new(seen, kernel)) return;
   cudaFuncAttributes attributes = {};
   cudaFuncGetAttributes(&attributes, kernel);
   cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
@@ -69,6 +83,13 @@ cudaError_t launch_with_shared(void (*kernel)(Parameters...), unsigned grid, int
 inline __device__ void await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// Lets the next kernel start before this one's wait has ended, and so while any earlier kernel may still be running.
+inline __device__ void release_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
 

@@ -163,8 +163,6 @@ def run(args: argparse.Namespace) -> Outcome:
     if not count:
         verdict = report.replays["forward"].verdict
         data |= {"replayed": report.replays["forward"].replayed > 0, "replay_reason": verdict}
-        if args.cuda_graphs is True and report.backend == "cuda" and not data["replayed"]:
-            verdict += "; try --cuda-graphs forward"
     absent = ("forward_ms",) if count else ("prefill_ms", "decode_tokens_per_s", "later_call_s")
     rows = [
         [label, *("-" if x[name] is None else format(x[name], style) for x in (stock, patched))]

@@ -191,14 +191,15 @@ class _StaticKeys:
     keys: Tensor
     values: Tensor
     _length: Tensor | int
+    _mask_sizes: tuple[int, Tensor | int]
     _write: Callable[[Tensor, Tensor], Tensor]
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         self._length = self._write(keys, values)
         return self.keys, self.values
 
-    def get_mask_sizes(self, *_: Any) -> tuple[int, int]:
-        return self.keys.shape[2], 0
+    def get_mask_sizes(self, *_: Any) -> tuple[int, Tensor | int]:
+        return self._mask_sizes
 
     def get_seq_length(self) -> Tensor | int:
         return self._length
@@ -216,4 +217,21 @@ def _static_class(stock: type) -> type:
 def make_static(layer: Layer, length: Tensor | int, write: Callable[[Tensor, Tensor], Tensor]) -> None:
     """For a copy of a layer. `write` stores new keys and values in the layer's own, and returns the new length."""
     layer.__class__ = _static_class(layer.__class__)
-    layer._length, layer._write = length, write
+    layer._length, layer._write, layer._mask_sizes = length, write, (layer.keys.shape[2], 0)
+
+
+class _SlotCount(int):
+    """A mask's code adds the offset to this, only to ask whether the padding mask reaches that far. It always does."""
+
+    offset: Tensor
+    reach: int
+
+    def __add__(self, other: Any) -> Any:
+        return self.reach if other is self.offset else int(self) + other
+
+
+def offset_slots(layer: Layer, offset: Tensor, reach: int) -> None:
+    """After `make_static`: the first slot is for position `offset`, and the last for one below `reach`."""
+    count = _SlotCount(layer.keys.shape[2])
+    count.offset, count.reach = offset, reach
+    layer._mask_sizes = count, offset

@@ -1,11 +1,19 @@
-"""What verify and the commands know of bitsandbytes' 4-bit layers. bitsandbytes is optional, and imported on use."""
+"""What we know of bitsandbytes' 4-bit layers. bitsandbytes is optional, and imported on use."""
 
+import functools
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from fastpatch.graphs.fusion.launches import Rules
+from fastpatch.graphs.fusion.quantized import packed_product
+from fastpatch.ops.linear.weights import FourBit, Nested
+
+_STATE_TENSORS = ("absmax", "code", "offset")
+_GEMM_ARGUMENTS = "A B shapeB absmax blocksize quant_type bias absmax_8bit absmax_code absmax_offset"
 
 
 def layers_of(model: nn.Module) -> dict[str, Any]:
@@ -21,6 +29,51 @@ def state_of(layer: Any) -> tuple[nn.Parameter, Any]:
 
 def scales_of(layer: Any) -> Tensor:
     return layer.weight.quant_state.absmax
+
+
+def state_tensors(weight: Tensor) -> list[Tensor]:
+    """What a packed weight is read with. Any other has none."""
+    state = getattr(weight, "quant_state", None)
+    parts = [getattr(x, name, None) for x in (state, getattr(state, "state2", None)) for name in _STATE_TENSORS]
+    return [part for part in parts if isinstance(part, Tensor)]
+
+
+@functools.cache
+def _code(quant_type: str) -> tuple[float, ...]:
+    from bitsandbytes.functional import get_4bit_type
+
+    return tuple(get_4bit_type(quant_type, device="cpu").tolist())
+
+
+def _described(
+    x: Tensor,
+    packed: Tensor,
+    shape: Sequence[int],
+    absmax: Tensor,
+    block_size: int,
+    quant_type: str,
+    bias: Tensor | None = None,
+    *nested: Any,
+) -> tuple[FourBit, Tensor | None] | None:
+    """The weight and the bias, from the arguments of gemm_4bit."""
+    outputs, inputs = shape
+    if quant_type not in ("nf4", "fp4") or not packed.is_contiguous() or 2 * packed.nbytes != outputs * inputs:
+        return None
+    if inputs % 2 or sum(part is not None for part in nested) not in (0, 3):
+        return None
+    data = packed.view(-1).view(torch.uint8).view(outputs, -1)
+    if not nested or nested[0] is None:
+        return FourBit(data, _code(quant_type), block_size, absmax), bias
+    indices, code, offset = nested
+    return FourBit(data, _code(quant_type), block_size, indices, Nested(code, absmax, offset)), bias
+
+
+def fusion_patterns() -> Rules:
+    """For a recorded step. Empty unless bitsandbytes is loaded, and multiplies through gemm_4bit."""
+    operator = getattr(torch.ops.bitsandbytes, "gemm_4bit", None)
+    if operator is None or [x.name for x in operator.default._schema.arguments] != _GEMM_ARGUMENTS.split():
+        return {}
+    return {operator.default: functools.partial(packed_product, operator.default, _described)}
 
 
 def dequantized(layer: Any, convert: Callable[[Tensor], Tensor]) -> nn.Linear:

@@ -1,6 +1,7 @@
 """A twin of a model whose attention can be recorded. transformers' flash attention unpads its input on the host."""
 
 import copy
+from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
@@ -21,15 +22,24 @@ def without_flash_attention(model: Any) -> Any:
     """The model itself, or a twin that shares its weights and has the same attention through SDPA or eager code."""
     if not any(is_flash(implementation_of(module)) for module in model.modules()):
         return model
+
+    def edit(config: Any) -> None:
+        if is_flash(config._attn_implementation):
+            is_capped = getattr(config, "attn_logit_softcapping", None)  # which SDPA cannot do
+            config._attn_implementation_internal = "sdpa" if model._supports_sdpa and not is_capped else "eager"
+
+    return with_configs(model, edit)
+
+
+def with_configs(model: Any, edit: Callable[[Any], None]) -> Any:
+    """A twin that shares the model's weights, and has an edited copy of each config."""
     configs: dict[int, Any] = {}
 
     def config_twin(config: Any) -> Any:
         if id(config) not in configs:
             twin = configs[id(config)] = copy.copy(config)
             vars(twin).update({name: config_twin(x) for name in config.sub_configs if (x := vars(twin).get(name))})
-            if is_flash(config._attn_implementation):
-                is_capped = getattr(config, "attn_logit_softcapping", None)  # which SDPA cannot do
-                twin._attn_implementation_internal = "sdpa" if model._supports_sdpa and not is_capped else "eager"
+            edit(twin)
         return configs[id(config)]
 
     def module_twin(module: nn.Module) -> nn.Module:

@@ -125,10 +125,10 @@ class StaticInputs:
     def at(self, cursor: Cursor) -> Inputs:
         """The inputs of a recorded step, but for the cache."""
         inputs = dict(self.layout.settings)
-        for name, role, shape, dtype in self.layout.slots:
+        for name, role, _, dtype in self.layout.slots:
             value = self.tensors[name]
             if role is Role.MASK:
-                value = torch.lt(value, cursor.end, out=value.new_empty(shape, dtype=dtype))
+                value = (value < cursor.end).to(dtype)
             inputs[name] = value + cursor.start if role is Role.POSITIONS else value
         if self.layout.encoded_class:
             cls, encoded = self.layout.encoded_class, inputs[ENCODED]

@@ -31,11 +31,11 @@ def generate(model: Model, graphs: ModelGraphs, outcome: Outcome, args: tuple[An
         return stock(model, *args, **kwargs)
     loop = _Loop(model, graphs, outcome, kwargs)
     kwargs = _with_stop_strings(model, kwargs) | {"custom_generate": loop}
-    pool.trim(model.device)
+    had_idle_graphs = pool.trim(model.device)  # a forward that runs out of memory drops them before we hear of it
     try:
         return stock(model, *args, **kwargs)
     except torch.OutOfMemoryError:
-        if not (pool.evict(model.device) and loop.can_start_again):
+        if not ((pool.evict(model.device) or had_idle_graphs) and loop.can_start_again):
             raise
     gc.collect()  # the failure's frames may hold memory in a cycle
     if loop.was_called:  # so generate has given the streamer the prompt, and our loop gives it the rest

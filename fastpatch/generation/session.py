@@ -151,9 +151,10 @@ class Session:
                 self._highest_position = int(positions[..., -1].max()) - self._first_length
 
     def _has_room(self, width: int) -> bool:
-        return self._cache.length + width <= self._cache.layout.limit and (width == 1 or not self._cache.is_sparse)
+        return self._cache.length + width <= self._cache.layout.limit and width <= self._cache.layout.widest
 
     def _replay(self, step: Step) -> Tensor | None:
+        self._cache.make_room(step.inputs.layout.width)
         try:
             logits = step.run()
         except ConditionFailed as failure:

@@ -1,14 +1,14 @@
 """One decode step at one size: its graph, and the checks that earn it trust."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastpatch.compat import caches, generation, portable
+from fastpatch.compat import caches, experts, four_bit, generation, portable
 from fastpatch.compat.generation import Inputs, Model
 from fastpatch.generation.inputs import InputLayout, Role, Slot, StaticInputs
 from fastpatch.generation.lengths import StaticLengths
@@ -17,12 +17,19 @@ from fastpatch.generation.state.cache import StaticCache
 from fastpatch.graphs.capture import ConditionFailed, Graph, reference, trial
 from fastpatch.graphs.failures import NotNow, NotReplayable
 from fastpatch.graphs.fusion import fused
+from fastpatch.graphs.fusion.launches import Plan
 from fastpatch.graphs.guards import Guards
+from fastpatch.graphs.inventory import plain_parts
 from fastpatch.graphs.operands import storage_of
 from fastpatch.graphs.trust import agree, exact_sums
 from fastpatch.sparse.attention import sharing_selections
 
 _POISON = 1e4  # zero times this is zero, and no other weight on it can go unseen
+
+
+def _quantized_parts(model: Model) -> list[Tensor]:
+    """With these, all that a weight consists of, whether or not it is a parameter itself."""
+    return [part for x in model.parameters() for part in (*plain_parts(x), *four_bit.state_tensors(x))]
 
 
 class Step:
@@ -34,6 +41,8 @@ class Step:
         self.is_trusted = False
         self.output_class: Any = None
         self.changes_model = False  # whether it writes to a buffer, which no roll back undoes
+        self._weights: frozenset[int] = frozenset()
+        self._barriers: set[Hashable] = set()
 
     @property
     def nbytes(self) -> int:
@@ -53,11 +62,12 @@ class Step:
         if generation.reads_outputs(model) and (extra := set(stock) - {"logits", *caches.KEYWORDS}):
             raise NotReplayable(f"its steps also return {min(extra)}")
         model = portable.without_flash_attention(model)
-        forward = functools.partial(self._forward, model, inputs[self.inputs.layout.cache_keyword])
+        like = inputs[self.inputs.layout.cache_keyword]
+        forward = functools.partial(self._forward, experts.reading_in_place(model), like)
         self.inputs.load(inputs, self._cache.length, is_new_call=True)
         if self.graph is None:
-            self._compare_with_stock(model, inputs, forward)
-            self._record(forward, guards)
+            self._compare_with_stock(model, inputs, functools.partial(self._forward, model, like))
+            self._record(model, forward, guards)
             self.output_class = type(stock)
             return
         # The same kernels run both ways, so anything that the graph froze shows, however little it moves the logits.
@@ -65,7 +75,7 @@ class Step:
             replayed = self.graph.trial()
         except ConditionFailed as failure:
             raise NotReplayable(str(failure)) from None
-        if not agree(replayed, trial(forward, replayed.device, functools.partial(fused, self._weights))):
+        if not agree(replayed, trial(forward, replayed.device, functools.partial(fused, self._plan()))):
             raise NotReplayable("a replayed step differs from an eager one")
         self.is_trusted = True
 
@@ -112,15 +122,24 @@ class Step:
         self.inputs.load(inputs, self._cache.length, is_new_call=True)
         return True
 
-    def _record(self, forward: Callable[[], Tensor], guards: Guards) -> None:
-        self._weights = frozenset(guards.parameter_storages)
+    def _plan(self) -> Plan:
+        return Plan(self._weights, self._cache.position.device, four_bit.fusion_patterns(), barriers=self._barriers)
+
+    def _capture(self, forward: Callable[[], Tensor], guards: Guards) -> Graph[Tensor]:
+        """A graph in which fusion has gone past a barrier that it did not know is never run."""
+        plan, known = self._plan(), len(self._barriers)
         graph = Graph(
             forward,
             self._cache.position.device,
-            mode=functools.partial(fused, self._weights),
-            warm_up_mode=functools.partial(fused, self._weights, poisons=True),
+            mode=functools.partial(fused, plan),
+            warm_up_mode=functools.partial(fused, plan, poisons=True),
             borrowed=guards.storages,
         )
+        return graph if len(self._barriers) == known else self._capture(forward, guards)
+
+    def _record(self, model: Model, forward: Callable[[], Tensor], guards: Guards) -> None:
+        self._weights = guards.parameter_storages | set(map(storage_of, _quantized_parts(model)))
+        graph = self._capture(forward, guards)
         poisoned, warm_up = graph.trial(), graph.take_eager_result()
         self._cache.poison(0)
         if not (agree(poisoned, warm_up) and agree(graph.trial(), poisoned)):

@@ -23,6 +23,8 @@ class NotReplayable(Exception):
 class NotNow(NotReplayable):
     """A passing failure, worth another try later."""
 
+    first_wait = 4  # attempts that are turned down before that
+
 
 def _is_library(frame: FrameType) -> bool:
     code = frame.f_code

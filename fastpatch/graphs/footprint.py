@@ -38,7 +38,8 @@ class Footprint(Interceptor):
             if storage_of(x) in self.storages:
                 self.written.append(x := _without_repeats(x))
                 if self._originals is not None:
-                    self._originals.append((x, x.clone()))
+                    with torch._C._DisableTorchDispatch():  # or fusion would differ from the capture's
+                        self._originals.append((x, x.clone()))
         result = func(*args, **kwargs)
         self._made.update(
             {storage_of(x) for x in tensors_in([result]) if x.layout is torch.strided} - self.storages.keys()

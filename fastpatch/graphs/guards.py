@@ -91,9 +91,8 @@ class Guards:
             tensors, facts = self._look()
             if self._facts != facts or found.copies != found.containers or any(found.empty) or not found.code.hold():
                 return False
-            if self._versions == list(starmap(dict_version, self._versioned)) and self._tensor_guards.check(
-                *distinct(tensors)
-            ):
+            is_unwritten = self._versions == list(starmap(dict_version, self._versioned))
+            if is_unwritten and self._tensor_guards.check(*(distinct(tensors) if self._has_ties else tensors)):
                 return True
             # Something was written, or the grad mode differs, but all may be as it was.
             if found.module_copies != found.module_dicts or self._contents != self._slow_facts(tensors):
@@ -109,6 +108,7 @@ class Guards:
         The second fails on a tensor that comes twice, as a tied weight would.
         """
         self._versions = list(starmap(dict_version, self._versioned))
+        self._has_ties = len(distinct(tensors)) < len(tensors)
         self._tensor_guards = TensorGuards(*distinct(tensors), dynamic_dims_sizes=None, dynamic_dims_strides=None)
 
     def _look(self) -> tuple[list[Tensor], list[Any]]:

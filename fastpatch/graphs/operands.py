@@ -28,6 +28,12 @@ def storage_of(x: Tensor) -> int:
     return x.untyped_storage()._cdata
 
 
+def is_same_view(a: Tensor, b: Tensor) -> bool:
+    if (a.data_ptr(), a.shape, a.dtype, a.device) != (b.data_ptr(), b.shape, b.dtype, b.device):
+        return False
+    return all(size == 1 or a.stride(axis) == b.stride(axis) for axis, size in enumerate(a.shape))
+
+
 def argument(func: Any, args: Any, kwargs: dict[str, Any], name: str, missing: Any) -> Any:
     """One argument of a torch operator, or `missing` if it has none of that name."""
     for index, parameter in enumerate(func._schema.arguments):

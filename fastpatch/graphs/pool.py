@@ -1,12 +1,11 @@
 """All idle graphs of a process, under one memory budget for each device. A caller leases one, and gives it back."""
 
-import contextlib
 import itertools
 import math
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -17,7 +16,7 @@ from fastpatch.graphs.failures import NotNow, NotReplayable
 MOST_IDLE = 32  # of one shelf
 IDLE_SHARE = 0.1  # of the memory that the process may use on a GPU
 _IDLE_SHARE_OF_FREE = 0.25
-_FIRST_WAIT, _LONGEST_WAIT = 4, 2**16  # in attempts that are turned down
+_LONGEST_WAIT = 2**16  # in attempts that are turned down
 _MOST_FAILURES = 1024
 
 # Reentrant, as a garbage collection may clear a shelf at any moment.
@@ -66,8 +65,9 @@ class Failures:
         """A passing failure is tried again, each time after four times the wait."""
         with _lock:
             last = self._failures.pop(key, None)
-            wait = min(4 * last.wait, _LONGEST_WAIT) if last else _FIRST_WAIT
-            self._failures[key] = _Failure(str(error), wait if isinstance(error, NotNow) else math.inf)
+            wait = min(4 * last.wait, _LONGEST_WAIT) if last else 0
+            wait = max(wait, error.first_wait) if isinstance(error, NotNow) else math.inf
+            self._failures[key] = _Failure(str(error), wait)
             if len(self._failures) > _MOST_FAILURES:
                 self._failures.popitem(last=False)
 
@@ -142,14 +142,6 @@ class Shelf(Failures):
                 self._idle = [*self._idle, lease][-MOST_IDLE:]
         trim(lease.device)
 
-    @contextlib.contextmanager
-    def leased(self, key: Hashable, device: torch.device) -> Iterator[Lease]:
-        lease = self.lease(key, device)
-        try:
-            yield lease
-        finally:
-            self.release(lease)
-
     def _forget(self, lease: Lease | None) -> None:
         self._idle = [other for other in self._idle if other is not lease]
 
@@ -194,12 +186,13 @@ def budget(device: torch.device, wanted: float) -> float:
     return max(min(IDLE_SHARE * limit, _IDLE_SHARE_OF_FREE * free), 0)
 
 
-def trim(device: torch.device) -> None:
-    """Keeps idle entries within the budget, which shrinks as the GPU fills."""
+def trim(device: torch.device) -> bool:
+    """Keeps idle entries within the budget, which shrinks as the GPU fills. Returns whether there were any."""
     with _lock:
         idle = sum(lease.nbytes for _, lease in _idle_on(device))
     if idle:
         evict(device, budget(device, idle))
+    return idle > 0
 
 
 def require_room(device: torch.device, nbytes: float) -> None:

@@ -78,6 +78,19 @@ class Call:
         args, kwargs = unflatten(self.structure, self.leaves)
         return Call.of(self.forward, self.device, self.positional_names, args, kwargs | {name: value})
 
+    def shifted(self) -> "Call | None":
+        """A call that is as valid, with its tokens and features moved by one place. None if that changes nothing."""
+        tokens, masks = [at for name, at in self.names.items() if name.endswith("input_ids")], self.masks
+        moved = {
+            at: x.roll(1, -1)
+            for at, x in enumerate(self.leaves)
+            if isinstance(x, Tensor) and x.dim() and x.device == self.device
+            if at in tokens or (x.is_floating_point() and at not in masks)
+        }
+        if all(torch.equal(x, self.leaves[at]) for at, x in moved.items()):
+            return None
+        return self.with_leaves([moved.get(at, x) for at, x in enumerate(self.leaves)])
+
     def copy(self) -> "Call":
         return self.with_leaves(cloned(self.leaves))
 

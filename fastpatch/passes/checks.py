@@ -4,7 +4,7 @@ transformers drops a mask that hides nothing, but not during a capture. So a rig
 kernel than the eager call, and round otherwise. Where the bits differ, the bound is what rounding does to this model.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -48,17 +48,15 @@ def _is_close(ours: Any, expected: Any, rounding: float) -> bool:
     )
 
 
-def require_match(replayed: Flat, eager: Flat, with_exact_sums: Callable[[], Flat]) -> None:
-    """`with_exact_sums` gives the eager result, rounded otherwise. A router's tie may fail this, so it is retried."""
-    if replayed.structure == eager.structure:
-        differing = [pair for pair in zip(replayed.leaves, eager.leaves, strict=True) if not _is_same(*pair)]
-        if not differing:
-            return
-        pairs = zip(with_exact_sums().leaves, eager.leaves, strict=True)
-        rounding = max((_error(*pair) for pair in pairs if _is_float(pair[1])), default=0)
-        if all(_is_close(*pair, rounding) for pair in differing):
-            return
-    raise NotNow("a replayed pass differs from an eager one")
+def rounding_between(exact: Flat, eager: Flat) -> float:
+    """The most that exact sums change in a result."""
+    pairs = zip(exact.leaves, eager.leaves, strict=True)
+    return max((_error(*pair) for pair in pairs if _is_float(pair[1])), default=0)
+
+
+def are_close(replayed: Flat, eager: Flat, rounding: float) -> bool:
+    pairs = zip(replayed.leaves, eager.leaves, strict=True)
+    return replayed.structure == eager.structure and all(_is_same(*x) or _is_close(*x, rounding) for x in pairs)
 
 
 def require_same_gradients(replayed: Sequence[Tensor | None], eager: Sequence[Tensor | None]) -> None:

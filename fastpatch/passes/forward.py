@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastpatch.graphs.capture import Graph, reference
-from fastpatch.graphs.failures import NotReplayable, calling_line
+from fastpatch.graphs.capture import Graph, reference, trial
+from fastpatch.graphs.failures import NotNow, NotReplayable, calling_line, explained
 from fastpatch.graphs.guards import Guards
 from fastpatch.graphs.operands import argument, tensors_in
 from fastpatch.graphs.recording import SharedMemory
@@ -17,8 +17,9 @@ from fastpatch.graphs.trust import exact_rows
 from fastpatch.ops.core.dispatch import Interceptor
 from fastpatch.passes import padding
 from fastpatch.passes.call import Call
-from fastpatch.passes.checks import require_match
+from fastpatch.passes.checks import are_close, rounding_between
 from fastpatch.passes.padding import Bucket
+from fastpatch.passes.payoff import Timing, timed
 from fastpatch.passes.tree import Flat, cloned
 
 Result = TypeVar("Result")
@@ -75,7 +76,7 @@ def record(
 
 
 class ForwardPass:
-    """It is checked on two real calls, each of which has just run eagerly."""
+    """It is checked on a real call that has just run eagerly, and on other inputs or else the next such call."""
 
     draws = False
 
@@ -84,6 +85,7 @@ class ForwardPass:
         self._crops: padding.Crops = []
         self._inputs: list[Any] = []
         self._input_bytes = 0
+        self._rounding = 0.0  # what exact sums last changed in its result
         self.graph: Graph[Flat] | None = None
         self.is_trusted, self.replays = False, 0
 
@@ -139,11 +141,26 @@ class ForwardPass:
             return self._cropped(self.graph.trial(), call)
 
     def check(self, call: Call, replayed: Flat, eager: Flat) -> None:
-        def with_exact_sums() -> Flat:
-            with self._as_in_the_eager_call():
-                return reference(call.run, call.device, exact_rows, self.draws)
+        """A router's tie may fail this, so it is a passing failure."""
+        if are_close(replayed, eager, self._rounding):
+            return
+        with self._as_in_the_eager_call():
+            self._rounding = rounding_between(reference(call.run, call.device, exact_rows, self.draws), eager)
+        if not are_close(replayed, eager, self._rounding):
+            raise NotNow("a replayed pass differs from an eager one")
 
-        require_match(replayed, eager, with_exact_sums)
+    def check_on_other_inputs(self, call: Call) -> Timing | None:
+        """Shows what the graph has frozen, without waiting for another call. Gives the replay's time, if it can."""
+        if (other := call.shifted()) is None:
+            return None
+        try:
+            with explained():
+                eager = trial(other.run, call.device)
+                replayed, replay_time = timed(lambda: self.trial(other), call.device)
+        except NotReplayable:  # the model cares where its tokens are
+            return None
+        self.check(other, replayed, eager)
+        return replay_time
 
     @contextlib.contextmanager
     def _as_in_the_eager_call(self) -> Iterator[None]:

@@ -18,7 +18,6 @@ from fastpatch.passes import eligibility
 from fastpatch.passes.call import Call
 from fastpatch.passes.leaves import Weights
 from fastpatch.passes.padding import Bucket
-from fastpatch.passes.payoff import NoGain
 
 _MOST_SEEN, _MOST_SHARING = 4096, 32
 _ON_CREDIT = 8  # recordings: unlike a decode step, a pass may never come again
@@ -152,7 +151,7 @@ class Hold:
     def fail(self, failure: NotReplayable) -> None:
         self.entry = None
         self.graphs.shelf.note_failure(self._key, failure)
-        self.graphs.has_refused |= not isinstance(failure, NotNow | NoGain)
+        self.graphs.has_refused |= not isinstance(failure, NotNow)
 
     def count_replay(self) -> None:
         self.entry.replays += 1

@@ -7,15 +7,16 @@ from typing import NamedTuple, TypeVar
 import torch
 
 from fastpatch.graphs import pool
-from fastpatch.graphs.failures import NotNow, NotReplayable
+from fastpatch.graphs.failures import NotNow
 
 Result = TypeVar("Result")
 LEAST_HOST_SHARE = 0.8  # of an eager call's time that passes before its last launch
 MOST_REPLAY_SHARE = 0.9  # of an eager call's time that a replay may take
+_NO_GAIN = "the GPU is its limit, not the host"  # for now: other work may have been sharing it
 
 
-class NoGain(NotReplayable):
-    """A graph would save no time, and nor would one of a model inside."""
+class _SlowReplay(NotNow):
+    first_wait = 1024  # another try takes a recording
 
 
 class Timing(NamedTuple):
@@ -35,13 +36,13 @@ def timed(function: Callable[[], Result], device: torch.device) -> tuple[Result,
 
 def require_host_bound(eager: Timing) -> None:
     if eager.host < LEAST_HOST_SHARE * eager.whole:
-        raise NoGain("the GPU is its limit, not the host")
+        raise NotNow(_NO_GAIN)
 
 
 def require_faster(replay: Timing, eager: Timing) -> None:
     """The host of a call that waits for the GPU, or fills its queue, only looks like the limit."""
     if replay.whole > MOST_REPLAY_SHARE * eager.whole:
-        raise NoGain("the GPU is its limit, not the host")
+        raise _SlowReplay(_NO_GAIN)
 
 
 def require_within_budget(device: torch.device, nbytes: int) -> None:

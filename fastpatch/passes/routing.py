@@ -22,6 +22,7 @@ from fastpatch.passes.training import TrainingPass, differentiable
 from fastpatch.passes.tree import Flat
 
 FIRST_SIGHT, BEING_CHECKED = "it was the first call of its shape", "its graph was being checked"
+LENGTHS_FOR_A_BUCKET = 4  # a chat's growing prompt passes through a bucket in fewer, and never comes back
 _ROOM_FOR_CHECKS = 3  # times the memory that the eager call has left in use
 
 
@@ -70,7 +71,8 @@ class Router:
             shape.bucket, shape.in_bucket = bucket, graphs.sighting(bucket.key(call))
             shape.in_bucket.count += 1
         shape.count += 1
-        has_recurred, is_varied = shape.count > 1, shape.in_bucket is not None and shape.in_bucket.count > 1
+        has_recurred, lengths = shape.count > 1, shape.in_bucket.count if shape.in_bucket else 0
+        is_varied = lengths >= (2 if has_recurred else LENGTHS_FOR_A_BUCKET)
         if not (has_recurred or is_varied):
             raise NotNow(FIRST_SIGHT)
         hold = graphs.hold(self._model, call.device)
@@ -165,8 +167,9 @@ class Router:
             payoff.require_within_budget(call.device, hold.workspace.nbytes + step.nbytes)
         replayed, replay_time = payoff.timed(lambda: step.trial(call), call.device)
         step.check(call, replayed, eager)
-        if not is_new:  # by now, neither run pays for a first use
-            payoff.require_faster(replay_time, eager_time)
+        # A graph's first replay is slower than the rest.
+        if second_time := step.check_on_other_inputs(call) if is_new else replay_time:
+            payoff.require_faster(second_time, eager_time)
             step.is_trusted = True
 
 

@@ -80,6 +80,9 @@ class TrainingPass(ForwardPass):
         self.trial(call)
         require_same_gradients(self._backward.trial(), self._backward.take_eager_result())
 
+    def check_on_other_inputs(self, call: Call) -> None:
+        """It waits for the next real step: a trial has no gradients, and so may run other kernels."""
+
     @torch.enable_grad()
     def _differentiable_run(self, static: Call, inputs: list[int]) -> tuple[Flat, list[Tensor]]:
         """The result and its sources. Each run has new ones, as autograd ties a leaf to the stream of its first use."""

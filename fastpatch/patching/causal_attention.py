@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from fastpatch.compat import modeling
-from fastpatch.ops.attention.decode import decode_attention
+from fastpatch.ops.attention.decode import decode_attention, decode_limit
 from fastpatch.ops.attention.flash import attention, kernel_limit, runs_wgmma
 from fastpatch.ops.core.dispatch import is_intercepted, launches_directly
+from fastpatch.patching import masked_attention
 
-_FEWEST_QUERIES = 512  # below this, examining the mask costs more than the kernel saves
 # Without a mask, cuDNN is about as fast on shorter prompts, and faster on too few heads to fill the GPU. But below
 # both sizes a call waits for the host, where cuDNN takes 50 ms to make a plan for each new length and thread.
 _FEWEST_UNMASKED_QUERIES, _FEWEST_IN_ALL_HEADS = 2048, 32768
@@ -84,8 +84,8 @@ def _is_step_bias(bias: Any, q: Tensor, k: Tensor) -> bool:
 
 def _is_worth_a_look(module: Any, q: Tensor, k: Tensor, mask: Any, causal: bool | None) -> bool:
     if q.shape[2] == 1:
-        return _is_plain_mask(mask, q, k)
-    return _outruns_sdpa(module, q, k, causal) if mask is None else _FEWEST_QUERIES <= q.shape[2] <= k.shape[2]
+        return _is_plain_mask(mask, q, k) or (mask is None and is_intercepted())
+    return mask is None and _outruns_sdpa(module, q, k, causal)
 
 
 def sdpa_or_kernel(module: Any, q: Tensor, k: Tensor, v: Tensor, /, *args: Any, **kwargs: Any) -> Any:
@@ -99,19 +99,16 @@ def sdpa_or_kernel(module: Any, q: Tensor, k: Tensor, v: Tensor, /, *args: Any, 
         and len(q) == len(k)
         and k.shape == v.shape
         and q.shape[1] == k.shape[1] * getattr(module, "num_key_value_groups", 1)
-        and not kernel_limit(q, k, v, None, None, scale)
+        and not (decode_limit(q, k, v) if q.shape[2] == 1 else kernel_limit(q, k, v, None, None, scale))
         and not (kwargs.get("dropout") or torch.is_autocast_enabled("cuda"))
         and all(kwargs.get(name) is None for name in ("softcap", "s_aux"))
         and (bias is None or _is_step_bias(bias, q, k))
     ):
         (mask,) = args
         if q.shape[2] == 1:
-            return decode_attention(q, k, v, mask[:, 0, 0], bias, scale), None
-        if mask is None:
-            return attention(q, k, v, scale, True), None
-        if (key_mask := key_mask_of(module, mask, q, k)) is not None:
-            return attention(q, k, v, scale, True, key_mask), None
-    return modeling.stock_sdpa()(module, q, k, v, *args, **kwargs)
+            return decode_attention(q, k, v, None if mask is None else mask[:, 0, 0], bias, None, scale, 0.0), None
+        return attention(q, k, v, scale, True), None
+    return masked_attention.sdpa_or_kernel(module, q, k, v, *args, **kwargs)
 
 
 class Table:

@@ -4,24 +4,40 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from fastpatch.compat import portable
-from fastpatch.ops.core.dispatch import PLAIN_TENSORS
+from fastpatch.compat import experts, portable
+from fastpatch.ops.core.dispatch import HALF_TYPES, PLAIN_TENSORS
+from fastpatch.ops.linear.experts import takes_shape
 from fastpatch.patching.report import Entry
 from fastpatch.patching.swap import ENTRY
+
+_IN_STEPS = "only a replayed decode step may use our kernel"
 
 
 def left_stock(module: nn.Module, name: str = "") -> Iterator[Entry]:
     if name.rpartition(".")[2] == "experts":
-        yield Entry(name, "experts", "there is no kernel for experts")
+        if reason := _why_stock_experts(module):
+            yield Entry(name, "experts", reason)
         return
     weight = dict(module.named_parameters(recurse=False)).get("weight")
     if weight is not None and weight.dim() == 2 and _is_quantised(weight):
-        yield Entry(name, "quantised", f"its {type(weight).__name__} keeps its own library's kernel")
+        yield Entry(name, "quantised", f"its {type(weight).__name__} runs on its library's kernel; {_IN_STEPS}")
     elif _is_stock_attention(module):
         implementation = portable.implementation_of(module) or "its own code"
-        yield Entry(name, "attention", f"it runs on {implementation}; only a replayed decode step may use our kernel")
+        yield Entry(name, "attention", f"it runs on {implementation}; {_IN_STEPS}")
     for label, child in module.named_children():
         yield from left_stock(child, f"{name}.{label}".lstrip("."))
+
+
+def _why_stock_experts(module: nn.Module) -> str | None:
+    """None if a replayed decode step runs them on our kernel."""
+    if not experts.is_replaceable(module):
+        return f"they run on {experts.implementation_of(module) or 'their own code'}, which has no kernel of ours"
+    weights = experts.weights_of(module)
+    if not weights or any(x.dtype not in HALF_TYPES for x in weights):
+        return "the kernel takes only plain float16 and bfloat16 weights"
+    return (
+        None if all(takes_shape(x.shape) for x in weights) else "the kernel takes only widths that are multiples of 8"
+    )
 
 
 def _is_stock_attention(module: nn.Module) -> bool:

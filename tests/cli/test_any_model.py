@@ -117,10 +117,10 @@ def test_verify_runs_the_vision_tower(run, monkeypatch):
         ("reranker", ["--random-weights"], "forward", "8 tokens"),
     ],
 )
-def test_bench(run, device, name, flags, call, description):
+def test_bench(run, device, replay_on_cpu, name, flags, call, description):
     result = run("bench", name, *flags, *SHORT, "--batch=2", "--device", device, "--json")
     assert (result["call"], result["input"]) == (call, description) and result["limit"]["weight_bytes"] > 0
-    assert result["replayed"] == (device == "cuda" and call == "generate")
+    assert result["replayed"], result["replay_reason"]
 
 
 @pytest.mark.parametrize("name", ["whisper", "lora"])
@@ -131,8 +131,8 @@ def test_bench_times_calls_that_replay_every_step(run, replay_on_cpu, name):
 def test_bench_times_forwards_after_their_recording(run, replay_on_cpu, monkeypatch):
     monkeypatch.setattr(payoff, "LEAST_HOST_SHARE", 0)
     monkeypatch.setattr(payoff, "MOST_REPLAY_SHARE", math.inf)
-    result = run("bench", "vit", "--cuda-graphs=forward", "--device=cpu", "--json")
-    assert result["replayed"] and result["replay_reason"] == "3 of 6 calls replayed"  # the last alone is timed
+    result = run("bench", "vit", "--device=cpu", "--json")
+    assert result["replayed"] and result["replay_reason"] == "4 of 6 calls replayed"  # the last alone is timed
 
 
 def text_of(tokens):

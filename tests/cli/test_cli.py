@@ -78,10 +78,10 @@ def test_generation_stops_at_the_last_position(run):
 def test_inspect_needs_only_the_config(run):
     report = fastpatch.patch_report(fastpatch.patch_model(tiny("llama")))
     assert run("inspect", "config only", "--json")["patched"] == [vars(entry) for entry in report.patched]
-    default, asked = (run("inspect", "t5", *x, "--json")["replays"] for x in ([], ["--cuda-graphs=generate,forward"]))
+    default, asked = (run("inspect", "t5", *x, "--json")["replays"] for x in ([], ["--cuda-graphs=generate"]))
     assert default["generate"] == asked["generate"] and default["forward"] != asked["forward"]
     assert run("inspect", "t5").startswith("T5ForConditionalGeneration\n")
-    assert any("it has no gate" in entry["reason"] for entry in run("inspect", "t5", "--json")["skipped"])
+    assert any(entry["kind"] == "mlp" for entry in run("inspect", "t5", "--json")["patched"])
 
 
 @pytest.mark.parametrize("name", ["llama", "t5", "classifier"])

@@ -29,7 +29,7 @@ def patched_like_stock(model_type):
 def test_t5s_attention(remove, name):
     remove(name)
     report = patched_like_stock("t5")
-    assert {entry.kind for entry in report.patched} == {"rms_norm", "residual"}
+    assert {entry.kind for entry in report.patched} == {"rms_norm", "mlp", "residual"}
     assert [entry.reason.endswith(name) for entry in report.skipped if entry.kind == "attention"] == [True] * 6
 
 

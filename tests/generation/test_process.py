@@ -122,19 +122,21 @@ def test_a_failed_check_frees_its_static_cache_at_once(device, monkeypatch):
 
 
 def test_idle_graphs_make_way_for_a_prompt_that_runs_out_of_memory(device, monkeypatch):
-    (ours, stock), real = pair(device), generation.prefill
+    (ours, stock), real = pair(device), torch.nn.functional.embedding
     generate(ours, rows=3)
+    failures = [torch.OutOfMemoryError]
 
-    def prefill(*args):
-        if recorded_steps(ours):
-            raise torch.OutOfMemoryError
-        return real(*args)
+    def embedding(*args, **kwargs):
+        if failures:
+            raise failures.pop()
+        return real(*args, **kwargs)
 
-    monkeypatch.setattr(generation, "prefill", prefill)
+    monkeypatch.setattr(torch.nn.functional, "embedding", embedding)
     listeners = Listener(), Listener()
     for model, listener in zip((ours, stock), listeners, strict=True):
         generate(model, do_sample=True, streamer=listener)
     assert listeners[0].heard == listeners[1].heard and patch_report(ours).replayed
+    assert not failures and len(recorded_steps(ours)) == 1  # the graph for three rows has gone
 
 
 def test_prompt_tuning_records_once(device):

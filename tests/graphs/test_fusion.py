@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from calls import generate, pair, recorded_steps
+from calls import assert_same, generate, pair, recorded_steps
 from fastpatch import ops, patch_report
 from fastpatch.graphs.fusion import attention, fused
 from fastpatch.graphs.operands import storage_of
@@ -34,12 +34,12 @@ MLP = ["norm 2 gate", "1 add"]
 @pytest.mark.parametrize(
     ("model_type", "layer"),
     [
-        ("llama", ["norm 3 rotate cache", "1 add", *MLP]),
-        ("qwen2", ["norm 3 rotate cache", "1 add", *MLP]),
-        ("phi3", ["norm 3 rotate cache", "1 add", *MLP]),
+        ("llama", ["norm 3 rotate", "1 add", *MLP]),
+        ("qwen2", ["norm 3 rotate", "1 add", *MLP]),
+        ("phi3", ["norm 3 rotate", "1 add", *MLP]),
         ("qwen3", ["norm 3", "1 add", *MLP]),
-        ("mt5", ["norm 3 cache", "1 add", "norm 1", "1 add", *MLP]),
-        ("t5", ["norm 3 cache", "1 add", "norm 1", "1 add", "norm 1 activate", "1 add"]),
+        ("mt5", ["norm 3", "1 add", "norm 1", "1 add", *MLP]),
+        ("t5", ["norm 3", "1 add", "norm 1", "1 add", "norm 1 activate", "1 add"]),
     ],
 )
 def test_the_launches_of_a_layer(device, model_type, layer, launches):
@@ -58,7 +58,7 @@ def test_a_step_that_checks_a_draft_has_the_same_launches(device, launches):
         suppress_tokens=[*range(10), *range(200, 256)],
     )
     assert any(step.is_trusted and step.inputs.layout.width == 8 for step in recorded_steps(ours))
-    assert set(launches) == {"norm 3 rotate cache", *MLP, "norm 1"}
+    assert set(launches) == {"norm 3 rotate cache", "norm 3 rotate", *MLP, "norm 1"}
 
 
 def normed(x, m):
@@ -68,15 +68,15 @@ def normed(x, m):
 @pytest.mark.parametrize(
     ("step", "expected"),
     [
-        (lambda x, m: [layer(x) for layer in m], ["3", "1"]),
+        (lambda x, m: [layer(x) for layer in (*m, m[0])], ["4", "1"]),
         (lambda x, m: [m[0](x), m[1](-x)], ["1", "1"]),
         (lambda x, m: [m[0](x), m[1](x.neg_())], ["1", "1"]),
         (lambda x, m: [m[0](y := normed(x, m)), m[1](x), y], ["norm 1", "1"]),
         (lambda x, m: [m[0](y := normed(x, m)) + y], ["norm 1"]),
         (lambda x, m: [m[0](x) + m[1](x)], ["2"]),
         (lambda x, m: [(y := m[0](x)) + x, y + 1, y], ["1 add"]),
-        (lambda x, m: [torch.add(m[0](x), x, alpha=2), m[0](x) + x[0], m[0](x) + x.float()], ["1", "1", "1"]),
-        (lambda x, m: [m[0](x).view(16, 2) + x.view(16, 2), m[0](x).T + x.T], ["1", "1"]),
+        (lambda x, m: [torch.add(m[0](x), x, alpha=2), m[0](x) + x[0], m[0](x) + x.float()], ["1", "2"]),
+        (lambda x, m: [m[0](x).view(16, 2) + x.view(16, 2), m[0](x).T + x.T], ["2"]),
         (lambda x, m: [gated_activation(*m[0](x).chunk(2, -1)[::-1], 0)], ["2 gate"]),
         (lambda x, m: [gated_activation(y := m[0](x), y, 0)], ["1"]),
         (lambda x, m: [gated_activation(m[0](x), m[1](x), 0), m[2](x)], ["2 gate", "1"]),
@@ -97,17 +97,34 @@ def test_any_order_of_ops_gives_its_own_results(device, step, expected, launches
     assert launches == expected
 
 
-def test_a_reader_that_torch_cannot_see_is_caught(device):
+def test_a_reader_that_no_capture_sees_is_caught():
     class Unseen(nn.Linear):
         def forward(self, x):
             with torch._C._DisableTorchDispatch():
                 x = x.clone()
             return super().forward(x)
 
-    ours = pair(device, dtype=torch.bfloat16)[0]
+    ours = pair("cpu", dtype=torch.bfloat16)[0]
     ours.model.layers[1].mlp.down_proj.__class__ = Unseen
     generate(ours)
     assert patch_report(ours).replay_reason == "a replayed step differs from an eager one"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("target", [lambda x: x, torch.zeros_like, lambda x: x * 2], ids=["input", "zeros", "product"])
+def test_nothing_is_put_off_past_a_kernel_that_has_no_operator(target, launches):
+    class Unseen(nn.Linear):
+        def forward(self, x):
+            y = target(x)
+            with torch._C._DisableTorchDispatch():
+                y.add_(x, alpha=30)
+            return super().forward(y)
+
+    ours, stock = pair("cuda")
+    for model in ours, stock:
+        model.model.layers[1].mlp.down_proj.__class__ = Unseen
+    assert_same(ours, stock)
+    assert launches[-5:-1] == launches[:4]
 
 
 @pytest.mark.parametrize("queries", [1, 3])

@@ -12,22 +12,29 @@ from fastpatch.graphs.failures import NotNow, NotReplayable
 CPU = torch.device("cpu")
 
 
+@contextlib.contextmanager
+def leased(shelf, key):
+    lease = shelf.lease(key, CPU)
+    yield lease
+    shelf.release(lease)
+
+
 def stock(shelf, key, nbytes=10):
-    with shelf.leased(key, CPU) as lease:
+    with leased(shelf, key) as lease:
         lease.entry = SimpleNamespace(nbytes=nbytes)
     return lease.entry
 
 
 def test_an_entry_serves_one_caller_at_a_time():
     entry = stock(shelf := pool.Shelf(), "a")
-    with shelf.leased("a", CPU) as first, shelf.leased("a", CPU) as second:
+    with leased(shelf, "a") as first, leased(shelf, "a") as second:
         assert first.entry is entry and second.entry is None
     assert shelf.lease("b", CPU).entry is None and shelf.lease("a", CPU).entry is entry
 
 
 def test_an_entry_that_was_out_when_its_shelf_was_cleared_does_not_come_back():
     stock(shelf := pool.Shelf(), "a")
-    with shelf.leased("a", CPU):
+    with leased(shelf, "a"):
         shelf.clear()
     assert len(shelf) == 0
 

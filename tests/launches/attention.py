@@ -22,6 +22,9 @@ def attentions():
         attention(
             noise(3, 2, 201, size), noise(3, 1, 333, size), noise(3, 1, 333, size), 0.1, causal, mask, noise(2, 41)
         )
+        for queries in (65, 190):
+            rows = mask[:, None] & (noise(3, queries, 333) > 0)
+            attention(noise(3, 2, queries, size), noise(3, 1, 333, size), noise(3, 1, 333, size), 0.1, causal, rows)
     os.environ["FASTPATCH_PORTABLE_ATTENTION"] = "0"
     # More tiles than multiprocessors, so that each block takes several: fixed ones, then by the counter.
     attention(*noise(3, 1, 420, 130, 64), 0.1, False, None, noise(420, 41))

@@ -1,19 +1,30 @@
 import itertools
+import os
 
 import torch
 
+from fastpatch.ops.attention import rope
 from fastpatch.ops.attention.cache_write import cache_write
 from fastpatch.ops.attention.decode import decode_attention
+from fastpatch.ops.attention.new_token import NewToken, Rotation, Write
 from launches import noise
 
 
 @torch.no_grad()
 def decode_steps():
-    for size, keys in itertools.product([40, 128, 256], [77, 601]):
-        k, v = noise(2, 3, 2, keys, size)
-        cache_write(k, v, *noise(2, 3, 2, 1, size), torch.tensor(keys - 1).cuda())
-        mask = (torch.arange(keys) >= torch.tensor([[0], [50], [keys]])).cuda()
-        decode_attention(noise(3, 18, 1, size), k, v, mask, noise(1, 18, 1, keys), 0.1)
+    shapes = [(40, 45), (40, 1101), (120, 301), (256, 301)]
+    for portable, dtype, (size, keys) in itertools.product("10", [torch.bfloat16, torch.float32], shapes):
+        os.environ["FASTPATCH_PORTABLE_ATTENTION"] = portable
+        cache, last = noise(2, 3, 1, keys, size, dtype=dtype), torch.tensor(keys - 1).cuda()
+        q, k, v = (noise(3, 1, heads, size, dtype=dtype) for heads in (9, 1, 1))
+        write = Write(*cache, k.transpose(1, 2), v.transpose(1, 2), last)
+        mask = (torch.arange(keys) >= torch.tensor([[0], [30], [keys]])).cuda()
+        arguments = q.transpose(1, 2), *cache, mask, noise(1, 9, 1, keys, dtype=dtype), noise(9, dtype=dtype), 0.1, 9.0
+        cache_write(*write)
+        decode_attention(*arguments)
+        inputs = q.clone(), k.clone(), *noise(2, 3, 1, 32, dtype=dtype), *noise(2, size, dtype=dtype)
+        rotation = Rotation(inputs, (dtype, False, False, rope.EACH_HEAD, 1e-6, 0.0, True), (q, k))
+        NewToken(rotation, write).attend(*arguments, is_settled=True)
 
 
 LAUNCHES = [decode_steps]

@@ -1,8 +1,10 @@
 import itertools
 
 import torch
+from random_weights import FORMATS, random_weight
 
 from fastpatch.ops.linear import matvec
+from fastpatch.ops.linear.weights import byte_range
 from launches import noise
 
 
@@ -22,4 +24,29 @@ def matvecs():
         matvec.Matvec(x, before, layers, matvec.ROTATE, **rotation).run()
 
 
-LAUNCHES = [matvecs]
+@torch.no_grad()
+def matvec_formats():
+    cases = [(form, torch.bfloat16) for form in FORMATS] + [(form, torch.float32) for form in FORMATS[:2]]
+    for (form, dtype), (rows, inputs, outputs) in itertools.product(
+        cases, [(1, 576, 2150), (3, 320, 18), (9, 1088, 38)]
+    ):
+
+        def some(*shape, dtype=dtype):
+            return noise(*shape, dtype=dtype)
+
+        closing = matvec.Norm(some(inputs), some(rows, inputs), 1e-6, 1.0, 0)
+        sandwich = matvec.Sandwich(closing, *some(2, rows, inputs))
+        norm = matvec.Norm(some(inputs), some(rows, inputs), 1e-6, 0.0, 0, some(inputs), center=True)
+        layer = matvec.Layer(random_weight(form, outputs, inputs, dtype, "cuda"), some(outputs), some(rows, outputs))
+        data, size = byte_range(layer.weight)
+        upcoming = [matvec.ByteRange(data, size // 3, size - size // 3)]
+        launch = matvec.Matvec(some(rows, inputs), norm, [layer], sandwich=sandwich, upcoming=upcoming)
+        launch.run()
+        rank, adapters = {1: (20, torch.float32), 3: (3, torch.float32), 9: (8, dtype)}[rows]
+        down, up = some(rank, inputs, dtype=adapters), some(outputs, rank, dtype=adapters)
+        layer.adapter = matvec.Adapter(down, up, 2.0, some(rows, outputs))
+        layer.scaling = matvec.Scaling(0.5, some(rows, outputs))
+        launch.run()
+
+
+LAUNCHES = [matvecs, matvec_formats]

@@ -17,6 +17,8 @@ def norms():
         both_ways(ops.rms_norm(x, weight))
         both_ways(ops.layer_norm(x, weight, weight))
         both_ways(norm.add_then_normalize(x, other, weight, recipe))
+        both_ways(norm.add_then_normalize(x, other, weight, recipe._replace(center=True), weight))
+        both_ways(norm.normalize_sum(x, other, weight, recipe._replace(center=True), weight))
         both_ways(norm.normalize_then_add(x, other, weight, recipe))
         for fusion in (norm_kernel.GATE_BEFORE, norm_kernel.GATE_AFTER):
             both_ways(norm.gated_normalize(x, other, weight, x.dtype, recipe, fusion, 0))

@@ -4,6 +4,8 @@ import os
 import torch
 
 from fastpatch import SparseAttentionConfig, ops
+from fastpatch.ops.sparse.attention import KeptSummaries, select
+from fastpatch.ops.sparse.block_selection import summarize
 from launches import noise
 
 
@@ -17,6 +19,10 @@ def sparse_attentions():
         ops.sparse_attention(noise(3, heads, queries, size), *noise(2, 3, 1, 901, size), config, mask=mask)
     os.environ["FASTPATCH_PORTABLE_ATTENTION"] = "0"
     ops.sparse_attention(*noise(3, 1, 80, 401, 64), config)  # more tiles than multiprocessors
+    q, k, keeps_all = noise(3, 9, 1, 64), noise(3, 1, 901, 64), SparseAttentionConfig(threshold=0, min_length=0)
+    kept = KeptSummaries(summarize(k, mask), torch.tensor([900]).cuda(), torch.zeros(3, 1, dtype=torch.long).cuda())
+    for _ in range(2):  # the second goes unscored
+        select(q, k, mask, 0.1, keeps_all, None, kept)
 
 
 LAUNCHES = [sparse_attentions]

@@ -10,8 +10,8 @@ import tiny_models
 from fastpatch import patch_model, patch_report
 from fastpatch.passes.tree import flatten
 
-USES = ["generate", "forward", "training"]
-WARM_UP = 3  # calls of one shape: it is seen, recorded, and checked again
+WARM_UP = 2  # calls of one shape: it is seen, and then recorded
+TRAINING_WARM_UP = 3  # a third step checks it again
 
 
 @functools.cache
@@ -27,7 +27,7 @@ def _built(model_type, head, overrides):
 def pair(device, model_type="bert", head="", dtype=torch.float32, patch=None, **overrides):
     """A patched model, and its stock twin."""
     stock = copy.deepcopy(_built(model_type, head, tuple(overrides.items()))).to(device, dtype)
-    return patch_model(copy.deepcopy(stock), **{"cuda_graphs": USES} | (patch or {})), stock
+    return patch_model(copy.deepcopy(stock), **patch or {}), stock
 
 
 def text(device, rows=2, length=12, padded=True):

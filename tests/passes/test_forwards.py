@@ -19,7 +19,7 @@ from calls import assert_same
 from fastpatch import patch_model, unpatch_model
 from fastpatch.graphs import pool, recording
 from fastpatch.passes import entry, payoff
-from pass_cases import USES, WARM_UP, assert_same_output, compare, counts, pair, text
+from pass_cases import WARM_UP, assert_same_output, compare, counts, pair, text
 from support import assert_as_accurate, word_tokenizer
 
 
@@ -81,7 +81,7 @@ def test_half_types_at_many_lengths(device, mode, padded):
         exact = copy.deepcopy(stock).float()(**inputs)[0]
         with torch.autocast(device, torch.bfloat16, enabled=mode == "autocast"):
             assert_as_accurate(ours(**inputs)[0], stock(**inputs)[0], exact, torch.bfloat16)
-    assert counts(ours).replayed == 2
+    assert counts(ours).replayed == 1
 
 
 def test_a_call_that_never_recurs_records_nothing(device, recordings):
@@ -100,11 +100,39 @@ def test_outputs_are_the_callers(device):
         assert_same_output(output, stock(**x))
 
 
-@pytest.mark.parametrize(("model_type", "head"), [("bert", ""), ("roberta", "ForMaskedLM"), ("llama", "ForCausalLM")])
+@pytest.mark.parametrize(
+    ("model_type", "head"),
+    [("bert", ""), ("roberta", "ForMaskedLM"), ("llama", "ForCausalLM"), ("t5", "ForTextEncoding")],
+)
 def test_many_lengths_share_one_graph(device, model_type, head, recordings):
     ours, stock = pair(device, model_type, head)
     lengths = iter([7, 30, 19, 2, 32, 11, 31, 3])
-    assert compare(ours, stock, lambda: text(device, length=next(lengths)), calls=8) == 5 and len(recordings) == 1
+    assert compare(ours, stock, lambda: text(device, length=next(lengths)), calls=8) == 4 and len(recordings) == 1
+
+
+def test_a_t5_encoder_replays_with_any_padding_but_a_row_of_nothing_else(device, recordings):
+    ours, stock = (model.encoder for model in pair(device, "t5", "ForSeq2SeqLM"))
+    assert compare(ours, stock, lambda: text(device, padded=False)) == 2
+    assert compare(ours, stock, lambda: text(device), calls=1) == 1 and len(recordings) == 1
+    inputs = text(device)
+    inputs["attention_mask"][1] = 0
+    assert compare(ours, stock, lambda: inputs, calls=1) == 0
+
+
+def test_inputs_that_a_shift_leaves_alone_wait_for_another_call_to_be_checked(device):
+    ours, stock = pair(device)
+    assert compare(ours, stock, lambda: text(device, length=1, padded=False)) == 1
+
+
+def test_a_kernel_that_the_capture_missed_is_noticed(device):
+    def escapes(self, input_ids, attention_mask):
+        if not torch.cuda.is_current_stream_capturing():
+            unseen[:] = [input_ids.clone()]
+        return self.embeddings(unseen[0])
+
+    unseen = type("Opaque", (list,), {"__eq__": lambda *_: True})()
+    ours, stock = with_forward(device, escapes)
+    assert compare(ours, stock, lambda: text(device)) == 0 and "differs from an eager one" in counts(ours).verdict
 
 
 def pools_over_padding(self, input_ids, attention_mask):
@@ -122,13 +150,13 @@ def finds_the_highest_token(self, input_ids, attention_mask):
 def with_forward(device, forward, dtype=torch.float32):
     stock = type("Custom", (transformers.BertModel,), {"forward": forward})(pair(device)[1].config)
     stock = stock.to(device, dtype).eval()
-    return patch_model(copy.deepcopy(stock), cuda_graphs=USES, kinds=[]), stock
+    return patch_model(copy.deepcopy(stock), kinds=[]), stock
 
 
 @pytest.mark.parametrize("forward", [pools_over_padding, scales_short_texts, finds_the_highest_token])
 def test_a_model_that_padding_changes_gets_a_graph_for_each_length(device, forward):
     ours, stock = with_forward(device, forward, torch.bfloat16)
-    lengths = iter([20, 21, 22, 3, *[9] * (WARM_UP + 1)])
+    lengths = iter([20, 21, 22, 23, 3, *[9] * (WARM_UP + 1)])
     assert compare(ours, stock, lambda: text(device, length=next(lengths)), calls=8) == 1
     assert "padding changes its outputs" in counts(ours).unreplayed
 
@@ -140,20 +168,21 @@ def test_trying_a_shorter_text_leaves_the_model_as_it_was(device):
         return self.embeddings(input_ids) * getattr(self, "scale", 1)
 
     ours, stock = with_forward(device, switches_for_good)
-    lengths = iter([20, 21, 22, *[9] * (WARM_UP + 1)])
+    lengths = iter([20, 21, 22, 23, *[9] * (WARM_UP + 1)])
     assert compare(ours, stock, lambda: text(device, length=next(lengths)), calls=7) == 1
 
 
 def test_padding_stays_inside_a_table_of_positions(device):
     ours, stock = pair(device, "roberta", max_position_embeddings=32)
     lengths = iter([20, 21, 22, 30, 29])
-    assert compare(ours, stock, lambda: text(device, length=next(lengths))) == 0
+    assert compare(ours, stock, lambda: text(device, length=next(lengths)), calls=5) == 0
 
 
 def test_a_row_that_is_all_padding_is_not_padded_further(device):
-    ours, stock = pair(device, _attn_implementation="eager")
-    lengths = iter([7, 30, 19, 12])
-    assert compare(ours, stock, lambda: text(device, length=next(lengths)), calls=4) == 1
+    ours, stock = pair(device)
+    ours.set_attn_implementation("eager"), stock.set_attn_implementation("eager")
+    lengths = iter([7, 30, 19, 12, 5])
+    assert compare(ours, stock, lambda: text(device, length=next(lengths)), calls=5) == 1
     inputs = text(device, length=9)
     inputs["attention_mask"][1] = 0
     assert compare(ours, stock, lambda: inputs, calls=1) == 0
@@ -208,7 +237,7 @@ def test_what_a_graph_would_freeze_runs_eagerly(device, forward, reason):
 def test_running_statistics_are_updated_once_a_call(device):
     config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1])
     stock = transformers.ResNetModel(config).to(device).train()
-    ours = patch_model(copy.deepcopy(stock), cuda_graphs=USES)
+    ours = patch_model(copy.deepcopy(stock))
     assert compare(ours, stock, lambda: {"pixel_values": torch.randn(2, 3, 16, 16, device=device)}) == 0
     torch.testing.assert_close(ours.state_dict(), stock.state_dict())
     assert compare(ours.eval(), stock.eval(), lambda: {"pixel_values": torch.randn(2, 3, 16, 16, device=device)}) == 2
@@ -235,7 +264,7 @@ def test_the_models_inside_replay_if_the_whole_cannot(device):
     ours, stock = pair(device, head="ForMaskedLM")
     seen = []
     ours.cls.register_forward_hook(lambda *_: seen.append(1))
-    assert compare(ours, stock, lambda: text(device), calls=6) == 2 and len(seen) == 6
+    assert compare(ours, stock, lambda: text(device), calls=5) == 2 and len(seen) == 5
 
 
 def test_a_model_inside_a_call_that_collects_its_layers_outputs(device):
@@ -257,7 +286,7 @@ def test_a_model_inside_a_call_that_collects_its_layers_outputs(device):
 
     stock = Outer(pair(device)[1].config)
     stock.inner = Inner(stock.config)
-    ours = patch_model(copy.deepcopy(stock.to(device).eval()), cuda_graphs=USES)
+    ours = patch_model(copy.deepcopy(stock.to(device).eval()))
     assert compare(ours, stock, lambda: {"x": torch.rand(3, 4, device=device), "output_hidden_states": True}, 8) == 0
     assert compare(ours, stock, lambda: {"x": torch.rand(3, 4, device=device)})
 
@@ -289,6 +318,14 @@ def test_a_graph_that_saves_no_time_is_not_kept(device, monkeypatch, name, value
     ours, stock = pair(device, head="ForMaskedLM")
     assert compare(ours, stock, lambda: text(device), calls=8) == 0 and len(recordings) == (value == 0)
     assert "the GPU is its limit" in counts(ours).verdict
+
+
+def test_a_pass_that_met_a_busy_gpu_is_timed_again(device, monkeypatch):
+    ours, stock = pair(device, head="ForMaskedLM")
+    with monkeypatch.context() as patch:
+        patch.setattr(payoff, "LEAST_HOST_SHARE", 2)
+        assert compare(ours, stock, lambda: text(device), calls=2) == 0
+    assert compare(ours, stock, lambda: text(device), calls=7) == 2
 
 
 def test_a_graph_past_the_budget_is_not_kept(device, monkeypatch):
@@ -346,9 +383,9 @@ def test_the_prompt_and_the_encoder_of_generate(device, model_type, head):
 @pytest.mark.parametrize("padded", [False, True])
 def test_prompts_of_many_lengths_share_a_graph(device, padded):
     ours, stock = pair(device, "llama", "ForCausalLM", pad_token_id=0)
-    for cut in range(WARM_UP + 2):
+    for cut in range(5):
         assert_same(ours, stock, new=5, cut=cut if padded else 5 + cut)
-    assert counts(ours).replayed == 2
+    assert counts(ours).replayed == 1
 
 
 def test_packed_texts_get_no_mask(device):
@@ -363,7 +400,7 @@ def test_packed_texts_get_no_mask(device):
         }
 
     with torch.no_grad():
-        for make in *(prompt(length, 99) for length in (7, 30, 19, 12)), prompt(9, 4):
+        for make in *(prompt(length, 99) for length in (7, 30, 19, 12, 5)), prompt(9, 4):
             assert_same_output(ours(**make()), stock(**make()))
     assert counts(ours).replayed == 1
 
@@ -372,7 +409,7 @@ def test_a_pipeline_and_sentence_transformers(device, tmp_path):
     import sentence_transformers
 
     pair("cpu")[1].save_pretrained(tmp_path), word_tokenizer().save_pretrained(tmp_path)
-    texts = [" ".join(f"w{10 + index}" for index in range(length)) for length in (5, 9, 4, 17, 8)]
+    texts = [" ".join(f"w{10 + index}" for index in range(length)) for length in (5, 9, 4, 17, 8, 6)]
     encoder = sentence_transformers.SentenceTransformer(
         str(tmp_path), device=device, model_kwargs={"use_kernels": False}
     )
@@ -381,7 +418,7 @@ def test_a_pipeline_and_sentence_transformers(device, tmp_path):
     )
     for model, encode in (encoder, encoder.encode), (pipeline.model, pipeline):
         expected = [torch.as_tensor(encode(x)) for x in texts]
-        patch_model(model, cuda_graphs="forward")
+        patch_model(model)
         torch.testing.assert_close([torch.as_tensor(encode(x)) for x in texts], expected, atol=1e-4, rtol=1e-4)
         assert counts(model).replayed == 2
 
@@ -403,7 +440,7 @@ def test_mixed_precision_by_accelerate_and_unpatching_under_it(device, is_wrappe
     ours, stock = accelerator.prepare(ours, stock)
     accelerate.state.AcceleratorState._reset_state(True)
     if is_wrapped_first:
-        patch_model(ours, kinds=[], cuda_graphs=USES)
+        patch_model(ours, kinds=[])
     assert compare(ours, stock, lambda: text(device) | {"use_cache": False}) == 2
     ours.generate(**text(device, padded=False), max_new_tokens=5, min_new_tokens=5)
     assert counts(ours, "generate").replayed == 1
@@ -422,7 +459,7 @@ def test_unpatching_reaches_a_forward_that_a_wrapper_hides(device, recordings):
 
 def test_unpatching_leaves_no_trace_and_a_deleted_model_is_freed(device):
     ours, stock = pair(device, head="ForMaskedLM")
-    assert compare(patch_model(ours, cuda_graphs=USES), stock, lambda: text(device)) == 2
+    assert compare(patch_model(ours), stock, lambda: text(device)) == 2
     twin = unpatch_model(copy.deepcopy(ours))
     assert [vars(x).keys() for x in twin.modules()] == [vars(x).keys() for x in stock.modules()]
     weight = weakref.ref(ours.cls.predictions.transform.dense.weight.untyped_storage())

@@ -8,7 +8,7 @@ import torch
 import steps
 import tiny_models
 from fastpatch import patch_model
-from pass_cases import USES, WARM_UP, counts
+from pass_cases import TRAINING_WARM_UP, counts
 
 pytestmark = [pytest.mark.large, pytest.mark.filterwarnings("ignore:fastpatch.* has none for head sizes")]
 
@@ -26,8 +26,8 @@ def test_passes_give_stocks_answers(device, task, model_type, record_property):
         stock = tiny_models.build(task, model_type).to(device)
     except tiny_models.CannotShrink as reason:
         pytest.skip(str(reason))
-    ours = patch_model(copy.deepcopy(stock), cuda_graphs=USES)
-    for length in (12, 16, 9, 7, *[14] * (WARM_UP + 1)):
+    ours = patch_model(copy.deepcopy(stock))
+    for length in (12, 16, 9, 7, *[14] * (TRAINING_WARM_UP + 1)):
         inputs = inputs_of(stock, length)
         with torch.no_grad():
             torch.testing.assert_close(ours(**inputs).logits, stock(**inputs).logits, atol=1e-3, rtol=1e-3)
@@ -38,7 +38,7 @@ def test_passes_give_stocks_answers(device, task, model_type, record_property):
     except (ValueError, AssertionError, TypeError):
         return  # stock itself cannot train on this batch, or does not repeat under a seed
     steps.step(ours, use_cache=False)
-    for _ in range(WARM_UP):
+    for _ in range(TRAINING_WARM_UP):
         tokens = steps.batch(stock)["input_ids"].random_(tiny_models.FIRST_TOKEN, tiny_models.LAST_TOKEN)
         found, expected = (steps.step(model, use_cache=False, input_ids=tokens) for model in (ours, stock))
         torch.testing.assert_close(*((x.loss, grads) for x, grads in (found, expected)), atol=1e-3, rtol=1e-2)

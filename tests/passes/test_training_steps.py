@@ -1,6 +1,7 @@
 """Training steps: every gradient against stock's, under the same seed."""
 
 import copy
+import itertools
 
 import peft
 import pytest
@@ -11,8 +12,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
 
 from fastpatch import patch_model
-from fastpatch.passes import node
-from pass_cases import USES, WARM_UP, assert_same_output, counts, pair, text
+from fastpatch.passes import entry, node
+from pass_cases import TRAINING_WARM_UP, assert_same_output, counts, pair, text
 from steps import assert_gradients_as_accurate, whole
 
 
@@ -42,7 +43,7 @@ def gradients(model):
     return {name: whole(x.grad) for name, x in model.named_parameters() if x.grad is not None}
 
 
-def compare(ours, stock, make_inputs, step=plain_step, steps=WARM_UP + 2):
+def compare(ours, stock, make_inputs, step=plain_step, steps=TRAINING_WARM_UP + 2):
     """Both models learn. Returns how many forward passes replayed."""
     before = counts(ours, "training").replayed
     for seed in range(steps):
@@ -73,8 +74,8 @@ def test_dropout_draws_fresh_masks_and_repeats_under_a_seed(device):
     losses = []
     for _ in range(2):
         torch.manual_seed(3)
-        losses.append([plain_step(ours, inputs).item() for _ in range(WARM_UP + 2)])
-    assert counts(ours, "training").replayed == 7 and len(set(losses[1])) == WARM_UP + 2
+        losses.append([plain_step(ours, inputs).item() for _ in range(TRAINING_WARM_UP + 2)])
+    assert counts(ours, "training").replayed == 7 and len(set(losses[1])) == TRAINING_WARM_UP + 2
     assert losses[0] == pytest.approx(losses[1], rel=1e-5)
 
 
@@ -82,7 +83,16 @@ def test_dropout_draws_fresh_masks_and_repeats_under_a_seed(device):
 def test_an_encoder_decoder(device, fused_loss, recomputed):
     ours, stock = trainable(device, "t5", "ForSeq2SeqLM", patch={"fused_loss": fused_loss}, dropout_rate=0.0)
     ours.config.decoder_start_token_id = stock.config.decoder_start_token_id = 0
-    assert compare(ours, stock, lambda: batch(device), steps=7) >= 2 and not recomputed
+    passes = 2 if fused_loss else 1  # under the fused loss, the encoder and the decoder replay apart
+    assert compare(ours, stock, lambda: batch(device), steps=5) == 2 * passes and not recomputed
+
+
+def test_shapes_take_turns_in_one_pool(device, recomputed):
+    ours, stock = trainable(device, head="ForMaskedLM")
+    lengths = itertools.cycle([24, 16, 32])
+    assert compare(ours, stock, lambda: batch(device, rows=8, length=next(lengths)), steps=15) == 6 and not recomputed
+    (lease,) = entry.installed_on(ours)._graphs["training", True].shelf._idle
+    assert len(lease.entry.passes) == 3
 
 
 @pytest.mark.parametrize("fused_loss", [False, True])
@@ -109,7 +119,7 @@ def test_checkpointing_with_dropout_runs_eagerly(device):
 def test_autocast_with_a_scaled_loss(device, dtype):
     ours, stock = trainable(device, "llama", "ForCausalLM")
     exact = copy.deepcopy(stock)
-    for _ in range(WARM_UP + 1):
+    for _ in range(TRAINING_WARM_UP + 1):
         inputs = batch(device)
         for model in ours, stock, exact:
             model.zero_grad()
@@ -189,7 +199,9 @@ def test_other_training_loops(device, step, recomputes, recomputed):
     for model in ours, stock:  # a hook must see each gradient once
         model.set_attn_implementation("eager")  # which has a second derivative
         model.cls.predictions.transform.dense.weight.register_hook(lambda gradient: 2 * gradient)
-    assert compare(ours, stock, lambda: batch(device), step, steps=WARM_UP + 5) and len(recomputed) == recomputes
+    assert (
+        compare(ours, stock, lambda: batch(device), step, steps=TRAINING_WARM_UP + 5) and len(recomputed) == recomputes
+    )
 
 
 def pools(model, inputs):
@@ -206,7 +218,7 @@ def test_an_unused_weight_gets_no_gradient_and_its_hook_no_call(device, recomput
 
 def test_inputs_get_their_gradients_through_a_frozen_model(device):
     ours, stock = (model.requires_grad_(False) for model in trainable(device))
-    for seed in range(WARM_UP + 1):
+    for seed in range(TRAINING_WARM_UP + 1):
         x, found = torch.randn(2, 6, 128, device=device, requires_grad=True), []
         for model in ours, stock:
             torch.manual_seed(seed)
@@ -225,14 +237,14 @@ def test_inputs_get_their_gradients_through_a_frozen_model(device):
 )
 def test_a_change_to_the_model_is_followed(device, change):
     ours, stock = trainable(device, head="ForMaskedLM")
-    assert compare(ours, stock, lambda: batch(device), steps=WARM_UP + 1) == 1
+    assert compare(ours, stock, lambda: batch(device), steps=TRAINING_WARM_UP + 1) == 1
     change(ours), change(stock)
     assert compare(ours, stock, lambda: batch(device), steps=2) == 0
 
 
 def test_what_stock_refuses_is_refused(device):
     ours, stock = trainable(device, head="ForMaskedLM")
-    assert compare(ours, stock, lambda: batch(device), steps=WARM_UP + 1) == 1
+    assert compare(ours, stock, lambda: batch(device), steps=TRAINING_WARM_UP + 1) == 1
     changed, freed = ours(**batch(device)).loss, plain_step(ours, batch(device))
     with pytest.raises(RuntimeError, match="second time"):
         freed.backward()
@@ -243,7 +255,7 @@ def test_what_stock_refuses_is_refused(device):
 
 def test_a_forward_pass_is_not_run_again_on_a_changed_model(device):
     ours, stock = trainable(device, head="ForMaskedLM")
-    assert compare(ours, stock, lambda: batch(device), steps=WARM_UP + 1) == 1
+    assert compare(ours, stock, lambda: batch(device), steps=TRAINING_WARM_UP + 1) == 1
     logits = ours(**batch(device)).logits
     ours.eval()
     with pytest.raises(RuntimeError, match="the model has changed since"):
@@ -265,7 +277,7 @@ def test_a_trained_tensor_that_is_no_parameter(device):
 
     stock = Scaled(pair(device)[1].config).to(device).train()
     stock.scale = torch.ones(128, device=device, requires_grad=True)
-    ours = patch_model(copy.deepcopy(stock), cuda_graphs=USES)
+    ours = patch_model(copy.deepcopy(stock))
     assert compare(ours, stock, lambda: text(device), pools) == 0
     torch.testing.assert_close(ours.scale.grad, stock.scale.grad)
     assert "neither an input nor" in counts(ours, "training").verdict
@@ -286,7 +298,7 @@ def test_ddp_with_an_unused_weight(device, one_rank):
         (loss := output.last_hidden_state.sin().mean() + output.pooler_output.mean()).backward()
         return loss
 
-    assert compare(ours, stock, lambda: text(device), step, steps=2 * WARM_UP + 1) == 2
+    assert compare(ours, stock, lambda: text(device), step, steps=2 * TRAINING_WARM_UP + 1) == 2
 
 
 def test_fsdp2_runs_eagerly(device, one_rank):
@@ -307,4 +319,4 @@ def test_trainer_with_accumulation_clipping_and_evaluation(device, tmp_path):
     for model in ours, stock:
         transformers.Trainer(model, arguments, train_dataset=rows, eval_dataset=rows[:8]).train()
     assert_same_output(dict(ours.state_dict()), dict(stock.state_dict()))
-    assert (counts(ours, "training").replayed, counts(ours).replayed) == (9, 5)
+    assert (counts(ours, "training").replayed, counts(ours).replayed) == (9, 6)

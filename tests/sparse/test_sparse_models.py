@@ -71,7 +71,7 @@ def test_padded_generation_is_sparse_and_replays(device, model_type, options):
 
 def test_beams_carry_their_summaries_past_the_end_of_a_block(device):
     """The newest two blocks are always kept, so only later do the summaries of generated tokens decide anything."""
-    ours, expected = pair(device, SparseAttentionConfig(threshold=1, min_length=0))
+    ours, expected = pair(device, SparseAttentionConfig(threshold=1, max_density=0.99, min_length=0))
     assert_close(*(generate(model, prompt(device, 180, 20), new=150, num_beams=2) for model in (ours, expected)))
     store = recorded_steps(ours)[0]._cache.adapters[0][0]
     assert_close(store.summaries[..., 3:40, :], store.keys[..., 24:320, :].unflatten(3, (-1, 8)).mean(4))

@@ -4,29 +4,51 @@
 namespace fastpatch {
 namespace {
 
-__global__ void __launch_bounds__(kMaxBlockSize) pack_key_mask_kernel(const uint8_t* mask, uint32_t* packed, int keys) {
-  __shared__ int scratch[2][scratch_size(kMaxBlockSize, 1)];
-  mask += int64_t(blockIdx.x) * keys;
-  packed += int64_t(blockIdx.x) * key_mask_words(keys);
+constexpr int kPackThreads = 512, kRowsAtOnce = 4;
 
-  int first = keys, end = 0;
-  for (int key = threadIdx.x; key < (key_mask_words(keys) - kKeyMaskHeader) * kWarpSize; key += kMaxBlockSize) {
-    const bool real = key < keys && mask[key];
-    const uint32_t word = __ballot_sync(~0u, real);
-    if (key % kWarpSize == 0) packed[kKeyMaskHeader + key / kWarpSize] = word;
-    if (real) first = min(first, key), end = key + 1;
+// A block takes a group of rows. A warp takes 128 keys of a few rows at a time, to have many loads in flight.
+__global__ void __launch_bounds__(kPackThreads) pack_mask_kernel(BoolMask mask, uint32_t* packed) {
+  __shared__ int scratch[2][scratch_size(kPackThreads, 1)];
+  const int groups = mask_groups(mask.rows), batch = blockIdx.x / groups, group = blockIdx.x % groups;
+  const int first_row = group * kMaskGroup, rows = min(mask.rows - first_row, kMaskGroup);
+  const int row_words = mask_row_words(mask.keys), lane = threadIdx.x % kWarpSize;
+  const uint8_t* source = mask.data + batch * mask.batch_stride + first_row * mask.row_stride;
+  packed += batch * mask_words(mask.rows, mask.keys);
+  uint32_t* words = packed + mask_header_words(mask.rows) + int64_t(first_row) * row_words;
+  await_earlier_kernels();
+
+  int first = mask.keys, end = 0;
+  const unsigned runs = (rows + kRowsAtOnce - 1) / kRowsAtOnce;
+  for (unsigned item = threadIdx.x / kWarpSize; item < runs * (row_words / 4); item += kPackThreads / kWarpSize) {
+    const int row = item % runs * kRowsAtOnce, chunk = item / runs, key = chunk * 128 + lane / 2 * 8 + lane % 2;
+    uint8_t seen[4 * kRowsAtOnce];
+#pragma unroll
+    for (int i = 0; i < 4 * kRowsAtOnce; ++i) {
+      const bool exists = row + i / 4 < rows && key + i % 4 * 2 < mask.keys;
+      seen[i] = exists ? source[(row + i / 4) * mask.row_stride + key + i % 4 * 2] : 0;
+    }
+    uint32_t own = 0, any = 0;
+#pragma unroll
+    for (int i = 0; i < 4 * kRowsAtOnce; ++i) {
+      const uint32_t word = __ballot_sync(~0u, seen[i]);
+      if (lane == i) own = word;
+      any |= word;
+    }
+    if (lane < 4 * kRowsAtOnce && row + lane / 4 < rows)
+      words[int64_t(row + lane / 4) * row_words + chunk * 4 + lane % 4] = own;
+    if (any >> lane & 1) first = min(first, key & ~7), end = max(end, min((key | 7) + 1, mask.keys));
   }
-  const Group<> block{kMaxBlockSize};
+  const Group<> block{kPackThreads};
   first = block.all_reduce(first, Min{}, scratch[0]);
   end = block.all_reduce(end, Max{}, scratch[1]);
-  if (threadIdx.x == 0) packed[0] = first, packed[1] = end;
+  if (threadIdx.x == 0) packed[2 * group] = first, packed[2 * group + 1] = end;
 }
 
 }  // namespace
 
-cudaError_t pack_key_mask(const uint8_t* mask, uint32_t* packed, int batch, int keys, cudaStream_t stream) {
-  pack_key_mask_kernel<<<batch, kMaxBlockSize, 0, stream>>>(mask, packed, keys);
-  return cudaGetLastError();
+cudaError_t pack_mask(const BoolMask& mask, uint32_t* packed, cudaStream_t stream) {
+  return launch_early(pack_mask_kernel, grid_of(int64_t(mask.batch) * mask_groups(mask.rows)), kPackThreads, stream,
+                      mask, packed);
 }
 
 cudaError_t attention(AttentionParams params, bool portable, cudaStream_t stream) {

@@ -7,11 +7,24 @@
 
 namespace fastpatch {
 
-// A key mask as kernels read it. Each batch row holds its first real key, one past its last, two unused words, and
-// then a bit for each key, padded with zeros to a multiple of 128.
-constexpr int kKeyMaskHeader = 4;
-__host__ __device__ constexpr int key_mask_words(int keys) { return kKeyMaskHeader + (keys + 127) / 128 * 4; }
-cudaError_t pack_key_mask(const uint8_t* mask, uint32_t* packed, int batch, int keys, cudaStream_t stream);
+// A mask as kernels read it, with a row for each query or one for all. Each batch entry starts with the range of keys
+// that each kMaskGroup rows see, as a first key and one past the last. Then each row has four words for each 128 keys.
+// Word t holds the keys that lane 4g + t has in its accumulators: bit 2j + e is key 8j + 2t + e.
+constexpr int kMaskGroup = 64;
+__host__ __device__ constexpr int mask_groups(int rows) { return (rows + kMaskGroup - 1) / kMaskGroup; }
+__host__ __device__ constexpr int mask_header_words(int rows) { return (mask_groups(rows) + 1) / 2 * 4; }
+__host__ __device__ constexpr int mask_row_words(int keys) { return (keys + 127) / 128 * 4; }
+__host__ __device__ constexpr int64_t mask_words(int rows, int keys) {
+  return mask_header_words(rows) + int64_t(rows) * mask_row_words(keys);
+}
+
+struct BoolMask {
+  const uint8_t* data;  // [batch, rows, keys]
+  int64_t batch_stride, row_stride;
+  int batch, rows, keys;
+};
+
+cudaError_t pack_mask(const BoolMask& mask, uint32_t* packed, cudaStream_t stream);
 
 constexpr int kDropoutLevels = 1 << 15;
 
@@ -24,7 +37,8 @@ struct AttentionParams {
   float scale;    // positive
   // The last query stands at the last key. A causal query sees the keys up to its own position.
   bool causal;
-  const uint32_t* key_mask;  // optional
+  const uint32_t* mask;  // optional, packed
+  int mask_rows;         // `queries`, or 1, which lists and the backward pass need
   // Optional [heads, 2 * bias_radius + 1], by key position minus query position. Its ends serve all greater distances.
   Array bias;
   int bias_radius;

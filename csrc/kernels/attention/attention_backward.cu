@@ -96,7 +96,7 @@ __global__ void __launch_bounds__(kThreads, Tiles<T, kHeadSize>::kResidentBlocks
   }
   const float* bias =
       BiasTable<kKeys>::fill(reinterpret_cast<float*>(&shared + 1), p, tile.head, threadIdx.x, kThreads);
-  const KeyFilter<kKeys, false> filter{p, key_mask_row(p, tile.batch),
+  const KeyFilter<kKeys, false> filter{p, mask_bits(p, tile.batch),
                                        tile.first_query + int(threadIdx.x / kWarpSize * 16)};
   const Dropout dropout(p, tile.batch, tile.head);
 
@@ -167,8 +167,8 @@ __global__ void __launch_bounds__(kThreads, Tiles<T, kHeadSize>::kResidentBlocks
   const int batch = slab / p.heads, head = slab % p.heads, kv_head = head / (p.heads / p.kv_heads);
   const int tile_key = blockIdx.x % tiles * kOwn, first_key = tile_key + threadIdx.x / kWarpSize * 16;
   const int past = p.keys - p.queries;
-  const uint32_t* key_mask = key_mask_row(p, batch);
-  const bool is_padding = key_mask && (tile_key + kOwn <= key_mask[0] || tile_key >= key_mask[1]);
+  const uint32_t* range = mask_ranges(p, batch);
+  const bool is_padding = range && (tile_key + kOwn <= range[0] || tile_key >= range[1]);
   const int begin = is_padding ? p.queries : p.causal ? max(tile_key - past, 0) / kQueries * kQueries : 0;
 
   const auto fetch_queries = [&](int first) {
@@ -230,7 +230,7 @@ __global__ void __launch_bounds__(kThreads, Tiles<T, kHeadSize>::kResidentBlocks
     const int key = first_key + lane_row() + 8 * half;
     if (key >= p.keys) continue;
     // Rows do not mix, so a padded key's is worked out like any other and dropped here.
-    if (key_mask && !(key_mask[kKeyMaskHeader + key / 32] >> key % 32 & 1)) {
+    if (p.mask && !(mask_bits(p, batch)[key / 128 * 4 + key % 8 / 2] >> (key % 128 / 8 * 2 + key % 2) & 1)) {
 #pragma unroll
       for (int i = 0; i < kHeadSize / 2; ++i) {
         if (half_of(i) == half) grad_k[i] = grad_v[i] = 0.f;

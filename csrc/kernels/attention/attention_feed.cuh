@@ -6,12 +6,11 @@
 
 namespace fastpatch {
 
-template <int kHeadSizeOf, bool kIsListed>
+template <int kHeadSizeOf, bool kIsListed, int kConsumersOf = 2>
 struct Tiling {
   static constexpr int kHeadSize = kHeadSizeOf;
   static constexpr bool kListed = kIsListed;
-  // Small heads are bound by the softmax, which a third warpgroup hides better. A list serves only two.
-  static constexpr int kConsumers = kHeadSize == 64 && !kListed ? 3 : 2;
+  static constexpr int kConsumers = kConsumersOf;
   static constexpr int kQueries = 64 * kConsumers, kKeys = kHeadSize == 256 ? 64 : 128;
   static constexpr int kKeysInBox = kListed ? kListKeys : kKeys, kSlabs = kHeadSize / kSlabColumns;
   // Measured: more stages gain nothing.

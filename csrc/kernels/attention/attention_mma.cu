@@ -36,8 +36,8 @@ __global__ void __launch_bounds__(Tiles<T, kHeadSize>::kThreads, 2)
   }
   const float* bias =
       BiasTable<kKeys>::fill(reinterpret_cast<float*>(&shared + 1), p, tile.head, threadIdx.x, kThreads);
-  Softmax<kKeys, kListed> softmax{
-      {p, key_mask_row(p, tile.batch), tile.first_query + int(threadIdx.x / kWarpSize * 16)}, bias};
+  Softmax<kKeys, kListed> softmax{{p, mask_bits(p, tile.batch), tile.first_query + int(threadIdx.x / kWarpSize * 16)},
+                                  bias};
 
   float out[kHeadSize / 2] = {};
   for (int step = 0; step < blocks.count; ++step) {

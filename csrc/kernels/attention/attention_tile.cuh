@@ -58,8 +58,12 @@ __device__ void write_row(const float (&values)[N], int half, float scale, const
   }
 }
 
-inline __device__ const uint32_t* key_mask_row(const AttentionParams& p, int batch) {
-  return p.key_mask ? p.key_mask + int64_t(batch) * key_mask_words(p.keys) : nullptr;
+inline __device__ const uint32_t* mask_ranges(const AttentionParams& p, int batch) {
+  return p.mask ? p.mask + batch * mask_words(p.mask_rows, p.keys) : nullptr;
+}
+
+inline __device__ const uint32_t* mask_bits(const AttentionParams& p, int batch) {
+  return p.mask ? mask_ranges(p, batch) + mask_header_words(p.mask_rows) : nullptr;
 }
 
 // The keys of one step: up to 64 from `first`, and any more from `second`.
@@ -76,9 +80,16 @@ struct KeyBlocks {
 
   template <int kQueries>
   __device__ KeyBlocks(const AttentionParams& p, const QueryTile<kQueries>& tile) {
-    const uint32_t* mask = key_mask_row(p, tile.batch);
-    const int begin = mask ? mask[0] : 0;
-    int end = mask ? mask[1] : p.keys;
+    int begin = 0, end = p.keys;
+    if (const uint32_t* ranges = mask_ranges(p, tile.batch)) {
+      const auto group_of = [&](int query) { return min(max(query, 0), p.mask_rows - 1) / kMaskGroup; };
+      begin = p.keys, end = 0;
+#pragma unroll
+      for (int query = 0; query <= kQueries; query += kMaskGroup) {
+        const uint32_t* range = ranges + 2 * group_of(tile.first_query + min(query, kQueries - 1));
+        begin = min(begin, int(range[0])), end = max(end, int(range[1]));
+      }
+    }
     if (p.causal) end = min(end, tile.first_query + kQueries + p.keys - p.queries);
     first = begin / kKeys;
     count = end > begin ? (end + kKeys - 1) / kKeys - first : 0;
@@ -136,44 +147,57 @@ struct BiasTable {
 template <int kKeys, bool kListed>
 struct KeyFilter {
   static constexpr int kScores = kKeys / 2;  // for each thread
-  using KeyBits = Pack<uint32_t, kKeys / 32>;
+  // Two words of the mask: one for each of this thread's rows, or for each of a list's two blocks.
+  using KeyBits = Pack<uint32_t, 2>;
+  static constexpr bool kTwoBlocks = kListed && kKeys > kListKeys;
 
   const AttentionParams& p;
-  const uint32_t* key_mask;
-  int first_query;  // of the warp
+  const uint32_t* mask;  // its bits
+  int first_query;       // of the warp
 
   __device__ int position() const { return first_query + p.keys - p.queries; }
 
   // Apart from hide_keys(), so that the load can be in flight beside the product.
   __device__ KeyBits load_key_bits(KeySpan span) const {
-    KeyBits bits;
-    if (key_mask && !kListed) return load<kKeys / 32>(key_mask + kKeyMaskHeader + span.first / 32);
+    KeyBits bits = {~0u, ~0u};
+    if (!mask) return bits;
 #pragma unroll
-    for (int i = 0; i < kKeys / 32; ++i) {
-      const int key = span.key_at(32 * i);
-      bits[i] = kListed && key_mask && key < p.keys ? key_mask[kKeyMaskHeader + key / 32] : ~0u;
+    for (int i = 0; i < 2; ++i) {
+      const unsigned row = kListed ? 0 : min(unsigned(first_query + lane_row() + 8 * i), p.mask_rows - 1);
+      const unsigned key = kTwoBlocks && i ? span.second : span.first;
+      if (!kListed || key < p.keys)
+        bits[i] = mask[int64_t(row) * mask_row_words(p.keys) + key / 128 * 4 + threadIdx.x % 4];
     }
     return bits;
   }
 
-  // Padding, the ragged tail and the future. Most blocks have none of them.
-  __device__ void hide_keys(float (&scores)[kScores], KeySpan span, const KeyBits& bits) const {
-    const int position = this->position();
-    uint32_t all = ~0u;
-#pragma unroll
-    for (int i = 0; i < kKeys / 32; ++i) all &= bits[i];
-    if (const int last = span.key_at(kKeys - 1); all == ~0u && last < p.keys && !(p.causal && last > position)) return;
+  // This lane's bits for the first `count` keys of a block.
+  static __device__ uint32_t bits_before(int count) {
+    const unsigned own = max(count - lane_column(), 0);
+    return __funnelshift_lc(~0u, 0u, own / 8 * 2 + min(own % 8, 2u));
+  }
+
+  static __device__ uint32_t joined(uint32_t low, uint32_t high) { return __byte_perm(low, high, 0x5410); }
+
+  // The mask, the ragged tail and the future. Most blocks have none of them.
+  __device__ void hide_keys(float (&scores)[kScores], KeySpan span, KeyBits bits) const {
+    const auto from = [](uint32_t word, unsigned key) { return word >> key % 128 / 4; };
+    if constexpr (kTwoBlocks) {
+      bits[0] = bits[1] = joined(from(bits[0], span.first), from(bits[1], span.second));
+    } else if constexpr (kKeys < 128) {
+      bits = {from(bits[0], span.first), from(bits[1], span.first)};
+    }
+    const int position = this->position(), last = span.key_at(kKeys - 1);
+    const bool is_masked = __any_sync(~0u, ~(bits[0] & bits[1]) << (32 - kKeys / 4));
+    if (!is_masked && last < p.keys && !(p.causal && last > position)) return;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int end = p.causal ? min(p.keys, position + lane_row() + 8 * half + 1) : p.keys;
+      const uint32_t present = bits_before(end - span.first);
+      const uint32_t seen = bits[half] & (kTwoBlocks ? joined(present, bits_before(end - span.second)) : present);
 #pragma unroll
-      for (int word = 0; word < kKeys / 32; ++word) {
-        const uint32_t seen =
-            (bits[word] & __funnelshift_lc(~0u, 0u, max(end - span.key_at(32 * word), 0))) >> lane_column();
-#pragma unroll
-        for (int i = 16 * word; i < 16 * word + 16; ++i) {
-          if (half_of(i) == half && !(seen >> column_of(i) % 32 & 1)) scores[i] = -INFINITY;
-        }
+      for (int i = 0; i < kScores; ++i) {
+        if (half_of(i) == half && !(seen >> (i / 4 * 2 + i % 2) & 1)) scores[i] = -INFINITY;
       }
     }
   }

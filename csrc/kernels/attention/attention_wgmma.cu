@@ -1,8 +1,7 @@
 // The Hopper attention kernel. One warpgroup plans tiles and feeds them through the copy engine. Each other one takes
 // 64 queries, and runs the softmax of one key block while the tensor cores work on its neighbours. A block stays for
 // many tiles, so that the next one loads and starts while the last is written.
-#include <cudaTypedefs.h>
-
+#include "common/tensor_map.cuh"
 #include "kernels/attention/attention_feed.cuh"
 
 namespace fastpatch {
@@ -104,7 +103,7 @@ __device__ void consume(const AttentionParams& p, typename Shape::Shared& shared
   const auto pass_turn = [&] { barrier_arrive(1 + (consumer + 1) % kConsumers, 2 * kWarpgroupSize); };
 
   const auto softmax_of = [&](const Job& job) {
-    return Softmax<kKeys, Shape::kListed>{{p, key_mask_row(p, job.tile.batch), job.tile.first_query + 16 * warp},
+    return Softmax<kKeys, Shape::kListed>{{p, mask_bits(p, job.tile.batch), job.tile.first_query + 16 * warp},
                                           BiasTable<kKeys>::centre(bias_stage<Shape>(p, shared, tile_use), p)};
   };
   // Tiles without keys get their zeros on the way.
@@ -199,6 +198,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
     fence_barrier_init();
   }
   __syncthreads();
+  await_earlier_kernels();
 
   const int warpgroup = __shfl_sync(~0u, threadIdx.x / kWarpgroupSize, 0);  // tells the compiler that it is uniform
   if (warpgroup == 0) {
@@ -222,37 +222,12 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
 #endif
 }
 
-// The driver's function is fetched through the runtime, so that the library loads where there is no driver.
-PFN_cuTensorMapEncodeTiled_v12000 tensor_map_encoder() {
-  static void* const function = [] {
-    void* found = nullptr;
-#if CUDART_VERSION >= 12050
-    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &found, 12000, cudaEnableDefault);
-#else
-    cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &found, cudaEnableDefault);
-#endif
-    return found;
-  }();
-  return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-}
-
-bool describe(CUtensorMap& map, const AttentionParams& p, const HeadArray& array, int heads, int length, int box_rows) {
-  const auto bytes = [](int64_t stride) { return cuuint64_t(std::max<int64_t>(2 * stride, 16)); };  // 0 on an axis of 1
-  const cuuint64_t sizes[] = {cuuint64_t(p.head_size), cuuint64_t(length), cuuint64_t(heads), cuuint64_t(p.batch)};
-  const cuuint64_t strides[] = {bytes(array.token_stride), bytes(array.head_stride), bytes(array.batch_stride)};
-  const cuuint32_t box[] = {kSlabColumns, cuuint32_t(box_rows), 1, 1}, steps[] = {1, 1, 1, 1};
-  const auto encode = tensor_map_encoder();
-  return encode && encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, array.data, sizes, strides, box, steps,
-                          CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                          CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
-}
-
 template <class T, class Shape>
 cudaError_t launch(AttentionParams p, cudaStream_t stream) {
   TensorMaps maps;
-  if (!describe(maps.q, p, p.q, p.heads, p.queries, Shape::kQueries) ||
-      !describe(maps.k, p, p.k, p.kv_heads, p.keys, Shape::kKeysInBox) ||
-      !describe(maps.v, p, p.v, p.kv_heads, p.keys, Shape::kKeysInBox)) {
+  if (!describe(maps.q, p.q, p.batch, p.heads, p.queries, p.head_size, Shape::kQueries) ||
+      !describe(maps.k, p.k, p.batch, p.kv_heads, p.keys, p.head_size, Shape::kKeysInBox) ||
+      !describe(maps.v, p.v, p.batch, p.kv_heads, p.keys, p.head_size, Shape::kKeysInBox)) {
     return cudaErrorInvalidValue;
   }
   const int bytes =
@@ -263,21 +238,24 @@ cudaError_t launch(AttentionParams p, cudaStream_t stream) {
   const bool uneven = Shape::kListed || (p.causal && p.section_heads < int64_t(p.heads) * p.batch);
   if (!uneven || tiles == blocks) p.tile_counter = nullptr;
   if (p.tile_counter) cudaMemsetAsync(p.tile_counter, 0, sizeof(unsigned), stream);
-  return launch_with_shared(attention_wgmma_kernel<T, Shape>, blocks, Shape::kThreads, bytes, stream, p, maps, tiles);
+  return launch_early_with_shared(attention_wgmma_kernel<T, Shape>, blocks, Shape::kThreads, bytes, stream, p, maps,
+                                  tiles);
 }
 
 }  // namespace
 
 cudaError_t attention_wgmma(const AttentionParams& p, cudaStream_t stream) {
-  // The encoder needs a context, which a thread that has made no CUDA call yet lacks.
-  int device = 0;
-  cudaGetDevice(&device);
-  cudaSetDevice(device);
+  require_context();
   return dispatch_attention(p, [&](auto tag, auto head_size) {
     using T = typename decltype(tag)::type;
     constexpr int kHeadSize = decltype(head_size)::value;
-    return p.lists.data ? launch<T, Tiling<kHeadSize, true>>(p, stream)
-                        : launch<T, Tiling<kHeadSize, false>>(p, stream);
+    if (p.lists.data) return launch<T, Tiling<kHeadSize, true>>(p, stream);
+    // Small heads are bound by the softmax, which a third warpgroup hides better, unless its tiles are left part empty.
+    if constexpr (kHeadSize == 64) {
+      if (ceil_div(p.queries, 192) * 192 * 5 < ceil_div(p.queries, 128) * 128 * 6)
+        return launch<T, Tiling<kHeadSize, false, 3>>(p, stream);
+    }
+    return launch<T, Tiling<kHeadSize, false>>(p, stream);
   });
 }
 

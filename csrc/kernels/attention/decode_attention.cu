@@ -1,231 +1,270 @@
-#include "common/launch.cuh"
-#include "common/mma.cuh"
+// A short row is bound by the instructions, and the trips to L2, that follow the wait for earlier kernels. So a warp
+// has its first keys and values in registers, and its addresses worked out, before that wait.
+#include "common/cluster.cuh"
 #include "kernels/attention/decode_attention.h"
+#include "kernels/attention/decode_warp.cuh"
 
 namespace fastpatch {
 namespace {
 
-constexpr int kHeads = 8;                    // that share a block and its keys: the upper rows of one mma
-constexpr int kKeys = 16;                    // that a warp takes at a time
-[[maybe_unused]] constexpr int kSlice = 64;  // dimensions of a value that a warp loads at once
-template <int kSize>
-constexpr int kMaxWarps = kSize == 256 ? 8 : 16;
-constexpr int kMaxSplits = 32;
-constexpr int kMaxHeadSize = 256;
+constexpr int kMostSplits = 32, kLargestCluster = 8, kMergeBlock = 64;
 
-using Words = Pack<uint32_t, 4>;
+// Four features of one head's result over some of its keys, relative to exp(maximum).
+struct Share {
+  Floats<4> sums;
+  float maximum, total;
+};
 
-// What to subtract from scores, given their maximum. With no key in sight, all weights come out as zero.
-__device__ float shift_for(float maximum) { return maximum == -INFINITY ? 0.f : maximum; }
-
-// Adds the product of an mma's upper eight rows to `sums`.
-template <class T>
-__device__ void add_product(Floats<2>& sums, uint32_t a0, uint32_t a1, uint32_t b0, uint32_t b1) {
-  float c[4] = {sums[0], sums[1], 0.f, 0.f};
-  const uint32_t a[4] = {a0, 0, a1, 0}, b[2] = {b0, b1};
-  mma<T>(c, a, b);
-  sums = {c[0], c[1]};
+// Of `count` shares, with the loads of `kAtOnce` in flight.
+template <int kAtOnce, class Loader>
+__device__ Share merged(int count, Loader share_at) {
+  Share all = {{}, -INFINITY, 0.f};
+  __builtin_assume(count > 0);
+#pragma unroll 1
+  for (int first = 0; first < count; first += kAtOnce) {
+    Share shares[kAtOnce];
+    const float earlier = all.maximum;
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) shares[i] = share_at(min(first + i, count - 1));
+#pragma unroll
+    for (const Share& share : shares) all.maximum = fmaxf(all.maximum, share.maximum);
+    const float shift = shift_for(all.maximum), fading = fast_exp(earlier - shift);
+    all.sums = all.sums * fading, all.total *= fading;
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const float weight = fast_exp(first + i < count ? shares[i].maximum - shift : -INFINITY);
+      all.sums = all.sums + shares[i].sums * weight, all.total += shares[i].total * weight;
+    }
+  }
+  return all;
 }
 
-// Lane 4g + t works for head g. Operands go from global memory straight into fragments, 16 bytes at a time, which
-// permutes the dimensions: alike in q and k, and in v so that the lane ends up with 16t to 16t + 15 of each slice.
-template <class T, int kSize>
-__global__ void __launch_bounds__(kMaxWarps<kSize>* kWarpSize) decode_attention_kernel(DecodeAttentionParams p) {
-#if __CUDA_ARCH__ >= 800
-  __shared__ float maxima[kMaxWarps<kSize>][kHeads], totals[kMaxWarps<kSize>][kHeads],
-      shares[kMaxWarps<kSize>][kHeads][kSlice + 1];
-  const int lane = threadIdx.x % kWarpSize, warp = threadIdx.x / kWarpSize, warps = blockDim.x / kWarpSize;
-  const int g = lane / 4, t = lane % 4;
-  const int group = p.heads / p.kv_heads, tiles = (group + kHeads - 1) / kHeads;
-  const int split = blockIdx.x % p.splits, tile = blockIdx.x / p.splits % tiles;
-  const int kv_head = blockIdx.x / p.splits / tiles % p.kv_heads, batch = blockIdx.x / p.splits / tiles / p.kv_heads;
-  const int first_head = kv_head * group + tile * kHeads, heads = min(group - tile * kHeads, kHeads);
+template <class T>
+__device__ void write_out(T* target, const Share& share) {
+  store(target, narrow<T>(share.sums * (share.total == 0.f ? 0.f : fast_reciprocal(share.total))));
+}
 
-  const auto head_of = [&](const HeadArray& x, int head) {
-    return static_cast<const T*>(x.data) + batch * x.batch_stride + head * x.head_stride;
-  };
-  const auto fetch = [&](bool exists, const T* row, int dimension) {
-    return bit_cast<Words>(load_if<8>(exists && dimension < p.head_size, row + dimension));
-  };
-  const auto own_key = [&](int j) { return j / 2 * 8 + 2 * t + j % 2; };  // of the four that a lane weighs
+// Of 16 keys. They wait in L1, as the keys and values leave no registers for them.
+template <class T>
+__device__ void prefetch_biases(const DecodeAttentionParams& p, const HeadGroup& heads, int first) {
+  const int head = heads.first + min(int(threadIdx.x % kWarpSize / 4), heads.count - 1);
+  const T* bias = heads.start<T>(p.bias, head) + min(first + int(threadIdx.x % 4) * 5, p.keys - 1);
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(bias));
+}
+
+// Runs a warp over its tiles of keys, which lie `stride` apart along the row or its list.
+template <class T, int kSize>
+__device__ void attend_to_tiles(const DecodeAttentionParams& p, const HeadGroup& heads, DecodeWarp<T, kSize>& warp,
+                                int place, int stride, bool writes_token) {
+  constexpr int kKeys = DecodeWarp<T, kSize>::kKeys;
+  __shared__ TokenRow<T, kSize> rows[DecodeWarp<T, kSize>::kHeads + 2];
+  __shared__ int position;  // of the new token, or -1
+  const int lane = threadIdx.x % kWarpSize;
+  const T *k = heads.start<T>(p.k, heads.kv_head), *v = heads.start<T>(p.v, heads.kv_head);
+  const uint8_t* mask = p.key_mask + heads.batch * p.mask_stride;
   const auto is_visible = [&](int first) {
-    return lane < kKeys && first + lane < p.keys && p.key_mask[batch * p.mask_stride + first + lane];
+    const bool exists = lane < kKeys && first + lane < p.keys;
+    return exists && p.key_mask ? __ldcg(mask + unsigned(first + lane)) : uint8_t(exists);
   };
-  const T *k = head_of(p.k, kv_head), *v = head_of(p.v, kv_head), *bias = head_of(p.bias, first_head + g);
-  // Splits take turns along the row, or its list, so that they stay even however much of it is filled.
-  const int stride = p.splits * warps * kKeys;
-  int place = (split * warps + warp) * kKeys;
-  // Only a hint, so the mask need not be final yet. L2 follows what earlier kernels still write.
-  if (const int key = place + lane / 2 * stride; lane < 4 && !p.lists.data && key + kKeys <= p.keys) {
-    const int64_t token_stride = lane % 2 ? p.v.token_stride : p.k.token_stride;
-    if (token_stride == p.head_size && __ldcg(p.key_mask + batch * p.mask_stride + key)) {
-      prefetch((lane % 2 ? v : k) + key * token_stride, kKeys * p.head_size * sizeof(T));
+  if (!p.is_settled) await_earlier_kernels();
+
+  const int* list = p.lists.data ? p.lists[int64_t(heads.batch) * p.kv_heads + heads.kv_head] : nullptr;
+  const int end = list ? list[0] * kListKeys : p.keys;
+  const auto key_at = [&](unsigned place) -> int {
+    if (!p.lists.data) return place;
+    return place < end ? list[BlockLists::kHeader + place / kListKeys] * kListKeys + place % kListKeys : p.keys;
+  };
+  int first = key_at(place), next = key_at(place + stride);
+  // The mask may not be final yet, so these are guesses.
+  const uint8_t guesses[2] = {is_visible(first), is_visible(next)};
+  TokenPacks<T, kSize> token(p, heads, rows, writes_token);
+  warp.start(p.sinks && place == 0 ? static_cast<const T*>(p.sinks) + heads.first : nullptr);
+  uint32_t loaded = __ballot_sync(~0u, guesses[0]);
+  warp.load(k, v, first, loaded);
+  if (const uint32_t later = __ballot_sync(~0u, guesses[1]); later && lane < 2 && p.is_settled) {
+    if ((lane ? p.v : p.k).token_stride == p.head_size) {
+      prefetch((lane ? v : k) + int64_t(next) * p.head_size, (32 - __clz(later)) * p.head_size * sizeof(T));
     }
   }
   await_earlier_kernels();
 
-  const int* list = p.lists.data ? p.lists[int64_t(batch) * p.kv_heads + kv_head] : nullptr;
-  const int end = list ? list[0] * kListKeys : p.keys;
-  const auto key_at = [&](int place) {
-    if (!list) return place;
-    return place < end ? list[BlockLists::kHeader + place / kListKeys] * kListKeys + place % kListKeys : p.keys;
-  };
-
-  Words query[kSize / 32];
-#pragma unroll
-  for (int i = 0; i < kSize / 32; ++i) query[i] = fetch(g < heads, head_of(p.q, first_head + g), 32 * i + 8 * t);
-
-  float maximum = -INFINITY, total = 0.f;
-  Floats<2> sums[kSize / kSlice][8] = {};
-  int upcoming[2] = {key_at(place), key_at(place + stride)};
-  for (bool sees = is_visible(upcoming[0]); place < end; place += stride) {
-    const uint32_t visible = __ballot_sync(~0u, sees);
-    const int first = upcoming[0];
-    sees = is_visible(upcoming[0] = upcoming[1]), upcoming[1] = key_at(place + 2 * stride);
-    if (!visible) continue;
-
-    Words keys[2][kSize / 32], values[4][kSize / kSlice];
-    T biases[4] = {};
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int key = 8 * half + g;
-#pragma unroll
-      for (int i = 0; i < kSize / 32; ++i) {
-        keys[half][i] = fetch(visible >> key & 1, k + (first + key) * p.k.token_stride, 32 * i + 8 * t);
-      }
-    }
-#pragma unroll
-    for (int j = 0; j < 4; ++j) {
-      const int key = own_key(j);
-#pragma unroll
-      for (int i = 0; i < kSize / kSlice; ++i) {
-        values[j][i] = fetch(visible >> key & 1, v + (first + key) * p.v.token_stride, kSlice * i + 8 * g);
-      }
-      if (p.bias.data && g < heads && visible >> key & 1) biases[j] = bias[first + key];
-    }
-
-    float scores[4];
-#pragma unroll
-    for (int j = 0; j < 4; ++j) scores[j] = visible >> own_key(j) & 1 ? float(biases[j]) : -INFINITY;
-    const float earlier = maximum;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      Floats<2> products = {};
-#pragma unroll
-      for (int i = 0; i < kSize / 32; ++i) {
-        add_product<T>(products, query[i][0], query[i][1], keys[half][i][0], keys[half][i][1]);
-        add_product<T>(products, query[i][2], query[i][3], keys[half][i][2], keys[half][i][3]);
-      }
-      scores[2 * half] += products[0] * p.scale, scores[2 * half + 1] += products[1] * p.scale;
-      maximum = fmaxf(maximum, fmaxf(scores[2 * half], scores[2 * half + 1]));
-    }
-    maximum = fmaxf(maximum, __shfl_xor_sync(~0u, maximum, 1));
-    maximum = fmaxf(maximum, __shfl_xor_sync(~0u, maximum, 2));
-    const float shift = shift_for(maximum), fading = __expf(earlier - shift);
-    total *= fading;
-#pragma unroll
-    for (int j = 0; j < 4; ++j) total += scores[j] = __expf(scores[j] - shift);
-
-    const uint32_t weights[2] = {narrow_pair<T>(scores[0], scores[1]), narrow_pair<T>(scores[2], scores[3])};
-#pragma unroll
-    for (int i = 0; i < kSize / kSlice; ++i) {
-#pragma unroll
-      for (int d = 0; d < 8; ++d) {
-        const auto of_two_keys = [&](int j) {
-          return __byte_perm(values[j][i][d / 2], values[j + 1][i][d / 2], d % 2 ? 0x7632 : 0x5410);
-        };
-        sums[i][d] = sums[i][d] * fading;
-        add_product<T>(sums[i][d], weights[0], weights[1], of_two_keys(0), of_two_keys(2));
-      }
-    }
-  }
-
-  total += __shfl_xor_sync(~0u, total, 1);
-  total += __shfl_xor_sync(~0u, total, 2);
-  if (t == 0) maxima[warp][g] = maximum, totals[warp][g] = total;
+  token.load();
+  uint8_t sees = is_visible(first);
+  if (p.bias.data) prefetch_biases<T>(p, heads, first);
+  token.finish(position);
   __syncthreads();
-  float block_maximum = -INFINITY, block_total = 0.f;
-  for (int w = 0; w < warps; ++w) block_maximum = fmaxf(block_maximum, maxima[w][g]);
-  const float shift = shift_for(block_maximum);
-  for (int w = 0; w < warps; ++w) block_total += totals[w][g] * __expf(maxima[w][g] - shift);
-  const float share = block_total == 0.f ? 0.f : __expf(maximum - shift) / block_total;
 
-  const int64_t first_row = int64_t(batch) * p.heads + first_head;
-  const auto partial_of = [&](int head) {
-    return p.partial + ((first_row + head) * p.splits + split) * (p.head_size + 1);
-  };
-  if (p.splits > 1 && warp == 0 && t == 0 && g < heads) partial_of(g)[p.head_size] = shift + __logf(block_total);
-#pragma unroll
-  for (int i = 0; i < kSize / kSlice; ++i) {
-    if (i > 0) __syncthreads();
-#pragma unroll
-    for (int d = 0; d < 16; ++d) shares[warp][g][16 * t + d] = sums[i][d % 8][d / 8] * share;
-    __syncthreads();
-    for (int element = threadIdx.x; element < heads * kSlice; element += blockDim.x) {
-      const int head = element / kSlice, dimension = kSlice * i + element % kSlice;
-      if (dimension >= p.head_size) continue;
-      float sum = 0.f;
-      for (int w = 0; w < warps; ++w) sum += shares[w][head][element % kSlice];
-      if (p.splits > 1) {
-        partial_of(head)[dimension] = sum;
-      } else {
-        static_cast<T*>(p.out)[(first_row + head) * p.head_size + dimension] = T(sum);
+  while (true) {
+    const uint32_t visible = __ballot_sync(~0u, sees);
+    const bool is_last = (place += stride) >= end;
+    int after_next = 0;
+    if (!is_last) sees = is_visible(next), after_next = key_at(place + stride);
+    if (visible) {
+      if (visible != loaded) {
+        warp.load(k, v, first, visible);
+        if (p.bias.data) prefetch_biases<T>(p, heads, first);
       }
+      if (const unsigned key = position - first; key < kKeys && visible >> key & 1) {
+        warp.replace(key, rows[heads.count], rows[heads.count + 1]);
+      }
+      warp.attend(rows, first, visible);
+    }
+    if (is_last) break;
+    first = next, next = after_next, loaded = 0;
+  }
+}
+
+// A block takes one split of the keys for a group of heads. Splits take turns, so that they stay even however much of
+// the row is filled. In a cluster, each block then gathers all splits' shares of some of the features.
+template <class T, int kSize>
+__global__ void __launch_bounds__(DecodeWarp<T, kSize>::kMostWarps* kWarpSize)
+    decode_attention_kernel(const __grid_constant__ DecodeAttentionParams p) {
+#if __CUDA_ARCH__ >= 800
+  using Warp = DecodeWarp<T, kSize>;
+  constexpr int kQuads = kSize / 4;
+  extern __shared__ Share inbox[];  // of a cluster. The warps' results follow.
+
+  const int warp_index = threadIdx.x / kWarpSize, warps = p.plan.warps, splits = p.plan.splits;
+  const unsigned sharers = p.heads / p.kv_heads, groups = (sharers + Warp::kHeads - 1) / Warp::kHeads;
+  const unsigned split = blockIdx.x % splits, group = blockIdx.x / splits % groups, slab = blockIdx.x / splits / groups;
+  const int kv_head = slab % p.kv_heads, skipped = group * Warp::kHeads;
+  const HeadGroup heads = {int(slab / p.kv_heads), kv_head, int(kv_head * sharers + skipped),
+                           min(int(sharers) - skipped, Warp::kHeads), group == 0};
+  const int quads = heads.count * kQuads;
+  auto* results = reinterpret_cast<WarpResult<kSize>*>(inbox + (p.plan.is_cluster ? quads : 0));
+
+#if __CUDA_ARCH__ >= 900
+  __shared__ TransactionBarrier delivered;
+  if (p.plan.is_cluster) {
+    if (threadIdx.x == 0) delivered.init(1);
+    __syncwarp();  // the compiler makes that an instruction of the whole warp
+    if (threadIdx.x == 0) delivered.arrive_expecting(quads * sizeof(Share));
+    __syncwarp();
+    open_cluster();
+  }
+#endif
+
+  const int64_t first_feature = (int64_t(heads.batch) * p.heads + heads.first) * p.head_size;
+  T* out = ready(static_cast<T*>(p.out) + first_feature);
+  Warp warp(p, heads);
+  attend_to_tiles(p, heads, warp, (warp_index * splits + split) * Warp::kKeys, splits * warps * Warp::kKeys,
+                  split == splits - 1);
+  warp.publish(results + warp_index * heads.count);
+  __syncthreads();
+
+  const auto index_of = [&](unsigned quad) { return quad / kQuads * p.head_size + quad % kQuads * 4; };
+#pragma unroll 1
+  for (unsigned quad = threadIdx.x; quad < quads; quad += blockDim.x) {
+    const Share share = merged<4>(warps, [&](int warp) {
+      const WarpResult<kSize>& result = results[warp * heads.count + quad / kQuads];
+      return Share{result.sums[quad % kQuads], result.maximum, result.total};
+    });
+    if (p.plan.is_cluster) {
+#if __CUDA_ARCH__ >= 900
+      Share& slot = inbox[(quad & -splits) + split];
+      send_to_block(quad & (splits - 1), &slot.sums, share.sums, delivered);
+      send_to_block(quad & (splits - 1), &slot.maximum, {share.maximum, share.total}, delivered);
+#endif
+    } else if (quad % kQuads * 4 < p.head_size) {
+      if (splits == 1) write_out(out + index_of(quad), share);
+      if (splits > 1) static_cast<Share*>(p.scratch)[(first_feature + index_of(quad)) / 4 * splits + split] = share;
     }
   }
+#if __CUDA_ARCH__ >= 900
+  if (!p.plan.is_cluster) return;
+  __builtin_assume(splits > 1 && splits <= kLargestCluster);
+  const Group<> team{splits};  // with a lane for each split
+#pragma unroll 1
+  for (int slot = threadIdx.x; (slot & -kWarpSize) < quads; slot += blockDim.x) {
+    delivered.wait(0);
+    Share share = inbox[min(slot, quads - 1)];
+    const float weight = fast_exp(share.maximum - shift_for(team.reduce_in_warp(share.maximum, Larger{})));
+    share = team.reduce_in_warp(Share{share.sums * weight, 0.f, share.total * weight},
+                                [](Share a, Share b) { return Share{a.sums + b.sums, 0.f, a.total + b.total}; });
+    if (team.rank() == split && slot < quads && slot % kQuads * 4 < p.head_size) {
+      write_out(out + index_of(slot), share);
+    }
+  }
+#endif
 #else
   __trap();
 #endif
 }
 
-// A block takes one head, and a thread one dimension.
 template <class T>
-__global__ void __launch_bounds__(kMaxHeadSize) merge_splits_kernel(DecodeAttentionParams p) {
+__global__ void __launch_bounds__(kMergeBlock) merge_splits_kernel(const __grid_constant__ DecodeAttentionParams p) {
+  const int64_t quad = int64_t(blockIdx.x) * kMergeBlock + threadIdx.x;
   await_earlier_kernels();
-  const float* partial = p.partial + int64_t(blockIdx.x) * p.splits * (p.head_size + 1);
-  float maximum = -INFINITY, total = 0.f, sum = 0.f;
-#pragma unroll 4
-  for (int split = 0; split < p.splits; ++split, partial += p.head_size + 1) {
-    const float log_total = partial[p.head_size], earlier = maximum;
-    maximum = fmaxf(maximum, log_total);
-    const float fading = __expf(earlier - shift_for(maximum)), weight = __expf(log_total - shift_for(maximum));
-    total = total * fading + weight;
-    sum = sum * fading + weight * partial[threadIdx.x];
+  if (4 * quad >= int64_t(p.batch) * p.heads * p.head_size) return;
+  const Share* shares = static_cast<const Share*>(p.scratch) + quad * p.plan.splits;
+  write_out(static_cast<T*>(p.out) + 4 * quad, merged<16>(p.plan.splits, [&](int split) { return shares[split]; }));
+}
+
+// Calls visit(TypeTag<T>, the head size that the kernel is compiled for).
+template <class Visitor>
+cudaError_t dispatch_decode(const DecodeAttentionParams& p, Visitor visit) {
+  return dispatch_float(p.dtype, [&](auto tag) {
+    return dispatch_value<64, 128, 256>(std::max(power_of_two_for(p.head_size, 256), 64),
+                                        [&](auto size) { return visit(tag, size); });
+  });
+}
+
+template <class T, int kSize>
+int64_t group_count(const DecodeAttentionParams& p) {
+  return int64_t(p.batch) * p.kv_heads * ceil_div(p.heads / p.kv_heads, DecodeWarp<T, kSize>::kHeads);
+}
+
+template <class T, int kSize>
+DecodePlan plan_for(const DecodeAttentionParams& p, bool has_clusters) {
+  using Warp = DecodeWarp<T, kSize>;
+  const int rows = std::min(p.heads / p.kv_heads, Warp::kHeads) + 2;
+  const int fewest_warps = std::max<int>(ceil_div(rows * TokenPacks<T, kSize>::kLanes, kWarpSize), 4);
+  const int64_t groups = group_count<T, kSize>(p), tiles = ceil_div(p.keys, Warp::kKeys);
+  const int room = multiprocessor_count() / groups;
+  // Where blocks must queue, several small ones on a multiprocessor cover each other's waits.
+  if (room == 0) return {fewest_warps, 1, false};
+  if (has_clusters && room > 1 && tiles > fewest_warps) {
+    const int splits =
+        power_of_two_for(std::min<int64_t>(room / 2 + 1, ceil_div(tiles, fewest_warps)), kLargestCluster);
+    if (tiles <= 2 * splits * Warp::kMostWarps) {
+      return {int(std::clamp<int64_t>(ceil_div(tiles, splits), fewest_warps, Warp::kMostWarps)), splits, splits > 1};
+    }
   }
-  static_cast<T*>(p.out)[int64_t(blockIdx.x) * p.head_size + threadIdx.x] = T(total == 0.f ? 0.f : sum / total);
-}
-
-int64_t tile_count(int batch, int heads, int kv_heads) {
-  return int64_t(batch) * kv_heads * ceil_div(heads / kv_heads, kHeads);
-}
-
-// Where blocks must queue, several small ones on a multiprocessor cover each other's waits. A short row of a few wide
-// heads is read sooner by twice the blocks.
-int warps_for(int64_t tiles, int keys, int head_size) {
-  if (tiles > multiprocessor_count()) return 4;
-  return head_size > 128 || (head_size > 64 && tiles <= 32 && keys <= 2048) ? 8 : 16;
+  // A short row of a few wide heads is read sooner by twice the blocks.
+  const int most_warps = kSize > 64 && groups <= 32 && p.keys <= 2048 ? 8 : Warp::kMostWarps;
+  const int warps = std::clamp<int64_t>(tiles, fewest_warps, most_warps), rounds = ceil_div(tiles, warps);
+  return {warps, rounds <= 2 ? 1 : std::min({room, rounds, kMostSplits}), false};  // merging takes about a round
 }
 
 }  // namespace
 
-int decode_attention_splits(int batch, int heads, int kv_heads, int keys, int head_size) {
-  const int64_t tiles = tile_count(batch, heads, kv_heads),
-                rounds = ceil_div(keys, warps_for(tiles, keys, head_size) * kKeys);
-  if (rounds <= 2) return 1;  // merging takes about as long as a round
-  return std::clamp<int64_t>(multiprocessor_count() / tiles, 1, std::min<int64_t>(rounds, kMaxSplits));
+DecodePlan plan_decode_attention(const DecodeAttentionParams& p, bool is_portable) {
+  DecodePlan plan = {};
+  dispatch_decode(p, [&](auto tag, auto size) {
+    plan = plan_for<typename decltype(tag)::type, decltype(size)::value>(p, !is_portable && can_launch_early());
+    return cudaSuccess;
+  });
+  return plan;
+}
+
+int64_t decode_attention_scratch_bytes(const DecodeAttentionParams& p) {
+  if (p.plan.is_cluster || p.plan.splits == 1) return 0;
+  return int64_t(p.batch) * p.heads * (p.head_size / 4) * p.plan.splits * sizeof(Share);
 }
 
 cudaError_t decode_attention(const DecodeAttentionParams& p, cudaStream_t stream) {
-  const int64_t tiles = tile_count(p.batch, p.heads, p.kv_heads), blocks = tiles * p.splits;
-  const int warps = warps_for(tiles, p.keys, p.head_size);
-  return dispatch_half(p.dtype, [&](auto tag) {
+  return dispatch_decode(p, [&](auto tag, auto size) {
     using T = typename decltype(tag)::type;
-    const auto kernel = p.head_size <= 64    ? decode_attention_kernel<T, 64>
-                        : p.head_size <= 128 ? decode_attention_kernel<T, 128>
-                                             : decode_attention_kernel<T, kMaxHeadSize>;
-    const cudaError_t status = launch_early(kernel, grid_of(blocks), warps * kWarpSize, stream, p);
-    if (status != cudaSuccess || p.splits == 1) return status;
-    return launch_early(merge_splits_kernel<T>, grid_of(int64_t(p.batch) * p.heads), p.head_size, stream, p);
+    constexpr int kSize = decltype(size)::value;
+    const auto [warps, splits, is_cluster] = p.plan;
+    const int heads = std::min(p.heads / p.kv_heads, DecodeWarp<T, kSize>::kHeads);
+    const size_t bytes = heads * (warps * sizeof(WarpResult<kSize>) + is_cluster * kSize / 4 * sizeof(Share));
+    const cudaError_t status =
+        launch_clusters_early(decode_attention_kernel<T, kSize>, grid_of(group_count<T, kSize>(p) * splits),
+                              is_cluster ? splits : 1, warps * kWarpSize, bytes, stream, p);
+    if (status != cudaSuccess || !decode_attention_scratch_bytes(p)) return status;
+    const int64_t quads = int64_t(p.batch) * p.heads * (p.head_size / 4);
+    return launch_early(merge_splits_kernel<T>, grid_of(ceil_div(quads, kMergeBlock)), kMergeBlock, stream, p);
   });
 }
 

@@ -1,92 +1,145 @@
-// What follows a matrix-vector product. A thread finishes a pair of outputs that need each other.
+// What follows a matrix-vector product. A tile has eight pairs of outputs that may need each other.
 #pragma once
 
 #include "common/activation.cuh"
+#include "common/shuffle.cuh"
 #include "kernels/linear/matvec.h"
 
 namespace fastpatch {
 
-constexpr int kTilePairs = 8;  // the columns of one mma
+constexpr int kTilePairs = 8, kTileOutputs = 2 * kTilePairs;  // the rows of one mma
 
-// A gate and its up projection, the two features that RoPE turns together, or else any two outputs.
+struct TileOutput {
+  int layer, output;
+};
+
+// A pair is a gate and its up projection, the two features that RoPE turns together, or else any two outputs.
 struct OutputPair {
-  int layers[2], outputs[2];
+  TileOutput sides[2];
 
   __device__ OutputPair(const MatvecParams& p, int tile, int column) {
-    static_assert(kMostMatvecLayers == 3);
     const bool gated = p.epilogue == Epilogue::kGate;
-    layers[0] = (tile >= p.layers[1].first_tile) + (tile >= p.layers[2].first_tile), layers[1] = layers[0] + gated;
-    const unsigned pair = (tile - p.layers[layers[0]].first_tile) * kTilePairs + column;
-    const unsigned distance = p.epilogue != Epilogue::kRotate ? kTilePairs : p.interleaved ? 1 : p.rotated / 2;
-    outputs[0] = gated ? pair : pair + pair / distance * distance;
-    outputs[1] = gated ? pair : outputs[0] + distance;
+    int layer = 0;
+#pragma unroll
+    for (int i = 1; i < kMostMatvecLayers; ++i) layer += tile >= p.layers[i].first_tile;
+    const int pair = (tile - p.layers[layer].first_tile) * kTilePairs + column;
+    int output = gated ? pair : 2 * pair, distance = !gated;
+    if (p.epilogue == Epilogue::kRotate && !p.interleaved) {
+      distance = p.rotated >> 1, output = pair + unsigned(pair) / distance * distance;
+    }
+    sides[0] = {layer, output}, sides[1] = {layer + gated, output + distance};
   }
 };
 
-inline __device__ float activated(Activation activation, float x) {
-  switch (activation) {
-    case Activation::kSilu:
-      return activate<Activation::kSilu, true>(x).value;
-    case Activation::kSigmoid:
-      return activate<Activation::kSigmoid, true>(x).value;
-    case Activation::kGelu:
-      return activate<Activation::kGelu, true>(x).value;
-    case Activation::kGeluTanh:
-      return activate<Activation::kGeluTanh, true>(x).value;
-    default:
-      return activate<Activation::kRelu, true>(x).value;
-  }
+// A switch would become a jump table, whose load misses the cache.
+template <bool kHalfPrecision = true>
+__device__ float activated(Activation activation, float x) {
+  if (activation <= Activation::kSigmoid) return sigmoid(x) * (activation == Activation::kSilu ? x : 1.f);
+  if (activation == Activation::kGelu) return activate<Activation::kGelu, kHalfPrecision>(x).value;
+  return activation == Activation::kRelu ? activate<Activation::kRelu, kHalfPrecision>(x).value
+                                         : activate<Activation::kGeluTanh, kHalfPrecision>(x).value;
 }
 
-// Made before the product, so that its loads are not waited for after it.
-template <class T>
-struct PairEpilogue {
-  T biases[2] = {}, operands[2] = {}, sines[2] = {};  // an operand is the residual or the cosine
-  int position = 0;
+inline __device__ float load_float(Array array, int64_t index) { return load_floats<1>(array, index)[0]; }
 
-  __device__ void load(const MatvecParams& p, const OutputPair& pair, int row) {
-    if (p.position) position = *p.position;
+// What LoRA adds to one output. `hidden` already has the scale.
+inline __device__ float adapter_change(const MatvecAdapter& adapter, int output, int row) {
+  constexpr int kBatch = 4;
+  const float* hidden = adapter.hidden + row * adapter.rank;
+  const int64_t first = int64_t(output) * adapter.rank;
+  float change = 0.f;
+  int done = 0;
+  if (adapter.rank % 4 == 0 && adapter.up.dtype == DType::kFloat32) {
+#pragma unroll 1
+    for (; done < adapter.rank; done += 4 * kBatch) {
+      Floats<4> left[kBatch], right[kBatch];
 #pragma unroll
-    for (int side = 0; side < 2; ++side) {
-      const MatvecLayer& layer = p.layers[pair.layers[side]];
-      const int output = pair.outputs[side];
-      if (output >= layer.outputs) continue;
-      if (layer.bias) biases[side] = static_cast<const T*>(layer.bias)[output];
-      if (p.epilogue == Epilogue::kAdd && layer.result) {
-        operands[side] = static_cast<const T*>(p.residual)[int64_t(row) * layer.outputs + output];
-      } else if (p.epilogue == Epilogue::kRotate && output % p.head_size < p.rotated) {
-        operands[side] = static_cast<const T*>(p.cos)[row * p.table_stride + output % p.head_size];
-        sines[side] = static_cast<const T*>(p.sin)[row * p.table_stride + output % p.head_size];
+      for (int i = 0; i < kBatch; ++i) {
+        const int index = done + 4 * i;
+        left[i] = load_if<4>(index < adapter.rank, static_cast<const float*>(adapter.up.data) + first + index);
+        right[i] = load_if<4>(index < adapter.rank, hidden + index);
+      }
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) add_elements(change, left[i] * right[i]);
+    }
+  } else if (adapter.rank % 8 == 0) {
+#pragma unroll 1
+    for (; done < adapter.rank; done += 8) {
+      const auto left = load_if<8>(true, static_cast<const __half*>(adapter.up.data) + first + done);
+      const Floats<8> right = load<8>(hidden + done);
+      const bool is_half = adapter.up.dtype == DType::kFloat16;
+      add_elements(change, (is_half ? widen(left) : widen(bit_cast<Pack<__nv_bfloat16, 8>>(left))) * right);
+    }
+  }
+#pragma unroll 1
+  for (; done < adapter.rank; ++done) change += load_float(adapter.up, first + done) * hidden[done];
+  return change;
+}
+
+// One output of one row. All that can be is done before its sum is known, since the next launch waits for the rest.
+template <class T, bool kHasOutputScales>
+class OutputEpilogue {
+ public:
+  // Needs no earlier kernel to have ended.
+  __device__ void aim(const MatvecParams& p, TileOutput at, int row, bool exists) {
+    const MatvecLayer& layer = p.layers[at.layer];
+    exists = exists && at.output < layer.outputs;
+    const auto place = [&](const MatvecOutput& matrix) {
+      return exists && matrix.data ? static_cast<T*>(matrix.data) + row * matrix.stride + at.output : nullptr;
+    };
+    out = place(layer.out), adapted = place(layer.adapter.out), scaled = place(layer.scaled);
+    result = place(layer.result), factor = layer.factor;
+    if (!exists) return;
+    if (layer.bias) bias = static_cast<const T*>(layer.bias)[at.output];
+    if (kHasOutputScales) scale = load_float(layer.weight.scales, int64_t(at.output) * layer.weight.pitch);
+    if (p.epilogue == Epilogue::kAdd && result) {
+      operand_source = static_cast<const T*>(p.residual) + int64_t(row) * layer.outputs + at.output;
+    }
+    if (p.epilogue == Epilogue::kRotate || layer.cache.data) {
+      const int head = unsigned(at.output) / p.head_size, feature = at.output - head * p.head_size;
+      if (p.epilogue == Epilogue::kRotate && feature < p.rotated) {
+        operand_source = static_cast<const T*>(p.cos) + row * p.table_stride + feature;
+        sine_source = static_cast<const T*>(p.sin) + row * p.table_stride + feature;
+      }
+      if (const HeadArray& heads = layer.cache; heads.data) {
+        cache = static_cast<T*>(heads.data) + row * heads.batch_stride + head * heads.head_stride + feature;
       }
     }
   }
 
-  __device__ void finish(const MatvecParams& p, const OutputPair& pair, int row, Floats<2> sums) const {
-    const T outs[2] = {T(sums[0] + float(biases[0])), T(sums[1] + float(biases[1]))};
-#pragma unroll
-    for (int side = 0; side < 2; ++side) {
-      const MatvecLayer& layer = p.layers[pair.layers[side]];
-      const int output = pair.outputs[side];
-      if (output >= layer.outputs) continue;
-      T last = static_cast<T*>(layer.out)[row * layer.out_stride + output] = outs[side];
-      if (layer.result) {
-        float value = outs[side];
-        const float partner = outs[1 - side];
-        if (p.epilogue == Epilogue::kAdd) {
-          value += float(operands[side]);
-        } else if (p.epilogue != Epilogue::kRotate) {
-          value = activated(p.activation, value) * (p.epilogue == Epilogue::kGate ? partner : 1.f);
-        } else if (output % p.head_size < p.rotated) {
-          value = value * float(operands[side]) + (side ? partner : -partner) * float(sines[side]);
-        }
-        last = static_cast<T*>(layer.result)[int64_t(row) * layer.outputs + output] = T(value);
-      }
-      if (const HeadArray& cache = layer.cache; cache.data) {
-        static_cast<T*>(cache.data)[row * cache.batch_stride + output / p.head_size * cache.head_stride +
-                                    position * cache.token_stride + output % p.head_size] = last;
-      }
-    }
+  __device__ void load(const MatvecParams& p, TileOutput at, int row) {
+    if (operand_source) operand = *operand_source;
+    if (sine_source) sine = *sine_source;
+    if (cache) cache += *p.position * p.layers[at.layer].cache.token_stride;
+    if (adapted) change = adapter_change(p.layers[at.layer].adapter, at.output, row);
   }
+
+  // For the whole warp. An output's partner is kTilePairs lanes away.
+  __device__ void finish(const MatvecParams& p, int side, float sum) const {
+    T last = T(sum * scale + float(bias));
+    if (out) *out = last;
+    if (adapted) *adapted = last = T(float(last) + change);
+    if (scaled) *scaled = last = T(float(last) * factor);
+    float value = last;
+    const float partner = from_lane_xor(value, kTilePairs);
+    if (result) {
+      if (p.epilogue == Epilogue::kAdd) {
+        value += float(operand);
+      } else if (p.epilogue != Epilogue::kRotate) {
+        value = activated<sizeof(T) == 2>(p.activation, value) * (p.epilogue == Epilogue::kGate ? partner : 1.f);
+      } else if (sine_source) {
+        value = value * float(operand) + (side ? partner : -partner) * float(sine);
+      }
+      *result = last = T(value);
+    }
+    if (cache) *cache = last;
+  }
+
+ private:
+  T *out, *adapted, *scaled, *result, *cache = nullptr;
+  const T *operand_source = nullptr, *sine_source = nullptr;  // an operand is the residual or the cosine
+  T bias = {}, operand = {}, sine = {};
+  float scale = 1.f, change = 0.f, factor;
 };
 
 }  // namespace fastpatch

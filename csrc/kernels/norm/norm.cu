@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(kMaxNormBlock)
   const auto prepare = [&](int slot, auto column) {
     if (in.fusion == NormFusion::kAddBefore) {
       x[slot] = narrow<T>(widen(x[slot]) + widen(other[slot]));
-      store(static_cast<T*>(sum) + row * in.width + column, x[slot]);
+      if (sum) store(static_cast<T*>(sum) + row * in.width + column, x[slot]);
     }
     if (Kind::kUniform && gate_before) gated[slot] = widen(x[slot]) * gate_of(slot);
   };
@@ -92,7 +92,7 @@ cudaError_t norm(const NormInputs& in, DType rounding, Array out, Array sum, cud
   const bool uniform = is_uniform(in, out);
   const RowShape shape = row_shape(in.width, in.x.dtype, uniform ? wanted_packs(in) : kMaxPacks);
   const bool resident = fits_in_registers(in) && is_vectorizable(out) && is_vectorizable(sum);
-  return dispatch_norm<F::kAddBefore, F::kAddAfter, F::kGateBefore, F::kGateAfter>(
+  return dispatch_norm<F::kAddBefore, F::kAddBefore, F::kAddAfter, F::kGateBefore, F::kGateAfter>(
       in, resident ? shape.packs : kStreamed, uniform, [&](auto kind) {
         return launch_early(norm_kernel<decltype(kind)>, grid_of(ceil_div(in.rows, shape.rows_per_block())),
                             shape.block_size(), stream, in, rounding, out, sum.data, shape.group_size);

@@ -9,7 +9,7 @@ namespace fastpatch {
 // What happens to the second input, `other`.
 enum class NormFusion : int {
   kNone,
-  kAddBefore,   // norm(x + other); the sum is an output too
+  kAddBefore,   // norm(x + other); the sum may be an output too
   kAddAfter,    // norm(x) + other
   kGateBefore,  // norm(x * activation(other))
   kGateAfter,   // norm(x) * activation(other)
@@ -22,7 +22,7 @@ struct NormInputs {
   int64_t rows, width;
   float per_column;  // 1 / width
   float eps, weight_offset;
-  bool center;  // subtract the mean; not with a fusion
+  bool center;  // subtract the mean; with no fusion but kAddBefore, and that only forward
   bool clamp;   // saturate at fp16's largest value
   NormFusion fusion;
   Activation gate;  // kSilu or kSigmoid

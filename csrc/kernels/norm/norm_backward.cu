@@ -164,7 +164,7 @@ cudaError_t norm_backward(const NormInputs& in, const NormGradients& grads, cuda
   using F = NormFusion;
   // Three operands' next rows, at four packs a thread, would leave L2 again before their turn.
   const bool prefetches = in.fusion == F::kNone || shape.packs < kMaxPacks;
-  return dispatch_norm<F::kAddBefore, F::kGateBefore, F::kGateAfter>(
+  return dispatch_norm<F::kNone, F::kAddBefore, F::kGateBefore, F::kGateAfter>(
       in, resident ? shape.packs : kStreamed, is_uniform(in, grads.out), [&](auto kind) {
         // Without a gate, only a row of 16 bytes comes with one pack a thread. That is not worth kernels of its own.
         using Kind = decltype(kind);

@@ -40,7 +40,7 @@ inline bool is_uniform(const NormInputs& in, Array flowing) {
   return matches(in.weight) && matches(in.bias) && matches(flowing) && !in.clamp;
 }
 
-// What a kernel knows at compile time. A general one takes any dtypes and any fusion.
+// What a kernel knows at compile time. A general one takes any dtypes, and any fusion if it is not centred.
 template <class Element, int kPacksEach, bool kIsCentered, bool kIsUniform, NormFusion kKnownFusion = NormFusion::kNone>
 struct NormKind {
   using T = Element;
@@ -52,24 +52,27 @@ struct NormKind {
   using WithPacks = NormKind<T, kOtherPacks, kCentered, kUniform, kKnownFusion>;
 
   static __device__ void assume(NormInputs& in, Array& flowing) {
-    if (kUniform || kCentered) in.fusion = kKnownFusion;
+    if (kUniform) in.fusion = kKnownFusion;
+    if (kCentered && !kUniform) in.fusion = in.other ? kKnownFusion : NormFusion::kNone;
     if constexpr (kUniform) in.weight.dtype = in.bias.dtype = flowing.dtype = kDTypeOf<T>, in.clamp = false;
   }
 };
 
 // Calls visit(NormKind). To save build time, mixed dtypes share the kernels with the most packs.
-template <NormFusion... kFusions, class Visitor>
+template <NormFusion kCenteredFusion, NormFusion... kFusions, class Visitor>
 cudaError_t dispatch_norm(const NormInputs& in, int packs, bool uniform, Visitor visit) {
   return dispatch_float(in.x.dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;
     if (!uniform || packs == kStreamed) {
       return dispatch_value<kStreamed, kMaxPacks>(packs == kStreamed ? kStreamed : kMaxPacks, [&](auto count) {
         constexpr int kPacks = decltype(count)::value;
-        return in.center ? visit(NormKind<T, kPacks, true, false>{}) : visit(NormKind<T, kPacks, false, false>{});
+        return in.center ? visit(NormKind<T, kPacks, true, false, kCenteredFusion>{})
+                         : visit(NormKind<T, kPacks, false, false>{});
       });
     }
     return dispatch_value<1, 2, kMaxPacks>(packs, [&](auto count) {
       constexpr int kPacks = decltype(count)::value;
+      if (in.center && in.other) return visit(NormKind<T, kPacks, true, true, kCenteredFusion>{});
       if (in.center) return visit(NormKind<T, kPacks, true, true>{});
       return dispatch_value<NormFusion::kNone, kFusions...>(
           in.fusion, [&](auto fusion) { return visit(NormKind<T, kPacks, false, true, decltype(fusion)::value>{}); });

@@ -6,6 +6,7 @@ namespace fastpatch {
 namespace {
 
 constexpr int kCountingBlock = 256;
+constexpr int kPacks = 4;  // of logits that a thread has in flight
 constexpr int kOwnLevels = kLevels / kMaxBlockSize;
 
 // Levels rise with the values. Both zeros share one, and NaN takes the highest.
@@ -111,29 +112,37 @@ __global__ void __launch_bounds__(kMaxBlockSize) sample_kernel(SampleParams p) {
     return pack;
   };
   int64_t best = 0;
-  Pack<T, 8> ahead = fetch(8 * threadIdx.x);
-  for (int start = 0; start < p.tokens; start += 8 * kMaxBlockSize) {
-    const int first = start + 8 * threadIdx.x;
-    const Floats<8> values = widen(ahead);
-    ahead = fetch(first + 8 * kMaxBlockSize);
+  for (int start = 0; start < p.tokens; start += 8 * kPacks * kMaxBlockSize) {
+    const int own = start + 8 * kPacks * threadIdx.x;
+    Pack<T, 8> packs[kPacks];
+#pragma unroll
+    for (int pack = 0; pack < kPacks; ++pack) packs[pack] = fetch(own + 8 * pack);
     int own_to_drop = 0;
     if (ties_to_drop > 0) {
       int ties = 0, all_ties;
 #pragma unroll
-      for (int i = 0; i < 8; ++i) ties += values[i] == least;
+      for (int i = 0; i < 8 * kPacks; ++i) ties += float(packs[i / 8][i % 8]) == least;
       own_to_drop = ties_to_drop - (block.inclusive_sum(ties, false, all_ties, ints[4]) - ties);
       ties_to_drop -= all_ties;
       __syncthreads();
     }
-    float draws[8];
 #pragma unroll
-    for (int i = 0; i < 8; ++i) draws[i] = values[i] >= least ? noise[first + i] : 0.f;
+    for (int pack = 0; pack < kPacks; ++pack) {
+      const int first = own + 8 * pack;
+      const Floats<8> values = widen(packs[pack]);
+      float highest = values[0], draws[8];
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      if (!(values[i] >= least) || (values[i] == least && own_to_drop-- > 0)) continue;
-      const float weight = weight_of(values[i]);
-      if (weight >= p.min_p)
-        best = max(best, int64_t(__float_as_int(weight / draws[i])) << 32 | (INT32_MAX - first - i));
+      for (int i = 1; i < 8; ++i) highest = fmaxf(highest, values[i]);
+      if (!(highest >= least)) continue;
+#pragma unroll
+      for (int i = 0; i < 8; ++i) draws[i] = values[i] >= least ? noise[first + i] : 0.f;
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        if (!(values[i] >= least) || (values[i] == least && own_to_drop-- > 0)) continue;
+        const float weight = weight_of(values[i]);
+        if (weight >= p.min_p)
+          best = max(best, int64_t(__float_as_int(weight / draws[i])) << 32 | (INT32_MAX - first - i));
+      }
     }
   }
   best = block.all_reduce(best, Max{}, winners);

@@ -7,12 +7,13 @@ namespace fastpatch {
 
 constexpr int kCandidateSlice = 4096;  // the tokens that one block searches
 
-// All arrays are contiguous.
+// All arrays but `scores` are contiguous.
 struct CandidateParams {
-  const float* scores;       // [prompts, beams, tokens]
-  const float* beam_scores;  // [prompts, beams]
+  Array scores;              // [prompts * beams, tokens]
+  int64_t stride;            // of its rows
+  const float* beam_scores;  // [prompts, beams], or null for zeros
   uint64_t* shortlists;      // scratch, [prompts, beams, slices, count]
-  float* values;             // [prompts, count], best first
+  float* values;             // [prompts, count], best first; may be null
   int64_t* indices;          // [prompts, count]: beam * tokens + token
   int prompts, beams, tokens, slices, count;
 };

@@ -41,8 +41,9 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
   const int batch = slab / p.kv_heads, kv_head = slab % p.kv_heads;
   await_earlier_kernels();
   const int position = *p.position, first_block = (run * kWarps + threadIdx.x / kWarpSize) * kBlocks;
+  const bool is_dense = p.dense_until && position < p.dense_until[slab];
   if (run == runs) return summarize_newest_group<T>(p, batch, kv_head, position);
-  if (first_block * kListKeys > position) return;
+  if (is_dense || first_block * kListKeys > position) return;
 
   const auto fetch = [&](Words(&words)[kHeadSize / 32], bool exists, const T* row) {
 #pragma unroll

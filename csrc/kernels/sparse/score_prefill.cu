@@ -58,11 +58,12 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, kHeadSize <= 128 ? 2 : 1)
     const int first_group = (turn < steps ? turn : turn - steps) * kColumns + 16 * t;
     uint32_t real = first_group + 8 < groups ? 0xffff : 0xff;  // later groups are nobody's past
     if (p.packed_mask && first_group < groups) {
-      const uint32_t* row = p.packed_mask + int64_t(batch) * key_mask_words(p.keys) + kKeyMaskHeader;
-      const auto bits = bit_cast<Pack<uint8_t, 16>>(load<4>(row + first_group / 4));
+      const uint32_t* row = p.packed_mask + int64_t(batch) * mask_words(1, p.keys) + mask_header_words(1);
+      const auto words = load<4>(row + first_group / 4);
+      const uint32_t bits = words[0] | words[1] | words[2] | words[3];  // two for each group
       real = 0;
 #pragma unroll
-      for (int i = 0; i < 16; ++i) real |= uint32_t(bits[i] != 0) << i;
+      for (int i = 0; i < 16; ++i) real |= uint32_t((bits >> 2 * i & 3) != 0) << i;
     }
     wait_for_copies();
     __syncthreads();

@@ -98,7 +98,17 @@ __global__ void __launch_bounds__(kDecodes ? kDecodeBlock : kPrefillBlock)
   const int start = kDecodes ? int(*p.position) : p.keys - p.queries + blockIdx.x % p.tiles() * kListQueries;
   const int blocks = (kDecodes ? start : min(start + kListQueries, p.keys) - 1) / kListKeys + 1;
   const bool dense = kDecodes ? start + 1 < p.fewest_keys : start + kListQueries > p.keys - kDenseQueries;
+  const auto write_header = [&](int kept, int visible) {
+    if (threadIdx.x >= BlockLists::kHeader) return;
+    const int number = list[threadIdx.x] = threadIdx.x ? visible : kept;
+    if (p.tally && !(kDecodes && dense))
+      atomicAdd(reinterpret_cast<unsigned long long*>(p.tally) + threadIdx.x, 1ull * number);
+  };
   if constexpr (kDecodes) {
+    if (p.dense_until && start < p.dense_until[blockIdx.x]) {
+      for (int block = threadIdx.x; block < blocks; block += kThreads) list[BlockLists::kHeader + block] = block;
+      return write_header(blocks, blocks);
+    }
     share_out_scores(p, blocks, shares);
   } else {
     for (int block = threadIdx.x; block < blocks; block += kThreads)
@@ -158,10 +168,9 @@ __global__ void __launch_bounds__(kDecodes ? kDecodeBlock : kPrefillBlock)
   for_own_kept([&](int) { ++own_kept; });
   int* entry = list + BlockLists::kHeader + team.inclusive_sum(own_kept, false, kept, scratch[4]) - own_kept;
   for_own_kept([&](int block) { *entry++ = block; });
-  if (threadIdx.x < BlockLists::kHeader) {
-    const int number = list[threadIdx.x] = threadIdx.x ? visible : kept;
-    if (p.tally && !(kDecodes && dense))
-      atomicAdd(reinterpret_cast<unsigned long long*>(p.tally) + threadIdx.x, 1ull * number);
+  write_header(kept, visible);
+  if (kDecodes && threadIdx.x == 0 && p.dense_until && !dense && (visible - kept) * 2 * kKeyGroup < visible) {
+    p.dense_until[blockIdx.x] = start + kDenseSteps;
   }
 }
 

@@ -9,6 +9,7 @@ namespace fastpatch {
 
 constexpr int kKeyGroup = 8, kQueryGroup = 16;  // tokens in one mean
 constexpr int kDenseQueries = 32;               // at the end of a prompt. A tile that holds any of them skips nothing.
+constexpr int kDenseSteps = 32;                 // from a decode step that skips less than scoring reads
 
 struct SelectionParams {
   HeadArray q;          // prefill: the means of groups of queries; decode: the one query
@@ -28,6 +29,7 @@ struct SelectionParams {
   int64_t mask_stride;
   const int64_t* position;  // of the query. The summary of its group is made anew.
   int fewest_keys;          // with fewer, all blocks are kept and none is tallied
+  int64_t* dense_until;     // optional [batch, kv_heads]: before this position, a list takes all blocks unscored
   float* scores;            // scratch, [batch, heads, lists.room()]
 
   __host__ __device__ int tiles() const { return (queries + kListQueries - 1) / kListQueries; }

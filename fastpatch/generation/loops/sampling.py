@@ -9,6 +9,7 @@ from fastpatch.generation.loops.stopping import Stopping
 from fastpatch.generation.loops.transfer import Download
 from fastpatch.graphs.recording import random_draws
 from fastpatch.ops.sampling import sample as sampler
+from fastpatch.ops.sampling.candidates import best_tokens
 
 NO_DISTRIBUTION = "generate cannot sample a token: the model's logits hold NaN or inf"
 
@@ -20,7 +21,7 @@ def sample(decoder: Decoder, call: Call) -> Result:
     logits = decoder.prefill(text)
     while True:
         scores = scorer.process(text, scorer.receive(logits))
-        tokens = _draw(scorer, text, scores) if draws else scorer.finish(text, scores).argmax(-1, keepdim=True)
+        tokens = _draw(scorer, text, scores) if draws else best_tokens(scorer.finish(text, scores))
         download.start(tokens)
         # The model may be fed a failed draw before the host has seen it.
         text = torch.cat([text, stopping.pad(tokens.clamp(min=0) if draws else tokens)], 1)

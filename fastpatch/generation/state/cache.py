@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -14,10 +14,10 @@ from fastpatch.generation.state.adapter import Adapter, Cursor, Layout
 from fastpatch.generation.state.keys import KeysLayout
 from fastpatch.generation.state.recurrent import RecurrentLayout
 from fastpatch.generation.state.summaries import SummarizedKeys, SummarizedLayout
+from fastpatch.generation.state.window import WindowKeys, WindowLayout, window_slots
 from fastpatch.graphs.failures import NotNow, NotReplayable
 
 SMALLEST_CAPACITY, LARGEST_GROWTH = 512, 8192
-LARGEST_WITH_WINDOWS = 32768  # beyond this, keeping all the text for sliding layers costs more than replay gains
 
 Index = tuple[int, int]  # a part of the cache, and a layer of that part
 
@@ -41,6 +41,7 @@ class CacheLayout:
     capacity: int  # of the self-attention keys; 0 if there are none
     cross_capacity: int
     limit: float  # the most tokens that it may hold: a window that fills up calls for another graph
+    widest: float  # the most tokens in one step
 
     @property
     def nbytes(self) -> int:
@@ -61,7 +62,7 @@ def layout_of(
     needed = length + new_tokens
     capacity = min([_capacity(needed), *(x for x in position_limits if x >= needed)]) if length else 0
     groups: dict[Layout, list[Index]] = {}
-    cross_capacity, limit = 0, capacity or math.inf
+    cross_capacity, limit, widest = 0, capacity or math.inf, math.inf
     for part, layers in enumerate(x.layers for x in parts):
         for number, layer in enumerate(layers):
             layouts: list[Layout] = [RecurrentLayout.of(layer, place) for place in caches.recurrent_places(layer)]
@@ -74,32 +75,34 @@ def layout_of(
                     cross_capacity = size if part else cross_capacity
                     layouts.append(KeysLayout.of(layer, size, held, is_cross=True))
                 elif window:
-                    _check_window(layer, length, window, capacity)
+                    if (layer.get_seq_length(), held) != (length, min(length, window - 1)):
+                        raise NotReplayable("the layers of its cache differ in length")
                     limit = min(limit, window) if length < window else limit
-                    layouts.append(KeysLayout.of(layer, capacity, length, is_cross=False))
+                    if length < (slots := window_slots(window)):
+                        layouts.append(KeysLayout.of(layer, capacity, length, is_cross=False))
+                    else:
+                        layouts.append(replace(WindowLayout.of(layer, slots, length, is_cross=False), reach=capacity))
+                        widest = min(widest, (slots - window) // 2)
                 else:
                     if capacity >= sparse_from and new_tokens > 1:
                         raise NotNow("a step of several tokens would leave sparse attention's summaries behind")
+                    widest = 1 if capacity >= sparse_from else widest
                     kind = SummarizedLayout if capacity >= sparse_from else KeysLayout
                     layouts.append(kind.of(layer, capacity, length, is_cross=False))
             for layout in layouts:
                 groups.setdefault(layout, []).append((part, number))
     if not groups:
         raise NotReplayable("its steps leave the cache empty")
+    if new_tokens > widest:
+        raise NotNow("a draft was longer than the room beside a window")
     return CacheLayout(
         groups=tuple((layout, tuple(indices)) for layout, indices in groups.items()),
         kinds=tuple(tuple(map(type, part.layers)) for part in parts),
         capacity=capacity,
         cross_capacity=cross_capacity,
         limit=limit,
+        widest=widest,
     )
-
-
-def _check_window(layer: Layer, length: int, window: int, capacity: int) -> None:
-    if capacity > LARGEST_WITH_WINDOWS:
-        raise NotReplayable(f"the text has reached {LARGEST_WITH_WINDOWS} tokens, and the model has sliding windows")
-    if (layer.get_seq_length(), layer.keys.shape[-2]) != (length, min(length, window - 1)):
-        raise NotReplayable("the layers of its cache differ in length")
 
 
 class StaticCache:
@@ -107,7 +110,7 @@ class StaticCache:
         self.layout, self.length = layout, 0
         self.position = torch.zeros((), dtype=torch.long, device=device)  # the length, where a graph can read it
         self.adapters = [(kind.build(len(indices), device), indices) for kind, indices in layout.groups]
-        self.is_sparse = any(isinstance(adapter, SummarizedKeys) for adapter, _ in self.adapters)
+        self._windows = [adapter for adapter, _ in self.adapters if isinstance(adapter, WindowKeys)]
         self.can_roll_back = all(adapter.can_roll_back for adapter, _ in self.adapters)
 
     def _with_layers(self, cache: Cache) -> Iterator[tuple[Adapter, list[Layer]]]:
@@ -133,6 +136,11 @@ class StaticCache:
         """To roll back, if `can_roll_back`."""
         self.length = length
         self.position.fill_(length)
+
+    def make_room(self, width: int) -> None:
+        """Before a step of so many tokens. It may move what `export` gave views of."""
+        for window in self._windows:
+            window.make_room(self.length, width)
 
     def reorder(self, rows: Tensor, start: int) -> None:
         for adapter, _ in self.adapters:

@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -13,6 +14,8 @@ from fastpatch.compat.caches import Layer
 from fastpatch.generation.state.adapter import Cursor
 from fastpatch.graphs.failures import NotReplayable
 from fastpatch.ops.attention.cache_write import cache_write
+
+_Layout = TypeVar("_Layout", bound="KeysLayout")
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,7 @@ class KeysLayout:
     is_cross: bool = False
 
     @classmethod
-    def of(cls, layer: Layer, capacity: int, length: int, *, is_cross: bool) -> "KeysLayout":
+    def of(cls: type[_Layout], layer: Layer, capacity: int, length: int, *, is_cross: bool) -> _Layout:
         pair, window = (layer.keys, layer.values), caches.window_of(layer)
         if any(x.dim() != 4 for x in pair) or layer.keys.shape[2] != layer.values.shape[2]:
             raise NotReplayable("its cache holds keys of an unknown shape")
@@ -58,6 +61,9 @@ class FullKeys:
         """The slots that a stock layer holds."""
         return slice(0, length)
 
+    def slot_of(self, position: Tensor) -> Tensor:
+        return position
+
     def _views(self, length: int) -> list[Tensor]:
         """Each layer's keys, then each layer's values."""
         return [view for block in self._blocks for view in block[..., self.held(length), :].unbind()]
@@ -70,12 +76,13 @@ class FullKeys:
         views = self._views(length)
         for layer, *pair in zip(layers, views, views[len(layers) :], strict=False):
             keys, values = (x.clone(memory_format=torch.contiguous_format) for x in pair) if copies else pair
-            caches.set_keys(layer, keys, values, self.held(length).stop)
+            caches.set_keys(layer, keys, values, length)
 
     def bind(self, layers: Sequence[Layer], cursor: Cursor) -> None:
+        slot = self.slot_of(cursor.start)
         for layer, keys, values in zip(layers, self.keys, self.values, strict=True):
             layer.keys, layer.values = keys, values
-            caches.make_static(layer, cursor.start, functools.partial(_write, keys, values, cursor))
+            caches.make_static(layer, cursor.start, functools.partial(_write, keys, values, slot, cursor.end))
 
     def collect(self, layers: Sequence[Layer]) -> None:
         for layer, keys in zip(layers, self.keys, strict=True):
@@ -95,7 +102,7 @@ class FullKeys:
 
 
 class SlidingKeys(FullKeys):
-    """It has a slot for each token too. The model's mask hides those that have left the window."""
+    """For a short text, with a slot for each token. The model's mask hides those that have left the window."""
 
     def held(self, length: int) -> slice:
         assert self.layout.window
@@ -123,14 +130,14 @@ class CrossKeys(FullKeys):
         """Nothing moves."""
 
 
-def _write(keys: Tensor, values: Tensor, cursor: Cursor, new_keys: Tensor, new_values: Tensor) -> Tensor:
+def _write(keys: Tensor, values: Tensor, slot: Tensor, end: Tensor, new_keys: Tensor, new_values: Tensor) -> Tensor:
     for cache, new in (keys, new_keys), (values, new_values):
         if new.dim() != 4 or (new.shape[:2], new.shape[3]) != (cache.shape[:2], cache.shape[3]):
             raise NotReplayable("a step's keys differ in shape from those in its cache")
         if torch.promote_types(new.dtype, cache.dtype) is not cache.dtype:
             raise NotReplayable("a step widens the dtype of its cache")
-    cache_write(keys, values, new_keys.to(keys.dtype), new_values.to(values.dtype), cursor.start)
-    return cursor.end
+    cache_write(keys, values, new_keys.to(keys.dtype), new_values.to(values.dtype), slot)
+    return end
 
 
 def _refuse_to_write(keys: Tensor, values: Tensor) -> Tensor:

@@ -27,18 +27,21 @@ class SummarizedKeys(FullKeys):
         super().__init__(layout, layers, device)
         *leading, capacity, size = self.keys.shape
         self.summaries = self.keys.new_zeros(*leading, -(-capacity // KEY_GROUP), size)
+        self._dense_until = self.keys.new_zeros(leading, dtype=torch.long)
 
     def summarize(self, mask: Tensor) -> None:
         """After `load`. `mask` is [batch, capacity], and true for the real tokens so far."""
+        self._dense_until.zero_()
         for summaries, keys in zip(self.summaries, self.keys, strict=True):
             summaries.copy_(summarize(keys, mask))
 
     def bind(self, layers: Sequence[Layer], cursor: Cursor) -> None:
         super().bind(layers, cursor)
-        for layer, summaries in zip(layers, self.summaries, strict=True):
-            setattr(layer.keys, SUMMARIES, KeptSummaries(summaries, cursor.start.view(1)))
+        for layer, summaries, dense_until in zip(layers, self.summaries, self._dense_until, strict=True):
+            setattr(layer.keys, SUMMARIES, KeptSummaries(summaries, cursor.start.view(1), dense_until))
 
     def reorder(self, rows: Tensor, start: int, length: int) -> None:
         super().reorder(rows, start, length)
         recent = self.summaries[..., start // KEY_GROUP : length // KEY_GROUP + 1, :]
-        recent.copy_(recent.index_select(1, rows))
+        for state in recent, self._dense_until:
+            state.copy_(state.index_select(1, rows))

@@ -1,6 +1,7 @@
 """Rules over the operators of a recorded run, one a file. Watching every operator is slow, but a graph pays once.
 
-A file gives `RULES` for operators, or a `MODE` that is made from the `Launches` and sees torch's functions.
+A file gives `RULES` for operators, `PATTERNS` that are like rules but see operands while they are still pending, or a
+`MODE` that is made from the `Launches` and sees torch's functions.
 """
 
 import contextlib
@@ -10,7 +11,7 @@ import pkgutil
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-from fastpatch.graphs.fusion.launches import Launches, Rules
+from fastpatch.graphs.fusion.launches import Launches, Plan, Rules
 
 _FILES = [importlib.import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__)]
 
@@ -24,17 +25,19 @@ def _merged(tables: list[Rules]) -> Rules:
     return {op: functools.partial(_first_that_applies, [t[op] for t in tables if op in t]) for op in operators}
 
 
+_PATTERNS = _merged([file.PATTERNS for file in _FILES if hasattr(file, "PATTERNS")])
 _RULES = _merged([file.RULES for file in _FILES if hasattr(file, "RULES")])
 _MODES = [file.MODE for file in _FILES if hasattr(file, "MODE")]
 
 
 @contextlib.contextmanager
-def fused(weights: Collection[int], *, poisons: bool = False) -> Iterator[None]:
-    """Fuses what runs inside. `weights` are the storages that the run does not write, and so may be read early.
+def fused(plan: Plan | Collection[int], *, poisons: bool = False) -> Iterator[None]:
+    """Fuses what runs inside. A plan's weights alone may stand for it.
 
     With `poisons`, an output holds NaN until it is written, which exposes a reader that bypasses torch's operators.
     """
-    with Launches(_RULES, weights, poisons=poisons) as launches, contextlib.ExitStack() as modes:
+    plan = plan if isinstance(plan, Plan) else Plan(plan)
+    with Launches(_PATTERNS, _RULES, plan, poisons=poisons) as launches, contextlib.ExitStack() as modes:
         for mode in _MODES:
             modes.enter_context(mode(launches))
         yield

@@ -8,9 +8,10 @@ from fastpatch.ops.linear import matvec
 
 
 def residual_add(launches: Launches, a: Tensor, b: Tensor | float) -> Tensor | None:
-    if not (launches.open and isinstance(b, Tensor) and a.shape == b.shape and a.is_contiguous() and b.is_contiguous()):
+    launch = launches.matvec
+    if not (launch and isinstance(b, Tensor) and a.shape == b.shape and a.is_contiguous() and b.is_contiguous()):
         return None
-    rows = len(launches.open.x)
+    rows = len(launch.x)
     if not a.numel() or a.numel() % rows:
         return None
     for out, residual in (a, b), (b, a):
@@ -20,4 +21,4 @@ def residual_add(launches: Launches, a: Tensor, b: Tensor | float) -> Tensor | N
     return None
 
 
-RULES: Rules = {torch.ops.aten.add.Tensor: residual_add}
+PATTERNS: Rules = {torch.ops.aten.add.Tensor: residual_add}

@@ -1,17 +1,23 @@
 """Puts operators off, so that several can share one launch.
 
-An operator that can join the open launch returns its output unwritten, and any other but a view sends the launch off
-first. A launch writes the outputs of all its steps, so it does not matter what else reads them later.
+An operator that can join the open launch returns its output unwritten. A launch writes the outputs of all its steps,
+so it does not matter what else reads them later. Small pointwise operators are `pending` until something reads them.
+Any other operator but a view sends the launch off first.
 """
 
 import math
 import weakref
-from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from numbers import Number
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, UntypedStorage
 
+from fastpatch.graphs.fusion.lookahead import Lookahead, Reads
+from fastpatch.graphs.fusion.pending import Pending
+from fastpatch.graphs.fusion.steps import Step
 from fastpatch.graphs.operands import storage_of, tensors_in, written_by
 from fastpatch.ops.core.dispatch import PLAIN_TENSORS, Interceptor
 from fastpatch.ops.linear import matvec
@@ -21,7 +27,11 @@ aten = torch.ops.aten
 _READ_NO_DATA = {
     *(aten.view, aten._unsafe_view, aten.t, aten.transpose, aten.permute, aten.squeeze, aten.unsqueeze, aten.expand),
     *(aten.slice, aten.select, aten.split, aten.split_with_sizes, aten.alias, aten.detach, aten.promote_types),
+    aten.unbind,
 }
+# Code that allocates is about to launch a kernel that no operator shows.
+_ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
+_KEYWORDS_OF_RULES = {"memory_format", "approximate"}
 # Takes the Launches and the operator's arguments. Gives its result, or None if it must run by itself.
 Rules = dict[Any, Callable[..., Any]]
 
@@ -41,6 +51,10 @@ def is_all_of(x: Tensor, matrix: Tensor) -> bool:
     return columns(x, matrix) == range(matrix.shape[1])
 
 
+def _is_plain(x: Tensor) -> bool:
+    return type(x) in PLAIN_TENSORS and x.layout is torch.strided
+
+
 def _overlap(a: Tensor, b: Tensor) -> bool:
     def end(x: Tensor) -> int:
         last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
@@ -49,92 +63,167 @@ def _overlap(a: Tensor, b: Tensor) -> bool:
     return a.data_ptr() < end(b) and b.data_ptr() < end(a)
 
 
-def _part(layer: Layer, start: int, stop: int) -> Layer:
-    bias = layer.bias if layer.bias is None else layer.bias[start:stop]
-    return Layer(layer.weight[start:stop], bias, layer.out[:, start:stop])
-
-
 def _carve(layers: list[Layer], views: Sequence[Tensor]) -> list[Layer] | None:
     """Layers that compute the same, of which the first have `views` as outputs. It cuts up merged projections."""
     found, rest = [], list(layers)
     for view in views:
-        spans = ((layer, columns(view, layer.out)) for layer in rest)
+        spans = ((layer, columns(view, layer.last)) for layer in rest)
         layer, span = next(((layer, span) for layer, span in spans if span), (None, None))
         if layer is None or span is None:
             return None
         rest.remove(layer)
-        found.append(_part(layer, span.start, span.stop))
-        rest += [_part(layer, *ends) for ends in ((0, span.start), (span.stop, len(layer.weight))) if ends[0] < ends[1]]
+        found.append(layer.part(span.start, span.stop))
+        rest += [layer.part(*ends) for ends in ((0, span.start), (span.stop, len(layer.weight))) if ends[0] < ends[1]]
     return found + rest if len(found + rest) <= matvec.MOST_LAYERS else None
 
 
+class Launch(Protocol):
+    def run(self) -> None: ...
+
+
+@dataclass
+class Plan:
+    """What the runs of one function share."""
+
+    weights: Collection[int]  # the storages that it does not write, and so may be read early
+    device: torch.device | None = None
+    patterns: Rules = field(default_factory=dict)  # for the operators of other libraries
+    reads: list[Reads] = field(default_factory=list)  # of each launch of linear layers, in the last run
+    barriers: set[Hashable] = field(default_factory=set)  # operators after which all must be written
+
+
 class Launches(Interceptor):
-    def __init__(self, rules: Rules, weights: Collection[int], *, poisons: bool) -> None:
+    """`patterns` are asked first, and see operands that are still pending. `rules` never do."""
+
+    def __init__(self, patterns: Rules, rules: Rules, plan: Plan, *, poisons: bool) -> None:
         super().__init__()
-        self.open: Matvec | None = None
-        # Unwritten contiguous copies, with their sources. Each is made only if something reads it.
-        self.lazy_copies: weakref.WeakKeyDictionary[UntypedStorage, Tensor] = weakref.WeakKeyDictionary()
-        self._rules, self._weights, self._poisons = rules, weights, poisons
+        self.open: Launch | None = None
+        self.pending = Pending(plan.device, poisons=poisons)
+        self._patterns, self._rules, self.plan, self._poisons = patterns | plan.patterns, rules, plan, poisons
+        self._awaited = weakref.WeakSet[UntypedStorage]()  # what the open launch may write
+        self._newest = weakref.WeakSet[UntypedStorage]()  # of this operator, whose rule may be about to open a launch
+        self._made = weakref.WeakSet[UntypedStorage]()  # by this run's operators
+        self._changed: dict[int, list[Tensor]] = {}  # by storage, the views that they wrote in place
+        self._lookahead = Lookahead(plan.reads)
+
+    @property
+    def matvec(self) -> Matvec | None:
+        """The open launch, if it is one of linear layers."""
+        return self.open if isinstance(self.open, Matvec) else None
 
     def __exit__(self, *failure: Any) -> None:
         super().__exit__(*failure)
         if failure[0] is None:
-            self.send()
-            self._make_copies(lambda *_: True)
+            self.write_all()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if getattr(func, "overloadpacket", None) not in _READ_NO_DATA:
-            operands = tensors_in((*args, *kwargs.values()))
-            is_plain = all(type(x) in PLAIN_TENSORS and x.layout is torch.strided for x in operands)
-            if self.lazy_copies:
-                self._copy_before(func, args, kwargs, operands if is_plain else None)
-            rule = self._rules.get(func) if is_plain and kwargs.keys() <= {"memory_format"} else None
-            if rule and (result := rule(self, *args, **kwargs)) is not None:
-                return result
-            self.send()
-        return func(*args, **kwargs)
-
-    def _copy_before(self, func: Any, args: Any, kwargs: dict[str, Any], operands: list[Tensor] | None) -> None:
-        """Makes the lazy copies that an operator may read, or whose source it may change."""
-        if operands is None:
-            return self._make_copies(lambda *_: True)
-        read = set(map(storage_of, operands))
+        kwargs, packet = kwargs or {}, getattr(func, "overloadpacket", None)
+        if packet in _READ_NO_DATA:
+            return func(*args, **kwargs)
+        self._newest.clear()
+        operands = tensors_in((*args, *kwargs.values()))
         written = written_by(func, args, kwargs) if hasattr(func, "_schema") else operands
-        return self._make_copies(lambda copy, source: copy._cdata in read or any(_overlap(source, x) for x in written))
+        if packet in _ALLOCATIONS or not all(map(_is_plain, operands)):
+            self.write_all()
+            result = func(*args, **kwargs)
+        else:
+            result = self._run(func, args, kwargs, operands, written)
+        given = {storage_of(x) for x in operands if _is_plain(x)}
+        self._made.update(
+            x.untyped_storage() for x in tensors_in([result]) if _is_plain(x) and storage_of(x) not in given
+        )
+        for x in filter(_is_plain, written):
+            if x.untyped_storage() not in self._made:
+                self._changed.setdefault(storage_of(x), []).append(x)
+        return result
 
-    def _make_copies(self, is_due: Callable[[UntypedStorage, Tensor], bool]) -> None:
-        for storage, source in list(self.lazy_copies.items()):
-            if is_due(storage, source):
+    def _run(self, func: Any, args: Any, kwargs: dict[str, Any], operands: list[Tensor], written: list[Tensor]) -> Any:
+        if written:
+            self._write(lambda _, step: any(_overlap(source, x) for source in step.sources.values() for x in written))
+        self.write(x for x in operands if not self.pending.is_usable(x))
+        if (result := self._absorb(func, args, kwargs, operands)) is None:
+            self.send()
+            return func(*args, **kwargs)
+        if self.open:
+            self._awaited.update(x.untyped_storage() for x in written)
+        return result
+
+    def _absorb(self, func: Any, args: Any, kwargs: dict[str, Any], operands: list[Tensor]) -> Any:
+        def ask(table: Rules) -> Any:
+            if func not in table or isinstance(args[0], Number):
+                return None
+            is_asked = kwargs.keys() <= _KEYWORDS_OF_RULES or func is aten._to_copy.default
+            return table[func](self, *args, **kwargs) if is_asked else None
+
+        if (result := ask(self._patterns)) is not None:
+            return result
+        are_written = not any(map(self.pending.step_of, operands))
+        if are_written and (result := ask(self._rules)) is not None:
+            return result
+        if (result := self.pending.put_off_pointwise(func, args, kwargs)) is not None or are_written:
+            return result
+        self.write(operands)
+        return ask(self._rules)
+
+    def awaits(self, x: Tensor) -> bool:
+        """Whether the open launch must run before `x` can be read."""
+        step = self.pending.step_of(x)
+        return self._awaits(step.reads if step else {storage_of(x)})
+
+    def _awaits(self, storages: Collection[int]) -> bool:
+        return self.open is not None and any(storage._cdata in storages for storage in self._awaited)
+
+    def write(self, tensors: Iterable[Tensor | None]) -> None:
+        """Writes those that are pending, ahead of the open launch unless they await it."""
+        if due := {storage_of(x) for x in tensors if x is not None}:
+            self._write(lambda storage, _: storage._cdata in due)
+
+    def _write(self, is_due: Callable[[UntypedStorage, Step], bool]) -> None:
+        if steps := [step for storage, step in self.pending.steps.items() if is_due(storage, step)]:
+            if any(self._awaits(step.reads) for step in steps):
                 self.send()
-                source.new_empty(0).set_(storage).view(source.shape).copy_(self.lazy_copies.pop(storage))
+            self.pending.write(is_due, lambda step: not self._awaits(step.reads))
+
+    def write_all(self) -> None:
+        self.send()
+        self._write(lambda *_: True)
 
     def send(self) -> None:
         launch, self.open = self.open, None
+        self._awaited = self._newest.copy()
+        if isinstance(launch, Matvec) and launch.layers:
+            launch.upcoming = self._lookahead.after([layer.weight for layer in launch.layers])
         if launch:
             launch.run()
 
-    def is_weight(self, x: Tensor) -> bool:
-        return storage_of(x) in self._weights
+    def is_weight(self, x: Any) -> bool:
+        return isinstance(x, Tensor) and storage_of(x) in self.plan.weights
+
+    def is_settled(self, x: Tensor) -> bool:
+        """Whether no operator of the run has written it so far, so that a launch may read it before its wait."""
+        changed = self._changed.get(storage_of(x), ())
+        return x.untyped_storage() not in self._made and not any(_overlap(x, view) for view in changed)
 
     def unwritten(self, like: Tensor, shape: Sequence[int]) -> Tensor:
-        return like.new_full(shape, math.nan) if self._poisons else like.new_empty(shape)
+        """An output for the open launch, or for the one that the calling rule opens."""
+        out = like.new_full(shape, math.nan) if self._poisons else like.new_empty(shape)
+        self._awaited.add(out.untyped_storage())
+        self._newest.add(out.untyped_storage())
+        return out
 
     def add_epilogue(self, epilogue: int, views: Sequence[Tensor], operands: Sequence[Tensor], **settings: Any) -> Any:
-        """`views` are outputs of the open launch, and `operands` must be there already. Gives the results, or None."""
-        launch = self.open
-        if not launch or launch.epilogue or not matvec.takes(launch.x, *operands):
+        """`views` are outputs of the open launch, and `operands` must not await it. Gives the results, or None."""
+        launch = self.matvec
+        if not launch or launch.epilogue or not matvec.takes(launch.x, *operands) or any(map(self.awaits, operands)):
             return None
-        unwritten = [layer.out for layer in launch.layers] + ([launch.norm.out] if launch.norm else [])
         layers = _carve(launch.layers, views)
-        if not layers or not set(map(storage_of, unwritten)).isdisjoint(map(storage_of, operands)):
-            return None
-        if epilogue == matvec.GATE and len(layers) > 2:
+        if not layers or (epilogue == matvec.GATE and len(layers) > 2):
             return None
         if any(len(layer.weight) % settings.get("head_size", 1) for layer in layers):
             return None
+        self.write(operands)
         results = [self.unwritten(view, view.shape) for view in (views[:1] if epilogue == matvec.GATE else views)]
         for layer, result in zip(layers, results, strict=False):
             layer.result = result.view(layer.out.shape)
-        self.open = Matvec(launch.x, launch.norm, layers, epilogue, **settings)
+        self.open = replace(launch, layers=layers, epilogue=epilogue, **settings)
         return results[0] if len(results) == 1 else tuple(results)

@@ -1,15 +1,16 @@
-"""RoPE joins the projections of q and k."""
+"""RoPE joins the projections of q and k, or else waits for the attention that follows."""
 
 from typing import Any
 
 from torch import Tensor
 
 from fastpatch.graphs.fusion.launches import Launches, Rules
+from fastpatch.ops.attention.new_token import NewToken, Rotation
 from fastpatch.ops.attention.rope import NO_NORM, rope_op
 from fastpatch.ops.linear import matvec
 
 
-def _rope(launches: Launches, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *others: Any) -> Any:
+def _as_epilogue(launches: Launches, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *others: Any) -> Any:
     _, _, dtype, interleaved, transposed, span, *_ = others
     if dtype is not q.dtype or transposed or span != NO_NORM or 1 not in q.shape[:2] or q.shape[3] % cos.shape[2]:
         return None
@@ -19,6 +20,18 @@ def _rope(launches: Launches, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *o
     return launches.add_epilogue(
         matvec.ROTATE, [q, k], [cos, sin], tables=tables, interleaved=interleaved, head_size=q.shape[3]
     )
+
+
+def _rope(launches: Launches, *args: Any) -> Any:
+    operands, settings = args[:6], args[6:]
+    if (results := _as_epilogue(launches, *args)) is not None or not Rotation.fits_kernel(operands, settings):
+        return results
+    launches.send()
+    q, k, _, _, *weights = operands
+    outputs = launches.unwritten(q, q.shape), launches.unwritten(k, k.shape)
+    is_settled = all(weight is None or launches.is_settled(weight) for weight in weights)
+    launches.open = NewToken(Rotation(operands, settings, outputs), is_settled=is_settled)
+    return outputs
 
 
 RULES: Rules = {rope_op: _rope}

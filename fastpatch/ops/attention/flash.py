@@ -1,9 +1,9 @@
 """Flash attention with a relative position bias that is looked up, never built.
 
 q is [batch, heads, queries, head_size]; k and v are [batch, kv_heads, keys, head_size]. The last query stands at the
-last key. `key_mask` is [batch, keys], true for real keys. `bias` is [heads, 2 * radius + 1], by key position minus
-query position, and its ends serve all greater distances. A query that sees no key gives zeros and a log-sum-exp of
--inf.
+last key. `key_mask` is [batch, keys], true for real keys, or [batch, queries, keys], true for those that a query sees.
+`bias` is [heads, 2 * radius + 1], by key position minus query position, and its ends serve all greater distances. A
+query that sees no key gives zeros and a log-sum-exp of -inf.
 """
 
 import os
@@ -24,8 +24,8 @@ from fastpatch.ops.core.dispatch import (
     gradients_of,
     launches_directly,
 )
-from fastpatch.ops.core.layout import aligned, contiguous
-from fastpatch.ops.core.library import has_tensor_cores, kernels
+from fastpatch.ops.core.layout import aligned, contiguous, with_dense_rows
+from fastpatch.ops.core.library import has_tensor_cores, has_wgmma, kernels
 
 MAX_HEAD_SIZE = 256
 MAX_BIAS_RADIUS = 1024  # the table must fit in shared memory
@@ -51,29 +51,12 @@ def attention(
     return attention_op(q, k, v, key_mask, bias, seed, scale, causal, attention_dropout.levels_of(dropout), False)[0]
 
 
-def attention_with_log_sum_exp(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    scale: float,
-    causal: bool,
-    key_mask: Tensor | None = None,
-    bias: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
-    """Also returns the log-sum-exp of each query's scores, [batch, heads, queries] in fp32."""
-    return attention_op(q, k, v, key_mask, bias, None, scale, causal, 0, True)
-
-
 def _portable_is_forced() -> bool:
     return os.environ.get("FASTPATCH_PORTABLE_ATTENTION") == "1"
 
 
 def runs_wgmma(index: int) -> bool:
-    return (
-        torch.cuda.get_device_capability(index)[0] == 9
-        and "sm_90a" in kernels.architectures()
-        and not _portable_is_forced()
-    )
+    return has_wgmma(index) and not _portable_is_forced()
 
 
 def attention_fallback(dtype: torch.dtype, device: torch.device, head_size: int) -> str | None:
@@ -121,8 +104,9 @@ def _kernel_operands(
 ) -> tuple[Tensor | None, ...]:
     packed = None
     if key_mask is not None:
-        packed = q.new_empty(len(q), kernels.attention_mask_words(k.shape[2]), dtype=torch.int32)
-    return aligned(q), aligned(k), aligned(v), contiguous(key_mask), packed, contiguous(bias), seed
+        key_mask, rows = with_dense_rows(key_mask), 1 if key_mask.dim() == 2 else q.shape[2]
+        packed = q.new_empty(q.shape[0], kernels.attention_mask_words(rows, k.shape[2]), dtype=torch.int32)
+    return aligned(q), aligned(k), aligned(v), key_mask, packed, contiguous(bias), seed
 
 
 def launch_attention(
@@ -213,7 +197,9 @@ def _limit(
 
 
 def _backward_limit(*arguments: Any) -> str | None:
-    size = arguments[0].shape[3]
+    size, key_mask = arguments[0].shape[3], arguments[3]
+    if key_mask is not None and key_mask.dim() == 3:
+        return "a mask with a row for each query"
     return f"head size {size}" if size > MAX_TRAINED_HEAD_SIZE else _limit(*arguments[:6], arguments[10])
 
 

@@ -30,7 +30,8 @@ def _additive_mask(
             line = line.masked_fill(distance > 0, -math.inf)
         mask = line.unfold(1, keys, 1).flip(1).to(q.dtype).contiguous()[None]
     if key_mask is not None:
-        mask = torch.where(key_mask[:, None, None], q.new_zeros(()) if mask is None else mask, -math.inf)
+        seen = key_mask[:, None, None] if key_mask.dim() == 2 else key_mask[:, None]
+        mask = torch.where(seen, q.new_zeros(()) if mask is None else mask, -math.inf)
     return mask
 
 
@@ -68,7 +69,8 @@ def reference(
     outputs, log_sums, end = [], [], 0
     for run in q.split(run_length, 2) if queries > run_length else (q,):
         start, end = end, end + run.shape[2]
-        mask = _additive_mask(run, keys, keys - queries + end - 1, causal, key_mask, bias) if queries and keys else None
+        seen = key_mask if key_mask is None or key_mask.dim() == 2 else key_mask[:, start:end]
+        mask = _additive_mask(run, keys, keys - queries + end - 1, causal, seen, bias) if queries and keys else None
         if wants_log_sum_exp or factors is not None:
             out, log_sum = _explicit_softmax(
                 run, k, v, mask, None if factors is None else factors[:, :, start:end], scale

@@ -90,10 +90,17 @@ def _as_tokens(x: Tensor) -> Tensor:
     return x if evenly_strided and x.stride()[2:] == (head_size, 1) else x.contiguous()
 
 
-def _launch(
-    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, q_weight: Tensor | None, k_weight: Tensor | None, *settings: Any
+def launch_rope(
+    q: Tensor,
+    k: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    q_weight: Tensor | None,
+    k_weight: Tensor | None,
+    *settings: Any,
+    outputs: tuple[Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
-    outputs = _allocate(q, k, cos, sin, q_weight, k_weight, *settings)
+    outputs = outputs or _allocate(q, k, cos, sin, q_weight, k_weight, *settings)
     dtype, _, _, span = settings[:4]
     if not cos.dtype == q.dtype == dtype:
         cos, sin = cos.float(), sin.float()
@@ -128,7 +135,7 @@ rope_op = define_op(
     "(Tensor q, Tensor k, Tensor cos, Tensor sin, Tensor? q_weight, Tensor? k_weight, ScalarType dtype, "
     "bool interleaved, bool transposed, int span, float eps, float offset, bool rounds) -> (Tensor, Tensor)",
     reference=_reference,
-    launch=_launch,
+    launch=launch_rope,
     allocate=_allocate,
     gradient=_gradient,
     # Without a norm the gradient needs only the tables.

@@ -89,3 +89,15 @@ def _code_version(index: int) -> int:
 def has_tensor_cores(index: int) -> bool:
     """Whether the code that this GPU runs has sm_80's instructions. PTX for 7.5 lacks them on any GPU."""
     return _code_version(index) >= 80
+
+
+@functools.cache
+def _runs_hopper_code(index: int) -> bool:
+    is_hopper = not device_problem(index) and torch.cuda.get_device_capability(index)[0] == 9
+    return is_hopper and "sm_90a" in kernels.architectures()
+
+
+@torch.compiler.assume_constant_result
+def has_wgmma(index: int) -> bool:
+    """Whether the code that this GPU runs has Hopper's warpgroup products."""
+    return _runs_hopper_code(index)

@@ -15,6 +15,7 @@ from fastpatch.ops.core.library import kernels
 
 TO_INPUT, TO_WEIGHT, UNROUNDED = range(3)  # the dtype that the normalised value takes before it meets the weight
 ALONE, ADD_BEFORE, ADD_AFTER, GATE_BEFORE, GATE_AFTER = range(5)  # the kernels' NormFusion
+OF_SUM = 5  # ADD_BEFORE, without the sum as an output
 _HALF_MAX = torch.finfo(torch.float16).max
 _SETTINGS = "float eps, float offset, int rounding, bool center, bool clamp, int fusion, int gate"
 _ARGUMENTS = f"(Tensor x, Tensor? other, Tensor? weight, Tensor? bias, ScalarType dtype, {_SETTINGS})"
@@ -24,10 +25,11 @@ def _reference(
     x: Tensor, other: Any, weight: Tensor | None, bias: Tensor | None, dtype: torch.dtype, *settings: Any
 ) -> Any:
     eps, offset, rounding, center, clamp, fusion, gate = settings
-    if fusion == ADD_BEFORE:
+    if fusion in (ADD_BEFORE, OF_SUM):
         x = x + other
     if center and rounding == UNROUNDED and not offset and all(t is None or t.dtype == x.dtype for t in (weight, bias)):
-        return F.layer_norm(x, x.shape[-1:], weight, bias, eps).to(dtype)  # the same maths in one pass
+        y = F.layer_norm(x, x.shape[-1:], weight, bias, eps).to(dtype)  # the same maths in one pass
+        return (y, x) if fusion == ADD_BEFORE else y
     wide = torch.float64 if x.dtype == torch.float64 else torch.float32
     y = x.to(wide)
     if fusion == GATE_BEFORE:
@@ -64,6 +66,8 @@ def _launch(
     result = _allocate(x, other, weight, bias, dtype, *settings)
     outputs = result if isinstance(result, tuple) else (result, None)
     other = None if other is None else as_rows(other)
+    if settings[-2] == OF_SUM:
+        settings = *settings[:-2], ADD_BEFORE, 0
     kernels.norm(as_rows(x), other, contiguous(weight), contiguous(bias), *outputs, *settings)
     return result
 
@@ -129,12 +133,15 @@ def _gradient(
     if clamp:
         unclamped = norm(x, other, weight, bias, dtype, eps, offset, rounding, center, False, fusion, gate)
         grad = grad.where(~unclamped.isinf(), 0)
-    other = grads[1] if fusion == ADD_BEFORE else other
-    kernel_fusion = ALONE if fusion == ADD_AFTER else fusion
+    if fusion == OF_SUM:
+        x, other = x + other, None
+    adds_apart = center and fusion == ADD_BEFORE  # a layer norm's backward kernel takes no gradient of the sum
+    other = grads[1] if fusion == ADD_BEFORE and not center else other
+    kernel_fusion = ALONE if adds_apart or fusion in (ADD_AFTER, OF_SUM) else fusion
     results = iter(norm_backward(grad, x, other, weight, bias, eps, offset, center, kernel_fusion, gate, trains))
-    grad_x = next(results)
+    grad_x = next(results) + grads[1] if adds_apart else next(results)
     gated = fusion in (GATE_BEFORE, GATE_AFTER)
-    grad_other = next(results) if gated else {ADD_BEFORE: grad_x, ADD_AFTER: grad}.get(fusion)
+    grad_other = next(results) if gated else {ADD_BEFORE: grad_x, OF_SUM: grad_x, ADD_AFTER: grad}.get(fusion)
     return grad_x, grad_other, *(next(results) if trains and t is not None else None for t in (weight, bias))
 
 

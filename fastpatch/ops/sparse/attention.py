@@ -19,6 +19,7 @@ class KeptSummaries(NamedTuple):
 
     means: Tensor
     position: Tensor  # of the newest key, [1]
+    dense_until: Tensor | None = None  # [batch, kv_heads]: see select_for_decode
 
 
 def sparse_attention(
@@ -90,6 +91,7 @@ def select(
     elif kept is None:  # a static cache has spare room after the newest key
         newest = (key_mask.any(0) * torch.arange(keys, device=k.device)).amax(0, keepdim=True)
         kept = KeptSummaries(summarize(k, key_mask), newest)
+    kept = kept._replace(dense_until=None) if cap < 1 else kept
     return key_mask, select_for_decode(q, k, key_mask, *kept, tally, fewest_keys(config, 1), scale, threshold, cap)
 
 

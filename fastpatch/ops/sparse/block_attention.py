@@ -37,7 +37,7 @@ def _allocate(q: Tensor, k: Tensor, v: Tensor, *_: object) -> Tensor:
 def _launch(q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, lists: Tensor, scale: float) -> Tensor:
     if q.shape[2] == 1:
         assert key_mask is not None
-        return launch_decode_attention(q, k, v, key_mask, None, scale, lists)
+        return launch_decode_attention(q, k, v, key_mask, None, None, scale, 0.0, lists=lists)
     return launch_attention(q, k, v, key_mask, None, None, scale, True, 0, lists=lists)[0]
 
 

@@ -20,6 +20,7 @@ from fastpatch.ops.sparse.pool import block_mean_pool
 BLOCK, TILE = 64, 128  # keys in a block, and queries in a tile
 KEY_GROUP, QUERY_GROUP = 8, 16  # tokens in one mean
 DENSE_QUERIES = 32  # at the end of a prompt, where the question is. A tile that holds any of them skips nothing.
+DENSE_STEPS = 32  # from a decode step that skips less than scoring reads
 MOST_KEYS = 2**20  # a row of shares must fit in shared memory
 _REFERENCE_TILES = 8  # that the reference scores at once
 _DTYPES = FLOAT_TYPES | {torch.bool, torch.int64}
@@ -108,7 +109,7 @@ def _launch_prefill(
     q_means: Tensor, summaries: Tensor, key_mask: Tensor | None, tally: Tensor | None, *settings: Any
 ) -> Tensor:
     lists = _allocate_prefill(q_means, summaries, key_mask, tally, *settings)
-    packed = None if key_mask is None else lists.new_empty(len(lists), kernels.attention_mask_words(settings[1]))
+    packed = None if key_mask is None else lists.new_empty(len(lists), kernels.attention_mask_words(1, settings[1]))
     kernels.select_for_prefill(
         aligned(q_means), aligned(summaries), contiguous(key_mask), packed, lists, tally, *settings
     )
@@ -140,7 +141,7 @@ def select_for_prefill(
 def _decode_reference(
     q: Tensor, k: Tensor, key_mask: Tensor, summaries: Tensor, position: Tensor, *rest: Any
 ) -> Tensor:
-    tally, fewest_keys, scale, *limits = rest
+    dense_until, tally, fewest_keys, scale, *limits = rest
     group = position // KEY_GROUP
     tokens = group * KEY_GROUP + torch.arange(KEY_GROUP, device=q.device)
     held = tokens.clamp(max=k.shape[2] - 1)
@@ -148,7 +149,14 @@ def _decode_reference(
     real, diagonal, dense = _real_groups(key_mask), position // BLOCK, position + 1 < fewest_keys
     # Not the mean: that dilutes the one head that looks a fact up.
     shares = _shares(q, summaries, real, position, scale).unflatten(1, (k.shape[1], -1)).amax(2)
-    return _counted(_choose(shares, real, diagonal, diagonal, dense, *limits), tally, ~dense)
+    lists = _choose(shares, real, diagonal, diagonal, dense, *limits)
+    if dense_until is not None:
+        kept, visible, is_unscored = lists[:, :, 0, 0], lists[:, :, 0, 1], position < dense_until
+        gains_nothing = (visible - kept) * 2 * KEY_GROUP < visible
+        dense_until.copy_(torch.where(gains_nothing & ~is_unscored & ~dense, position + DENSE_STEPS, dense_until))
+        every_block = torch.cat([diagonal + 1, diagonal + 1, torch.arange(lists.shape[3] - 2, device=q.device)])
+        lists = torch.where(is_unscored[:, :, None, None], every_block.int(), lists)
+    return _counted(lists, tally, ~dense)
 
 
 def _allocate_decode(q: Tensor, k: Tensor, *_: object) -> Tensor:
@@ -164,15 +172,16 @@ def _launch_decode(q: Tensor, k: Tensor, key_mask: Tensor, summaries: Tensor, *r
 
 # One list for each group of heads that share their keys. `position`, of shape [1], is the query's. The contiguous
 # `summaries` must be right up to the key before it, and take that key in. With under `fewest_keys`, all blocks are
-# kept and none is tallied.
+# kept and none is tallied. Before the position in `dense_until`, [batch, kv_heads], a list takes all blocks unscored;
+# a step that skips less than scoring reads moves that on.
 select_for_decode = define_op(
     "select_for_decode",
-    "(Tensor q, Tensor k, Tensor key_mask, Tensor(a!) summaries, Tensor position, Tensor(b!)? tally, int fewest_keys, "
-    "float scale, float threshold, float max_density) -> Tensor",
+    "(Tensor q, Tensor k, Tensor key_mask, Tensor(a!) summaries, Tensor position, Tensor(b!)? dense_until, "
+    "Tensor(c!)? tally, int fewest_keys, float scale, float threshold, float max_density) -> Tensor",
     reference=_decode_reference,
     launch=_launch_decode,
     allocate=_allocate_decode,
     dtypes=_DTYPES,
-    limit=lambda q, k, *rest: kernel_limit(q, k, k, None, None, rest[5]),
+    limit=lambda q, k, *rest: kernel_limit(q, k, k, None, None, rest[6]),
     falls_back_by_design=falls_back_by_design,
 )

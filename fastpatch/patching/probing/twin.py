@@ -1,6 +1,7 @@
 """Stand-ins for modules that have children, so that a probe can run their forward at any size in milliseconds."""
 
 import functools
+import itertools
 import zlib
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -15,6 +16,7 @@ from fastpatch.patching.probing.stand_in import private_copy, stand_in
 from fastpatch.patching.probing.verdict import Unrecognised, is_scripted
 
 BATCH, LENGTH = 5, 3  # a batch that does not unpack like a tuple of results
+_MOST_FITTED = 4  # stubs, whose combinations are all tried
 
 
 class Escaped(Unrecognised):
@@ -70,6 +72,21 @@ class Twin:
         self.called.add(path)
         return module.forward(*args, **kwargs)
 
+    def fit_stubs(self, x: Tensor, arguments: dict[str, Any]) -> None:
+        """Finds how many results the forward expects from each child that has children of its own."""
+        stubs = [stub for stub in self.root.modules() if isinstance(stub, Stub) and stub.real._modules][:_MOST_FITTED]
+        failure = None
+        for counts in itertools.product((2, 1, 3), repeat=len(stubs)):
+            for stub, count in zip(stubs, counts, strict=True):
+                stub.results = count
+            try:
+                probe.run(self.root, x, **arguments)
+                return
+            except probe.ProbeFailed as error:
+                failure = error
+        assert failure
+        raise failure
+
     def stepped_over(self, fused: Callable[..., Any], x: Tensor, **kwargs: Any) -> set[str]:
         """The children that `fused(root, x, **kwargs)` does without. It must give stock's values and gradients."""
         with probe.OpLog() as log:
@@ -90,13 +107,14 @@ class Twin:
         self.called = set()
         torch.default_generator.manual_seed(0)  # for dropout
         x = x.detach().requires_grad_()
+        others = {name: value.detach().requires_grad_() for name, value in kwargs.items() if isinstance(value, Tensor)}
         with torch.enable_grad():
-            result = probe.run(self.root, x, through=forward, **kwargs)
+            result = probe.run(self.root, x, through=forward, **kwargs | others)
             outputs = [out for out in (result if isinstance(result, tuple | list) else [result]) if out is not None]
             if not outputs or not all(isinstance(out, Tensor) and out.is_floating_point() for out in outputs):
                 raise Unrecognised("it returns something other than floating-point tensors")
             if outputs[0].requires_grad:
-                outputs += torch.autograd.grad(outputs[0].sin().sum(), x, materialize_grads=True)
+                outputs += torch.autograd.grad(outputs[0].sin().sum(), [x, *others.values()], materialize_grads=True)
         return outputs, self.called
 
 

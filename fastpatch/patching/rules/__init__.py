@@ -3,7 +3,17 @@
 Each rule sees the whole model before the next does, so a later rule can build on an earlier one's verdicts.
 """
 
-from fastpatch.patching.rules import activation, gated_norm, mlp, norm, residual, rope
+from fastpatch.patching.rules import (
+    activation,
+    attention,
+    feed_forward,
+    gated_norm,
+    mlp,
+    norm,
+    recurrence,
+    residual,
+    rope,
+)
 from fastpatch.patching.t5 import block_rule as t5_block
 from fastpatch.patching.t5 import stack_rule as t5
 
@@ -15,6 +25,9 @@ RULES = (
     t5.examine,
     t5_block.examine,
     rope.examine,
+    recurrence.examine,
+    attention.examine,
     residual.examine,
+    feed_forward.examine,
 )
-KINDS = ("rms_norm", "layer_norm", "activation", "mlp", "attention", "residual")
+KINDS = ("rms_norm", "layer_norm", "activation", "mlp", "attention", recurrence.KIND, "residual")

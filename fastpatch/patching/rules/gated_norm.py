@@ -1,6 +1,7 @@
 """RMS norms that also take a gate, as in Mamba 2 and the gated delta networks."""
 
 import itertools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -12,7 +13,7 @@ from fastpatch.ops.norm.variants import Recipe, check_operands, gated_normalize,
 from fastpatch.patching.hooks import is_unhooked
 from fastpatch.patching.probing import probe
 from fastpatch.patching.probing.norm_probe import DtypePairs, NormProbe, dtype_pairs, looks_like_a_norm
-from fastpatch.patching.probing.verdict import Findings, Unrecognised, Verdict
+from fastpatch.patching.probing.verdict import Findings, Unrecognised, Verdict, settings
 from fastpatch.patching.swap import Patched, stock_class
 
 
@@ -24,6 +25,7 @@ class GatedNormPlan(NamedTuple):
     keeps_dtype: bool = True
     pairs: DtypePairs = frozenset()
     keywords: tuple[str, ...] = ()
+    groups: int = 1  # of features, each normalised by itself
 
 
 class PatchedGatedNorm(Patched):
@@ -56,9 +58,22 @@ class PatchedGatedNorm(Patched):
 def _compute(plan: GatedNormPlan, module: nn.Module, x: Tensor, gate: Tensor) -> Tensor:
     weight = tensor_of(module, plan.weight) if plan.weight else None
     dtype = x.dtype if plan.keeps_dtype else output_dtype(x.dtype, weight, TO_INPUT)
+    normed_dtype = x.dtype
     if gate.dtype != x.dtype:  # Mamba 2's scan gives fp32 beside a half gate; the kernel takes one dtype
         x, gate = x.float(), gate.float()
-    return gated_normalize(x, gate, weight, dtype, plan.recipe, plan.fusion, plan.activation)
+    if plan.groups == 1 or weight is None:
+        return gated_normalize(x, gate, weight, dtype, plan.recipe, plan.fusion, plan.activation)
+    x, gate = (t.unflatten(-1, (plan.groups, -1)) for t in (x, gate))
+    normed = gated_normalize(x, gate, None, normed_dtype, plan.recipe, plan.fusion, plan.activation)
+    return (weight * normed.flatten(-2)).to(dtype)
+
+
+def _grouped(module: nn.Module, plan: GatedNormPlan, width: int) -> Iterator[GatedNormPlan]:
+    """The plan, then its forms for each setting that could be the size of a group."""
+    yield plan
+    if plan.weight and plan.fusion == GATE_BEFORE and not plan.recipe.offset:
+        sizes = {x for x in settings(module).values() if type(x) is int and 1 < x < width and width % x == 0}
+        yield from (plan._replace(groups=width // size) for size in sorted(sizes))
 
 
 def examine(module: nn.Module, findings: Findings) -> Verdict | None:
@@ -76,7 +91,7 @@ def _judge(module: nn.Module) -> Verdict:
         weights = [weight for weight, bias in record.weights_and_biases() if not bias]
         choices = itertools.product(weights, (GATE_BEFORE, GATE_AFTER), (SILU, SIGMOID), (0.0, 1.0), record.epsilons())
         proposals = (GatedNormPlan(Recipe(eps, offset), *rest) for *rest, offset, eps in choices)  # type: ignore
-        plan = record.fitting(proposals, _compute)
+        plan = record.fitting((x for plan in proposals for x in _grouped(module, plan, record.widths[0])), _compute)
         variants = [
             plan._replace(recipe=plan.recipe._replace(rounding=rounding), keeps_dtype=keeps_dtype)
             for rounding, keeps_dtype in itertools.product((UNROUNDED, TO_INPUT), (True, False))

@@ -11,14 +11,7 @@ from torch.compiler import is_compiling
 from fastpatch.ops.activation.gated_activation import gated_activation
 from fastpatch.ops.core.dispatch import PLAIN_TENSORS, is_transformed
 from fastpatch.ops.linear.gated_projection import gated_projection
-from fastpatch.patching.deferred import (
-    Deferred,
-    Shield,
-    call_with_tensors,
-    is_cpu_step,
-    is_like,
-    resolve,
-)
+from fastpatch.patching.deferred import Deferred, Shield, call_with_tensors, is_like, resolve
 from fastpatch.patching.hooks import is_unhooked
 from fastpatch.patching.probing import probe
 from fastpatch.patching.probing.branches import has_branches
@@ -27,10 +20,12 @@ from fastpatch.patching.probing.reads import guards_for
 from fastpatch.patching.probing.stand_in import noise, stand_in
 from fastpatch.patching.probing.twin import BATCH, LENGTH, Escaped, Twin, has_only_small_tensors, input_width
 from fastpatch.patching.probing.verdict import Findings, Unrecognised, Verdict
-from fastpatch.patching.rules import activation
+from fastpatch.patching.rules import activation, feed_forward
+from fastpatch.patching.small_calls import is_small_call
 from fastpatch.patching.swap import Patched, stock_class
 
 RECOMPUTING_DEVICES = ("cuda",)  # where making the product again costs little
+_NO_GATE = "it has no gate, and no nn.Linear whose result only its activation reads"
 
 
 class MlpPlan(NamedTuple):
@@ -102,7 +97,7 @@ class PatchedMlp(Patched):
         return None if is_unhooked(child, is_verified=True) else "its activation has a hook"
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or is_cpu_step(args, kwargs) or self.obstacle():
+        if is_small_call(args, kwargs) or is_compiling() or self.obstacle():
             return super().forward(*args, **kwargs)
         return _fused(super().forward.__func__, self._fastpatch_plan, self, *args, **kwargs)  # type: ignore[attr-defined]
 
@@ -150,7 +145,7 @@ def _judge(module: nn.Module, findings: Findings) -> Verdict | None:
 
     try:
         if name not in stepped_over(plan):
-            return Verdict("mlp", reason="it has no gate: its activation is not multiplied by another projection")
+            return feed_forward.examine(module, findings) or Verdict("mlp", reason=_NO_GATE)
         require_safe_to_defer(module)
         guards = guards_for(module, kind.trace, stepped_over=[name])
     except Unrecognised as error:

@@ -16,6 +16,7 @@ from fastpatch.patching.probing import probe
 from fastpatch.patching.probing.norm_probe import DtypePairs, NormProbe, dtype_pairs, is_plain_mode, looks_like_a_norm
 from fastpatch.patching.probing.stand_in import stand_in
 from fastpatch.patching.probing.verdict import Findings, Unrecognised, Verdict
+from fastpatch.patching.small_calls import is_small_call
 from fastpatch.patching.swap import Patched, stock_class
 
 
@@ -27,6 +28,7 @@ class NormPlan(NamedTuple):
     keyword: str = ""
     width: int | None = None  # set where stock insists on one without having a weight
     calls_torch_norm: bool = False  # then the output is contiguous, and autocast has a say in its dtype
+    is_one_step: bool = False  # stock's too is one kernel, and takes the host less time
 
 
 class PatchedNorm(Patched):
@@ -34,6 +36,8 @@ class PatchedNorm(Patched):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         plan = self._fastpatch_plan
+        if plan.is_one_step and is_small_call(args, kwargs):
+            return super().forward(*args, **kwargs)
         x: Any = kwargs.get(plan.keyword) if kwargs else args[0] if args else None
         weight = plan.weight and tensor_of(self, plan.weight)
         if len(args) + len(kwargs) != 1 or not self.takes(x, weight):
@@ -79,17 +83,29 @@ class PatchedTorchLayerNorm(PatchedLayerNorm):
         return torch_like_layer_norm(x, weight, bias, self._fastpatch_plan.recipe.eps)
 
 
+def _is_per_feature(vector: Any, x: Tensor) -> bool:
+    return vector is None or (
+        type(vector) in PLAIN_TENSORS and vector.shape == x.shape[-1:] and vector.device == x.device
+    )
+
+
 def fusable_norm(norm: nn.Module, x: Tensor) -> tuple[Tensor | None, Recipe] | None:
     """The weight and recipe, if a fused kernel may do this RMS norm's work on `x`."""
     if not isinstance(norm, PatchedRMSNorm | PatchedT5LayerNorm) or not is_unhooked(norm):
         return None
     plan = norm._fastpatch_plan
     weight = tensor_of(norm, plan.weight) if plan.weight else None
-    if weight is not None and (
-        type(weight) not in PLAIN_TENSORS or weight.shape != x.shape[-1:] or weight.device != x.device
-    ):
+    return (weight, plan.recipe) if _is_per_feature(weight, x) and norm.takes(x, weight) else None
+
+
+def fusable_layer_norm(norm: nn.Module, x: Tensor) -> tuple[Tensor | None, Recipe, Tensor | None] | None:
+    """The same for a layer norm, and its bias."""
+    if not isinstance(norm, PatchedLayerNorm) or not is_unhooked(norm) or not is_plain_mode(x):
         return None
-    return (weight, plan.recipe) if norm.takes(x, weight) else None
+    plan = norm._fastpatch_plan
+    weight, bias = (tensor_of(norm, name) if name else None for name in (plan.weight, plan.bias))
+    is_usual = _is_per_feature(weight, x) and _is_per_feature(bias, x) and norm.takes(x, weight)
+    return (weight, plan.recipe, bias) if is_usual else None
 
 
 class DeferredNorm(Deferred):
@@ -112,6 +128,10 @@ class DeferredNorm(Deferred):
 
 def is_rms_verdict(verdict: Verdict | None) -> bool:
     return verdict is not None and verdict.mixin in (PatchedRMSNorm, PatchedT5LayerNorm)
+
+
+def is_layer_norm_verdict(verdict: Verdict | None) -> bool:
+    return verdict is not None and verdict.mixin in (PatchedLayerNorm, PatchedTorchLayerNorm)
 
 
 def norm_twin(norm: nn.Module, verdict: Verdict) -> nn.Module:
@@ -170,6 +190,7 @@ def _judge(module: nn.Module) -> Verdict:
         keyword=probe.parameters_of(module)[0].name,
         width=record.widths[0] if not plan.weight and len(record.widths) == 1 else None,
         calls_torch_norm=spotter.seen and not is_torch_layer_norm,
+        is_one_step=spotter.seen,
     )
     if plan.recipe.center:
         mixin: type[Patched] = PatchedTorchLayerNorm if is_torch_layer_norm else PatchedLayerNorm

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -31,6 +31,7 @@ class RopePlan(NamedTuple):
     name: str  # of the global that the forward calls
     rotation: rope_probe.Rotation
     norms: tuple[str, ...] = ()
+    defaults: tuple[tuple[str, int], ...] = ()  # of that function, which the forward spells out
 
 
 class _NormedHeads(DeferredNorm):
@@ -105,8 +106,12 @@ def _rotate_with_norms(rotation: rope_probe.Rotation, q: Any, k: Any, cos: Any, 
     return rotation.apply(*heads, cos, sin, span, (q_norm[0], k_norm[0]), q_norm[1])
 
 
-def _rotate(rotation: rope_probe.Rotation, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
-    usual = len(args) == 4 and not kwargs
+def _are_defaults(kwargs: dict[str, Any], defaults: Collection[tuple[str, Any]]) -> bool:
+    return all(type(value) is int and (name, value) in defaults for name, value in kwargs.items())
+
+
+def _rotate(plan: RopePlan, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
+    rotation, usual = plan.rotation, len(args) == 4 and (not kwargs or _are_defaults(kwargs, plan.defaults))
     if usual and (result := _rotate_with_norms(rotation, *args)):
         return result
     args = resolve(args)
@@ -125,7 +130,7 @@ def uses_attention_table(forward: Any) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _fused_forward(forward: Any, plan: RopePlan, stock: Any, table: Table) -> Any:
-    replacements: list[tuple[str, Any]] = [(plan.name, functools.partial(_rotate, plan.rotation, stock))]
+    replacements: list[tuple[str, Any]] = [(plan.name, functools.partial(_rotate, plan, stock))]
     if uses_attention_table(forward):
         replacements.append((modeling.ATTENTION_TABLE, table))
     return with_globals(forward, *replacements)
@@ -222,14 +227,18 @@ def _judge(module: nn.Module, findings: Findings) -> Verdict:
         name, args, kwargs = _call_to_rotary(twin, ())
         function = _scope(type(twin.root).forward)[name]
         is_wrapped = isinstance(function, nn.Module)
-        rotation, trace = rope_probe.identify(type(function).forward.__get__(function) if is_wrapped else function)
-        if kwargs or len(args) != 4 or not all(is_plain(x) and x.dim() == 4 for x in args[:2]):
+        function = type(function).forward.__get__(function) if is_wrapped else function
+        rotation, trace = rope_probe.identify(function)
+        defaults = [(x.name, x.default) for x in inspect.signature(function).parameters.values()] if kwargs else []
+        is_usual = len(args) == 4 and _are_defaults(kwargs, defaults)
+        if not is_usual or not all(is_plain(x) and x.dim() == 4 for x in args[:2]):
             raise Unrecognised("it does not call its rotary function with just q, k, cos and sin")
         guards = guards_for(module, trace, forward_globals=[name])
     except Unrecognised as error:
         return Verdict("attention", reason=str(error))
     deferred = tuple(norm for norm in norms if _leads_to_rotary(twin, norm) and _can_defer(module, name))
-    return Verdict("attention", PatchedRopeAttention, RopePlan(name, rotation, deferred), guards=guards)
+    plan = RopePlan(name, rotation, deferred, tuple(kwargs.items()))
+    return Verdict("attention", PatchedRopeAttention, plan, guards=guards)
 
 
 def _can_defer(module: nn.Module, rotary: str) -> bool:

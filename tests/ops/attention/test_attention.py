@@ -7,8 +7,8 @@ import torch
 
 from attention_cases import formula, operands
 from fastpatch.ops.attention import reference as attention_reference
-from fastpatch.ops.attention.flash import MAX_BIAS_RADIUS, attention, attention_with_log_sum_exp
-from support import HALVES, assert_rounded, laid_out, launched_kernels
+from fastpatch.ops.attention.flash import MAX_BIAS_RADIUS, attention
+from support import HALVES, LAYOUTS, assert_rounded, attention_with_log_sum_exp, laid_out, launched_kernels
 
 
 @pytest.fixture(params=["cpu", *(pytest.param(path, marks=pytest.mark.gpu) for path in ("best", "portable"))])
@@ -52,6 +52,19 @@ def test_random_shapes_masks_and_layouts(device, seed):
     padding = torch.stack([position >= cut, position <= cut, torch.rand(keys, device=device) < 0.5])
     bias = torch.randn(heads, 2 * draw.randint(0, 200) + 1, device=device, dtype=dtype)
     check(*tensors, draw.random() < 0.5, draw.choice([None, padding]), draw.choice([None, bias]))
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_a_mask_with_a_row_for_each_query(device, seed):
+    draw = random.Random(seed)
+    queries, keys = (draw.choice([2, 64, 65, 128, 193, 384, draw.randint(1, 700)]) for _ in range(2))
+    tensors = operands(device, draw.choice(HALVES), queries, keys, draw.choice([32, 64, 64, 128, 256]), 5, 2, 1)
+    row, column = torch.arange(queries, device=device)[:, None], torch.arange(keys, device=device)
+    window, packed_texts = (row - column).abs() <= draw.randint(0, 100), row // 150 == column // 150
+    padded = (column <= row) & (column >= draw.randrange(keys))
+    scattered = torch.rand(2, queries, keys, device=device) < torch.tensor([[[0.5]], [[0.002]]], device=device)
+    mask = torch.stack([window, packed_texts, padded, *scattered])
+    check(*tensors, seed % 4 == 0, laid_out(mask, draw.choice(LAYOUTS)))
 
 
 def test_a_row_without_keys_gives_zeros(device):

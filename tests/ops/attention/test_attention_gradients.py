@@ -7,8 +7,16 @@ import torch
 
 from attention_cases import formula, operands
 from fastpatch.ops.attention import dropout as attention_dropout
-from fastpatch.ops.attention.flash import MAX_BIAS_RADIUS, attention, attention_with_log_sum_exp
-from support import HALVES, assert_rounded, doubled, laid_out, launched_kernels, with_gradients
+from fastpatch.ops.attention.flash import MAX_BIAS_RADIUS, attention
+from support import (
+    HALVES,
+    assert_rounded,
+    attention_with_log_sum_exp,
+    doubled,
+    laid_out,
+    launched_kernels,
+    with_gradients,
+)
 
 
 def both_ways(tensors, incoming, causal=False, key_mask=None, dropout=0.0, seed=1):

@@ -24,7 +24,8 @@ def test_it_has_a_reason_and_no_warning(device, dtype, head_size, reason):
     keeps_all = SparseAttentionConfig(threshold=0, min_length=0)
     with warnings.catch_warnings():
         warnings.simplefilter("error", RuntimeWarning)
-        assert_rounded(decode_attention(last, k, v, real, None, 0.1).transpose(1, 2), exact[:, :, -1:], roundings=8)
+        stepped = decode_attention(last, k, v, real, None, None, 0.1, 0.0)
+        assert_rounded(stepped.transpose(1, 2), exact[:, :, -1:], roundings=8)
         assert_rounded(ops.sparse_attention(last, k, v, keeps_all, scale=0.1), exact[:, :, -1:], roundings=8)
         assert_rounded(ops.sparse_attention(q, k, v, keeps_all, scale=0.1), exact, roundings=8)
         out = attention(q.requires_grad_(), k, v, 0.1, True)

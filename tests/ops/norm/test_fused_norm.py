@@ -10,10 +10,15 @@ from fastpatch.ops.norm.norm_kernel import GATE_AFTER, GATE_BEFORE, UNROUNDED
 from support import assert_rounded, doubled, with_gradients
 
 RECIPE = norm.Recipe(1e-6, 0.0, UNROUNDED)
+CENTERED = RECIPE._replace(center=True)
 
 
 def rms(x, weight):
     return F.rms_norm(x, x.shape[-1:], weight, 1e-6)
+
+
+def layer_norm(x, weight):
+    return F.layer_norm(x, x.shape[-1:], weight, weight.flip(0), 1e-6)
 
 
 def gated(fusion, activation):
@@ -28,12 +33,22 @@ FUSIONS = {
         lambda *tensors: torch.stack(norm.add_then_normalize(*tensors, RECIPE)),
         lambda x, residual, w: torch.stack([rms(x + residual, w), x + residual]),
     ),
+    "add before a layer norm": (
+        lambda x, residual, w: torch.stack(norm.add_then_normalize(x, residual, w, CENTERED, w.flip(0))),
+        lambda x, residual, w: torch.stack([layer_norm(x + residual, w), x + residual]),
+    ),
+    "layer norm of a sum": (
+        lambda x, residual, w: norm.normalize_sum(x, residual, w, CENTERED, w.flip(0)),
+        lambda x, residual, w: layer_norm(x + residual, w),
+    ),
 }
 
 
 @pytest.mark.parametrize("fusion", FUSIONS)
 @pytest.mark.parametrize("dtypes", [(torch.bfloat16,) * 2, (torch.float32,) * 2, (torch.float16, torch.float32)])
-@pytest.mark.parametrize(("rows", "width"), [(20001, 128), (5001, 776), (1501, 4096), (701, 5120), (401, 16384)])
+@pytest.mark.parametrize(
+    ("rows", "width"), [(20001, 128), (5001, 776), (33, 768), (9, 1001), (1501, 4096), (701, 5120), (401, 16384)]
+)
 def test_values_and_gradients_of_strided_rows(device, rows, width, dtypes, fusion):
     rows = rows if device == "cuda" else 5
     # In 32nds, so that their sum needs no rounding.

@@ -1,4 +1,4 @@
-"""The two ops of a beam search step."""
+"""The two ops of a beam search step, and greedy decoding's use of the first."""
 
 import math
 
@@ -6,8 +6,22 @@ import pytest
 import torch
 
 from fastpatch.ops.sampling.beams import advance_beams
-from fastpatch.ops.sampling.candidates import top_candidates
-from support import laid_out
+from fastpatch.ops.sampling.candidates import best_tokens, top_candidates
+from support import FLOATS, LAYOUTS, laid_out, launched_kernels
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("vocabulary", [5, 4097, 128256])
+def test_the_best_token_is_torchs_argmax(dtype, layout, vocabulary):
+    scores = torch.randn(6, vocabulary, device="cuda").to(dtype)
+    scores[1], scores[2], scores[3] = scores[1].round(), -math.inf, 0.0
+    scores[3, 0], scores[4, 3::7], scores[4, 1], scores[5, -1] = -0.0, math.nan, math.inf, 9
+    with launched_kernels() as names:
+        tokens = best_tokens(laid_out(scores, layout))
+    assert torch.equal(tokens, scores.argmax(-1, keepdim=True))
+    assert names == ["shortlist_candidates", "top_candidates"]
 
 
 @pytest.mark.parametrize(

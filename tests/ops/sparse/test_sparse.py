@@ -13,7 +13,7 @@ from captured_heads import captured
 from fastpatch import SparseAttentionConfig, ops
 from fastpatch.ops.sparse import attention as sparse
 from fastpatch.ops.sparse.block_attention import block_attention
-from fastpatch.ops.sparse.block_selection import MOST_KEYS, as_mask, summarize
+from fastpatch.ops.sparse.block_selection import DENSE_STEPS, MOST_KEYS, as_mask, summarize
 from support import HALVES, LAYOUTS, assert_rounded, laid_out, launched_kernels
 
 MARGIN = 1.002  # within which rounding may decide
@@ -184,6 +184,26 @@ def test_kept_summaries_follow_a_growing_cache(device):
         expected = ops.sparse_attention(*filled, settings, scale=0.1, mask=mask[:, : position + 1])
         assert_rounded(block_attention(q, k, v, mask, lists, 0.1).transpose(1, 2), expected.double())
     assert_rounded(means, summarize(k, mask).double())
+
+
+def test_steps_go_unscored_for_a_while_after_one_that_skips_nothing(device):
+    (q, k, _), real = operands(device, torch.float16, 1, 1100), padding(device, 1100, 0, 0)
+    means, dense_until = summarize(k, real), torch.zeros(k.shape[:2], dtype=torch.long, device=device)
+
+    def chosen(position, q, kept_until, **options):
+        kept = sparse.KeptSummaries(means, torch.tensor([position], device=device), kept_until)
+        mask = real & ~padding(device, 1100, position + 1)
+        return as_mask(sparse.select(q, k, mask, 0.1, config(**options), None, kept)[1])[..., : position // 64 + 1]
+
+    even = q.clone()
+    even[0] = 0  # the first row attends evenly
+    assert chosen(1000, even, dense_until)[0].all()
+    assert dense_until[0].eq(1000 + DENSE_STEPS).all() and not dense_until[1].any()
+    for position in 1001, 1000 + DENSE_STEPS - 1:
+        ours, scored = chosen(position, q, dense_until), chosen(position, q, None)
+        assert ours[0].all() and not scored[0].all() and torch.equal(ours[1], scored[1])
+        assert not chosen(position, q, dense_until, max_density=0.5)[0].all()
+    assert torch.equal(*(chosen(1000 + DENSE_STEPS, q, until) for until in (dense_until, None)))
 
 
 @pytest.mark.hub

@@ -19,7 +19,6 @@ from fastpatch.patching import causal_attention
 from fastpatch.patching.deferred import Deferred
 from fastpatch.patching.probing import rope_probe
 from fastpatch.patching.rules import mlp, residual
-from fastpatch.patching.t5 import paths as t5_paths
 from support import assert_as_accurate, launched_kernels, logits, tiny
 
 LLAMA = {"mlp": 2, "rope": 2, "add, norm": 2}
@@ -35,9 +34,8 @@ FUSIONS = {  # in two layers
     "gpt_oss": {"rope": 2, "add, norm": 2},
     "cohere": {"mlp": 2, "rope": 2},
     "gpt_neox": {"rope": 2},
-    "t5": {"add, norm": 2, "whole sublayers": 2},
-    "mt5": {"mlp": 2, "add, norm": 2, "whole sublayers": 2},
-    "umt5": {"mlp": 4, "add, norm": 6},
+    "t5": {"add, norm": 6},
+    **{name: {"mlp": 4, "add, norm": 6} for name in ("mt5", "umt5")},
 }
 
 
@@ -58,9 +56,6 @@ def fused(monkeypatch):
     spans = {(): "rope", (rope.EACH_HEAD,): "rope, each head", (rope.ALL_HEADS,): "rope, all heads"}
     spy(mlp, "gated_activation", lambda _: "mlp")
     spy(residual, "add_then_normalize", lambda _: "add, norm")
-    spy(t5_paths, "gated_activation", lambda _: "mlp")
-    spy(t5_paths, "add_then_normalize", lambda _: "add, norm")
-    spy(t5_paths, "feed_forward_sublayer", lambda _: "whole sublayers")
     spy(residual, "normalize_then_add", lambda _: "norm, add")
     spy(rope_probe, "rope", lambda args: spans[args[6:7]])
     return counts
@@ -380,17 +375,15 @@ def test_which_masks_are_causal_with_padding():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("model_type", "overrides", "launches"), [("qwen3", {}, 2), ("mistral", {"sliding_window": 64}, 0)]
-)
-def test_long_padded_prompts_leave_sdpa(model_type, overrides, launches):
+@pytest.mark.parametrize(("model_type", "overrides"), [("qwen3", {}), ("mistral", {"sliding_window": 64})])
+def test_long_padded_prompts_leave_sdpa(model_type, overrides):
     stock = tiny(model_type, "cuda", torch.bfloat16, **overrides)
     ours, exact = patch_model(copy.deepcopy(stock)), copy.deepcopy(stock).double()
     mask = torch.arange(600, device="cuda") >= torch.tensor([[0], [333]], device="cuda")
     inputs = {"input_ids": torch.randint(10, 90, (2, 600), device="cuda"), "attention_mask": mask}
     with torch.no_grad(), launched_kernels() as names:
         results = [model(**inputs).logits[mask] for model in (ours, stock, exact)]
-    assert sum(name.startswith("attention") for name in names) == launches
+    assert sum(name.startswith("attention") for name in names) == 2
     assert_as_accurate(*results)
 
 
@@ -400,7 +393,7 @@ def test_long_padded_prompts_leave_sdpa(model_type, overrides, launches):
     ("shape", "causal", "taken"),
     [
         ((4, 2100), True, True),
-        ((4, 2100), False, False),
+        ((4, 2100), False, None),
         ((1, 2100), True, False),
         ((16, 600), True, False),
         ((2, 100), True, True),
@@ -413,5 +406,6 @@ def test_long_and_small_unpadded_prompts_leave_sdpa_on_hopper(shape, causal, tak
     tokens = torch.randint(10, 90, shape, device="cuda")
     with torch.no_grad(), launched_kernels() as names:
         results = [model(tokens, is_causal=causal).logits for model in (ours, stock, exact)]
+    taken = taken if causal else head_size == 64
     assert names.count("attention_wgmma") == 2 * (taken and torch.cuda.get_device_capability()[0] == 9)
     assert_as_accurate(*results)

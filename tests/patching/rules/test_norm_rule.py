@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 from transformers.models.bamba.modeling_bamba import BambaRMSNormGated
 from transformers.models.qwen3_next.modeling_qwen3_next import Qwen3NextRMSNormGated
+from transformers.models.zamba2.modeling_zamba2 import Zamba2RMSNormGated
 
 from fastpatch import FastRMSNorm, patch_model, patch_report
 from support import FLOATS, assert_as_accurate, coarsest, laid_out
@@ -150,12 +151,14 @@ def test_a_patched_norm_refuses_a_wrong_width(device):
         patch_model(nn.LayerNorm(8, device=device))(torch.randn(2, 9, device=device))
 
 
-@pytest.mark.parametrize("cls", [BambaRMSNormGated, Qwen3NextRMSNormGated])
+@pytest.mark.parametrize(
+    ("cls", "groups"), [(BambaRMSNormGated, 1), (Qwen3NextRMSNormGated, 1), (Zamba2RMSNormGated, 4)]
+)
 @pytest.mark.parametrize("width", [128, 100, 5120])
 @pytest.mark.parametrize(("dtype", "gate_dtype"), [*zip(FLOATS, FLOATS, strict=True), (torch.float32, torch.bfloat16)])
-def test_gated_norms_forward_and_backward(device, cls, width, dtype, gate_dtype):
-    one_group = {"group_size": width} if "group_size" in inspect.signature(cls).parameters else {}
-    stock = cls(width, **one_group).to(device, gate_dtype)
+def test_gated_norms_forward_and_backward(device, cls, groups, width, dtype, gate_dtype):
+    options = {"group_size": width // groups} if "group_size" in inspect.signature(cls).parameters else {}
+    stock = cls(width, **options).to(device, gate_dtype)
     nn.init.normal_(stock.weight)
     ours, exact = patch_model(copy.deepcopy(stock)), copy.deepcopy(stock).double()
     assert patch_report(ours).patched

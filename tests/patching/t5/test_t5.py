@@ -37,6 +37,12 @@ def fused(monkeypatch):
     return calls
 
 
+@pytest.fixture
+def trains_anywhere(monkeypatch):
+    """Training takes the fused path even where that runs on the references."""
+    monkeypatch.setattr(t5_attention, "_trains_on_kernel", lambda stack: True)
+
+
 def pair(device, model_type="t5", **overrides):
     stock = tiny(model_type, device, **overrides)
     return patch_model(copy.deepcopy(stock)), stock
@@ -84,12 +90,12 @@ def test_buckets_equal_stocks_at_every_distance(device, stack, buckets, distance
     assert torch.equal(table[:, index], stock.compute_bias(1, 2 * reach + 1, past_seen_tokens=reach)[0, :, 0])
 
 
-def test_a_large_models_weights_are_not_copied(monkeypatch, fused):
+def test_a_large_models_weights_are_not_copied(monkeypatch, fused, trains_anywhere):
     monkeypatch.setattr(t5_paths, "_LARGEST_WEIGHT", 128 * 128 - 1)
-    models = pair("cpu")
+    models = [model.train() for model in pair("cpu", dropout_rate=0.0)]
     fused.clear()
     assert_same(*map(logits, models))
-    assert fused == ["direct"] * 2 + ["nested"] * 4
+    assert fused == ["nested"] * 6
 
 
 def test_a_bias_that_reaches_too_far_stays_stock():
@@ -181,8 +187,8 @@ def test_one_stock_attention_keeps_its_stack_stock(device, fused):
 
 
 @pytest.mark.parametrize("model_type", ["t5", "mt5"])
-def test_blocks_run_directly_until_something_inside_changes(device, fused, model_type):
-    models = pair(device, model_type)
+def test_blocks_train_directly_until_something_inside_changes(device, fused, trains_anywhere, model_type):
+    models = [model.train() for model in pair(device, model_type, dropout_rate=0.0)]
     for model in models:  # as Trainer and its users do
         model.decoder.config.use_cache, model.decoder.block[0].layer[0].dropout.p = False, 0.0
     fused.clear()
@@ -207,8 +213,8 @@ def test_blocks_run_directly_until_something_inside_changes(device, fused, model
         "value_states * (self.layer_idx + 1)",
     ],
 )
-def test_an_attention_with_a_step_of_its_own_keeps_it(tmp_path, fused, values):
-    stock = tiny("t5")
+def test_an_attention_with_a_step_of_its_own_keeps_it(tmp_path, fused, trains_anywhere, values):
+    stock = tiny("t5", dropout_rate=0.0).train()
     attentions = list(filter(t5_attention.is_attention, stock.modules()))
     body = textwrap.dedent(inspect.getsource(type(attentions[0]).forward))
     body = body.replace("    attention_interface: ", f"    value_states = {values}\n    attention_interface: ")

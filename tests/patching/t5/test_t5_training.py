@@ -192,7 +192,10 @@ def summaries(tokenizer, seed):
 @pytest.mark.hub
 @pytest.mark.parametrize("autocast", [None, torch.bfloat16, torch.float16])
 def test_pretrained_t5s_gradients(autocast, record_property):
-    """Chance roundings swing one batch's error by a factor of two or more, so each weight's is a mean over many."""
+    """Chance roundings swing one batch's error by a factor of two or more, so each weight's is a mean over many.
+
+    Over 48 batches, stock's own eager attention has been 1.7 times its SDPA.
+    """
     name, dtype = pretrained("google-t5/t5-small"), torch.float32 if autocast else torch.bfloat16
     stock = (
         transformers.AutoModelForSeq2SeqLM.from_pretrained(name, dtype=dtype, dropout_rate=0.0, use_kernels=False)
@@ -201,11 +204,11 @@ def test_pretrained_t5s_gradients(autocast, record_property):
     )
     runs = [(copy.deepcopy(stock).float(), None), (patch_model(copy.deepcopy(stock)), autocast), (stock, autocast)]
     tokenizer, errors = transformers.AutoTokenizer.from_pretrained(name), []
-    for seed in range(48):
+    for seed in range(144):
         options = {"scale": 4, "decoder_input_ids": None, **summaries(tokenizer, seed).to(stock.device)}
         exact, *found = (step(model, autocast=cast, **options)[1] for model, cast in runs)
-        errors += [error(grads[key], x) for grads in found for key, x in exact.items()]
-    errors = torch.tensor(errors).view(-1, 2, len(exact))
+        errors += [(grads[key] - x).norm() / x.norm() for grads in found for key, x in exact.items()]
+    errors = torch.stack(errors).double().cpu().view(-1, 2, len(exact))
     ours, stocks = errors.log().mean(0).exp()
     for label, ratios in (("a batch", errors[:, 0] / errors[:, 1]), ("all batches", ours / stocks)):
         record_property(f"error ÷ stock's, {label}", [x.item() for x in (ratios.min(), ratios.median(), ratios.max())])

@@ -1,0 +1,93 @@
+"""A decode step's new token on its way to attention: its norms and RoPE, and its cache write.
+
+A `NewToken` is filled in step by step. `attend` does those steps in the attention's launch, and `run` without one.
+Either writes every step's output.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from fastpatch.ops.attention import decode, rope
+from fastpatch.ops.attention.cache_write import cache_write
+from fastpatch.ops.core.layout import aligned
+
+
+class Rotation(NamedTuple):
+    """A call of `rope_op` on one token in each row, with contiguous outputs that are yet to be written."""
+
+    operands: tuple[Any, ...]  # q, k, cos, sin and the two weights
+    settings: tuple[Any, ...]
+    outputs: tuple[Tensor, Tensor]
+
+    @staticmethod
+    def fits_kernel(operands: tuple[Any, ...], settings: tuple[Any, ...]) -> bool:
+        (q, _, cos, *_), (dtype, _, transposed, span, *_) = operands, settings
+        return (
+            all(x is None or x.dtype is dtype for x in operands)
+            and (q.shape[1], cos.shape[2] % 16, transposed) == (1, 0, False)
+            and span != rope.ALL_HEADS
+            and q.numel() > 0
+            and not decode.decode_limit(q, q, q)
+        )
+
+    def run(self) -> None:
+        if self.outputs[0].is_cuda:
+            rope.launch_rope(*self.operands, *self.settings, outputs=self.outputs)
+        else:
+            for out, result in zip(self.outputs, rope.rope_op(*self.operands, *self.settings), strict=True):
+                out.copy_(result)
+
+
+class Write(NamedTuple):
+    """The arguments of `cache_write`, for one token in each row."""
+
+    keys: Tensor
+    values: Tensor
+    new_keys: Tensor
+    new_values: Tensor
+    position: Tensor
+
+    def fits_kernel(self) -> bool:
+        keys, values, *new = self[:4]
+        return (
+            (keys.shape, keys.stride()) == (values.shape, values.stride())
+            and all(x.shape == (*keys.shape[:2], 1, keys.shape[3]) and x.dtype is keys.dtype for x in new)
+            and not decode.decode_limit(self.new_keys, keys, values)
+            and all(aligned(x) is x for x in (keys, values))
+        )
+
+
+@dataclass
+class NewToken:
+    rotation: Rotation | None = None
+    write: Write | None = None  # after a rotation, of its keys
+    is_settled: bool = True  # whether no kernel that may still be running writes the cache or the norms' weights
+
+    def run(self) -> None:
+        if self.rotation:
+            self.rotation.run()
+        if self.write:
+            cache_write(*self.write)
+
+    def attend(self, q: Tensor, *others: Any, is_settled: bool) -> Tensor:
+        """`decode_attention` on the write's cache, and on the rotation's queries. Its kernel must take them."""
+        if not q.is_cuda:
+            self.run()
+            return decode.decode_attention(q, *others)
+        token: tuple[Any, ...] = decode.NO_TOKEN
+        rotation: tuple[Any, ...] = decode.NO_ROTATION
+        if self.write:
+            new_keys = self.write.new_keys
+            if self.rotation:
+                operands: list[Any] = [x if x is None else aligned(x) for x in self.rotation.operands]
+                q, new_keys, *tables = operands
+                q, new_keys = q.transpose(1, 2), new_keys.transpose(1, 2)
+                _, interleaved, _, span, *norm = self.rotation.settings
+                rotation = *tables, *self.rotation.outputs, interleaved, span != rope.NO_NORM, *norm
+                is_settled = is_settled and all(
+                    x is y for x, y in zip(tables[2:], self.rotation.operands[4:], strict=True)
+                )
+            token = aligned(new_keys), aligned(self.write.new_values), self.write.position.view(1)
+        return decode.launch_decode_attention(q, *others, is_settled=is_settled, token=token, rotation=rotation)

@@ -1,0 +1,1 @@
+"""Pointwise work on small tensors, many operators to a launch."""

@@ -1,0 +1,36 @@
+"""What the recurrent kernels ask of their tensors."""
+
+import torch
+from torch import Tensor
+
+from fastpatch.ops.core.dispatch import FLOAT_TYPES, PLAIN_TENSORS
+from fastpatch.ops.core.library import device_problem
+
+
+def are_floats(x: Tensor, *others: Tensor | None) -> bool:
+    """Whether these are plain floats on one device, which is the CPU or a GPU that runs our kernels."""
+    return all(
+        t is None or (type(t) in PLAIN_TENSORS and t.dtype in FLOAT_TYPES and t.device == x.device and t.numel() > 0)
+        for t in (x, *others)
+    ) and (not device_problem(x.get_device()) if x.is_cuda else x.is_cpu)
+
+
+def is_state(state: Tensor | None, shape: tuple[int, ...]) -> bool:
+    """Whether a kernel can read or write this matrix for each head, four values at a time. None stands for zeros."""
+    return shape[-1] % 4 == 0 and (
+        state is None
+        or (
+            (state.shape, state.dtype) == (shape, torch.float32)
+            and state.is_contiguous()
+            and state.data_ptr() % 16 == 0
+        )
+    )
+
+
+def widened(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def for_each_head(x: Tensor, heads: int) -> Tensor:
+    """[batch, tokens, groups, size] as [batch, tokens, heads, size], widened."""
+    return widened(x).repeat_interleave(heads // x.shape[2], 2)

@@ -1,0 +1,35 @@
+"""Which calls wait for the host. There a patch that takes more Python than stock's code is a loss."""
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any
+
+from torch import Tensor
+from torch._C import _is_tracing
+from torch.compiler import is_compiling
+
+from fastpatch.ops.core.dispatch import is_intercepted
+
+# Tokens times the square of the width, to which a layer's time on the GPU is proportional. At this size an H100 takes
+# about as long for a layer as a fast host takes to queue it: 7300 tokens in bert-base, and 256 in Llama 8B.
+LEAST_WORK = 2**32
+_is_forced = ContextVar("fastpatch_fuses_small_calls", default=False)
+
+
+def is_small_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Goes by a forward's first argument. A call that is being recorded is never small, as its replays need no host."""
+    x = args[0] if args else next(iter(kwargs.values()), None)
+    if type(x) is not Tensor or is_compiling() or _is_tracing() or x.is_nested or not x.dim():
+        return False
+    return x.numel() * x.shape[-1] < LEAST_WORK and not (is_intercepted() or _is_forced.get())
+
+
+@contextlib.contextmanager
+def fusing_small_calls() -> Iterator[None]:
+    """For a check of what large and recorded calls compute."""
+    token = _is_forced.set(True)
+    try:
+        yield
+    finally:
+        _is_forced.reset(token)
