@@ -39,14 +39,14 @@ def tokens(*shape: int, device: str = "cuda") -> Tensor:
 
 
 def time_and_memory(calls: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, dict[str, float | str]]:
-    """Memory is the peak on the GPU, weights included."""
-    times = interleaved({name: partial(device_ms, call) for name, call in calls.items()}, rounds)
-    rows: dict[str, dict[str, float | str]] = {}
+    """Memory is the peak of the first call, weights included: torch does not count what a replayed graph uses."""
+    peaks = {}
     for name, call in calls.items():
         torch.cuda.reset_peak_memory_stats()
         call()
-        rows[name] = {"ms": times[name], "GB": torch.cuda.max_memory_allocated() / 1e9}
-    return rows
+        peaks[name] = torch.cuda.max_memory_allocated() / 1e9
+    times = interleaved({name: partial(device_ms, call) for name, call in calls.items()}, rounds)
+    return {name: {"ms": times[name], "GB": peaks[name]} for name in calls}
 
 
 def t5_encoder() -> None:

@@ -1,4 +1,4 @@
-"""RMS norm beside its peers: forward, backward and host time. Liger and FlashInfer take part if installed."""
+"""RMS norm beside its peers: forward, backward and host time. Liger takes part if it is installed."""
 
 from collections.abc import Callable
 from functools import partial
@@ -33,10 +33,6 @@ def contenders(width: int) -> dict[str, Callable[[Tensor], Tensor]]:
 
         found["Liger"] = LigerRMSNorm(width, EPS)
         found["Liger"].weight = weight
-    if installed("flashinfer-python"):
-        from flashinfer.norm import rmsnorm
-
-        found["FlashInfer"] = partial(rmsnorm, weight=weight.detach(), eps=EPS)
     return found
 
 

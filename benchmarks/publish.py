@@ -31,12 +31,12 @@ def draw(path: Path, title: str, panels: Panels) -> None:
 
     names = [name for name in COLOURS if any(name in values for values in panels.values())]
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "fastpatch", "font.size": 9}):
-        figure = Figure((9, 0.9 + 0.3 * len(names)), layout="constrained")
+        figure = Figure((9, 1.1 + 0.3 * len(names)), layout="constrained")
         figure.suptitle(title, fontweight="bold")
         for axes, (label, values) in zip(figure.subplots(1, len(panels), sharey=True), panels.items(), strict=True):
             bars = axes.barh(names, [values.get(name, 0) for name in names], color=[COLOURS[name] for name in names])
             axes.bar_label(bars, [as_text(values.get(name, "not run")) for name in names], padding=3)
-            axes.set(title=label, xticks=[], ylim=(len(names) - 0.5, -0.5))
+            axes.set(title=label.replace(", ", "\n", 1), xticks=[], ylim=(len(names) - 0.5, -0.5))
             axes.margins(x=0.2)
             axes.tick_params(left=False)
             axes.spines[["top", "right", "bottom"]].set_visible(False)
@@ -48,20 +48,19 @@ def main() -> None:
     for page in PAGES:
         page.write_text(with_tables(page.read_text(encoding="utf-8"), data), encoding="utf-8")
 
-    decoding = {name: data[f"{name} generate, tokens/s"] for name in ("llama-1b", "llama-8b", "flan-t5-base")}
-    panels = {name: table["rows"]["greedy"] for name, table in decoding.items()}
-    draw(ROOT / "docs/generate.svg", f"generate, tokens/s, on an {decoding['llama-1b']['device']}", panels)
+    def cells(title: str, label: str) -> dict[str, float]:
+        return {name: cell for name, cell in data[title]["rows"][label].items() if name in COLOURS}
 
-    passes = {
-        "flan-t5-base encoder": data["flan-t5-base encoder, 8 x 2048"],
-        "llama-1b prefill": data["llama-1b prefill, 8192 tokens"],
-        "flan-t5-base training": data["flan-t5-base training, 8 x (1024 in, 256 out)"],
-        "llama-1b training": data["llama-1b training, 8 x 1024"],
-    }
-    panels = {name: {label: row["ms"] for label, row in table["rows"].items()} for name, table in passes.items()}
-    draw(
-        ROOT / "docs/passes.svg", f"One pass, ms (less is better), on an {passes['llama-1b prefill']['device']}", panels
-    )
+    by_model, forwards = "generate by model, tokens/s", "One forward, ms"
+    card = data[by_model]["device"]
+    labels = "llama-1b", "llama-8b", "qwen3-0.6b, sampling", "flan-t5-base"
+    draw(ROOT / "docs/generate.svg", f"generate, tokens/s, on an {card}", {x: cells(by_model, x) for x in labels})
+
+    panels = {label: cells(forwards, label) for label in ("minilm, fp32, 1 x 32", "bert-base, 256 x 256")}
+    panels["bert-base training, 32 x 128"] = cells("One training step, ms", "bert-base, 32 x 128")
+    title = "llama-1b training, 8 x 1024"
+    panels[title] = {name: row["ms"] for name, row in data[title]["rows"].items()}
+    draw(ROOT / "docs/passes.svg", f"One pass, ms (less is better), on an {card}", panels)
 
 
 if __name__ == "__main__":

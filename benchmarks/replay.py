@@ -1,32 +1,28 @@
 """What replay gives each kind of model and call, and what its parts cost. Real shapes, random weights."""
 
 import gc
-import statistics
 import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
-import transformers
 
 import fastpatch
 from fastpatch.graphs.guards import Guards
-from models import LLAMAS, T5_BASE, build, tokens
+from fastpatch.graphs.inventory import plain_parts
 from tables import report
-from timing import device_ms, host_us, interleaved, main, seconds
+from timing import Case, Row, device_ms, host_us, in_processes, interleaved, main, median_seconds
+from workloads import CHAT, in_four_bits, in_fp8, make, speech, text, with_lora
 
 NEW_TOKENS, STOCK_TOKENS = 128, 16
-PENALISED = {"do_sample": True, "temperature": 0.7, "top_p": 0.8, "top_k": 20, "repetition_penalty": 1.1}
+BY_MODEL, BY_WEIGHT, BY_CALL = (f"generate by {x}, tokens/s" for x in ("model", "kind of weight", "kind of call"))
+LLAMA, T5 = partial(make, "llama-1b"), partial(make, "flan-t5-base", "ForSeq2SeqLM")
+_UNREAD = ("encoder.", "embed", "shared.", "wte", "wpe")  # a step reads a row of these weights, or none
 
 
-def llama(name: str = "llama-1b") -> Any:
-    return build(transformers.AutoModelForCausalLM, transformers.LlamaConfig(**LLAMAS[name]))
-
-
-def seq2seq_sizes(width: int, heads: int) -> dict[str, int]:
-    sides = {"layers": 12, "attention_heads": heads, "ffn_dim": 4 * width}
-    return {"d_model": width} | {f"{side}_{name}": n for name, n in sides.items() for side in ("encoder", "decoder")}
+def prompts(rows: int) -> dict[str, torch.Tensor]:
+    return {"input_ids": text(rows)["input_ids"]}
 
 
 def in_threads(count: int, call: Callable[[], Any]) -> None:
@@ -37,52 +33,109 @@ def in_threads(count: int, call: Callable[[], Any]) -> None:
         thread.join()
 
 
-def rates(
-    model: Any, prompt: torch.Tensor, threads: int = 0, new: int = NEW_TOKENS, **options: Any
-) -> dict[str, float]:
+def step_bytes(model: Any) -> float:
+    """Of the weights that a step must read: of experts, the chosen ones."""
+    head, chosen = model.get_output_embeddings().weight, getattr(model.config, "num_experts_per_tok", 0)
+    total = head.nbytes
+    for name, weight in model.named_parameters():
+        if weight is not head and not any(part in name for part in _UNREAD):
+            share = chosen / len(weight) if ".experts." in name else 1
+            total += share * sum(x.nbytes for x in plain_parts(weight))
+    return total
+
+
+def copy_speed() -> float:
+    """Bytes read and written a second."""
+    source, target = torch.empty(2, 2**30, dtype=torch.uint8, device="cuda")
+    return 2 * source.nbytes * 1000 / min(device_ms(lambda: target.copy_(source)) for _ in range(5))
+
+
+def decoding(
+    build: Callable[[], Any],
+    inputs: Callable[[], Any] = text,
+    threads: int = 0,
+    new: int = NEW_TOKENS,
+    has_limit: bool = True,
+    **options: Any,
+) -> Callable[[], Row]:
     """Stock is slow and even, so it is timed on a few tokens."""
+    model, given, few = build(), inputs(), min(STOCK_TOKENS, new)
+    rows = len(next(iter(given.values())))
 
-    def timed(count: int) -> float:
-        call = partial(model.generate, prompt, max_new_tokens=count, **options)
-        return seconds(partial(in_threads, threads, call) if threads else call)
+    def rate(count: int, repeats: int) -> float:
+        call = partial(model.generate, **given, max_new_tokens=count, **options)
+        return rows * count / median_seconds(partial(in_threads, threads, call) if threads else call, repeats)
 
-    timed(STOCK_TOKENS)
-    stock = STOCK_TOKENS / timed(STOCK_TOKENS)
+    def measure() -> Row:
+        ours = rate(new, 5)
+        assert fastpatch.patch_report(model).replayed, fastpatch.patch_report(model).replay_reason
+        fastpatch.unpatch_model(model)
+        row = {"stock": rate(few, 1), "fastpatch": ours}
+        return row | ({"of the limit": f"{ours * step_bytes(model) / copy_speed():.1%}"} if has_limit else {})
+
+    rate(few, 1)
     fastpatch.patch_model(model, strict=True)
-    first, later = timed(new), statistics.median(timed(new) for _ in range(3))
-    assert fastpatch.patch_report(model).replayed
-    fastpatch.unpatch_model(model)
-    return {"stock": stock, "fastpatch": new / later, "first call, extra s": first - later}
+    rate(new, 3)
+    torch.cuda.empty_cache()
+    return measure
 
 
 def calls() -> None:
-    model, text, endless = llama(), tokens(1, 128), {"eos_token_id": None}
-    rows = {
-        "llama-1b, greedy": rates(model, text, **endless),
-        "llama-1b, sampling with a repetition penalty": rates(model, text, **endless, **PENALISED),
-        "llama-1b, 4 beams": rates(model, text, **endless, num_beams=4),
-        "llama-1b, prompt lookup": rates(model, text, **endless, prompt_lookup_num_tokens=5),
-        "llama-1b, each of 4 threads, 32 tokens": rates(model, text, threads=4, new=32, **endless),
+    llama, t5 = (partial(decoding, build, has_limit=False) for build in (LLAMA, T5))
+    bart, beams = partial(make, "bart-large", "ForSeq2SeqLM"), {"num_beams": 4, "no_repeat_ngram_size": 3}
+    cases = {
+        "llama-1b, sampling with a repetition penalty": partial(llama, **CHAT, repetition_penalty=1.1),
+        "llama-1b, 4 beams": partial(llama, num_beams=4),
+        "llama-1b, prompt lookup": partial(llama, prompt_lookup_num_tokens=5),
+        "llama-1b, each of 4 threads, 32 tokens": partial(llama, threads=4, new=32),
+        **{f"llama-1b, batch {n}": partial(llama, partial(prompts, n)) for n in (8, 64)},
+        "flan-t5-base, 4 beams": partial(t5, **beams),
+        "bart-large, 800 in, 4 beams": partial(decoding, bart, partial(text, 1, 800), has_limit=False, **beams),
     }
-    seq2seq = transformers.AutoModelForSeq2SeqLM
-    model = build(seq2seq, transformers.T5Config(**T5_BASE, decoder_start_token_id=0))
-    rows["flan-t5-base, greedy"] = rates(model, text, **endless)
-    rows["flan-t5-base, 4 beams"] = rates(model, text, **endless, num_beams=4, no_repeat_ngram_size=3)
-    model = build(seq2seq, transformers.BartConfig(**seq2seq_sizes(1024, 16)))
-    rows["bart-large, 800 in, 4 beams"] = rates(
-        model, tokens(1, 800), **endless, num_beams=4, no_repeat_ngram_size=3, forced_eos_token_id=None
-    )
-    model = build(transformers.AutoModelForSpeechSeq2Seq, transformers.WhisperConfig(**seq2seq_sizes(768, 12)))
-    speech = torch.randn(1, 80, 3000, device="cuda", dtype=torch.bfloat16)
-    rows["whisper-small, 30 s in"] = rates(model, speech, suppress_tokens=[model.generation_config.eos_token_id])
-    report("generate by kind of call, tokens/s", rows)
+    report(BY_CALL, in_processes(cases))
+
+
+def short_calls() -> None:
+    """One after the other: on a GPU that others keep busy, a prompt's graph would seem to save nothing."""
+    builders = {"llama-1b": LLAMA, "flan-t5-base": T5}
+    rows = {name: decoding(build, new=8, has_limit=False)() for name, build in builders.items()}
+    report("generate of 8 new tokens, tokens/s", rows)
+
+
+def models() -> None:
+    def case(name: str, **options: Any) -> Case:
+        return partial(decoding, partial(make, name), **options)
+
+    whisper = partial(make, "whisper-small", "ForSpeechSeq2Seq", torch.half)
+    small = {
+        "gpt2": case("gpt2"),
+        "flan-t5-base": partial(decoding, T5),
+        "whisper-small, fp16, 30 s in": partial(decoding, whisper, speech),
+        "qwen2.5-0.5b, sampling with a penalty": case("qwen2.5-0.5b", **CHAT, repetition_penalty=1.1),
+        **{f"{name}, sampling": case(name, **CHAT) for name in ("qwen3-0.6b", "gemma3-1b")},
+        **{name: case(name) for name in ("llama-1b", "lfm2-1.2b", "qwen3.5-4b", "llama-8b")},
+    }
+    large = {"qwen3-8b, sampling": case("qwen3-8b", **CHAT), "gpt-oss-20b": case("gpt-oss-20b")}
+    report(BY_MODEL, in_processes(small) | in_processes(large) | in_processes({"qwen3-30b-a3b": case("qwen3-30b-a3b")}))
+
+
+def weights() -> None:
+    builders = {
+        "llama-1b, fp32": partial(LLAMA, dtype=torch.float32),
+        "flan-t5-base, fp32": partial(T5, dtype=torch.float32),
+        "llama-1b, LoRA": partial(with_lora, LLAMA),
+        "llama-1b, FP8": partial(in_fp8, "llama-1b"),
+        "llama-1b, NF4": partial(in_four_bits, "llama-1b"),
+        "llama-1b, NF4 and LoRA": partial(with_lora, partial(in_four_bits, "llama-1b")),
+        "llama-8b, NF4": partial(in_four_bits, "llama-8b"),
+    }
+    report(BY_WEIGHT, in_processes({label: partial(decoding, build) for label, build in builders.items()}))
 
 
 def parts() -> None:
     rows: dict[str, dict[str, float]] = {}
-    bert = partial(build, transformers.AutoModel, transformers.BertConfig())
-    for name, make in {"bert-base": bert, "llama-8b": partial(llama, "llama-8b")}.items():
-        model = fastpatch.patch_model(make())
+    for name, head in ("bert-base", ""), ("llama-8b", "ForCausalLM"):
+        model = fastpatch.patch_model(make(name, head))
         guards = Guards(model, model.device)
         assert guards.hold()
         measures = {f"checking the guards of {name}": guards.hold, f"pinning the weights of {name}": guards.pin}
@@ -92,7 +145,7 @@ def parts() -> None:
         gc.collect()
 
     # Few words may be chosen, and all are in the prompt, so most steps find a draft.
-    model = fastpatch.patch_model(llama(), strict=True)
+    model = fastpatch.patch_model(make("llama-1b"), strict=True)
     words = {"suppress_tokens": list(range(100, model.config.vocab_size)), "eos_token_id": None}
     for options in {}, {"prompt_lookup_num_tokens": 5}:
         model.generate(torch.arange(128, device="cuda")[None] % 100, max_new_tokens=16, **words, **options)
@@ -111,4 +164,4 @@ def parts() -> None:
 
 
 if __name__ == "__main__":
-    main(__doc__, [calls, parts])
+    main(__doc__, [models, weights, calls, short_calls, parts])

@@ -24,6 +24,7 @@ from timing import device_ms, interleaved, main, noise, seconds
 
 HEADS, KV_HEADS, SIZE = 32, 8, 128
 DENSITIES = (0.1, 0.33)
+RECORDING_STEPS, TIMED_STEPS = 8, 66  # the second is two rounds of scored and unscored steps
 
 
 def operands(length: int) -> list[Tensor]:
@@ -101,31 +102,29 @@ def first_and_later_tokens(model: Any, prompt: Tensor, new: int) -> dict[str, fl
     first, *later = (1000 * (end - start) for start, end in itertools.pairwise(clock.times))
     found = fastpatch.patch_report(model)
     densities = {"prefill density": found.prefill_density, "decode density": found.decode_density}
-    times = {"prefill": first} | ({"decode step": statistics.median(later)} if later else {})
+    times = {"prefill": first} | ({"decode step": statistics.mean(later[RECORDING_STEPS:])} if later else {})
     return times | {name: f"{density:.3f}" for name, density in densities.items() if density}
 
 
 def llama_8b() -> None:
-    """Prefill is the time to a generate call's first token, and a decode step the median of the next 47."""
+    """Prefill is the time to a generate call's first token, and a decode step the mean of later ones."""
     stock = build(transformers.AutoModelForCausalLM, transformers.LlamaConfig(**LLAMAS["llama-8b"]))
     configs = {"dense": None, "sparse, defaults": True}
     configs |= {f"max_density {density}": SparseAttentionConfig(max_density=density) for density in DENSITIES}
     rows = {}
-    for length in (8192, 32768, 131072):
+    for length in (32768, 131072):
         prompt = tokens(1, length)
         for name, config in {"stock": None, **configs}.items():
+            if length > 32768 and name not in ("dense", "max_density 0.33"):  # each takes up to 12 s
+                continue
             model = sharing_weights(stock)
             if name != "stock":
                 fastpatch.patch_model(model, sparse_attention=config, strict=True)
-            call = partial(first_and_later_tokens, model, prompt, 1 if name == "stock" else 48)
-            if length <= 8192:
-                row = sorted([call() for _ in range(4)][1:], key=lambda row: row["prefill"])[1]
-            else:  # one long call, after one layer has warmed up
-                depth, model.config.num_hidden_layers = model.config.num_hidden_layers, 1
-                model(prompt, logits_to_keep=1, use_cache=False)
-                model.config.num_hidden_layers = depth
-                row = call()
-            rows[f"{length} tokens, {name}"] = row
+            depth, model.config.num_hidden_layers = model.config.num_hidden_layers, 1  # one layer warms up
+            model(prompt, logits_to_keep=1, use_cache=False)
+            model.config.num_hidden_layers = depth
+            new = 1 if name == "stock" else 1 + RECORDING_STEPS + TIMED_STEPS
+            rows[f"{length} tokens, {name}"] = first_and_later_tokens(model, prompt, new)
             fastpatch.unpatch_model(model)
     report("llama-8b on long prompts, ms", rows)
 

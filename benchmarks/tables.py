@@ -33,12 +33,16 @@ def load(path: Path) -> dict[str, Any]:
     return json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
 
 
-def report(title: str, rows: Rows, on_cpu: bool = False) -> None:
+def report(title: str, rows: Rows, on_cpu: bool = False, extends: bool = False) -> None:
+    """With `extends`, these are more columns for rows that have been recorded."""
     import torch  # not at the top: drawing the docs needs none
 
     device = "CPU" if on_cpu else torch.cuda.get_device_name()
     print(f"\n{device}\n{as_markdown(title, rows)}", end="", flush=True)
     if path := os.environ.get(DATA_VARIABLE):
-        versions = {name: installed(name) for name in ("torch", "transformers", "liger-kernel", "flashinfer-python")}
-        data = load(Path(path)) | {title: {"device": device, "versions": versions, "rows": rows}}
+        versions = {name: installed(name) for name in ("torch", "transformers", "liger-kernel")}
+        data = load(Path(path))
+        if extends:
+            rows = {label: row | rows.get(label, {}) for label, row in data[title]["rows"].items()}
+        data[title] = {"device": device, "versions": versions, "rows": rows}
         Path(path).write_text(json.dumps(data, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")

@@ -2,14 +2,18 @@
 
 import argparse
 import gc
+import multiprocessing
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 Call = Callable[[], Any]
+Row = dict[str, Any]
+Case = Callable[[], Callable[[], Row]]  # sets up and warms up, and returns what measures
+Label = TypeVar("Label")
 _ROTATED_BYTES = 2**29  # ten times the L2 cache
 
 
@@ -20,6 +24,44 @@ def interleaved(measures: Mapping[str, Callable[[], float]], rounds: int) -> dic
         for name in names[index % len(names) :] + names[: index % len(names)]:
             samples[name].append(measures[name]())
     return {name: statistics.median(values[1:]) for name, values in samples.items()}  # the first round warms up
+
+
+def _serve(case: Case, pipe: Any) -> None:
+    torch.manual_seed(0)
+    measure = case()
+    torch.cuda.synchronize()
+    pipe.send("ready")
+    pipe.recv()
+    row = measure()
+    torch.cuda.empty_cache()
+    pipe.send(row)
+    pipe.recv()  # exiting now would disturb the next case
+
+
+def in_processes(cases: Mapping[Label, Case]) -> dict[Label, Row]:
+    """The cases are set up side by side, so they must fit in memory together. Then each is measured alone."""
+    context, pipes, processes, rows = multiprocessing.get_context("spawn"), {}, [], {}
+    try:
+        for label, case in cases.items():
+            pipes[label], theirs = context.Pipe()
+            (process := context.Process(target=_serve, args=(case, theirs))).start()
+            processes.append(process)
+            theirs.close()  # so that a process that dies is noticed
+        for pipe in pipes.values():
+            pipe.recv()
+        for label, pipe in pipes.items():
+            pipe.send("go")
+            rows[label] = pipe.recv()
+    finally:
+        for process in processes:
+            process.kill()
+        for process in processes:
+            process.join()
+    return rows
+
+
+def median_seconds(call: Call, count: int) -> float:
+    return statistics.median(seconds(call) for _ in range(count))
 
 
 def device_ms(call: Call) -> float:

@@ -35,10 +35,10 @@ def llama_1b() -> None:
 
 
 def flan_t5_base() -> None:
+    """One patched model only: two would push each other's graphs out of the pool."""
     config = transformers.T5Config(**T5_BASE, decoder_start_token_id=0)
     stock = build(transformers.AutoModelForSeq2SeqLM, config).train().requires_grad_()
     models = {"stock": stock, "fastpatch": fastpatch.patch_model(sharing_weights(stock), strict=True)}
-    models["fastpatch, fused loss"] = fastpatch.patch_model(sharing_weights(stock), fused_loss=True)
     inputs = {"input_ids": tokens(8, 1024), "labels": tokens(8, 256)}
     calls = {name: partial(step, model, list(stock.parameters()), **inputs) for name, model in models.items()}
     report("flan-t5-base training, 8 x (1024 in, 256 out)", time_and_memory(calls, rounds=9))

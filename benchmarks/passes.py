@@ -1,0 +1,174 @@
+"""Whole forwards and training steps, stock and patched. Real shapes, random weights."""
+
+import random
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import tokenizers
+import torch
+import transformers
+
+import fastpatch
+from models import sharing_weights
+from tables import report
+from timing import Call, Case, Row, in_processes, interleaved, main, median_seconds, seconds
+from workloads import in_four_bits, make, text, with_lora
+
+WARM_UP, REPEATS = 3, 9
+FORWARDS, STEPS = "One forward, ms", "One training step, ms"
+
+
+def stock_and_patched(model: Any, call: Call, use: str | None, **options: Any) -> Callable[[], Row]:
+    """`use` names the replay that must have served the timed calls."""
+
+    def measure() -> Row:
+        ours = 1000 * median_seconds(call, REPEATS)
+        assert not use or fastpatch.patch_report(model).replays[use].replayed >= REPEATS
+        fastpatch.unpatch_model(model)
+        call()
+        return {"stock": 1000 * median_seconds(call, REPEATS), "fastpatch": ours}
+
+    call()
+    fastpatch.patch_model(model, strict=True, **options)
+    for _ in range(WARM_UP):
+        call()
+    return measure
+
+
+def picture() -> dict[str, Any]:
+    return {"pixel_values": torch.randn(1, 3, 224, 224, device="cuda", dtype=torch.bfloat16)}
+
+
+def t5_encoder() -> Any:
+    return make("flan-t5-base", "ForSeq2SeqLM").encoder
+
+
+def forward(build: Callable[[], Any], inputs: Callable[[], Any], **others: Any) -> Callable[[], Row]:
+    model, given = build(), inputs() | others
+    call = torch.no_grad()(model.__call__)
+    measure = stock_and_patched(model, partial(call, **given), None)
+
+    def with_a_graph() -> Row:
+        row, unmasked = measure(), {name: x for name, x in given.items() if name != "attention_mask"}
+        call(**unmasked)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            call(**unmasked)
+        return row | {"stock in a hand-made graph, without its mask": 1000 * median_seconds(graph.replay, REPEATS)}
+
+    return with_a_graph
+
+
+def forwards() -> None:
+    def case(name: str, *shape: int, dtype: torch.dtype = torch.bfloat16) -> Case:
+        return partial(forward, partial(make, name, "", dtype), partial(text, *shape))
+
+    cases = {
+        "minilm, fp32, 1 x 32": case("minilm", 1, 32, dtype=torch.float32),
+        **{f"bert-base, {n} x {size}": case("bert-base", n, size) for n, size in [(1, 128), (32, 128), (256, 256)]},
+        "modernbert-base, 8 x 512": case("modernbert-base", 8, 512),
+        "qwen3-0.6b as an encoder, 8 x 128": case("qwen3-0.6b", 8),
+        "vit-base, one image": partial(forward, partial(make, "vit-base", ""), picture),
+        "flan-t5-base encoder, 1 x 128": partial(forward, t5_encoder, text),
+        "llama-1b, 1 x 128": partial(forward, partial(make, "llama-1b"), text, logits_to_keep=1),
+    }
+    report(FORWARDS, in_processes(cases))
+
+
+def train_step(model: Any, inputs: dict[str, Any]) -> None:
+    with torch.autocast("cuda", torch.bfloat16):
+        model(**inputs, labels=inputs["input_ids"]).loss.backward()
+    model.zero_grad()
+
+
+def step(build: Callable[[], Any], *shape: int, **options: Any) -> Callable[[], Row]:
+    model = build().train()
+    return stock_and_patched(model, partial(train_step, model, text(*shape)), "training", **options)
+
+
+def steps() -> None:
+    lora, qlora = (partial(with_lora, partial(build, "llama-1b")) for build in (make, in_four_bits))
+    cases = {
+        "bert-base, 32 x 128": partial(step, partial(make, "bert-base", "ForMaskedLM", torch.float32), 32),
+        "flan-t5-base, 8 x 128": partial(step, partial(make, "flan-t5-base", "ForSeq2SeqLM", torch.float32), 8),
+        "llama-1b LoRA, 4 x 512": partial(step, lora, 4, 512, fused_loss=True),
+        "llama-1b QLoRA, 4 x 512": partial(step, qlora, 4, 512, fused_loss=True),
+    }
+    report(STEPS, in_processes(cases))
+
+
+def first_calls() -> None:
+    """Stock has made the call before, so that the libraries' own first use does not count."""
+    llama, bert, inputs = make("llama-1b"), make("bert-base", ""), text()
+    trained = make("bert-base", "ForMaskedLM", torch.float32).train()
+    workloads = {
+        "llama-1b, generate of 16 tokens": (llama, lambda: llama.generate(**inputs, max_new_tokens=16)),
+        "bert-base, forward": (bert, torch.no_grad()(partial(bert, **inputs))),
+        "bert-base, training step": (trained, partial(train_step, trained, text(32))),
+    }
+    rows = {}
+    for label, (model, call) in workloads.items():
+        call()
+        rows[label] = {"patch_model": 1000 * seconds(partial(fastpatch.patch_model, model, strict=True))}
+        rows[label] |= {name: 1000 * seconds(call) for name in ("first call", "second", "third", "fourth")}
+    report("The first calls, ms", rows)
+
+
+def unrecorded() -> None:
+    """Every call looks like the first of its shape, as it brings a setting of a new value."""
+    rows = {}
+    for name, head, inputs in ("bert-base", "", text()), ("modernbert-base", "", text()), ("llama-1b", "", text()):
+        models = {"stock": make(name, head)}
+        models["fastpatch"] = fastpatch.patch_model(sharing_weights(models["stock"]), strict=True)
+
+        def call_ms(model: Any, inputs: dict[str, Any] = inputs) -> float:
+            with torch.no_grad():
+                return 1000 * seconds(partial(model, **inputs, num_items_in_batch=random.getrandbits(60)))
+
+        rows[f"{name}, 1 x 128"] = interleaved({label: partial(call_ms, x) for label, x in models.items()}, 31)
+        assert not fastpatch.patch_report(models["fastpatch"]).replays["forward"].replayed
+    report("A forward that never recurs, ms", rows)
+
+
+def word_tokenizer() -> Any:
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{index}": index for index in range(20000)}, "w1"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0")
+
+
+def query_seconds(folder: str, prepare: Callable[[Any], Any]) -> float:
+    from sentence_transformers import SentenceTransformer
+
+    draw, model = random.Random(0), SentenceTransformer(folder, device="cuda", model_kwargs={"use_kernels": False})
+    queries = [" ".join(f"w{draw.randrange(5, 20000)}" for _ in range(draw.randint(4, 64))) for _ in range(2000)]
+    model.encode("w5 w6")
+    return seconds(lambda: list(map(prepare(model).encode, queries)))
+
+
+def trainer_seconds(folder: str, prepare: Callable[[Any], Any], count: int = 300) -> float:
+    draw, model = random.Random(0), make("bert-base", "ForSequenceClassification", torch.float32)
+    lengths = [min(8 + int(draw.lognormvariate(3.2, 0.5)), 128) for _ in range(32 * count)]
+    examples = [{"input_ids": draw.choices(range(5, 20000), k=n), "labels": n % 2} for n in lengths]
+    settings = transformers.TrainingArguments(
+        folder, per_device_train_batch_size=32, max_steps=count, bf16=True, save_strategy="no", disable_tqdm=True
+    )
+    collator = transformers.DataCollatorWithPadding(word_tokenizer(), pad_to_multiple_of=16)
+    return seconds(lambda: transformers.Trainer(prepare(model), settings, collator, examples).train())
+
+
+def whole_runs() -> None:
+    """Patching and recording are included. fastpatch goes first, so that it pays for the libraries' first use."""
+    contenders = {"fastpatch": partial(fastpatch.patch_model, strict=True), "stock": lambda model: model}
+    with tempfile.TemporaryDirectory() as folder:
+        make("minilm", "", torch.float32).save_pretrained(folder), word_tokenizer().save_pretrained(folder)
+        runs = {
+            "SentenceTransformer.encode, minilm, 2000 single queries": query_seconds,
+            "Trainer, bert-base, 300 steps": trainer_seconds,
+        }
+        rows = {title: {name: run(folder, x) for name, x in contenders.items()} for title, run in runs.items()}
+    report("From start to end, s", rows)
+
+
+if __name__ == "__main__":
+    main(__doc__, [forwards, steps, first_calls, unrecorded, whole_runs])
