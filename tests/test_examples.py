@@ -70,7 +70,12 @@ def assert_compared(output, answer):
 
 
 def test_t5_example_prints_no_warning():
-    result = launch("translate.py", support.pretrained(T5))
+    """transformers imports torchao if it is installed, as for other tests, and that prints warnings of its own."""
+    without_torchao = (
+        "import os, runpy, sys; sys.modules['torchao'] = None; del sys.argv[0]; "
+        "sys.path[0] = os.path.dirname(sys.argv[0]); runpy.run_path(sys.argv[0], run_name='__main__')"
+    )
+    result = launch("translate.py", support.pretrained(T5), launcher=("-c", without_torchao))
     assert_compared(result.stdout, "Das Haus ist wunderbar")
     assert not [line for line in result.stderr.splitlines() if line.strip() and "Loading weights" not in line]
 

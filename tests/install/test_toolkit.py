@@ -55,10 +55,10 @@ def test_no_compiler_at_all_is_explained(monkeypatch):
         toolkit.pypi_nvcc()
 
 
-def test_no_kernel_computes_in_a_half_type():
-    """CUDA 12.0 and 12.1 lack these bf16 intrinsics below sm_80. The build's flags take the operators away."""
-    sources = [path.read_text() for path in (Path(__file__).parents[2] / "csrc").rglob("*.cu*")]
-    intrinsics = set(
-        re.findall(r"\b(__h\w+|h2?(?:exp|log|r?sqrt|rcp|sin|cos|tanh)\w*|\w*bfloat16\w*)\(", "".join(sources))
-    )
-    assert intrinsics == {"__floats2bfloat162_rn"}
+def test_no_kernel_computes_in_a_half_type_below_sm_80():
+    """CUDA 12.0 and 12.1 lack these bf16 intrinsics there. The build's flags take the operators away."""
+    pattern = r"\b(__h\w+|h2?(?:exp|log|r?sqrt|rcp|sin|cos|tanh)\w*|\w*bfloat16\w*)\("
+    conversions = {"__floats2bfloat162_rn", "__float2bfloat16_rn", "__bfloat162float", "__half2float"}
+    sources = (Path(__file__).parents[2] / "csrc").rglob("*.cu*")
+    uses = {(path.name, name) for path in sources for name in set(re.findall(pattern, path.read_text())) - conversions}
+    assert uses == {("matvec_readers.cuh", "__hmul2")}  # in a template that is instantiated from sm_80 on
