@@ -108,8 +108,9 @@ class Guards:
         The second fails on a tensor that comes twice, as a tied weight would.
         """
         self._versions = list(starmap(dict_version, self._versioned))
-        self._has_ties = len(distinct(tensors)) < len(tensors)
-        self._tensor_guards = TensorGuards(*distinct(tensors), dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        each_once = distinct(tensors)
+        self._has_ties = len(each_once) < len(tensors)
+        self._tensor_guards = TensorGuards(*each_once, dynamic_dims_sizes=None, dynamic_dims_strides=None)
 
     def _look(self) -> tuple[list[Tensor], list[Any]]:
         """The tensors that hold the weights now, and all that can change with no write to a module's dictionary."""

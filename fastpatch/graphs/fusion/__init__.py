@@ -5,24 +5,18 @@ A file gives `RULES` for operators, `PATTERNS` that are like rules but see opera
 """
 
 import contextlib
-import functools
 import importlib
 import pkgutil
-from collections.abc import Callable, Collection, Iterator
-from typing import Any
+from collections.abc import Collection, Iterator
 
-from fastpatch.graphs.fusion.launches import Launches, Plan, Rules
+from fastpatch.graphs.fusion.launches import Launches, Plan, Rules, first_of
 
 _FILES = [importlib.import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__)]
 
 
-def _first_that_applies(rules: list[Callable[..., Any]], *args: Any, **kwargs: Any) -> Any:
-    return next((result for rule in rules if (result := rule(*args, **kwargs)) is not None), None)
-
-
 def _merged(tables: list[Rules]) -> Rules:
     operators = {operator for table in tables for operator in table}
-    return {op: functools.partial(_first_that_applies, [t[op] for t in tables if op in t]) for op in operators}
+    return {op: first_of(*(t[op] for t in tables if op in t)) for op in operators}
 
 
 _PATTERNS = _merged([file.PATTERNS for file in _FILES if hasattr(file, "PATTERNS")])

@@ -36,6 +36,15 @@ _KEYWORDS_OF_RULES = {"memory_format", "approximate"}
 Rules = dict[Any, Callable[..., Any]]
 
 
+def first_of(*rules: Callable[..., Any]) -> Callable[..., Any]:
+    """A rule that gives the result of the first of these that applies."""
+
+    def first(*args: Any, **kwargs: Any) -> Any:
+        return next((result for rule in rules if (result := rule(*args, **kwargs)) is not None), None)
+
+    return first
+
+
 def columns(x: Tensor, matrix: Tensor) -> range | None:
     """The columns of `matrix` that `x` is a view of. Its rows are a batch, or the tokens of a batch of one."""
     if storage_of(x) != storage_of(matrix) or x.dtype is not matrix.dtype or not x.dim():

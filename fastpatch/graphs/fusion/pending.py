@@ -79,8 +79,7 @@ class Pending:
         batches: dict[torch.device, list[program.Program]] = {}
         for storage, step in list(self.steps.items()):
             if (due := is_due(storage, step)) or is_ready(step):
-                with torch._C._DisableTorchDispatch():
-                    out = torch.empty(0, dtype=step.dtype, device=step.device).set_(storage, 0, *step.layout[:2])
+                out = step.result_in(storage)
                 if lowered := program_for(step, out):
                     batches.setdefault(step.device, []).append(lowered)
                 elif due:

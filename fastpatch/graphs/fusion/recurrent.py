@@ -1,12 +1,12 @@
 """A recurrent op opens a launch, which takes on the gates before and after it and updates the state in place."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastpatch.graphs.fusion.launches import Launches, Rules
+from fastpatch.graphs.fusion.launches import Launches, Rules, first_of
+from fastpatch.graphs.fusion.linear import is_same
 from fastpatch.graphs.fusion.steps import made_by, uncast
 from fastpatch.graphs.operands import storage_of
 from fastpatch.ops.activation.activations import SIGMOID, SILU
@@ -32,15 +32,6 @@ def _written(x: Any, shape: tuple[int, ...]) -> Maybe:
     return x if isinstance(x, Tensor) and x.shape == shape and are_floats(x) else None
 
 
-def _is_all_of(x: Any, whole: Tensor) -> bool:
-    """Whether `x` is `whole`, which is contiguous, in any shape."""
-    return (
-        isinstance(x, Tensor)
-        and x.is_contiguous()
-        and (x.data_ptr(), x.numel(), x.dtype) == (whole.data_ptr(), whole.numel(), whole.dtype)
-    )
-
-
 def _open(launches: Launches, launch: ConvolutionStep | DeltaRule | StateSpace) -> None:
     launches.write(x for x in vars(launch).values() if isinstance(x, Tensor))
     launches.send()
@@ -63,7 +54,7 @@ def _gate_after_convolution(launches: Launches, a: Tensor, b: Tensor | float) ->
     if not (a.shape == b.shape == launch.out.shape and a.dtype is b.dtype and a.device == b.device):
         return None
     for out, gate in (a, b), (b, a):
-        if _is_all_of(out, launch.out) and not launches.awaits(gate):
+        if is_same(out, launch.out) and not launches.awaits(gate):
             launches.write([gate])
             launch.out_gate, launch.gated = gate, launches.unwritten(out, out.shape)
             return launch.gated
@@ -127,7 +118,7 @@ def _norm_after_delta_rule(
     launches: Launches, x: Tensor, gate: Maybe, weight: Maybe, bias: Maybe, dtype: torch.dtype, *settings: Any
 ) -> Maybe:
     launch, (eps, offset, _, center, clamp, fusion, activation) = launches.open, settings
-    if not (isinstance(launch, DeltaRule) and not launch.norm and _is_all_of(x, launch.out)):
+    if not (isinstance(launch, DeltaRule) and not launch.norm and is_same(x, launch.out)):
         return None
     if fusion != norm_kernel.GATE_AFTER or activation not in (SILU, SIGMOID) or bias is not None or center or clamp:
         return None
@@ -158,7 +149,7 @@ def _state_space(launches: Launches, x: Tensor, *others: Any) -> tuple[Tensor, T
 def _gate_state_space(launches: Launches, x: Any, gate: Any) -> Maybe:
     """x * silu(gate), if x is the open launch's output."""
     launch = launches.open
-    if not (isinstance(launch, StateSpace) and launch.gated is None and _is_all_of(x, launch.out)):
+    if not (isinstance(launch, StateSpace) and launch.gated is None and is_same(x, launch.out)):
         return None
     batch, tokens = launch.out.shape[:2]
     if not (tokens == 1 and isinstance(gate, Tensor) and gate.shape == x.shape and are_floats(x, gate)):
@@ -185,10 +176,6 @@ def _product_after_state_space(launches: Launches, x: Tensor, activated: Tensor 
     return _gate_state_space(launches, x, gate) if gate is not None and gate.dtype is x.dtype else None
 
 
-def _first_of(*patterns: Callable[..., Maybe]) -> Callable[..., Maybe]:
-    return lambda *args: next((result for pattern in patterns if (result := pattern(*args)) is not None), None)
-
-
 def _stand_for_copy(launches: Launches, x: Tensor, of: Tensor) -> Tensor:
     return launches.pending.put_off(x, aten.clone.default, of)
 
@@ -206,13 +193,13 @@ def _store_state(launches: Launches, target: Tensor, source: Tensor, non_blockin
     if not isinstance(launch, DeltaRule | StateSpace) or launch.state is None or launch.new_state is launch.state:
         return None
     new_state = launch.new_state
-    if not (target.shape == source.shape == new_state.shape and _is_all_of(_uncopied(launches, source), new_state)):
+    if not (target.shape == source.shape == new_state.shape and is_same(_uncopied(launches, source), new_state)):
         return None
     if _uncopied(launches, target) is not target and target.device == source.device:
         return _stand_for_copy(launches, target, new_state)
     # What is pending would read `new_state`, which is now never written.
     readers = {step for step in pending.steps.values() if storage_of(new_state) in step.reads}
-    if not _is_all_of(target, launch.state) or readers - {pending.step_of(source)}:
+    if not is_same(target, launch.state) or readers - {pending.step_of(source)}:
         return None
     launch.new_state = launch.state
     for copy in new_state, source:
@@ -222,9 +209,9 @@ def _store_state(launches: Launches, target: Tensor, source: Tensor, non_blockin
 
 PATTERNS: Rules = {
     convolution_step: _convolution,
-    aten.mul.Tensor: _first_of(_gate_after_convolution, _product_after_state_space),
+    aten.mul.Tensor: first_of(_gate_after_convolution, _product_after_state_space),
     delta_rule: _delta_rule,
-    norm_kernel.norm: _first_of(_norm_after_delta_rule, _norm_after_state_space),
+    norm_kernel.norm: first_of(_norm_after_delta_rule, _norm_after_state_space),
     state_space: _state_space,
     aten.clone.default: _copy_of_state,
     aten.copy_.default: _store_state,

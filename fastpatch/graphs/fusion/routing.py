@@ -131,8 +131,7 @@ def write_choice(launches: Launches, index: Tensor, experts: Tensor) -> None:
     written = [index.untyped_storage()]
     for storage, step in list(pending.steps.items()):
         if step is not choice and not step.reads.isdisjoint(choice.reads):
-            with torch._C._DisableTorchDispatch():
-                out = torch.empty(0, dtype=step.dtype, device=step.device).set_(storage, 0, *step.layout[:2])
+            out = step.result_in(storage)
             if lowered.add(step, out):
                 written.append(storage)
     launches.send()

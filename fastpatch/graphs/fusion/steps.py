@@ -64,6 +64,11 @@ class Step:
             self.sources |= step.sources
         self.reads = frozenset(map(storage_of, self.sources.values()))
 
+    def result_in(self, storage: torch.UntypedStorage) -> Tensor:
+        """The tensor that it is to write."""
+        with torch._C._DisableTorchDispatch():
+            return torch.empty(0, dtype=self.dtype, device=self.device).set_(storage, 0, *self.layout[:2])
+
 
 @dataclass(frozen=True, eq=False)
 class View:

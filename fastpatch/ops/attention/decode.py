@@ -7,14 +7,13 @@ dtype. The result is contiguous, [batch, 1, heads, head_size]. A query that sees
 """
 
 import math
-import os
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastpatch.ops.attention.flash import MAX_HEAD_SIZE
+from fastpatch.ops.attention.flash import MAX_HEAD_SIZE, portable_is_forced
 from fastpatch.ops.core.dispatch import FLOAT_TYPES, define_op
 from fastpatch.ops.core.layout import aligned, contiguous, with_dense_rows
 from fastpatch.ops.core.library import has_tensor_cores, kernels
@@ -77,7 +76,7 @@ def launch_decode_attention(
     rotation: tuple[Any, ...] = NO_ROTATION,
 ) -> Tensor:
     """`is_settled` says that no running kernel writes k, v, the sinks or the norms' weights, so they are read early."""
-    is_portable = os.environ.get("FASTPATCH_PORTABLE_ATTENTION") == "1"
+    is_portable = portable_is_forced()
     out, size = _allocate(q), kernels.decode_attention_scratch_bytes(q, k, is_portable)
     scratch = q.new_empty(size, dtype=torch.uint8) if size else None
     early = _aligned_keys(k), _aligned_keys(v), contiguous(sinks)

@@ -51,12 +51,12 @@ def attention(
     return attention_op(q, k, v, key_mask, bias, seed, scale, causal, attention_dropout.levels_of(dropout), False)[0]
 
 
-def _portable_is_forced() -> bool:
+def portable_is_forced() -> bool:
     return os.environ.get("FASTPATCH_PORTABLE_ATTENTION") == "1"
 
 
 def runs_wgmma(index: int) -> bool:
-    return has_wgmma(index) and not _portable_is_forced()
+    return has_wgmma(index) and not portable_is_forced()
 
 
 def attention_fallback(dtype: torch.dtype, device: torch.device, head_size: int) -> str | None:
@@ -125,7 +125,7 @@ def launch_attention(
     """The kernel always writes the log-sum-exp. `lists` limits each tile of queries to some blocks of keys."""
     outputs, tile_counter = _allocate(q), q.new_empty(1, dtype=torch.int32) if causal else None
     operands = _kernel_operands(q, k, v, key_mask, bias, seed)
-    kernels.attention(*operands, *outputs, scale, causal, dropped_levels, lists, tile_counter, _portable_is_forced())
+    kernels.attention(*operands, *outputs, scale, causal, dropped_levels, lists, tile_counter, portable_is_forced())
     return outputs
 
 

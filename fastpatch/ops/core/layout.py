@@ -11,6 +11,11 @@ def contiguous(x: Tensor | None) -> Tensor | None:
     return None if x is None else x.contiguous()
 
 
+def is_packed(x: Tensor) -> bool:
+    """Whether it is contiguous, and starts where a 16-byte access may."""
+    return x.is_contiguous() and x.data_ptr() % 16 == 0
+
+
 def with_dense_rows(x: Tensor) -> Tensor:
     return x if x.stride(-1) == 1 else x.contiguous()
 

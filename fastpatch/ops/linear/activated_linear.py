@@ -6,6 +6,7 @@ from torch import Tensor
 
 from fastpatch.ops.activation.activations import ACTIVATIONS
 from fastpatch.ops.core.dispatch import HALF_TYPES, define_op
+from fastpatch.ops.core.layout import is_packed
 from fastpatch.ops.core.library import has_wgmma, kernels
 
 
@@ -29,7 +30,7 @@ def _allocate(x: Tensor, weight: Tensor, *_: object) -> Tensor:
 
 
 def _packed(x: Tensor) -> Tensor:
-    return x if x.is_contiguous() and x.data_ptr() % 16 == 0 else x.clone(memory_format=torch.contiguous_format)
+    return x if is_packed(x) else x.clone(memory_format=torch.contiguous_format)
 
 
 def _launch(x: Tensor, weight: Tensor, bias: Tensor | None, activation: int) -> Tensor:

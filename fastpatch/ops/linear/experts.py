@@ -12,13 +12,10 @@ from torch import Tensor
 
 from fastpatch.ops.activation.activations import ACTIVATIONS, SILU
 from fastpatch.ops.core.dispatch import FLOAT_TYPES, HALF_TYPES, PLAIN_TENSORS, define_op
+from fastpatch.ops.core.layout import is_packed
 from fastpatch.ops.core.library import has_tensor_cores, kernels
 
 MOST_ROWS, MOST_PAIRS = 16, 256
-
-
-def _is_aligned(x: Tensor) -> bool:
-    return x.is_contiguous() and x.data_ptr() % 16 == 0
 
 
 def takes_shape(shape: torch.Size) -> bool:
@@ -48,7 +45,7 @@ def takes(
         and x.shape in ((len(index), inputs), (index.numel(), inputs))
         and (bias is None or (bias.shape, bias.dtype) == ((len(weight), outputs), x.dtype))
         and (weights is None or (weights.shape == index.shape and weights.dtype in FLOAT_TYPES))
-        and all(type(y) not in PLAIN_TENSORS or _is_aligned(y) for y in (x, weight))  # a tracer's has no address
+        and all(type(y) not in PLAIN_TENSORS or is_packed(y) for y in (x, weight))  # a tracer's has no address
     )
 
 

@@ -18,9 +18,11 @@ from torch import Tensor
 
 from fastpatch.ops.activation.gated_activation import gated_activation
 from fastpatch.ops.attention.rope import rope
+from fastpatch.ops.core.dispatch import FLOAT_TYPES
+from fastpatch.ops.core.layout import is_packed
 from fastpatch.ops.core.library import has_tensor_cores, kernels
 from fastpatch.ops.linear import weights
-from fastpatch.ops.linear.weights import FLOAT_TYPES, Weight
+from fastpatch.ops.linear.weights import Weight
 from fastpatch.ops.norm import norm_kernel
 
 MOST_LAYERS, MOST_ROWS, MOST_RANK, MOST_UPCOMING = 4, 16, 256, 8
@@ -97,7 +99,7 @@ class Layer:
 
 
 def _is_dense(x: Tensor) -> bool:
-    return x.is_contiguous() and x.data_ptr() % 16 == 0 and 0 < min(x.shape, default=0) <= max(x.shape) < 2**26
+    return is_packed(x) and 0 < min(x.shape, default=0) <= max(x.shape) < 2**26
 
 
 def takes(x: Tensor, *operands: Tensor | None) -> bool:

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastpatch.ops.core.dispatch import HALF_TYPES
+from fastpatch.ops.core.dispatch import FLOAT_TYPES, HALF_TYPES
+from fastpatch.ops.core.layout import is_packed
 
 PLAIN, TRANSPOSED, INT8, FLOAT8, FOUR_BIT = range(5)  # the kernel's WeightFormat
-FLOAT_TYPES = (*HALF_TYPES, torch.float32)
 NESTED_BLOCK_SIZE = 256
 
 
@@ -140,7 +140,7 @@ def is_readable(weight: Weight, x: Tensor) -> bool:
         is_paired = len(data) % 2 == data.stride(1) % 2 == data.data_ptr() % (2 * data.element_size()) == 0
         return data.dtype is x.dtype and data.stride(0) == 1 and is_paired and data.stride(1) * data.shape[1] < 2**31
     is_typed = data.dtype is x.dtype if isinstance(weight, Tensor) else x.dtype in HALF_TYPES and weight.is_valid()
-    return is_typed and data.is_contiguous() and data.data_ptr() % 16 == 0
+    return is_typed and is_packed(data)
 
 
 def format_fields(weight: Weight) -> tuple[int, int, tuple[float, ...]]:

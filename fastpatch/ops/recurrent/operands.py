@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from fastpatch.ops.core.dispatch import FLOAT_TYPES, PLAIN_TENSORS
+from fastpatch.ops.core.layout import is_packed
 from fastpatch.ops.core.library import device_problem
 
 
@@ -18,12 +19,7 @@ def are_floats(x: Tensor, *others: Tensor | None) -> bool:
 def is_state(state: Tensor | None, shape: tuple[int, ...]) -> bool:
     """Whether a kernel can read or write this matrix for each head, four values at a time. None stands for zeros."""
     return shape[-1] % 4 == 0 and (
-        state is None
-        or (
-            (state.shape, state.dtype) == (shape, torch.float32)
-            and state.is_contiguous()
-            and state.data_ptr() % 16 == 0
-        )
+        state is None or ((state.shape, state.dtype) == (shape, torch.float32) and is_packed(state))
     )
 
 
