@@ -56,7 +56,7 @@ def reference(function: Callable[[], Result], device: torch.device, mode: Mode, 
 
 
 def _undone(function: Callable[[], Result], device: torch.device, mode: Mode, reads: NoDraws) -> Result:
-    with for_any_call(device), mode(), reads.watching(), Footprint(undoes=True):
+    with for_any_call(device), mode(), reads.watching_literals(), Footprint(reads, undoes=True):
         return tree_map_only(Tensor, Tensor.clone, function())  # before the undoing, in case it is a view of state
 
 
@@ -88,11 +88,12 @@ class Graph(Generic[Result]):
         self._noted = Noted()  # its constants are the graph's
         # Libraries set themselves up on first use, which a capture forbids.
         self._eager_result = trial(warm_up or function, device, warm_up_mode or mode, self._noted, draws)
-        reads, footprint = HostReads(device, self._noted, is_capturing=True, draws=draws), Footprint(undoes=False)
+        reads = HostReads(device, self._noted, is_capturing=True, draws=draws)
+        footprint = Footprint(reads, undoes=False)
         self._holds: Tensor | None = None
 
         def run() -> None:
-            with mode(), reads.watching(), footprint:
+            with mode(), reads.watching_literals(), footprint:
                 self.result = function()
             if reads.conditions:
                 self._holds = torch.stack([holds for _, holds in reads.conditions])

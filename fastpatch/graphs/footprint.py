@@ -14,10 +14,14 @@ def _without_repeats(x: Tensor) -> Tensor:
 
 
 class Footprint(Interceptor):
-    """Watches one run. With `undoes`, leaving it puts back what the run changed in place."""
+    """Watches one run. With `undoes`, leaving it puts back what the run changed in place.
 
-    def __init__(self, *, undoes: bool) -> None:
+    It hands each operator straight to `inner`, as a trip through torch's dispatcher takes longer than both.
+    """
+
+    def __init__(self, inner: Interceptor, *, undoes: bool) -> None:
         super().__init__()
+        self._inner = inner
         self.storages: dict[int, UntypedStorage] = {}  # that were there before the run
         self.written: list[Tensor] = []  # views of some of those
         self.table_sizes: set[int] = set()  # of the axes of those that an index looks into
@@ -25,7 +29,7 @@ class Footprint(Interceptor):
         self._originals: list[tuple[Tensor, Tensor]] | None = [] if undoes else None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(cls.__torch_dispatch__ is not Tensor.__torch_dispatch__ for cls in types):
+        if types and any(cls.__torch_dispatch__ is not Tensor.__torch_dispatch__ for cls in types):
             return NotImplemented  # a quantised weight turns this into plain operators, which come back here
         kwargs = kwargs or {}
         for x in tensors_in((*args, *kwargs.values())):
@@ -40,10 +44,10 @@ class Footprint(Interceptor):
                 if self._originals is not None:
                     with torch._C._DisableTorchDispatch():  # or fusion would differ from the capture's
                         self._originals.append((x, x.clone()))
-        result = func(*args, **kwargs)
-        self._made.update(
-            {storage_of(x) for x in tensors_in([result]) if x.layout is torch.strided} - self.storages.keys()
-        )
+        result = self._inner.__torch_dispatch__(func, types, args, kwargs)
+        for x in tensors_in((result,)):
+            if x.layout is torch.strided and (key := storage_of(x)) not in self.storages:
+                self._made.add(key)
         return result
 
     def __exit__(self, *failure: Any) -> None:

@@ -5,8 +5,9 @@ condition that every replay checks. What neither covers is refused, with its fil
 """
 
 import contextlib
+import functools
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,7 +17,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fastpatch.graphs.failures import NotReplayable, calling_line
-from fastpatch.graphs.operands import argument, looked_up, storage_of, tensors_in
+from fastpatch.graphs.operands import argument, is_lookup, looked_up, storage_of, tensors_in
 from fastpatch.ops.core.dispatch import Interceptor
 
 aten = torch.ops.aten
@@ -25,7 +26,11 @@ _READS: dict[Any, Callable[..., Tensor]] = {
     aten.equal.default: lambda a, b: (a == b).all() if a.shape == b.shape else a.new_zeros((), dtype=torch.bool),
 }
 _INDEXINGS = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
-_DOWNLOADS = (Tensor.cpu, Tensor.tolist, Tensor.numpy, Tensor.__array__)
+_COPIES = (aten._to_copy.default, aten.copy_.default)
+_TELLING_TAGS = {torch.Tag.nondeterministic_seeded, torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_DOWNLOADS = {Tensor.cpu, Tensor.tolist, Tensor.numpy, Tensor.__array__}
+_UPLOADS = {torch.tensor, torch.as_tensor, Tensor.new_tensor}
+_SUBSCRIPTS = {Tensor.__getitem__, Tensor.__setitem__}
 _LARGEST_CONSTANT = 2**16
 
 
@@ -41,8 +46,28 @@ def _refusal(what: str) -> NotReplayable:
     return NotReplayable(f"it {what} at {calling_line()}")
 
 
+@functools.cache
+def _needs_a_look(func: Any) -> bool:
+    """Few operators do, and none of our ops."""
+    return hasattr(func, "tags") and bool(
+        _TELLING_TAGS.intersection(func.tags)
+        or func in (*_READS, *_COPIES)
+        or is_lookup(func)
+        or "batch_norm" in func._schema.name
+    )
+
+
+def _updates_statistics(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Batch norm writes its running statistics without saying so."""
+    return (
+        "batch_norm" in func._schema.name
+        and argument(func, args, kwargs, "training", False)
+        and argument(func, args, kwargs, "running_mean", None) is not None
+    )
+
+
 class NoDraws(Interceptor):
-    """Watches one run, and refuses to draw random numbers: a run that is only a check must leave their stream alone.
+    """Watches one run, and refuses what no trial could undo: above all, to draw random numbers.
 
     It lets draws from the default generator of the device `but_on` through, whose state the caller then looks after.
     """
@@ -53,19 +78,21 @@ class NoDraws(Interceptor):
         self.host_draws: list[Callable[[], Tensor]] = []
         self._undrawn: dict[int, Tensor] = {}  # by storage
 
-    def watching(self) -> AbstractContextManager[Any]:
-        return self
+    def watching_literals(self) -> AbstractContextManager[Any]:
+        return contextlib.nullcontext()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not hasattr(func, "tags"):  # one of our ops
-            return func(*args, **kwargs)
         if (
             self._undrawn
             and func is not aten.detach.default
             and self._undrawn.keys() & map(storage_of, tensors_in(args))
         ):
             raise _refusal("draws random numbers")
+        if not _needs_a_look(func):
+            return func(*args, **kwargs)
+        if _updates_statistics(func, args, kwargs):
+            raise _refusal("updates running statistics")
         if torch.Tag.nondeterministic_seeded in func.tags and argument(func, args, kwargs, "dropout_p", 1):
             return (
                 self._relay(func, args, kwargs)
@@ -101,10 +128,8 @@ class HostReads(NoDraws):
         self.conditions: list[tuple[str, Tensor]] = []  # a line, and whether it would get the same answer
         self._turns: Counter[str] = Counter()
 
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:  # type: ignore[override]
-        with self, _Literals(self):
-            yield
+    def watching_literals(self) -> AbstractContextManager[Any]:
+        return _Literals(self)
 
     def _relay(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func is aten._to_copy.default and kwargs.get("device", args[0].device) != args[0].device:
@@ -201,13 +226,13 @@ class _Literals(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in _DOWNLOADS and args[0].device == self._device:
             raise _refusal("copies a GPU tensor to the host")
-        if func in (torch.tensor, torch.as_tensor, Tensor.new_tensor) and not isinstance(args[-1], Tensor):
+        if func in _UPLOADS and not isinstance(args[-1], Tensor):
             default = args[0].device if func is Tensor.new_tensor else torch.get_default_device()
             if torch.device(default if kwargs.get("device") is None else kwargs["device"]).type == self._device.type:
                 if any(x.device == self._device for x in tensors_in(args[-1:])):
                     raise _refusal("builds a tensor from GPU values on the host")
                 return self._hoisted(lambda: func(*args, **kwargs | {"device": "cpu"}))
-        elif func in (Tensor.__getitem__, Tensor.__setitem__) and args[0].device == self._device:
+        elif func in _SUBSCRIPTS and args[0].device == self._device:
             indices = args[1] if type(args[1]) is tuple else (args[1],)
             if any(map(_is_list_of_numbers, indices)):
                 args = args[0], tuple(map(self._index, indices)), *args[2:]

@@ -1,10 +1,14 @@
 """Picks tensors and settings out of an operator's arguments."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+_BY_ONE_INDEX = {"index_select", "gather", "index_copy", "index_add", "index_fill", "scatter", "scatter_add"}
+_LOOKUPS = _BY_ONE_INDEX | {"embedding", "index", "index_put", "index_put_impl"}
 
 
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:
@@ -13,7 +17,7 @@ def tensors_in(values: Iterable[Any]) -> list[Tensor]:
     for value in values:
         if isinstance(value, Tensor):
             found.append(value)
-        elif isinstance(value, list | tuple):
+        elif isinstance(value, (list, tuple)):
             found += tensors_in(value)
     return found
 
@@ -44,25 +48,34 @@ def argument(func: Any, args: Any, kwargs: dict[str, Any], name: str, missing: A
 
 def written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     """The tensors that an operator, torch's or ours, changes in place."""
-    schema = getattr(func, "_schema", None)
-    if schema is None or not schema.is_mutable:
-        return []
-    names = [x.name for x in schema.arguments if x.alias_info and x.alias_info.is_write]
-    return tensors_in(argument(func, args, kwargs, name, None) for name in names)
+    names = _written_arguments(func)
+    return tensors_in(argument(func, args, kwargs, name, None) for name in names) if names else []
+
+
+@functools.cache
+def _written_arguments(func: Any) -> list[str]:
+    arguments = func._schema.arguments if hasattr(func, "_schema") else []
+    return [x.name for x in arguments if x.alias_info and x.alias_info.is_write]
+
+
+@functools.cache
+def _family(func: Any) -> str:
+    return getattr(getattr(func, "overloadpacket", None), "__name__", "").strip("_")
+
+
+def is_lookup(func: Any) -> bool:
+    return _family(func) in _LOOKUPS
 
 
 def looked_up(func: Any, args: Any) -> list[tuple[int, Tensor]]:
     """The axes of an operator's first argument that it indexes, each with its integer index."""
-    name = getattr(getattr(func, "overloadpacket", None), "__name__", "").strip("_")
+    if (name := _family(func)) not in _LOOKUPS:
+        return []
     if name == "embedding":
         return [(0, args[1])]
-    if name in ("index_select", "gather", "index_copy", "index_add", "index_fill", "scatter", "scatter_add"):
+    if name in _BY_ONE_INDEX:
         return [(args[1], args[2])]
-    if name in ("index", "index_put", "index_put_impl"):
-        return [
-            (axis, index) for axis, index in enumerate(args[1]) if index is not None and index.dtype is not torch.bool
-        ]
-    return []
+    return [(axis, index) for axis, index in enumerate(args[1]) if index is not None and index.dtype is not torch.bool]
 
 
 class Attention(NamedTuple):

@@ -9,12 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastpatch.graphs.capture import Graph, reference, trial
-from fastpatch.graphs.failures import NotNow, NotReplayable, calling_line, explained
+from fastpatch.graphs.failures import NotNow, NotReplayable, explained
 from fastpatch.graphs.guards import Guards
-from fastpatch.graphs.operands import argument, tensors_in
+from fastpatch.graphs.operands import tensors_in
 from fastpatch.graphs.recording import SharedMemory
 from fastpatch.graphs.trust import exact_rows
-from fastpatch.ops.core.dispatch import Interceptor
 from fastpatch.passes import padding
 from fastpatch.passes.call import Call
 from fastpatch.passes.checks import are_close, rounding_between
@@ -23,21 +22,6 @@ from fastpatch.passes.payoff import Timing, timed
 from fastpatch.passes.tree import Flat, cloned
 
 Result = TypeVar("Result")
-
-
-class _NoStatistics(Interceptor):
-    """Batch norm writes its running statistics without saying so, which no trial could undo."""
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        is_batch_norm = "batch_norm" in func._schema.name
-        if (
-            is_batch_norm
-            and argument(func, args, kwargs, "training", False)
-            and argument(func, args, kwargs, "running_mean", None) is not None
-        ):
-            raise NotReplayable(f"it updates running statistics at {calling_line()}")
-        return func(*args, **kwargs)
 
 
 def record(
@@ -60,15 +44,7 @@ def record(
         return result
 
     try:
-        graph = Graph(
-            function,
-            static.device,
-            warm_up_mode=_NoStatistics,
-            borrowed=guards.storages,
-            warm_up=warm_up,
-            draws=draws,
-            memory=memory,
-        )
+        graph = Graph(function, static.device, borrowed=guards.storages, warm_up=warm_up, draws=draws, memory=memory)
     finally:
         torch.clear_autocast_cache()  # an autocast inside the model may have cached casts that never ran
     guards.depend_on(graph.storages)

@@ -60,17 +60,21 @@ class TrainingPass(ForwardPass):
             result, sources[:] = self._differentiable_run(static, inputs)
             return result
 
-        def both_passes(variant: Call) -> Gradients:
-            with self._as_in_the_eager_call():
-                return self._gradients(*self._differentiable_run(variant, inputs))
+        def warm_up(variant: Call) -> Flat:
+            warm_runs.append(self._differentiable_run(variant, inputs))
+            return warm_runs[-1][0]
 
+        def warm_up_backward(_: Call) -> Gradients:
+            return self._gradients(*warm_runs.pop(0))
+
+        warm_runs: list[tuple[Flat, list[Tensor]]] = []
         settings = static, guards, memory, self.draws
         with self._as_in_the_eager_call():
-            self.graph = record(forward, lambda x: self._differentiable_run(x, inputs)[0], *settings)
+            self.graph = record(forward, warm_up, *settings)
             self._require_pure()
             captured = self.graph.result
             self._plan(captured, sources)
-            self._backward = record(lambda: self._gradients(captured, sources), both_passes, *settings)
+            self._backward = record(lambda: self._gradients(captured, sources), warm_up_backward, *settings)
         if self._backward.has_conditions:
             raise NotReplayable("its backward pass reads a GPU value on the host")
         # Other shapes may then use that memory too. It also drops the autograd graph, which holds the weights.
