@@ -35,7 +35,6 @@ def llama_1b() -> None:
 
 
 def flan_t5_base() -> None:
-    """One patched model only: two would push each other's graphs out of the pool."""
     config = transformers.T5Config(**T5_BASE, decoder_start_token_id=0)
     stock = build(transformers.AutoModelForSeq2SeqLM, config).train().requires_grad_()
     models = {"stock": stock, "fastpatch": fastpatch.patch_model(sharing_weights(stock), strict=True)}

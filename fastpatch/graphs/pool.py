@@ -138,7 +138,7 @@ class Shelf(Failures):
             torch.cuda.current_stream(lease.device).synchronize()
         with _lock:
             if lease.epoch == self._epoch:
-                lease.released_at, lease.nbytes = next(_clock), lease.entry.nbytes
+                lease.released_at, lease.nbytes = now(), lease.entry.nbytes
                 self._idle = [*self._idle, lease][-MOST_IDLE:]
         trim(lease.device)
 
@@ -184,6 +184,17 @@ def budget(device: torch.device, wanted: float) -> float:
     """The bytes that idle entries may hold, or at least `wanted`."""
     free, limit = _memory(device, wanted / _IDLE_SHARE_OF_FREE)
     return max(min(IDLE_SHARE * limit, _IDLE_SHARE_OF_FREE * free), 0)
+
+
+def now() -> int:
+    """On the clock by which entries are the oldest."""
+    return next(_clock)
+
+
+def bytes_used_since(device: torch.device, moment: int) -> int:
+    """Of the idle entries."""
+    with _lock:
+        return sum(lease.nbytes for _, lease in _idle_on(device) if lease.released_at > moment)
 
 
 def trim(device: torch.device) -> bool:

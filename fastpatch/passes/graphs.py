@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import UntypedStorage, nn
 
+from fastpatch.graphs import pool
 from fastpatch.graphs.failures import NotNow, NotReplayable
 from fastpatch.graphs.guards import Guards
 from fastpatch.graphs.pool import Allowance, Failures, Lease, Shelf
@@ -32,6 +33,9 @@ class Sighting:
     count: int = 0  # of a shape's calls, or of a bucket's lengths
     bucket: Bucket | None = None
     in_bucket: "Sighting | None" = None
+    latest: int = -1  # on the pool's clock
+    previous: int = -1
+    nbytes: int = 0  # that its graph took when it was last recorded
 
 
 class Workspace:
@@ -72,6 +76,7 @@ class PassGraphs:
                     self._seen.popitem(last=False)
             else:
                 self._seen.move_to_end(key)
+            found.previous, found.latest = found.latest, pool.now()
             return found
 
     def note_change(self, failure: NotReplayable) -> None:

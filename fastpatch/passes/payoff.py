@@ -45,6 +45,8 @@ def require_faster(replay: Timing, eager: Timing) -> None:
         raise _SlowReplay(_NO_GAIN)
 
 
-def require_within_budget(device: torch.device, nbytes: int) -> None:
+def require_within_budget(device: torch.device, nbytes: int, previous_call: int) -> None:
+    """Beside the graphs that were used since its previous call. To push those out would have them push it out."""
+    nbytes += pool.bytes_used_since(device, previous_call)
     if nbytes > pool.budget(device, nbytes):
         raise NotNow("its graph would not fit in the memory that graphs may keep")

@@ -17,7 +17,7 @@ from fastpatch.graphs.failures import NotNow, NotReplayable, explained
 from fastpatch.passes import node, padding, payoff
 from fastpatch.passes.call import Call, hand_over, result_of
 from fastpatch.passes.forward import ForwardPass
-from fastpatch.passes.graphs import Hold, PassGraphs
+from fastpatch.passes.graphs import Hold, PassGraphs, Sighting
 from fastpatch.passes.training import TrainingPass, differentiable
 from fastpatch.passes.tree import Flat
 
@@ -28,6 +28,8 @@ _ROOM_FOR_CHECKS = 3  # times the memory that the eager call has left in use
 
 class Router:
     """`eager` makes the call as it was written. It is told whether the models inside may replay."""
+
+    _shape: Sighting
 
     def __init__(
         self,
@@ -66,7 +68,7 @@ class Router:
 
     def _find_forward(self, call: Call, settings: padding.TextSettings) -> Hold:
         graphs = self._graphs
-        shape = graphs.sighting(call.key)
+        self._shape = shape = graphs.sighting(call.key)
         if not shape.count and (bucket := padding.bucket_for(call, self._kwargs, settings)):
             shape.bucket, shape.in_bucket = bucket, graphs.sighting(bucket.key(call))
             shape.in_bucket.count += 1
@@ -89,7 +91,7 @@ class Router:
     def _find_training(self, call: Call) -> Hold:
         # A mask that hides nothing takes another attention kernel, whose dropout may draw other masks.
         unpadded = [bool(mask.all()) for mask in call.masks.values()]
-        shape = self._graphs.sighting((call.key, *unpadded, *differentiable(call.leaves)))
+        self._shape = shape = self._graphs.sighting((call.key, *unpadded, *differentiable(call.leaves)))
         shape.count += 1
         if shape.count == 1:
             raise NotNow(FIRST_SIGHT)
@@ -160,11 +162,13 @@ class Router:
             raise NotReplayable("its outputs need a gradient, though no input or weight does")
         if is_new := step.graph is None:
             payoff.require_host_bound(eager_time)
-            payoff.require_within_budget(call.device, nbytes)
+            shape = self._shape
+            payoff.require_within_budget(call.device, max(nbytes, shape.nbytes), shape.previous)
             pool.require_room(call.device, _ROOM_FOR_CHECKS * nbytes)
             with _leaving_unchanged(self._model, hold):
                 step.record(call, hold.guards, hold.workspace.memory)
-            payoff.require_within_budget(call.device, hold.workspace.nbytes + step.nbytes)
+            shape.nbytes = hold.workspace.nbytes + step.nbytes
+            payoff.require_within_budget(call.device, shape.nbytes, shape.previous)
         replayed, replay_time = payoff.timed(lambda: step.trial(call), call.device)
         step.check(call, replayed, eager)
         # A graph's first replay is slower than the rest.

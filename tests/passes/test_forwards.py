@@ -19,6 +19,7 @@ from calls import assert_same
 from fastpatch import patch_model, unpatch_model
 from fastpatch.graphs import pool, recording
 from fastpatch.passes import entry, payoff
+from fastpatch.passes.graphs import Workspace
 from pass_cases import WARM_UP, assert_same_output, compare, counts, pair, text
 from support import assert_as_accurate, word_tokenizer
 
@@ -332,6 +333,25 @@ def test_a_graph_past_the_budget_is_not_kept(device, monkeypatch):
     monkeypatch.setattr(pool, "budget", lambda *_: 100)
     ours, stock = pair(device)
     assert compare(ours, stock, lambda: text(device)) == 0 and "would not fit" in counts(ours).verdict
+
+
+@pytest.fixture
+def room_for_one_graph(monkeypatch):
+    monkeypatch.setattr(pool, "budget", lambda *_: 3 * 2**30)
+    monkeypatch.setattr(Workspace, "nbytes", 2 * 2**30)
+
+
+def test_two_models_in_turn_do_not_push_each_others_graphs_out(device, room_for_one_graph, recordings):
+    pairs = [pair(device, num_hidden_layers=1) for _ in range(2)]
+    for _ in range(20):
+        for ours, stock in pairs:
+            compare(ours, stock, lambda: text(device), calls=1)
+    assert [counts(ours).replayed for ours, _ in pairs] == [20 - WARM_UP, 0] and len(recordings) == 2
+
+
+def test_a_graph_that_is_no_longer_used_makes_way(device, room_for_one_graph):
+    pairs = [pair(device, num_hidden_layers=1) for _ in range(2)]
+    assert [compare(ours, stock, lambda: text(device), calls=8) for ours, stock in pairs * 2] == [6, 6, 2, 2]
 
 
 def test_shapes_that_come_only_twice_soon_stop_being_recorded(device, recordings):
