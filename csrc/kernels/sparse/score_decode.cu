@@ -13,14 +13,14 @@ template <int kHeadSize>
 constexpr int kBlocksInFlight = 512 / kHeadSize;  // for each warp
 
 template <class T>
-__device__ void summarize_newest_group(const SelectionParams& p, int batch, int kv_head, int position) {
+__device__ void summarize_completed_group(const SelectionParams& p, int batch, int kv_head, int position) {
   const int first = position / kKeyGroup * kKeyGroup, feature = threadIdx.x * 8;
-  if (feature >= p.head_size) return;
+  if (position != first + kKeyGroup - 1 || feature >= p.head_size) return;
   Floats<8> sum = {};
   int count = 0;
 #pragma unroll
   for (int key = first; key < first + kKeyGroup; ++key) {
-    const bool real = key <= position && p.key_mask[batch * p.mask_stride + key];
+    const bool real = p.key_mask[batch * p.mask_stride + key];
     sum = sum + widen(load_if<8>(real, head_start<T>(p.k, batch, kv_head) + key * p.k.token_stride + feature));
     count += real;
   }
@@ -29,7 +29,7 @@ __device__ void summarize_newest_group(const SelectionParams& p, int batch, int 
 }
 
 // A block of keys is the eight columns of an mma, whose rows are heads. Lane 4g + t loads features of group g and of
-// head g, permuted alike. One more thread block for each kv head updates the newest summary, which no score reads.
+// head g, permuted alike. One more thread block for each kv head summarises a group that the query completes.
 template <class T, int kHeadSize>
 __global__ void __launch_bounds__(kWarps* kWarpSize)
     score_decode_kernel(const __grid_constant__ SelectionParams p, int runs) {
@@ -42,7 +42,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
   await_earlier_kernels();
   const int position = *p.position, first_block = (run * kWarps + threadIdx.x / kWarpSize) * kBlocks;
   const bool is_dense = p.dense_until && position < p.dense_until[slab];
-  if (run == runs) return summarize_newest_group<T>(p, batch, kv_head, position);
+  if (run == runs) return summarize_completed_group<T>(p, batch, kv_head, position);
   if (is_dense || first_block * kListKeys > position) return;
 
   const auto fetch = [&](Words(&words)[kHeadSize / 32], bool exists, const T* row) {

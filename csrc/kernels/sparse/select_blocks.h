@@ -27,7 +27,7 @@ struct SelectionParams {
   HeadArray k;
   const uint8_t* key_mask;
   int64_t mask_stride;
-  const int64_t* position;  // of the query. The summary of its group is made anew.
+  const int64_t* position;  // of the query. If it is the last of its group, that is summarised.
   int fewest_keys;          // with fewer, all blocks are kept and none is tallied
   int64_t* dense_until;     // optional [batch, kv_heads]: before this position, a list takes all blocks unscored
   float* scores;            // scratch, [batch, heads, lists.room()]

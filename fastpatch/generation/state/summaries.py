@@ -21,7 +21,7 @@ class SummarizedLayout(KeysLayout):
 
 
 class SummarizedKeys(FullKeys):
-    can_roll_back = True  # a step makes its group's mean anew, from the keys up to its own
+    can_roll_back = True  # the step that completes a group makes its mean anew
 
     def __init__(self, layout: KeysLayout, layers: int, device: torch.device) -> None:
         super().__init__(layout, layers, device)

@@ -145,7 +145,8 @@ def _decode_reference(
     group = position // KEY_GROUP
     tokens = group * KEY_GROUP + torch.arange(KEY_GROUP, device=q.device)
     held = tokens.clamp(max=k.shape[2] - 1)
-    summaries.index_copy_(2, group, summarize(k[:, :, held], key_mask[:, held] & (tokens <= position)))
+    mean = summarize(k[:, :, held], key_mask[:, held])
+    summaries.index_copy_(2, group, mean.where(position == tokens[-1], summaries[:, :, group]))
     real, diagonal, dense = _real_groups(key_mask), position // BLOCK, position + 1 < fewest_keys
     # Not the mean: that dilutes the one head that looks a fact up.
     shares = _shares(q, summaries, real, position, scale).unflatten(1, (k.shape[1], -1)).amax(2)
@@ -171,9 +172,9 @@ def _launch_decode(q: Tensor, k: Tensor, key_mask: Tensor, summaries: Tensor, *r
 
 
 # One list for each group of heads that share their keys. `position`, of shape [1], is the query's. The contiguous
-# `summaries` must be right up to the key before it, and take that key in. With under `fewest_keys`, all blocks are
-# kept and none is tallied. Before the position in `dense_until`, [batch, kv_heads], a list takes all blocks unscored;
-# a step that skips less than scoring reads moves that on.
+# `summaries` must be right for the groups before its own, and get that one with its last key. With under `fewest_keys`,
+# all blocks are kept and none is tallied. Before the position in `dense_until`, [batch, kv_heads], a list takes all
+# blocks unscored; a step that skips less than scoring reads moves that on.
 select_for_decode = define_op(
     "select_for_decode",
     "(Tensor q, Tensor k, Tensor key_mask, Tensor(a!) summaries, Tensor position, Tensor(b!)? dense_until, "

@@ -176,7 +176,7 @@ def test_kept_summaries_follow_a_growing_cache(device):
     (q, k, v), settings = operands(device, torch.float16, 1, 1100), config(min_length=1020)
     real, tally = padding(device, 1100, 0, 77), torch.zeros(2, dtype=torch.long, device=device)
     means = summarize(k, real & ~padding(device, 1100, 1013))
-    for position in range(1013, 1036):
+    for position in range(1013, 1040):
         mask, kept = real & ~padding(device, 1100, position + 1), (means, torch.tensor([position], device=device))
         lists = sparse.select(q, k, mask, 0.1, settings, tally, sparse.KeptSummaries(*kept))[1]
         assert bool(tally.any()) == (position >= 1020)
