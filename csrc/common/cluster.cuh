@@ -28,9 +28,9 @@ inline __device__ void send_to_block(int rank, void* target, const Floats<4>& x,
 }
 
 // Like launch_early_with_shared(). Clusters of more than one block need can_launch_early().
-template <class Params>
-cudaError_t launch_clusters_early(void (*kernel)(Params), unsigned grid, unsigned cluster, int block, size_t bytes,
-                                  cudaStream_t stream, const Params& params) {
+template <class... Params>
+cudaError_t launch_clusters_early(void (*kernel)(Params...), unsigned grid, unsigned cluster, int block, size_t bytes,
+                                  cudaStream_t stream, const Params&... params) {
   if (bytes > 32 * 1024) allow_all_shared(kernel);  // static shared memory counts too
   cudaLaunchAttribute attributes[2] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
                                        {cudaLaunchAttributeClusterDimension}};
@@ -38,7 +38,7 @@ cudaError_t launch_clusters_early(void (*kernel)(Params), unsigned grid, unsigne
   attributes[1].val.clusterDim = {cluster, 1, 1};
   const unsigned count = cluster > 1 ? 2 : can_launch_early();
   const cudaLaunchConfig_t config = {dim3(grid), dim3(block), bytes, stream, attributes, count};
-  cudaLaunchKernelEx(&config, kernel, params);
+  cudaLaunchKernelEx(&config, kernel, params...);
   return cudaGetLastError();
 }
 

@@ -1,7 +1,5 @@
 """Takes causal attention from SDPA where our kernels are faster. Given a mask, SDPA computes every score."""
 
-import threading
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -17,26 +15,6 @@ from fastpatch.patching import masked_attention
 # Without a mask, cuDNN is about as fast on shorter prompts, and faster on too few heads to fill the GPU. But below
 # both sizes a call waits for the host, where cuDNN takes 50 ms to make a plan for each new length and thread.
 _FEWEST_UNMASKED_QUERIES, _FEWEST_IN_ALL_HEADS = 2048, 32768
-_MASK_BYTES = 2**28  # that are examined at once
-_last = threading.local()
-
-
-def causal_key_mask(mask: Tensor) -> Tensor | None:
-    """[batch, keys] if a [batch, 1, queries, keys] mask hides just the future and those keys."""
-    queries, keys = mask.shape[2:]
-    positions = torch.arange(keys, device=mask.device)
-    key_mask, run = mask[:, 0, -1].clone(), max(_MASK_BYTES // (len(mask) * keys), 1)
-    runs = zip(mask[:, 0].split(run, 1), positions[keys - queries :, None].split(run), strict=True)
-    return key_mask if all(torch.equal(part, (positions <= own) & key_mask[:, None]) for part, own in runs) else None
-
-
-def _remembered_key_mask(module: Any, mask: Tensor) -> Tensor | None:
-    """The layers of one pass share a mask. A layer that comes round again starts a new pass, as it may have changed."""
-    reference, layer, key_mask = getattr(_last, "seen", (lambda: None, 0, None))
-    if reference() is not mask or module.layer_idx <= layer:
-        key_mask = causal_key_mask(mask)
-    _last.seen = weakref.ref(mask), module.layer_idx, key_mask
-    return key_mask
 
 
 def _outruns_sdpa(module: Any, q: Tensor, k: Tensor, causal: bool | None) -> bool:
@@ -51,20 +29,10 @@ def _outruns_sdpa(module: Any, q: Tensor, k: Tensor, causal: bool | None) -> boo
     )
 
 
-def _is_plain_mask(mask: Any, q: Tensor, k: Tensor) -> bool:
+def is_full_mask(mask: Any, q: Tensor, k: Tensor) -> bool:
+    """Whether it is boolean, with a row for each query."""
     expected = torch.bool, q.device, (len(q), 1, q.shape[2], k.shape[2])
     return type(mask) is Tensor and (mask.dtype, mask.device, mask.shape) == expected
-
-
-def key_mask_of(module: Any, mask: Any, q: Tensor, k: Tensor) -> Tensor | None:
-    """[batch, keys], if the mask can be shown to hide just the future and those keys."""
-    if not _is_plain_mask(mask, q, k):
-        return None
-    if q.shape[2] == 1:
-        return mask[:, 0, 0]
-    is_capturing = q.is_cuda and torch.cuda.is_current_stream_capturing()
-    has_place = isinstance(getattr(module, "layer_idx", None), int)
-    return _remembered_key_mask(module, mask) if has_place and not is_capturing else None
 
 
 def _reaches_kernel(x: Any, y: Any, z: Any) -> bool:
@@ -84,7 +52,7 @@ def _is_step_bias(bias: Any, q: Tensor, k: Tensor) -> bool:
 
 def _is_worth_a_look(module: Any, q: Tensor, k: Tensor, mask: Any, causal: bool | None) -> bool:
     if q.shape[2] == 1:
-        return _is_plain_mask(mask, q, k) or (mask is None and is_intercepted())
+        return is_full_mask(mask, q, k) or (mask is None and is_intercepted())
     return mask is None and _outruns_sdpa(module, q, k, causal)
 
 

@@ -51,6 +51,12 @@ def real_globals(scope: dict[str, Any]) -> dict[str, Any]:
     return scope.real if isinstance(scope, _Globals) else scope
 
 
+@functools.cache
+def scope_of(function: Any) -> dict[str, Any]:
+    """The globals of the function inside any decorators."""
+    return getattr(inspect.unwrap(function), "__globals__", {})
+
+
 def globals_used(function: Any) -> dict[str, Any]:
     """The globals that a function's body names, with their values."""
     body = inspect.unwrap(function)

@@ -12,6 +12,7 @@ from fastpatch.ops.core.dispatch import PLAIN_TENSORS, is_transformed
 from fastpatch.ops.sparse import attention as sparse
 from fastpatch.ops.sparse.block_attention import block_attention
 from fastpatch.patching import causal_attention
+from fastpatch.sparse.key_mask import key_mask_of
 
 SUMMARIES = "_fastpatch_summaries"  # on the keys of a cache that keeps them
 _selections = threading.local()
@@ -82,7 +83,7 @@ def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, scale: floa
         plan.tally.reset()
     if not sparse.is_sparse(q, k, v, plan.config):
         return None
-    key_mask = None if mask is None else causal_attention.key_mask_of(module, mask, q, k)
+    key_mask = None if mask is None else key_mask_of(module, mask, q, k)
     if mask is not None and key_mask is None:
         plan.tally.obstacle = "a mask that hides more, or less, than padding and the future"
         return None

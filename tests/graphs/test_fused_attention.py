@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from calls import forced, generate, pair, prompts
 from fastpatch import patch_report
-from fastpatch.graphs.fusion import fused
+from fastpatch.graphs.fusion import Plan, fused
 from fastpatch.ops.attention import rope
 from fastpatch.ops.attention.cache_write import cache_write
 from fastpatch.ops.attention.new_token import NewToken
@@ -132,7 +132,7 @@ def test_attention_that_is_spelled_out(device, name, batch, queries, launches):
         weights = (ATTENTIONS | LOOK_ALIKES)[name](q @ repeated(k).mT, mask, sinks)
         return torch.matmul(weights, repeated(v)), weights
 
-    with fused((), poisons=True):
+    with fused(Plan(()), poisons=True):
         results = step()
     torch.testing.assert_close(results, step(), atol=1e-4, rtol=1e-4)
     assert len(launches) == (name in ATTENTIONS)
@@ -148,7 +148,7 @@ def test_weights_that_nobody_reads_are_never_made(device):
             made.append(func.overloadpacket.__name__)
             return func(*args, **(kwargs or {}))
 
-    with Watcher(), fused(()):
+    with Watcher(), fused(Plan(())):
         out = with_sinks(q @ repeated(k).mT, sinks)[..., :-1] @ repeated(v)
     assert not {"_softmax", "cat", "amax"} & set(made)
     torch.testing.assert_close(out, with_sinks(q @ repeated(k).mT, sinks)[..., :-1] @ repeated(v), atol=1e-4, rtol=1e-4)
@@ -165,7 +165,7 @@ def test_sdpa_with_an_additive_mask_that_changes(device, hidden, launches):
             F.scaled_dot_product_attention(q, k, v, mask.copy_(mask.flip(-1)))
         ]
 
-    with fused((), poisons=True):
+    with fused(Plan(()), poisons=True):
         results = step(original.clone())
     torch.testing.assert_close(results, step(original.clone()), atol=1e-4, rtol=1e-4)
     assert launches == 2 * [CROSS]
@@ -201,7 +201,7 @@ def test_any_order_around_the_new_token_gives_its_own_results(device, step, expe
         return step(*heads, cache, lambda *new: cache_write(*cache, *new, position)), cache
 
     cache = original.clone()
-    with fused((), poisons=True):
+    with fused(Plan(()), poisons=True):
         results = run(cache)
     assert launches == expected
     torch.testing.assert_close(results, run(original), atol=1e-4, rtol=1e-4)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from calls import generate, kernels_of_a_step, pair
 from fastpatch import patch_report
-from fastpatch.graphs.fusion import fused
+from fastpatch.graphs.fusion import Plan, fused
 from fastpatch.graphs.fusion.pending import Pending
 from fastpatch.ops.activation.activations import GELU, SILU
 from fastpatch.ops.norm.norm_kernel import GATE_AFTER, GATE_BEFORE
@@ -43,7 +43,7 @@ def compare(step, tensors, launches):
     plain = [x.clone() for x in tensors]
     expected = step(*plain)
     launches.clear()
-    with fused((), poisons=True):
+    with fused(Plan(()), poisons=True):
         results = step(*tensors)
     torch.testing.assert_close([results, tensors], [expected, plain], atol=2e-5, rtol=2e-5)
     return launches

@@ -7,7 +7,7 @@ from torch import nn
 
 from calls import assert_same, generate, pair, recorded_steps
 from fastpatch import ops, patch_report
-from fastpatch.graphs.fusion import attention, fused
+from fastpatch.graphs.fusion import Plan, attention, fused
 from fastpatch.graphs.operands import storage_of
 from fastpatch.ops.activation.gated_activation import gated_activation
 from fastpatch.ops.linear import matvec
@@ -91,7 +91,7 @@ def test_any_order_of_ops_gives_its_own_results(device, step, expected, launches
     layers = nn.ModuleList(nn.Linear(16, 16) for _ in range(4)).to(device, torch.half)
     x = torch.randn(2, 16).to(device, torch.half)
     fresh = x.clone()
-    with fused(set(map(storage_of, layers.parameters())), poisons=True):
+    with fused(Plan(set(map(storage_of, layers.parameters()))), poisons=True):
         results = step(fresh, layers)
     torch.testing.assert_close(results, step(x, layers), atol=4e-3, rtol=4e-3)
     assert launches == expected
@@ -142,7 +142,7 @@ def test_sdpa_on_repeated_heads_reads_them_in_place(device, queries, masked, rea
         keys, values = (x[:, :, None].expand(1, 2, 3, 40, 32).reshape(1, 6, 40, 32) for x in (k, v))
         return F.scaled_dot_product_attention(q, keys, values, mask), keys * 2 if reads_the_copy else None
 
-    with fused((), poisons=True):
+    with fused(Plan(()), poisons=True):
         results = step()
     torch.testing.assert_close(results, step(), atol=4e-3, rtol=4e-3)
     assert heads == [2]
@@ -151,7 +151,7 @@ def test_sdpa_on_repeated_heads_reads_them_in_place(device, queries, masked, rea
 def test_a_copy_that_was_put_off_is_made_before_its_source_changes(device):
     x = torch.randn(1, 2, 1, 4, 8, device=device)
     expected = x.expand(1, 2, 3, 4, 8).clone()
-    with fused((), poisons=True):
+    with fused(Plan(()), poisons=True):
         repeated = x.expand(1, 2, 3, 4, 8).reshape(1, 6, 4, 8)
         x.zero_()
     assert torch.equal(repeated.view_as(expected), expected)

@@ -36,7 +36,7 @@ def compare(monkeypatch, step, *tensors):
     """Gives the operators that ran. A GPU must give torch's own bits, where a CPU's kernels round more often."""
     expected = step(*(x.clone() for x in tensors))
     copies = [x.clone() for x in tensors]
-    with Operators(monkeypatch) as operators, fused((), poisons=True):
+    with Operators(monkeypatch) as operators, fused(Plan(()), poisons=True):
         results = step(*copies)
     for ours, theirs in zip(results, expected, strict=True):
         eps = torch.finfo(ours.dtype).eps * 2 if ours.is_floating_point() and ours.is_cpu else 0
@@ -113,7 +113,7 @@ def test_any_order_of_operators(device, step, expected, monkeypatch):
 
 def test_code_that_allocates_may_read_without_an_operator(device):
     x = torch.arange(4, device=device)
-    with fused((), poisons=True):
+    with fused(Plan(()), poisons=True):
         y, out = x + 1, torch.empty_like(x)
         with torch._C._DisableTorchDispatch():
             out.copy_(y)
@@ -126,5 +126,5 @@ def test_tensors_on_the_host_are_written_at_once():
 
 
 def test_a_lookup_past_the_end_is_still_an_error():
-    with pytest.raises((IndexError, RuntimeError), match="out of"), fused(()):
+    with pytest.raises((IndexError, RuntimeError), match="out of"), fused(Plan(())):
         torch.randn(4, 3)[:, torch.arange(2) + 2].sum()

@@ -2,7 +2,7 @@
 // the tensor cores work for the other. The blocks of a cluster take tiles that lie above each other, and each fetches
 // its share of their weights for all.
 #include "common/activation.cuh"
-#include "common/launch.cuh"
+#include "common/cluster.cuh"
 #include "common/tensor_map.cuh"
 #include "kernels/linear/activated_linear.h"
 
@@ -202,16 +202,8 @@ cudaError_t launch(const ActivatedLinearParams& p, cudaStream_t stream) {
   }
   const unsigned tiles = grid_of(ceil_div(p.rows, kSide * kCluster) * kCluster * ceil_div(p.columns, kSide));
   const unsigned blocks = std::min<unsigned>(tiles, multiprocessor_count() / kCluster * kCluster);
-  const auto kernel = activated_linear_kernel<T, Shape, kActivation>;
-  allow_all_shared(kernel);
-  cudaLaunchAttribute attributes[] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
-                                      {cudaLaunchAttributeClusterDimension}};
-  attributes[0].val.programmaticStreamSerializationAllowed = can_launch_early();
-  attributes[1].val.clusterDim = {kCluster, 1, 1};
-  const cudaLaunchConfig_t config = {dim3(blocks), dim3(kThreads), kSlabAlignment + sizeof(typename Shape::Shared),
-                                     stream,       attributes,     kCluster > 1 ? 2u : 1u};
-  cudaLaunchKernelEx(&config, kernel, p, x, weight, tiles);
-  return cudaGetLastError();
+  return launch_clusters_early(activated_linear_kernel<T, Shape, kActivation>, blocks, kCluster, kThreads,
+                               kSlabAlignment + sizeof(typename Shape::Shared), stream, p, x, weight, tiles);
 }
 
 }  // namespace

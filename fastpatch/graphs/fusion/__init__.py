@@ -7,7 +7,7 @@ A file gives `RULES` for operators, `PATTERNS` that are like rules but see opera
 import contextlib
 import importlib
 import pkgutil
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 
 from fastpatch.graphs.fusion.launches import Launches, Plan, Rules, first_of
 
@@ -25,12 +25,11 @@ _MODES = [file.MODE for file in _FILES if hasattr(file, "MODE")]
 
 
 @contextlib.contextmanager
-def fused(plan: Plan | Collection[int], *, poisons: bool = False) -> Iterator[None]:
-    """Fuses what runs inside. A plan's weights alone may stand for it.
+def fused(plan: Plan, *, poisons: bool = False) -> Iterator[None]:
+    """Fuses what runs inside.
 
     With `poisons`, an output holds NaN until it is written, which exposes a reader that bypasses torch's operators.
     """
-    plan = plan if isinstance(plan, Plan) else Plan(plan)
     with Launches(_PATTERNS, _RULES, plan, poisons=poisons) as launches, contextlib.ExitStack() as modes:
         for mode in _MODES:
             modes.enter_context(mode(launches))

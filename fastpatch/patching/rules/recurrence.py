@@ -4,7 +4,6 @@ The layer's own forward keeps running, and keeps the cache. Only those globals a
 """
 
 import functools
-import inspect
 import itertools
 from collections.abc import Callable
 from types import FunctionType
@@ -17,7 +16,7 @@ from torch.compiler import is_compiling
 from fastpatch.compat import modeling, recurrences
 from fastpatch.ops.core.dispatch import is_intercepted, is_transformed
 from fastpatch.patching.hooks import is_unhooked
-from fastpatch.patching.overlay import globals_used, with_globals
+from fastpatch.patching.overlay import globals_used, scope_of, with_globals
 from fastpatch.patching.probing import recurrence_probe
 from fastpatch.patching.probing.reads import guards_for
 from fastpatch.patching.probing.verdict import Findings, Unrecognised, Verdict
@@ -57,11 +56,6 @@ def _redirected(forward: Any, functions: tuple[tuple[str, Any], ...], callers: t
     return with_globals(forward, *replacements, *inner)
 
 
-@functools.cache
-def _scope(forward: Any) -> dict[str, Any]:
-    return getattr(inspect.unwrap(forward), "__globals__", {})
-
-
 class PatchedRecurrence(Patched):
     label = "FastRecurrence"
     _fastpatch_plan: RecurrencePlan
@@ -83,7 +77,7 @@ class PatchedRecurrence(Patched):
         ):
             return super().forward(*args, **kwargs)
         forward, plan = super().forward.__func__, self._fastpatch_plan  # type: ignore[attr-defined]
-        free = functools.partial(self._free, _scope(forward))
+        free = functools.partial(self._free, scope_of(forward))
         # A step must be one that a graph can see. For a prompt, a hub kernel's chunks are as fast.
         functions = free(plan.for_steps, is_verified=True) + free(plan.for_prompts, is_verified=False)
         return _redirected(forward, functions, free(plan.callers, is_verified=False))(self, *args, **kwargs)
@@ -92,7 +86,7 @@ class PatchedRecurrence(Patched):
 def _functions_used(function: Any) -> dict[str, FunctionType]:
     """Those of its own Python module."""
     found = {name: recurrences.without_module(value) for name, value in globals_used(function).items()}
-    return {name: x for name, x in found.items() if x and _scope(x) is _scope(function)}
+    return {name: x for name, x in found.items() if x and scope_of(x) is scope_of(function)}
 
 
 def _proposals(forward: Any) -> tuple[dict[str, FunctionType], list[str]]:

@@ -14,7 +14,7 @@ from fastpatch.ops.attention.rope import ALL_HEADS, EACH_HEAD, NO_NORM, fits_ker
 from fastpatch.patching.causal_attention import CAUSAL_ATTENTION, Table
 from fastpatch.patching.deferred import Shield, is_cpu_step, is_plain, resolve
 from fastpatch.patching.hooks import is_unhooked
-from fastpatch.patching.overlay import Overlay, globals_used, with_globals
+from fastpatch.patching.overlay import Overlay, globals_used, scope_of, with_globals
 from fastpatch.patching.probing import probe, rope_probe
 from fastpatch.patching.probing.hazards import require_safe_to_defer
 from fastpatch.patching.probing.reads import guards_for
@@ -140,17 +140,12 @@ def fused_forward(module: Patched, forward: Any, plan: RopePlan, table: Table) -
     """A copy of `forward` with our rotation and this attention table. None if its rotary function has changed."""
     if module._fastpatch_guards.broken(module):
         return None
-    stock = _scope(forward).get(plan.name)
+    stock = scope_of(forward).get(plan.name)
     if isinstance(stock, nn.Module):  # the kernels library wraps the function in modules, which can have hooks
         for wrapper in (stock, *kernels.functions_of(module).values()):
             if not is_unhooked(wrapper, is_verified=True):
                 return None
     return _fused_forward(forward, plan, stock, table)
-
-
-@functools.cache
-def _scope(forward: Any) -> dict[str, Any]:
-    return inspect.unwrap(forward).__globals__
 
 
 class PatchedRopeAttention(Patched):
@@ -225,7 +220,7 @@ def _judge(module: nn.Module, findings: Findings) -> Verdict:
     twin = Twin(module, lambda path, child: norm_twin(child, norms[path]) if path in norms else None)
     try:
         name, args, kwargs = _call_to_rotary(twin, ())
-        function = _scope(type(twin.root).forward)[name]
+        function = scope_of(type(twin.root).forward)[name]
         is_wrapped = isinstance(function, nn.Module)
         function = type(function).forward.__get__(function) if is_wrapped else function
         rotation, trace = rope_probe.identify(function)

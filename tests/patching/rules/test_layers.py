@@ -15,7 +15,6 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 import tiny_models
 from fastpatch import patch_model, patch_report
 from fastpatch.ops.attention import rope
-from fastpatch.patching import causal_attention
 from fastpatch.patching.deferred import Deferred
 from fastpatch.patching.probing import rope_probe
 from fastpatch.patching.rules import mlp, residual
@@ -364,14 +363,6 @@ def test_another_rotation_under_the_same_name_stays_stock(monkeypatch, change):
     source = sys.modules[type(model).__module__]
     monkeypatch.setattr(source, "apply_rotary_pos_emb", change(source.apply_rotary_pos_emb))
     assert [entry.kind for entry in patch_report(patch_model(model)).skipped] == ["attention"] * 2
-
-
-def test_which_masks_are_causal_with_padding():
-    keys, causal = torch.rand(3, 9) < 0.7, torch.ones(6, 9, dtype=torch.bool).tril(3)
-    mask = (causal & keys[:, None])[:, None]
-    assert torch.equal(causal_attention.causal_key_mask(mask), keys)
-    assert causal_attention.causal_key_mask(mask & causal.triu(1)) is None
-    assert causal_attention.causal_key_mask(keys[:, None, None].expand_as(mask)) is None
 
 
 @pytest.mark.gpu
