@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch._C import _is_alias_of  # type: ignore[attr-defined]
 from torch.utils._pytree import tree_map_only
 
-from fastpatch.ops.core.dispatch import FLOAT_TYPES, is_intercepted
+from fastpatch.ops.core.dispatch import FLOAT_TYPES
 from fastpatch.patching.overlay import Overlay
 
 _CONTAINERS = (tuple, list, dict)
@@ -172,10 +172,3 @@ def is_plain(x: Any) -> bool:
 
 def is_like(other: Any, x: Tensor) -> bool:
     return is_plain(other) and other.dtype is x.dtype and other.shape == x.shape and other.device == x.device
-
-
-def is_cpu_step(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Whether a forward got a single token on the CPU, where a fusion saves nothing and its bookkeeping shows."""
-    x = args[0] if args else next(iter(kwargs.values()), None)
-    is_step = type(x) is Tensor and x.is_cpu and x.dim() > 1 and not x.is_nested and x.shape[1] == 1
-    return is_step and not is_intercepted()

@@ -25,6 +25,13 @@ def is_small_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return x.numel() * x.shape[-1] < LEAST_WORK and not (is_intercepted() or _is_forced.get())
 
 
+def is_cpu_step(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether a forward got a single token on the CPU, where a fusion saves nothing and its bookkeeping shows."""
+    x = args[0] if args else next(iter(kwargs.values()), None)
+    is_step = type(x) is Tensor and x.is_cpu and x.dim() > 1 and not x.is_nested and x.shape[1] == 1
+    return is_step and not (is_compiling() or is_intercepted())
+
+
 @contextlib.contextmanager
 def fusing_small_calls() -> Iterator[None]:
     """For a check of what large and recorded calls compute."""

@@ -11,11 +11,11 @@ from torch.compiler import is_compiling
 
 from fastpatch.compat import modeling
 from fastpatch.ops.sparse.config import SparseAttentionConfig
-from fastpatch.patching.deferred import is_cpu_step
 from fastpatch.patching.overlay import with_globals
 from fastpatch.patching.probing.reads import guards_for
 from fastpatch.patching.probing.verdict import Verdict
 from fastpatch.patching.rules import rope
+from fastpatch.patching.small_calls import is_cpu_step
 from fastpatch.patching.swap import Patched, stock_class
 from fastpatch.sparse.attention import SPARSE_ATTENTION, Tally
 

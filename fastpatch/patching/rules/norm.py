@@ -16,7 +16,7 @@ from fastpatch.patching.probing import probe
 from fastpatch.patching.probing.norm_probe import DtypePairs, NormProbe, dtype_pairs, is_plain_mode, looks_like_a_norm
 from fastpatch.patching.probing.stand_in import stand_in
 from fastpatch.patching.probing.verdict import Findings, Unrecognised, Verdict
-from fastpatch.patching.small_calls import is_small_call
+from fastpatch.patching.small_calls import is_cpu_step, is_small_call
 from fastpatch.patching.swap import Patched, stock_class
 
 
@@ -40,7 +40,7 @@ class PatchedNorm(Patched):
             return super().forward(*args, **kwargs)
         x: Any = kwargs.get(plan.keyword) if kwargs else args[0] if args else None
         weight = plan.weight and tensor_of(self, plan.weight)
-        if len(args) + len(kwargs) != 1 or not self.takes(x, weight):
+        if len(args) + len(kwargs) != 1 or not self.takes(x, weight) or (x.is_cpu and is_cpu_step(args, kwargs)):
             return super().forward(*args, **kwargs)
         return self.compute(x, weight, plan.bias and tensor_of(self, plan.bias))
 
