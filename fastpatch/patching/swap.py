@@ -53,6 +53,8 @@ class Patched(nn.Module):
         return self.label
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name in _SWITCHES:  # Trainer and sentence-transformers set the mode for every call
+            return super().__setattr__(name, value)
         if name == "forward" and kernels.is_hub_forward(self, value):  # train() and eval() choose hub kernels anew
             _use_class_forward(self)
             return
