@@ -157,17 +157,23 @@ def trainer_seconds(folder: str, prepare: Callable[[Any], Any], count: int = 300
     return seconds(lambda: transformers.Trainer(prepare(model), settings, collator, examples).train())
 
 
+def whole_run(run: Callable[..., float], folder: str, is_patched: bool) -> Callable[[], Row]:
+    if is_patched:
+        return lambda: {"fastpatch": run(folder, partial(fastpatch.patch_model, strict=True))}
+    return lambda: {"stock": run(folder, lambda model: model)}
+
+
 def whole_runs() -> None:
-    """Patching and recording are included. fastpatch goes first, so that it pays for the libraries' first use."""
-    contenders = {"fastpatch": partial(fastpatch.patch_model, strict=True), "stock": lambda model: model}
+    """Patching and recording are included. Each run has a new process, and so pays for the libraries' first use."""
+    runs = {
+        "SentenceTransformer.encode, minilm, 2000 single queries": query_seconds,
+        "Trainer, bert-base, 300 steps": trainer_seconds,
+    }
     with tempfile.TemporaryDirectory() as folder:
         make("minilm", "", torch.float32).save_pretrained(folder), word_tokenizer().save_pretrained(folder)
-        runs = {
-            "SentenceTransformer.encode, minilm, 2000 single queries": query_seconds,
-            "Trainer, bert-base, 300 steps": trainer_seconds,
-        }
-        rows = {title: {name: run(folder, x) for name, x in contenders.items()} for title, run in runs.items()}
-    report("From start to end, s", rows)
+        cases = {(name, x): partial(whole_run, run, folder, x) for name, run in runs.items() for x in (False, True)}
+        rows = in_processes(cases)
+    report("From start to end, s", {name: rows[name, False] | rows[name, True] for name in runs})
 
 
 if __name__ == "__main__":
