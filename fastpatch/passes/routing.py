@@ -106,7 +106,11 @@ class Router:
     ) -> Hold:
         hold.lease(key, call.device, shares_memory=shares_memory)
         if hold.entry is None:
-            self._graphs.allowance.spend()
+            try:
+                self._graphs.allowance.spend()
+            except NotNow:
+                hold.release()  # the next call may need the graphs that share this memory
+                raise
             hold.entry = make()
         return hold
 
