@@ -59,6 +59,7 @@ STEPS = {
     "lookups": lambda x, y, i: [x[i], (x * 2)[:, i], y[0, i], x[i[:, None], i]],
     "selections": lambda x, y, i: [F.embedding(i & 3, x), x.index_select(-1, i & 3)],
     "joins": lambda x, y, i: [torch.cat([x, y * 2]), torch.cat([x[:, :3], x + 1, x[:, :1]], -1), (y + 1).repeat(2, 3)],
+    "outer products": lambda x, y, i: [x[1:, :, None] @ y[None].expand(4, 1, 7), (y * 2)[:, :, None] @ x[None, 1:2]],
     "views": lambda x, y, i: [(x + 1)[1:, 2::3] * 2, (x + 1).T.contiguous(), (x * y).view(7, 5)[3] + (x - 1)[2, 4]],
 }  # fmt: skip
 
