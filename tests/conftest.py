@@ -3,6 +3,7 @@ import os
 
 import pytest
 import torch
+import tvm_ffi  # noqa: F401 (imported later, it would replace pytest's handler, and a segfault would show no traceback)
 
 import tape
 from fastpatch.ops.core import dispatch, library

@@ -1,7 +1,9 @@
 """Training steps: every gradient against stock's, under the same seed."""
 
 import copy
+import gc
 import itertools
+import weakref
 
 import peft
 import pytest
@@ -216,13 +218,32 @@ def test_an_unused_weight_gets_no_gradient_and_its_hook_no_call(device, recomput
     assert compare(ours, stock, lambda: text(device), pools, steps=1) == 0
 
 
+def test_a_step_without_a_mask_draws_stocks_dropout(device):
+    """Older transformers make a mask in a capture, which takes a GPU's attention to a kernel with other draws."""
+    ours, stock = trainable(device, head="ForMaskedLM")
+    replayed = compare(ours, stock, lambda: {k: x for k, x in batch(device).items() if k != "attention_mask"})
+    assert replayed or "differs from an eager one" in counts(ours, "training").verdict
+
+
+def test_graphs_outlive_a_step_that_ends_as_garbage(device):
+    ours, stock = trainable(device, head="ForMaskedLM")
+    assert compare(ours, stock, lambda: batch(device)) == 2
+    backward = ours(**batch(device)).loss.grad_fn.backward_pass
+    backward.cycle, graph = backward, weakref.ref(backward._hold.entry.graph)
+    del backward
+    gc.collect()
+    assert graph() is not None
+    assert compare(ours, stock, lambda: batch(device), steps=2) == 2
+
+
 def test_inputs_get_their_gradients_through_a_frozen_model(device):
     ours, stock = (model.requires_grad_(False) for model in trainable(device))
+    mask = torch.ones(2, 6, dtype=torch.long, device=device).tril(4)
     for seed in range(TRAINING_WARM_UP + 1):
         x, found = torch.randn(2, 6, 128, device=device, requires_grad=True), []
         for model in ours, stock:
             torch.manual_seed(seed)
-            found += torch.autograd.grad(model(inputs_embeds=x * 2)[0].sin().sum(), x)
+            found += torch.autograd.grad(model(inputs_embeds=x * 2, attention_mask=mask)[0].sin().sum(), x)
         torch.testing.assert_close(*found, atol=1e-4, rtol=1e-3)
     assert counts(ours, "training").replayed == 1
 
