@@ -137,10 +137,16 @@ class Step:
         )
         return graph if len(self._barriers) == known else self._capture(forward, guards)
 
+    def _require_token_stored(self) -> None:
+        """A lost write would show only in the next step's logits."""
+        if self._cache.has_poison_next(_POISON):
+            raise NotReplayable("a replayed step does not store its token in the cache")
+
     def _record(self, model: Model, forward: Callable[[], Tensor], guards: Guards) -> None:
         self._weights = guards.parameter_storages | set(map(storage_of, _quantized_parts(model)))
         graph = self._capture(forward, guards)
-        poisoned, warm_up = graph.trial(), graph.take_eager_result()
+        self._cache.poison(_POISON)  # the warm-up has left its token in a spare slot
+        poisoned, warm_up = graph.trial(self._require_token_stored), graph.take_eager_result()
         self._cache.poison(0)
         if not (agree(poisoned, warm_up) and agree(graph.trial(), poisoned)):
             raise NotReplayable("a replayed step differs from an eager one")

@@ -134,12 +134,14 @@ class Graph(Generic[Result]):
             draw()
         return self.result
 
-    def trial(self) -> Result:
-        """A copy of a replay's result, with its changes in place undone."""
+    def trial(self, check: Callable[[], None] = lambda: None) -> Result:
+        """A copy of a replay's result, with its changes in place undone. `check` sees them before that."""
         draws, self._host_draws = self._host_draws, []
         try:
             with self.undone():
-                return tree_map_only(Tensor, Tensor.clone, self.replay())
+                result = tree_map_only(Tensor, Tensor.clone, self.replay())
+                check()
+                return result
         finally:
             self._host_draws = draws
 

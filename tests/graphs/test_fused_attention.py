@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from calls import forced, generate, pair, prompts
+from calls import assert_same, forced, generate, pair, prompts
 from fastpatch import patch_report
 from fastpatch.graphs.fusion import Plan, fused
 from fastpatch.ops.attention import rope
@@ -72,6 +72,48 @@ def test_a_layer_has_one_launch_for_each_attention(device, model_type, dtype, ov
         torch.testing.assert_close(ours, stock, atol=1e-4, rtol=1e-4)
     else:
         assert_as_accurate(ours, stock, exact, dtype)
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+@pytest.mark.parametrize("implementation", ["sdpa", "eager"])
+@pytest.mark.parametrize("model_type", ["llama", "gemma3_text"])
+def test_all_heads_may_share_one_key(device, model_type, implementation, rows):
+    ours, stock = models = pair(device, model_type, num_key_value_heads=1)
+    for model in models:
+        model.set_attn_implementation(implementation)
+    tokens = generate(stock, rows=2)[:rows]
+    inputs = {name: x[:rows] for name, x in prompts(stock).items()}
+    torch.testing.assert_close(*(forced(model, tokens, **inputs) for model in models), atol=1e-4, rtol=1e-4)
+    assert patch_report(ours).replayed, patch_report(ours).replay_reason
+
+
+@torch.no_grad()
+def test_a_token_reaches_a_cache_whose_one_head_is_broadcast(device, launches):
+    q, k, v = torch.randn(2, 6, 1, 32, device=device).split([4, 1, 1], 1)
+    original, position = torch.randn(2, 2, 1, 20, 32, device=device), torch.tensor(7, device=device)
+
+    def run(cache):
+        cache_write(*cache, k, v, position)
+        return F.scaled_dot_product_attention(q, *cache.expand(-1, -1, 4, -1, -1)), cache
+
+    cache = original.clone()
+    with fused(Plan(()), poisons=True):
+        results = run(cache)
+    assert launches == [SELF]
+    torch.testing.assert_close(results, run(original), atol=1e-4, rtol=1e-4)
+
+
+def test_a_step_that_loses_its_cache_write_is_not_replayed(device, monkeypatch):
+    attend = NewToken.attend
+
+    def attend_to_a_copy(token, q, k, v, *others, **settings):
+        token.write = token.write._replace(keys=k.clone(), values=v.clone())
+        return attend(token, q, *token.write[:2], *others, **settings)
+
+    monkeypatch.setattr(NewToken, "attend", attend_to_a_copy)
+    ours, stock = pair(device)
+    assert_same(ours, stock, replayed=False)
+    assert "does not store its token" in patch_report(ours).replay_reason
 
 
 def repeated(x):

@@ -100,6 +100,11 @@ class FullKeys:
             self.keys[..., spare, :] = min(value, 1.0)  # scores must stay finite in fp16
             self.values[..., spare, :] = value
 
+    def has_poison_next(self, length: int, value: float) -> bool:
+        """Whether any head's next slot is as `poison` left it."""
+        slot = self.values[..., self.held(length).stop, :]
+        return slot.numel() > 0 and bool((slot > value / 2).all(-1).any())
+
 
 class SlidingKeys(FullKeys):
     """For a short text, with a slot for each token. The model's mask hides those that have left the window."""

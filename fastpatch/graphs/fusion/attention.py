@@ -40,7 +40,7 @@ def unrepeated(launches: Launches, x: Tensor) -> Tensor:
         is_repeated = source.dim() == 5 and not source.stride(2) and source.shape[3:] == x.shape[2:]
         if is_repeated and x.is_contiguous() and x.dtype is source.dtype and len(x) in (1, len(source)):
             return source[:, :, 0]
-    return x if x.stride(1) else x[:, :1]
+    return x if x.stride(1) else x[:, 0, None]  # a slice would keep the stride of 0, and be copied for it
 
 
 def _shown_by(launches: Launches, bias: Tensor) -> Tensor:

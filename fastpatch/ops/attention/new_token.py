@@ -71,15 +71,15 @@ class NewToken:
         if self.write:
             cache_write(*self.write)
 
-    def attend(self, q: Tensor, *others: Any, is_settled: bool) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, *others: Any, is_settled: bool) -> Tensor:
         """`decode_attention` on the write's cache, and on the rotation's queries. Its kernel must take them."""
         if not q.is_cuda:
             self.run()
-            return decode.decode_attention(q, *others)
+            return decode.decode_attention(q, k, v, *others)
         token: tuple[Any, ...] = decode.NO_TOKEN
         rotation: tuple[Any, ...] = decode.NO_ROTATION
         if self.write:
-            new_keys = self.write.new_keys
+            k, v, new_keys = self.write[:3]  # another view of the cache might be copied, and the token with it
             if self.rotation:
                 operands: list[Any] = [x if x is None else aligned(x) for x in self.rotation.operands]
                 q, new_keys, *tables = operands
@@ -90,4 +90,4 @@ class NewToken:
                     x is y for x, y in zip(tables[2:], self.rotation.operands[4:], strict=True)
                 )
             token = aligned(new_keys), aligned(self.write.new_values), self.write.position.view(1)
-        return decode.launch_decode_attention(q, *others, is_settled=is_settled, token=token, rotation=rotation)
+        return decode.launch_decode_attention(q, k, v, *others, is_settled=is_settled, token=token, rotation=rotation)
