@@ -54,13 +54,14 @@ def _host_memory_capped() -> Iterator[None]:
     if sys.platform != "linux":
         yield
         return
+    import resource
+
     import psutil  # accelerate needs it too
 
-    process = psutil.Process()
-    soft, hard = process.rlimit(psutil.RLIMIT_DATA)
-    cap = process.memory_info().data + psutil.virtual_memory().available + psutil.swap_memory().free
-    process.rlimit(psutil.RLIMIT_DATA, (cap if soft == psutil.RLIM_INFINITY else min(cap, soft), hard))
+    soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+    cap = psutil.Process().memory_info().data + psutil.virtual_memory().available + psutil.swap_memory().free
+    resource.setrlimit(resource.RLIMIT_DATA, (cap if soft == resource.RLIM_INFINITY else min(cap, soft), hard))
     try:
         yield
     finally:
-        process.rlimit(psutil.RLIMIT_DATA, (soft, hard))
+        resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))

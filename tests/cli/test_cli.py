@@ -147,6 +147,7 @@ def test_a_fault_of_ours_keeps_its_traceback(run, monkeypatch, arguments):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems do not overcommit")
 def test_the_host_refuses_memory_that_it_lacks(monkeypatch):
+    monkeypatch.delattr(psutil.Process, "rlimit", raising=False)  # as under conda's Python
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=2**28))
     monkeypatch.setattr(psutil, "swap_memory", lambda: SimpleNamespace(free=0))
     with pytest.raises(ValueError, match="out of memory on cpu: cure"), within_memory(torch.device("cpu"), "cure"):
