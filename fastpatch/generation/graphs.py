@@ -27,6 +27,9 @@ class CacheWithSteps:
         self.cache = StaticCache(layout, device)
         self.steps: OrderedDict[InputLayout, Step] = OrderedDict()
 
+    def __len__(self) -> int:
+        return len(self.steps)
+
     @property
     def nbytes(self) -> int:
         return self.cache.layout.nbytes + sum(step.nbytes for step in self.steps.values())

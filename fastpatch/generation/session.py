@@ -299,7 +299,7 @@ class Session:
     def _release(self) -> None:
         lease, keys = self._lease, self._keys
         self._lease, self._keys = None, {}
-        if lease and lease.entry and lease.entry.steps:
+        if lease:
             for key in keys.values() if self._outcome.steps >= _STEPS_TO_FORGIVE and not self._outcome.reason else ():
                 self._graphs.shelf.forgive(key)
             self._graphs.shelf.release(lease)

@@ -28,13 +28,16 @@ _clock = itertools.count()
 class Entry(Protocol):
     """Graphs with their static tensors."""
 
+    def __len__(self) -> int:
+        """An entry without graphs is not kept."""
+
     @property
     def nbytes(self) -> int: ...
 
 
 @dataclass(eq=False)
 class Lease:
-    """One caller's hold on an entry. `entry` is None until the caller builds one, and may be set to None to drop it."""
+    """One caller's hold on an entry. `entry` is None until the caller builds one."""
 
     key: Hashable
     device: torch.device
@@ -110,6 +113,8 @@ class Shelf(Failures):
     def __init__(self) -> None:
         super().__init__()
         self._idle: list[Lease] = []  # the least recently used first
+        # A caller may end as garbage in a cycle. Were its graphs garbage too, they would come back already finalised.
+        self._leased: set[Lease] = set()
         self._epoch = 0
         with _lock:
             _shelves.add(self)
@@ -118,11 +123,11 @@ class Shelf(Failures):
         return len(self._idle)
 
     def lease(self, key: Hashable, device: torch.device) -> Lease:
-        """Takes an idle entry, if there is one with this key."""
+        """Takes an idle entry, if there is one with this key. `release` must follow."""
         with _lock:
             found = next((x for x in self._idle[::-1] if (x.key, x.device) == (key, device)), None)
             self._forget(found)
-        lease = found or Lease(key, device, self._epoch)
+            self._leased.add(lease := found or Lease(key, device, self._epoch))
         if device.type == "cuda":
             stream, default = torch.cuda.current_stream(device), torch.cuda.default_stream(device)
             if stream != default:
@@ -132,7 +137,8 @@ class Shelf(Failures):
 
     def release(self, lease: Lease) -> None:
         """Makes the entry idle, unless the shelf was cleared meanwhile."""
-        if lease.entry is None:
+        self._leased.discard(lease)
+        if not lease.entry:
             return
         if lease.has_met_side_stream:  # neither the next caller nor torch's allocator knows to wait for this one
             torch.cuda.current_stream(lease.device).synchronize()

@@ -45,6 +45,9 @@ class Workspace:
         self.memory = SharedMemory()
         self.passes: dict[Hashable, Any] = {}
 
+    def __len__(self) -> int:
+        return len(self.passes)
+
     @property
     def nbytes(self) -> int:
         return self.memory.nbytes + sum(step.nbytes for step in self.passes.values())
@@ -57,8 +60,6 @@ class PassGraphs:
         self.shelf, self.allowance = Shelf(), Allowance(_ON_CREDIT)
         self.roots: dict[Hashable, tuple[int, ...]] = {}  # where backward passes have started, by kind of call
         self.has_refused = False  # if so, the models inside get their turn
-        # A hold may end as garbage in a cycle. Were its graphs garbage too, they would come back already finalised.
-        self.leased: set[Lease] = set()
         self._watched: tuple[Guards, Weights] | None = None
         self._changes = Failures()  # of the model as a whole; it outlasts the shelf's
         self._calm_calls = 0
@@ -130,7 +131,6 @@ class Hold:
     def lease(self, key: Hashable, device: torch.device, *, shares_memory: bool) -> None:
         self.graphs.shelf.require_no_failure(key)
         self._key, self._lease = key, self.graphs.shelf.lease(None if shares_memory else key, device)
-        self.graphs.leased.add(self._lease)
         if self._lease.entry is None:
             self._lease.entry = Workspace()
 
@@ -173,8 +173,6 @@ class Hold:
     def release(self) -> None:
         lease, self._lease, self._storages = self._lease, None, []
         if lease:
-            self.graphs.leased.discard(lease)
-            if lease.entry.passes:
-                self.graphs.shelf.release(lease)
+            self.graphs.shelf.release(lease)
 
     __del__ = release

@@ -1,6 +1,7 @@
 """Leases, the memory budget and back-off."""
 
 import contextlib
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -66,3 +67,11 @@ def test_a_passing_failure_is_tried_ever_more_rarely_and_a_lasting_one_never():
     for _ in range(100):
         with pytest.raises(NotReplayable, match="never"):
             shelf.require_no_failure("lasting")
+
+
+def test_an_entry_without_graphs_is_freed_on_release():
+    with leased(shelf := pool.Shelf(), "a") as lease:
+        lease.entry = set()
+    entry = weakref.ref(lease.entry)
+    del lease
+    assert len(shelf) == 0 and entry() is None
