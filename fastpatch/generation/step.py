@@ -62,12 +62,12 @@ class Step:
         if generation.reads_outputs(model) and (extra := set(stock) - {"logits", *caches.KEYWORDS}):
             raise NotReplayable(f"its steps also return {min(extra)}")
         model = portable.without_flash_attention(model)
-        like = inputs[self.inputs.layout.cache_keyword]
+        like = inputs[keyword := self.inputs.layout.cache_keyword]
         forward = functools.partial(self._forward, experts.reading_in_place(model), like)
         self.inputs.load(inputs, self._cache.length, is_new_call=True)
         if self.graph is None:
             self._compare_with_stock(model, inputs, functools.partial(self._forward, model, like))
-            self._record(model, forward, guards)
+            self._record(model, forward, guards, like, stock[keyword])
             self.output_class = type(stock)
             return
         # The same kernels run both ways, so anything that the graph froze shows, however little it moves the logits.
@@ -137,16 +137,19 @@ class Step:
         )
         return graph if len(self._barriers) == known else self._capture(forward, guards)
 
-    def _require_token_stored(self) -> None:
-        """A lost write would show only in the next step's logits."""
-        if self._cache.has_poison_next(_POISON):
-            raise NotReplayable("a replayed step does not store its token in the cache")
+    def _record(
+        self, model: Model, forward: Callable[[], Tensor], guards: Guards, before: caches.Cache, after: caches.Cache
+    ) -> None:
+        """`before` and `after` are stock's cache around this step."""
 
-    def _record(self, model: Model, forward: Callable[[], Tensor], guards: Guards) -> None:
+        def require_token_stored() -> None:  # a lost write would show only in the next step's logits
+            if self._cache.has_missed_step(before, after, _POISON):
+                raise NotReplayable("a replayed step does not store its token in the cache")
+
         self._weights = guards.parameter_storages | set(map(storage_of, _quantized_parts(model)))
         graph = self._capture(forward, guards)
         self._cache.poison(_POISON)  # the warm-up has left its token in a spare slot
-        poisoned, warm_up = graph.trial(self._require_token_stored), graph.take_eager_result()
+        poisoned, warm_up = graph.trial(require_token_stored), graph.take_eager_result()
         self._cache.poison(0)
         if not (agree(poisoned, warm_up) and agree(graph.trial(), poisoned)):
             raise NotReplayable("a replayed step differs from an eager one")

@@ -7,7 +7,7 @@ import recurrent_cases as cases
 import torch
 import torch.nn.functional as F
 
-from calls import generate, kernels_of_a_step, pair
+from calls import assert_same, generate, kernels_of_a_step, pair
 from fastpatch import patch_report
 from fastpatch.graphs.fusion import Plan, fused
 from fastpatch.graphs.fusion.pending import Pending
@@ -60,6 +60,20 @@ def test_the_launches_of_a_layer(device, model_type, layer, launches):
     ours = pair(device, model_type, torch.bfloat16)[0]
     generate(ours, new=4)
     assert launches[-len(layer) :] == layer and patch_report(ours).replayed
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_5_text", "mamba2"])
+def test_a_step_that_loses_its_new_state_is_not_replayed(device, model_type, monkeypatch):
+    def run_on_a_copy(launch, run):
+        if launch.new_state is launch.state:
+            launch.state = launch.new_state = launch.state.clone()
+        run(launch)
+
+    for cls in DeltaRule, StateSpace:
+        monkeypatch.setattr(cls, "run", lambda launch, run=cls.run: run_on_a_copy(launch, run))
+    ours, stock = pair(device, model_type)
+    assert_same(ours, stock, replayed=False)
+    assert "does not store its token" in patch_report(ours).replay_reason
 
 
 def test_a_large_state_is_fused_alike_in_a_trial_and_in_the_capture(device, launches):

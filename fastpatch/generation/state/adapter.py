@@ -48,3 +48,6 @@ class Adapter(Protocol):
 
     def poison(self, length: int, value: float) -> None:
         """Fills the slots that a mask must hide."""
+
+    def has_missed_step(self, before: Sequence[Layer], after: Sequence[Layer], length: int, poison: float) -> bool:
+        """Whether a replay on poisoned state stored nothing in some layer. Stock's step led from `before` to `after`."""

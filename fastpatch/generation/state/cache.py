@@ -11,7 +11,7 @@ from torch import Tensor
 from fastpatch.compat import caches
 from fastpatch.compat.caches import Cache, Layer
 from fastpatch.generation.state.adapter import Adapter, Cursor, Layout
-from fastpatch.generation.state.keys import FullKeys, KeysLayout
+from fastpatch.generation.state.keys import KeysLayout
 from fastpatch.generation.state.recurrent import RecurrentLayout
 from fastpatch.generation.state.summaries import SummarizedKeys, SummarizedLayout
 from fastpatch.generation.state.window import WindowKeys, WindowLayout, window_slots
@@ -150,10 +150,9 @@ class StaticCache:
         for adapter, _ in self.adapters:
             adapter.poison(self.length, value)
 
-    def has_poison_next(self, value: float) -> bool:
-        """After a step on a poisoned cache: whether a layer has not stored its token."""
-        growing = [x for x, _ in self.adapters if isinstance(x, FullKeys) and not x.layout.is_cross]
-        return any(keys.has_poison_next(self.length, value) for keys in growing)
+    def has_missed_step(self, before: Cache, after: Cache, poison: float) -> bool:
+        pairs = zip(self._with_layers(before), self._with_layers(after), strict=True)
+        return any(adapter.has_missed_step(old, new, self.length, poison) for (adapter, old), (_, new) in pairs)
 
     @contextlib.contextmanager
     def bound(self, like: Cache, cursor: Cursor) -> Iterator[Cache]:

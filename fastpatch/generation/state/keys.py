@@ -100,10 +100,9 @@ class FullKeys:
             self.keys[..., spare, :] = min(value, 1.0)  # scores must stay finite in fp16
             self.values[..., spare, :] = value
 
-    def has_poison_next(self, length: int, value: float) -> bool:
-        """Whether any head's next slot is as `poison` left it."""
+    def has_missed_step(self, before: Sequence[Layer], after: Sequence[Layer], length: int, poison: float) -> bool:
         slot = self.values[..., self.held(length).stop, :]
-        return slot.numel() > 0 and bool((slot > value / 2).all(-1).any())
+        return slot.numel() > 0 and bool((slot > poison / 2).all(-1).any())
 
 
 class SlidingKeys(FullKeys):
@@ -133,6 +132,9 @@ class CrossKeys(FullKeys):
 
     def reorder(self, rows: Tensor, start: int, length: int) -> None:
         """Nothing moves."""
+
+    def has_missed_step(self, before: Sequence[Layer], after: Sequence[Layer], length: int, poison: float) -> bool:
+        return False
 
 
 def _write(keys: Tensor, values: Tensor, slot: Tensor, end: Tensor, new_keys: Tensor, new_values: Tensor) -> Tensor:

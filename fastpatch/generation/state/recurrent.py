@@ -14,6 +14,8 @@ from fastpatch.compat.caches import Layer, Place
 from fastpatch.generation.state.adapter import Cursor
 from fastpatch.graphs.failures import NotReplayable
 
+_LEAST_CHANGE = 2**-5  # some roundings of bf16
+
 
 @dataclass(frozen=True)
 class RecurrentLayout:
@@ -96,3 +98,11 @@ class RecurrentState:
 
     def poison(self, length: int, value: float) -> None:
         """It has no spare slots."""
+
+    def has_missed_step(self, before: Sequence[Layer], after: Sequence[Layer], length: int, poison: float) -> bool:
+        for state, *layers in zip(self._states, before, after, strict=True):
+            old, new = (self._place.get(layer).to(state.device, torch.float32) for layer in layers)
+            # A repeated token may change a state by no more than rounding.
+            if torch.equal(state.float(), old) and (new - old).norm() > _LEAST_CHANGE * old.norm():
+                return True
+        return False
