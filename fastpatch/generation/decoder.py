@@ -52,6 +52,10 @@ class ModelDecoder(contextlib.AbstractContextManager["ModelDecoder"]):
         self._begin(input_ids, outputs)
         return outputs.logits[:, -1].clone()  # a view would keep all the prompt's logits
 
+    def prepare_step(self, text: Tensor) -> None:
+        if self._is_plain and self._session.has_idle_graphs:
+            self._session.prepare(self._step_inputs(text, 1))
+
     def step(self, text: Tensor) -> Tensor:
         return self._logits(text, 1)[:, -1]
 
@@ -93,6 +97,10 @@ class ModelDecoder(contextlib.AbstractContextManager["ModelDecoder"]):
         self._exits.enter_context(generation.decoding(self._model))
         self._session.note_prompt(self.model_kwargs)
 
+    def _step_inputs(self, text: Tensor, count: int) -> Inputs:
+        inputs = generation.step_inputs(self._model, text, count, self.model_kwargs)
+        return inputs | _keeping(inputs, count) | {"return_dict": True}
+
     def _logits(self, text: Tensor, count: int) -> Tensor:
         """For the last `count` tokens, which the cache has not seen."""
         session, model = self._session, self._model
@@ -100,8 +108,7 @@ class ModelDecoder(contextlib.AbstractContextManager["ModelDecoder"]):
         if logits is None:
             session.show_cache()
             self.model_kwargs = generation.resized(model, self.model_kwargs, text.shape[1] - self._covered)
-            inputs = generation.step_inputs(model, text, count, self.model_kwargs)
-            outputs = session.forward(inputs | _keeping(inputs, count) | {"return_dict": True})
+            outputs = session.forward(self._step_inputs(text, count))
             self.model_kwargs = generation.after_step(model, outputs, self.model_kwargs)
             self._covered, logits = text.shape[1] + 1, outputs.logits
         if self._is_cache_users:

@@ -1,6 +1,7 @@
 """The steps of one generate call: replayed where a trusted graph fits, and otherwise run as stock runs them."""
 
 import contextlib
+import functools
 import gc
 import threading
 from collections.abc import Iterator
@@ -14,12 +15,13 @@ from fastpatch.compat.generation import TABLE_OFFSET, Inputs, Model
 from fastpatch.generation import inputs as static_inputs
 from fastpatch.generation.graphs import CacheWithSteps, ModelGraphs
 from fastpatch.generation.inputs import InputLayout
+from fastpatch.generation.loops.transfer import Download
 from fastpatch.generation.outcome import Outcome
 from fastpatch.generation.state import cache as static_cache
 from fastpatch.generation.step import Step
 from fastpatch.graphs import pool
 from fastpatch.graphs.capture import ConditionFailed, autocast_dtype, for_any_call
-from fastpatch.graphs.failures import NotNow, NotReplayable
+from fastpatch.graphs.failures import NotNow, NotReplayable, explained
 from fastpatch.graphs.guards import Guards
 from fastpatch.graphs.pool import Failures, Lease
 
@@ -63,13 +65,17 @@ class Session:
         self._refusal = ""  # why no later step of this call can be replayed
         self._is_encoder_checked, self._replayed_steps, self._eager_steps = False, 0, 0
         self._first_length: int | None = None  # of the cache: up to here, the beams of an input are alike
-        self._highest_position = 0  # less the cache's length
-        self.last: Step | None = None  # if the last step was replayed
+        self._first_positions: Download | None = None
+        self._ready: Step | None = None  # that was replayed last, or prepared
 
     @property
     def _cache(self) -> static_cache.StaticCache:
         assert self._lease
         return self._lease.entry.cache
+
+    @property
+    def has_idle_graphs(self) -> bool:
+        return len(self._graphs.shelf) > 0
 
     def advance(self, tokens: Tensor) -> Tensor | None:
         """Replays a step whose other inputs follow from the cache's length. None if `forward` must run it."""
@@ -79,11 +85,17 @@ class Session:
         step.inputs.tensors[self._names.tokens].copy_(tokens)
         return self._replay(step)
 
+    def prepare(self, inputs: Inputs) -> None:
+        """Loads the trusted step for these inputs, if there is one, for `advance` to run."""
+        with contextlib.suppress(NotReplayable), explained():
+            step = self._find(inputs, may_record=False)
+            self._ready = step if step.is_trusted else None
+
     def forward(self, inputs: Inputs) -> Any:
         """What the model returns for these inputs, of which a replay gives the logits and the cache."""
         step = None
         with self._outcome.standing_down():
-            step = self._find(inputs)
+            step = self._find(inputs, may_record=True)
         if step and step.is_trusted and (logits := self._replay(step)) is not None:
             keyword = step.inputs.layout.cache_keyword
             return step.output_class(logits=logits, **{keyword: inputs[keyword]})
@@ -103,8 +115,8 @@ class Session:
         return self._model(**inputs)
 
     def can_run_ahead(self, *, must_undo: bool) -> bool:
-        """Whether another step like the last can be replayed with no harm done if it is not wanted."""
-        step = self.last
+        """Whether the next step can be replayed, with no harm done if it is not wanted."""
+        step = self._ready
         if step is None or step.graph is None or step.graph.has_conditions or step.changes_model:
             return False
         positions = self._cache.length, self._cache.length + self._highest_position
@@ -148,7 +160,13 @@ class Session:
         if keyword and not caches.oddity(cache := model_kwargs[keyword]):
             self._first_length = static_cache.length_of(cache)
             if isinstance(positions, Tensor) and positions.numel():
-                self._highest_position = int(positions[..., -1].max()) - self._first_length
+                self._first_positions = Download(positions.device)  # the GPU is still busy with the prompt
+                self._first_positions.start(positions[..., -1].flatten())
+
+    @functools.cached_property
+    def _highest_position(self) -> int:
+        """Less the cache's length."""
+        return max(self._first_positions.wait()) - (self._first_length or 0) if self._first_positions else 0
 
     def _has_room(self, width: int) -> bool:
         return self._cache.length + width <= self._cache.layout.limit and width <= self._cache.layout.widest
@@ -162,12 +180,12 @@ class Session:
             self._drop(step, failure)
             self._guards = None  # the other branch may change the model
             return None
-        self.last = step
+        self._ready = step
         self._outcome.steps += 1
         self._replayed_steps += 1
         return logits
 
-    def _find(self, inputs: Inputs) -> Step:
+    def _find(self, inputs: Inputs, *, may_record: bool) -> Step:
         """The step for these inputs, on a leased cache. If it is trusted, it is loaded and ready to run."""
         if self._refusal:
             raise NotReplayable(self._refusal)
@@ -184,7 +202,7 @@ class Session:
             inputs=static_inputs.layout_of(self._model, inputs, cache_layout, length),
             autocast=autocast_dtype(self._device),
         )
-        step = self._step_for(key)
+        step = self._step_for(key, may_record)
         if step.is_trusted:
             if self._stock_cache is None:
                 self._cache.load(cache, inputs.get(self._names.mask))
@@ -219,7 +237,7 @@ class Session:
             raise NotNow("a draft ran across the end of a window")
         return layout
 
-    def _step_for(self, key: _Key) -> Step:
+    def _step_for(self, key: _Key, may_record: bool) -> Step:
         graphs = self._graphs
         graphs.state_changes.require_no_failure(key)
         graphs.shelf.require_no_failure(key)
@@ -233,6 +251,8 @@ class Session:
         if self._lease.entry and (step := self._lease.entry.steps.get(key.inputs)):
             self._keys[step] = key
             return step
+        if not may_record:
+            raise NotNow("its step has no graph yet")
         graphs.shelf.require_no_failure(key.cache)
         if any(other.inputs.width == key.inputs.width and not x.is_trusted for x, other in self._keys.items()):
             self._keys = {x: other for x, other in self._keys.items() if x.is_trusted}
@@ -294,7 +314,7 @@ class Session:
             except torch.OutOfMemoryError:
                 pool.evict(self._device)
                 self._cache.export(self._stock_cache, copies=True)
-        self._stock_cache, self._loaded, self.last = None, {}, None
+        self._stock_cache, self._loaded, self._ready = None, {}, None
 
     def _release(self) -> None:
         lease, keys = self._lease, self._keys

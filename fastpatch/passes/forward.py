@@ -99,22 +99,24 @@ class ForwardPass:
                 targets[at] = bucket.window(statics[at], sources[at].shape[1])
         torch._foreach_copy_(targets, sources)
 
-    def _cropped(self, result: Flat, call: Call) -> Flat:
-        return self._bucket.cropped(result, self._crops, padding.length_of(call)) if self._bucket else result
+    def _handed_out(self, result: Flat, call: Call) -> Flat:
+        """A trial takes this path too, so that what is checked is what a caller gets."""
+        if self._bucket:
+            result = self._bucket.cropped(result, self._crops, padding.length_of(call))
+        return Flat(result.structure, cloned(result.leaves))
 
     def replay(self, call: Call) -> Flat:
         """The result is the caller's to keep."""
         assert self.graph
         with torch.no_grad():
             self._load(call)
-            structure, leaves = self._cropped(self.graph.replay(), call)
-            return Flat(structure, cloned(leaves))
+            return self._handed_out(self.graph.replay(), call)
 
     def trial(self, call: Call) -> Flat:
         assert self.graph
         self._load(call)
         with self._as_in_the_eager_call():
-            return self._cropped(self.graph.trial(), call)
+            return self._handed_out(self.graph.trial(), call)
 
     def check(self, call: Call, replayed: Flat, eager: Flat) -> None:
         """A router's tie may fail this, so it is a passing failure."""

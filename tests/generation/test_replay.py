@@ -16,6 +16,7 @@ import transformers
 
 import tiny_models
 from calls import (
+    LOGITS,
     Listener,
     assert_same,
     assert_same_caches,
@@ -99,6 +100,29 @@ def test_a_second_turn_on_a_kept_cache(device):
         results.append(
             (generate(model, input_ids=text, attention_mask=mask, past_key_values=cache), cache_tensors(cache))
         )
+    torch.testing.assert_close(*results, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "t5", "qwen3_next"])
+def test_a_first_token_that_ends_the_text_leaves_stocks_cache(device, model_type, monkeypatch):
+    ours, stock = pair(device, model_type)
+    ends = generate(stock, new=1)[:, -1].tolist()
+    assert_same(ours, stock)
+    (step,), loads = recorded_steps(ours), []
+    monkeypatch.setattr(step.inputs, "load", lambda *a, load=step.inputs.load, **k: loads.append(load(*a, **k)))
+    options = {"min_new_tokens": 0, "eos_token_id": ends, "pad_token_id": 0}
+    assert_same_caches(*assert_same(ours, stock, replayed=False, **options))
+    assert len(loads) == 1  # the step was ready before the token was read
+
+
+def test_beams_on_a_given_cache_whose_rows_differ(device):
+    results = []
+    for model in pair(device):
+        generate(model, num_beams=2)
+        inputs, cache = prompts(model), transformers.DynamicCache(config=model.config)
+        with torch.no_grad():
+            model(inputs["input_ids"][:, :8].repeat(2, 1), past_key_values=cache)
+        results.append(generate(model, num_beams=2, past_key_values=cache, **LOGITS).logits)
     torch.testing.assert_close(*results, atol=1e-3, rtol=1e-3)
 
 

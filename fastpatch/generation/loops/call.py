@@ -46,6 +46,12 @@ class Decoder(Protocol):
 
     def prefill(self, input_ids: Tensor) -> Tensor: ...
 
+    def prepare_step(self, text: Tensor) -> None:
+        """Does the host's work for the first step while the GPU runs the prompt, so that it too may run ahead.
+
+        Not for beams: only a first `reorder` of the whole stock cache makes sure that a prompt's rows are alike.
+        """
+
     def step(self, text: Tensor) -> Tensor:
         """`text` is [rows, length], and ends in the newest token."""
 

@@ -26,7 +26,10 @@ def sample(decoder: Decoder, call: Call) -> Result:
         # The model may be fed a failed draw before the host has seen it.
         text = torch.cat([text, stopping.pad(tokens.clamp(min=0) if draws else tokens)], 1)
 
-        runs_ahead = decoder.can_run_ahead and stopping.allows_running_ahead(text.shape[1])
+        may_go_on = stopping.allows_running_ahead(text.shape[1])
+        if may_go_on and text.shape[1] == call.input_ids.shape[1] + 1:
+            decoder.prepare_step(text)
+        runs_ahead = may_go_on and decoder.can_run_ahead
         if runs_ahead:
             logits = decoder.step(text)
 

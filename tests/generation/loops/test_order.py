@@ -22,6 +22,9 @@ class Counting:
     def prefill(self, text):
         return self.table.index_select(0, text[:, -1])
 
+    def prepare_step(self, text):
+        self.log.append("prepare")
+
     def step(self, text):
         self.log.append(f"step{text.shape[1]}")
         return self.prefill(text)
@@ -53,9 +56,10 @@ def never(text, _):
 @pytest.mark.parametrize(
     ("can_run_ahead", "max_length", "criteria", "expected"),
     [
-        (True, 99, [], "step2 put7 step3 put8 step4 put9 discard end"),
-        (True, 3, [T.MaxTimeCriteria(1e6), T.StopStringCriteria(tokenizer(), "w77")], "step2 put7 put8 end"),
-        (False, 99, [], "put7 step2 put8 step3 put9 end"),
+        (True, 99, [], "prepare step2 put7 step3 put8 step4 put9 discard end"),
+        (True, 3, [T.MaxTimeCriteria(1e6), T.StopStringCriteria(tokenizer(), "w77")], "prepare step2 put7 put8 end"),
+        (True, 2, [], "put7 end"),
+        (False, 99, [], "prepare put7 step2 put8 step3 put9 end"),
         (True, 99, [never], "put7 step2 put8 step3 put9 end"),
     ],
 )
