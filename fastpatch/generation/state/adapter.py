@@ -50,4 +50,4 @@ class Adapter(Protocol):
         """Fills the slots that a mask must hide."""
 
     def has_missed_step(self, before: Sequence[Layer], after: Sequence[Layer], length: int, poison: float) -> bool:
-        """Whether a replay on poisoned state stored nothing in some layer. Stock's step led from `before` to `after`."""
+        """Whether a replay on poisoned state left a layer as it was. Stock's step led from `before` to `after`."""
