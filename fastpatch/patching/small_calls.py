@@ -6,8 +6,8 @@ from contextvars import ContextVar
 from typing import Any
 
 from torch import Tensor
-from torch._C import _is_tracing
-from torch.compiler import is_compiling
+from torch._C import _get_tracing_state, _len_torch_dispatch_stack
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from fastpatch.ops.core.dispatch import is_intercepted
 
@@ -20,9 +20,11 @@ _is_forced = ContextVar("fastpatch_fuses_small_calls", default=False)
 def is_small_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Goes by a forward's first argument. A call that is being recorded is never small, as its replays need no host."""
     x = args[0] if args else next(iter(kwargs.values()), None)
-    if type(x) is not Tensor or is_compiling() or _is_tracing() or x.is_nested or not x.dim():
+    # These are the cheapest tests of their kind: this function is nearly all that a small call pays for a patch.
+    if type(x) is not Tensor or is_dynamo_compiling() or _get_tracing_state() or x.is_nested or not (shape := x.shape):
         return False
-    return x.numel() * x.shape[-1] < LEAST_WORK and not (is_intercepted() or _is_forced.get())
+    is_recorded = _len_torch_dispatch_stack() and is_intercepted()
+    return shape.numel() * shape[-1] < LEAST_WORK and not (is_recorded or _is_forced.get())
 
 
 def is_cpu_step(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
