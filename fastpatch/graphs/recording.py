@@ -1,6 +1,7 @@
 """The CUDA side of a capture: its stream, cuBLAS's workspace, torch's RNG, and the order of replays."""
 
 import contextlib
+import ctypes
 import functools
 import gc
 import threading
@@ -24,6 +25,14 @@ class Recording(Protocol):
     def replay(self) -> None: ...
 
 
+def _segments_of(pool: tuple[int, int]) -> list[range]:
+    # torch's snapshot drops a reference to each number that it does not own (pytorch/pytorch#196366). Past 256 pools
+    # they are heap objects, which would be freed while in use. Where torch is mended, this only keeps them alive.
+    for number in pool:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(number))
+    return [range(x["address"], x["address"] + x["total_size"]) for x in torch.cuda.memory_snapshot(pool)]
+
+
 class SharedMemory:
     """The pool from which one or more graphs take their results and scratch memory."""
 
@@ -35,7 +44,7 @@ class SharedMemory:
 
     def add(self, recording: Recording, pool: tuple[int, int]) -> None:
         self.pool, self._first = pool, self._first or recording
-        self._segments = [range(x["address"], x["address"] + x["total_size"]) for x in torch.cuda.memory_snapshot(pool)]
+        self._segments = _segments_of(pool)
         self.nbytes = sum(map(len, self._segments))
 
     def holds(self, storage: torch.UntypedStorage) -> bool:

@@ -1,6 +1,7 @@
 """The engine on plain modules: capture, host reads and trust."""
 
 import gc
+import sys
 import threading
 import weakref
 
@@ -13,6 +14,7 @@ import tape
 from fastpatch import ops
 from fastpatch.graphs.capture import ConditionFailed, Graph, trial
 from fastpatch.graphs.failures import NotNow, NotReplayable
+from fastpatch.graphs.recording import SharedMemory
 from fastpatch.graphs.trust import agree, exact_sums
 
 
@@ -142,6 +144,19 @@ def test_exact_sums_give_equal_bits_with_any_padding_and_show_the_least_leak(pla
         trial(lambda x=x: attend(*x), place, exact_sums) for x in [(300, 300), (512, 300), (512, 301)]
     )
     assert torch.equal(tight, padded) and not agree(leaky, tight)
+
+
+@pytest.mark.gpu
+def test_recording_in_a_late_pool_does_not_free_its_number():
+    for _ in range(300):  # past the small integers, which Python never frees
+        torch.cuda.graph_pool_handle()
+    x, memory = torch.randn(4, device="cuda"), SharedMemory()
+    graphs = [Graph(lambda: x + 1, x.device, memory=memory)]
+    number = max(memory.pool)
+    references = sys.getrefcount(number)
+    graphs.append(Graph(lambda: x + 2, x.device, memory=memory))
+    assert number > 256 and sys.getrefcount(number) >= references
+    assert memory.holds(graphs[1].result.untyped_storage()) and torch.equal(graphs[1].replay(), x + 2)
 
 
 @pytest.mark.gpu
