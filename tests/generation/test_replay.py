@@ -116,13 +116,14 @@ def test_a_first_token_that_ends_the_text_leaves_stocks_cache(device, model_type
 
 
 def test_beams_on_a_given_cache_whose_rows_differ(device):
-    results = []
-    for model in pair(device):
+    models, results = pair(device), []
+    for model in models:
         generate(model, num_beams=2)
         inputs, cache = prompts(model), transformers.DynamicCache(config=model.config)
         with torch.no_grad():
             model(inputs["input_ids"][:, :8].repeat(2, 1), past_key_values=cache)
         results.append(generate(model, num_beams=2, past_key_values=cache, **LOGITS).logits)
+    assert patch_report(models[0]).replayed
     torch.testing.assert_close(*results, atol=1e-3, rtol=1e-3)
 
 
