@@ -1,7 +1,7 @@
 """A forward pass at one shape, or for one bucket of lengths: its graph, and the checks that earn it trust."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 from fastpatch.graphs.capture import Graph, reference, trial
 from fastpatch.graphs.failures import NotNow, NotReplayable, explained
 from fastpatch.graphs.guards import Guards
-from fastpatch.graphs.operands import tensors_in
+from fastpatch.graphs.operands import storage_of, tensors_in
 from fastpatch.graphs.recording import SharedMemory
 from fastpatch.graphs.trust import exact_rows
 from fastpatch.passes import padding
@@ -75,17 +75,18 @@ class ForwardPass:
             self._crops = padding.prove_harmless(self._bucket, call)
         static = self._static_copy(self._bucket.padded(call) if self._bucket else call)
         self.graph = record(static.run, Call.run, static, guards, memory)
-        self._require_pure()
+        # LongRoPE writes a buffer on each call. Padding is not shown to leave what is written alone.
+        self._require_pure(writable=set() if self._bucket else set(guards.storages) - guards.parameter_storages)
 
     def _static_copy(self, call: Call) -> Call:
         static = call.copy()
         self._inputs, self._input_bytes = static.leaves, sum(x.nbytes for x in tensors_in(static.leaves))
         return static
 
-    def _require_pure(self) -> None:
+    def _require_pure(self, writable: Collection[int] = ()) -> None:
         assert self.graph
         self.graph.take_eager_result()
-        if self.graph.written:
+        if any(storage_of(x) not in writable for x in self.graph.written):
             raise NotReplayable("it changes its inputs or the model in place")
 
     def _load(self, call: Call) -> None:
@@ -100,7 +101,7 @@ class ForwardPass:
         torch._foreach_copy_(targets, sources)
 
     def _handed_out(self, result: Flat, call: Call) -> Flat:
-        """A trial takes this path too, so that what is checked is what a caller gets."""
+        """A trial takes this path too: it checks what a caller gets, and loads the copy's kernel before a replay."""
         if self._bucket:
             result = self._bucket.cropped(result, self._crops, padding.length_of(call))
         return Flat(result.structure, cloned(result.leaves))

@@ -21,7 +21,7 @@ from fastpatch.graphs import pool, recording
 from fastpatch.passes import entry, payoff
 from fastpatch.passes.graphs import Workspace
 from pass_cases import WARM_UP, assert_same_output, compare, counts, pair, text
-from support import assert_as_accurate, word_tokenizer
+from support import assert_as_accurate, tiny, word_tokenizer
 
 
 @pytest.fixture
@@ -232,6 +232,27 @@ def test_what_a_graph_would_freeze_runs_eagerly(device, forward, reason):
         inputs = text(device)
         assert torch.equal(ours(**inputs)[0], stock(**inputs)[0])
     assert not counts(ours).replayed and reason in counts(ours).verdict
+
+
+def tallies_in_a_buffer(self, input_ids, attention_mask):
+    self.embeddings.position_ids[0, -1] += input_ids.numel()
+    return self.embeddings(input_ids)
+
+
+@pytest.mark.parametrize(("lengths", "replays"), [([12] * 5, 3), (range(8, 20), 0)])
+def test_a_buffer_is_written_as_stock_writes_it_and_never_with_padding(device, lengths, replays):
+    ours, stock = with_forward(device, tallies_in_a_buffer)
+    assert sum(compare(ours, stock, lambda n=n: text(device, length=n), calls=1) for n in lengths) == replays
+    assert torch.equal(ours.embeddings.position_ids, stock.embeddings.position_ids)
+
+
+def test_longrope_replays_on_both_sides_of_its_switch(device):
+    factors = {"short_factor": [1.0] * 16, "long_factor": [3.0] * 16, "original_max_position_embeddings": 22}
+    stock = tiny(
+        "llama", device, rope_parameters={"rope_type": "longrope", "rope_theta": 1e4, "factor": 2.0, **factors}
+    )
+    ours, lengths = patch_model(copy.deepcopy(stock)), iter([12] * 3 + [30] * 3 + [12, 30] * 2)
+    assert compare(ours, stock, lambda: text(device, length=next(lengths)), calls=10) > 0
 
 
 @torch.no_grad()
