@@ -205,8 +205,9 @@ def position_limits(model: Model) -> list[int]:
     config = model.config.get_text_config(decoder=True) if model.config.sub_configs else model.config
     rope = getattr(config, "rope_parameters", None) or {}
     limits = [getattr(config, prefix + name, None) for name in _LENGTH_SETTINGS for prefix in ("", "decoder_")]
-    if rope.get("rope_type") == "longrope":
-        limits.append(rope.get("original_max_position_embeddings"))
+    for settings in (rope, *rope.values()):  # each kind of layer may have its own
+        if isinstance(settings, dict) and settings.get("rope_type") == "longrope":
+            limits.append(settings.get("original_max_position_embeddings"))
     return [limit for limit in limits if isinstance(limit, int)]
 
 

@@ -9,8 +9,9 @@ from torch import Tensor
 from fastpatch.compat import caches, drafting, generation
 from fastpatch.compat.generation import Config, Inputs, Model
 from fastpatch.generation.session import Session, host_turn
+from fastpatch.generation.step import STEPS_TO_VERIFY
 
-_DRAFT_WIDTHS = (1, 8, 16, 32)  # a step's tokens are padded to one of these, so that few graphs serve all drafts
+_DRAFT_WIDTHS = (8, 16, 32)  # a draft's step is padded to one of these, so that few graphs serve all drafts
 
 
 class ModelDecoder(contextlib.AbstractContextManager["ModelDecoder"]):
@@ -25,7 +26,7 @@ class ModelDecoder(contextlib.AbstractContextManager["ModelDecoder"]):
         self._is_cache_users = is_given_a_cache or caches.is_users(self.cache)
         self._keeps_cache = self._is_cache_users or bool(config.return_dict_in_generate)
         self._covered = 0  # the length of the text that `model_kwargs` are for
-        self._is_on_device, self._padding = True, 0
+        self._is_on_device, self._padding, self._wide_steps = True, 0, 0
 
     def __exit__(self, *_: object) -> None:
         with self._exits:
@@ -44,7 +45,8 @@ class ModelDecoder(contextlib.AbstractContextManager["ModelDecoder"]):
     def can_run_ahead(self) -> bool:
         # A model that prepares its inputs in its own way may do something for the step that cannot be undone.
         is_safe = self._is_plain or not (self._keeps_cache or generation.reads_outputs(self._model))
-        return is_safe and self._is_on_device and self._session.can_run_ahead(must_undo=self._keeps_cache)
+        is_ready = self._is_on_device and not self._padding
+        return is_safe and is_ready and self._session.can_run_ahead(must_undo=self._keeps_cache)
 
     def prefill(self, input_ids: Tensor) -> Tensor:
         with host_turn(self._model.device):
@@ -76,10 +78,7 @@ class ModelDecoder(contextlib.AbstractContextManager["ModelDecoder"]):
                 outputs = self._model(**inputs | _keeping(inputs, drafted + 1))
             self._begin(text, outputs)
             return outputs.logits[0, -drafted - 1 :]
-        padding = next((width for width in _DRAFT_WIDTHS if width > drafted), drafted + 1) - drafted - 1
-        if any(text.shape[1] <= end < text.shape[1] + padding for end in generation.position_limits(self._model)):
-            padding = 0
-        if padding:
+        if padding := self._padding_for(drafted, text.shape[1]):
             text = torch.cat([text, text[:, -1:].expand(1, padding)], 1)
         logits = self._logits(text, drafted + 1 + padding)[0, : drafted + 1]
         self._padding = padding
@@ -90,6 +89,18 @@ class ModelDecoder(contextlib.AbstractContextManager["ModelDecoder"]):
         count, self._padding = rejected + self._padding, 0
         if not self._session.roll_back(count):
             drafting.crop(self.cache, count)
+
+    def _padding_for(self, drafted: int, length: int) -> int:
+        """A call that records the plain step records a wide one too, or a later call would stall at its first draft."""
+        is_wide = drafted > 0 or (self._session.has_new_step and self._wide_steps < STEPS_TO_VERIFY)
+        if not is_wide:
+            return 0
+        self._wide_steps += 1
+        padding = next((width for width in _DRAFT_WIDTHS if width > drafted), drafted + 1) - drafted - 1
+        # RoPE may go by a step's highest position: LongRoPE at one limit, and dynamic scaling anywhere past the last.
+        ends = generation.position_limits(self._model)
+        would_show = length > max(ends, default=length) or any(length <= end < length + padding for end in ends)
+        return 0 if would_show else padding
 
     def _begin(self, text: Tensor, outputs: Any) -> None:
         self.model_kwargs = generation.after_step(self._model, outputs, self.model_kwargs)

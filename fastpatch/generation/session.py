@@ -67,6 +67,7 @@ class Session:
         self._first_length: int | None = None  # of the cache: up to here, the beams of an input are alike
         self._first_positions: Download | None = None
         self._ready: Step | None = None  # that was replayed last, or prepared
+        self.has_new_step = False  # whether one has earned trust in this call
 
     @property
     def _cache(self) -> static_cache.StaticCache:
@@ -88,14 +89,15 @@ class Session:
     def prepare(self, inputs: Inputs) -> None:
         """Loads the trusted step for these inputs, if there is one, for `advance` to run."""
         with contextlib.suppress(NotReplayable), explained():
-            step = self._find(inputs, may_record=False)
-            self._ready = step if step.is_trusted else None
+            if (step := self._recorded_step(self._key_for(inputs))) and step.is_trusted:
+                self._load(step, inputs)
+                self._ready = step
 
     def forward(self, inputs: Inputs) -> Any:
         """What the model returns for these inputs, of which a replay gives the logits and the cache."""
         step = None
         with self._outcome.standing_down():
-            step = self._find(inputs, may_record=True)
+            step = self._find(inputs)
         if step and step.is_trusted and (logits := self._replay(step)) is not None:
             keyword = step.inputs.layout.cache_keyword
             return step.output_class(logits=logits, **{keyword: inputs[keyword]})
@@ -185,8 +187,25 @@ class Session:
         self._replayed_steps += 1
         return logits
 
-    def _find(self, inputs: Inputs, *, may_record: bool) -> Step:
+    def _find(self, inputs: Inputs) -> Step:
         """The step for these inputs, on a leased cache. If it is trusted, it is loaded and ready to run."""
+        key = self._key_for(inputs)
+        step = self._recorded_step(key) or self._new_step(key)
+        if step.is_trusted:
+            self._load(step, inputs)
+        return step
+
+    def _load(self, step: Step, inputs: Inputs) -> None:
+        layout = step.inputs.layout
+        if self._stock_cache is None:
+            cache = inputs[layout.cache_keyword]
+            self._cache.load(cache, inputs.get(self._names.mask))
+            self._cache.export(cache, copies=False)  # which frees the stock tensors
+            self._stock_cache = cache
+        step.inputs.load(inputs, self._cache.length, is_new_call=self._loaded.get(layout.width) is not step)
+        self._loaded[layout.width] = step
+
+    def _key_for(self, inputs: Inputs) -> _Key:
         if self._refusal:
             raise NotReplayable(self._refusal)
         if (keyword := caches.keyword_in(inputs)) is None:
@@ -197,20 +216,11 @@ class Session:
         else:
             self._unload(copies=True)
             cache_layout, length = self._cache_layout(inputs, cache, width), static_cache.length_of(cache)
-        key = _Key(
+        return _Key(
             cache=cache_layout,
             inputs=static_inputs.layout_of(self._model, inputs, cache_layout, length),
             autocast=autocast_dtype(self._device),
         )
-        step = self._step_for(key, may_record)
-        if step.is_trusted:
-            if self._stock_cache is None:
-                self._cache.load(cache, inputs.get(self._names.mask))
-                self._cache.export(cache, copies=False)  # which frees the stock tensors
-                self._stock_cache = cache
-            step.inputs.load(inputs, length, is_new_call=self._loaded.get(width) is not step)
-            self._loaded[width] = step
-        return step
 
     def _cache_layout(self, inputs: Inputs, cache: caches.Cache, width: int) -> static_cache.CacheLayout:
         try:
@@ -237,7 +247,8 @@ class Session:
             raise NotNow("a draft ran across the end of a window")
         return layout
 
-    def _step_for(self, key: _Key, may_record: bool) -> Step:
+    def _recorded_step(self, key: _Key) -> Step | None:
+        """Leases a cache for this key, and looks among its steps."""
         graphs = self._graphs
         graphs.state_changes.require_no_failure(key)
         graphs.shelf.require_no_failure(key)
@@ -251,8 +262,11 @@ class Session:
         if self._lease.entry and (step := self._lease.entry.steps.get(key.inputs)):
             self._keys[step] = key
             return step
-        if not may_record:
-            raise NotNow("its step has no graph yet")
+        return None
+
+    def _new_step(self, key: _Key) -> Step:
+        assert self._lease
+        graphs = self._graphs
         graphs.shelf.require_no_failure(key.cache)
         if any(other.inputs.width == key.inputs.width and not x.is_trusted for x, other in self._keys.items()):
             self._keys = {x: other for x, other in self._keys.items() if x.is_trusted}
@@ -296,6 +310,7 @@ class Session:
                 self._cache.load(before, inputs.get(self._names.mask))
                 step.verify(self._model, inputs | {keyword: before}, stock, guards)
             self._lease.entry.keep(key.inputs, step)
+            self.has_new_step |= step.is_trusted
         except NotReplayable as failure:
             self._drop(step, failure)
         return stock

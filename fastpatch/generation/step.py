@@ -24,6 +24,7 @@ from fastpatch.graphs.operands import storage_of
 from fastpatch.graphs.trust import agree, exact_sums
 from fastpatch.sparse.attention import sharing_selections
 
+STEPS_TO_VERIFY = 2
 _POISON = 1e4  # zero times this is zero, and no other weight on it can go unseen
 
 

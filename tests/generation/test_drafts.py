@@ -4,6 +4,8 @@ import copy
 
 import pytest
 import torch
+import transformers
+from transformers.generation.candidate_generator import PromptLookupCandidateGenerator
 
 from calls import Listener, assert_same_caches, pair, recorded_steps
 from fastpatch import patch_model, patch_report
@@ -31,6 +33,13 @@ def assert_same_run(ours, stock, assistants=(None, None), **options):
     return results[1][0].sequences
 
 
+def always_draft(monkeypatch, length):
+    def propose(_, text, **__):
+        return torch.cat([text, text[:, :length]], 1), None
+
+    monkeypatch.setattr(PromptLookupCandidateGenerator, "get_candidates", propose)
+
+
 def checks_drafts(model):
     return any(step.is_trusted and step.inputs.layout.width > 1 for step in recorded_steps(model))
 
@@ -43,6 +52,33 @@ def test_prompt_lookup(device, model_type, overrides, options):
     assert checks_drafts(ours) and patch_report(ours).replayed
 
 
+LONGROPE = {"short_factor": [1.0] * 16, "long_factor": [3.0] * 16, "original_max_position_embeddings": 50}
+LONGROPE |= {"rope_type": "longrope", "rope_theta": 1e4, "factor": 2.0}
+DYNAMIC = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 4.0}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "overrides"),
+    [
+        ("llama", {"rope_parameters": DYNAMIC, "max_position_embeddings": 50}),
+        ("llama", {"rope_parameters": LONGROPE}),
+        pytest.param(
+            "gemma3_text",
+            {
+                "rope_parameters": {"full_attention": LONGROPE, "sliding_attention": {"rope_type": "default"}},
+                "layer_types": ["full_attention"] * 2,
+            },
+            marks=pytest.mark.skipif(transformers.__version__.startswith("5.17."), reason="stock raises"),
+        ),
+    ],
+)
+def test_a_drafts_padding_does_not_rescale_rope(device, model_type, overrides, monkeypatch):
+    ours, stock = pair(device, model_type, **copy.deepcopy(overrides))
+    always_draft(monkeypatch, 1)
+    assert_same_run(ours, stock, prompt_lookup_num_tokens=3)
+    assert patch_report(ours).replayed
+
+
 def test_prompt_lookup_without_processors_runs_ahead_and_stops_where_stock_does(device):
     ours, stock = pair(device)
     for model in ours, stock:
@@ -51,6 +87,16 @@ def test_prompt_lookup_without_processors_runs_ahead_and_stops_where_stock_does(
     assert checks_drafts(ours)
     for index in (-1, -7, -20):
         assert_same_run(ours, stock, prompt_lookup_num_tokens=3, eos_token_id=int(text[0, index]))
+
+
+@pytest.mark.parametrize("model_type", ["llama", "t5"])
+@pytest.mark.parametrize("draft_lengths", [[0], [1, 0]], ids=str)
+def test_both_steps_are_recorded_though_no_draft_turns_up(device, model_type, draft_lengths, monkeypatch):
+    ours, stock = pair(device, model_type)
+    for length in draft_lengths:
+        always_draft(monkeypatch, length)
+        assert_same_run(ours, stock, prompt_lookup_num_tokens=3)
+    assert sorted(step.inputs.layout.width for step in recorded_steps(ours) if step.is_trusted) == [1, 8]
 
 
 @pytest.mark.parametrize("model_type", ["llama", "t5"])
