@@ -11,7 +11,7 @@ from torch import Tensor
 from fastpatch.ops.core.dispatch import PLAIN_TENSORS, is_transformed
 from fastpatch.ops.sparse import attention as sparse
 from fastpatch.ops.sparse.block_attention import block_attention
-from fastpatch.patching import causal_attention
+from fastpatch.patching import sdpa
 from fastpatch.sparse.key_mask import key_mask_of
 
 SUMMARIES = "_fastpatch_summaries"  # on the keys of a cache that keeps them
@@ -105,7 +105,7 @@ def _sparse_or_dense(module: Any, q: Tensor, k: Tensor, v: Tensor, /, *args: Any
         out = _attend(module, q, k, v, args[0] if args else kwargs["attention_mask"], kwargs.get("scaling"))
         if out is not None:
             return out, None
-    return causal_attention.sdpa_or_kernel(module, q, k, v, *args, **kwargs)
+    return sdpa.sdpa_or_kernel(module, q, k, v, *args, **kwargs)
 
 
-SPARSE_ATTENTION = causal_attention.Table(_sparse_or_dense)
+SPARSE_ATTENTION = sdpa.Table(_sparse_or_dense)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastpatch.patching.causal_attention import is_full_mask
+from fastpatch.patching.sdpa import is_full_mask
 
 _MASK_BYTES = 2**28  # that are examined at once
 _last = threading.local()

@@ -10,16 +10,15 @@ from torch import nn
 from torch.compiler import is_compiling
 
 from fastpatch.compat import modeling
-from fastpatch.patching import masked_attention
-from fastpatch.patching.causal_attention import Table
 from fastpatch.patching.overlay import with_globals
 from fastpatch.patching.probing.reads import guards_for
 from fastpatch.patching.probing.verdict import Findings, Verdict
 from fastpatch.patching.rules import rope
+from fastpatch.patching.sdpa import DENSE_ATTENTION
 from fastpatch.patching.small_calls import is_small_call
 from fastpatch.patching.swap import Patched, stock_class
 
-_TABLE = modeling.ATTENTION_TABLE, Table(masked_attention.sdpa_or_kernel)
+_TABLE = modeling.ATTENTION_TABLE, DENSE_ATTENTION
 
 
 class PatchedAttention(Patched):

@@ -11,7 +11,6 @@ from torch.compiler import is_compiling
 
 from fastpatch.compat import kernels, modeling
 from fastpatch.ops.attention.rope import ALL_HEADS, EACH_HEAD, NO_NORM, fits_kernel
-from fastpatch.patching.causal_attention import CAUSAL_ATTENTION, Table
 from fastpatch.patching.deferred import Shield, is_plain, resolve
 from fastpatch.patching.hooks import is_unhooked
 from fastpatch.patching.overlay import Overlay, globals_used, scope_of, with_globals
@@ -22,6 +21,7 @@ from fastpatch.patching.probing.stand_in import noise
 from fastpatch.patching.probing.twin import BATCH, LENGTH, Twin, has_only_small_tensors, input_width, required_arguments
 from fastpatch.patching.probing.verdict import Findings, Unrecognised, Verdict
 from fastpatch.patching.rules.norm import DeferredNorm, is_rms_verdict, norm_twin
+from fastpatch.patching.sdpa import DENSE_ATTENTION, Table
 from fastpatch.patching.small_calls import is_cpu_step
 from fastpatch.patching.swap import Patched, stock_class
 
@@ -154,7 +154,7 @@ class PatchedRopeAttention(Patched):
     _fastpatch_plan: RopePlan
 
     def _fused(self) -> Any:
-        return fused_forward(self, super().forward.__func__, self._fastpatch_plan, CAUSAL_ATTENTION)  # type: ignore[attr-defined]
+        return fused_forward(self, super().forward.__func__, self._fastpatch_plan, DENSE_ATTENTION)  # type: ignore[attr-defined]
 
     def obstacle(self) -> str | None:
         return super().obstacle() or (None if self._fused() else "its rotary function has a hook")

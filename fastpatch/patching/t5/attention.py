@@ -20,9 +20,9 @@ from fastpatch.compat import caches, modeling
 from fastpatch.ops.attention.flash import MAX_TRAINED_HEAD_SIZE, attention
 from fastpatch.ops.core.dispatch import HALF_TYPES, is_intercepted, is_transformed
 from fastpatch.ops.core.library import has_tensor_cores
-from fastpatch.patching.causal_attention import CAUSAL_ATTENTION
 from fastpatch.patching.hooks import is_watched
 from fastpatch.patching.overlay import Overlay, with_globals
+from fastpatch.patching.sdpa import DENSE_ATTENTION
 from fastpatch.patching.swap import Patched, has_foreign_forward, has_hub_forward, stock_class
 
 FUSED = "fastpatch_fused"
@@ -98,7 +98,7 @@ class PatchedT5Attention(Patched):
             return super().forward(*args, **kwargs)
         forward = super().forward.__func__  # type: ignore[attr-defined]
         if fused is None:
-            return with_globals(forward, (modeling.ATTENTION_TABLE, CAUSAL_ATTENTION))(self, *args, **kwargs)
+            return with_globals(forward, (modeling.ATTENTION_TABLE, DENSE_ATTENTION))(self, *args, **kwargs)
         if not fused:
             return forward(Overlay(self, compute_bias=super().compute_bias), *args, **kwargs)  # type: ignore[misc]
         forward = with_globals(forward, (modeling.ATTENTION_TABLE, _AlwaysOurs))

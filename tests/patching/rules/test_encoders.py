@@ -15,7 +15,7 @@ from fastpatch.ops.attention.flash import attention_op
 from fastpatch.ops.core.dispatch import Interceptor
 from fastpatch.ops.linear.activated_linear import activated_linear
 from fastpatch.ops.norm import norm_kernel
-from fastpatch.patching import masked_attention, small_calls
+from fastpatch.patching import sdpa, small_calls
 from fastpatch.patching.rules import residual
 from support import assert_as_accurate, launched_kernels
 
@@ -232,7 +232,7 @@ def test_which_calls_leave_sdpa(device, shape, dtype, options, is_taken):
     module.num_key_value_groups, mask = 2, (torch.rand(shape, device=device) < 0.6).to(dtype)
     with Recording() as recording, torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
         results = []
-        for function in (masked_attention.sdpa_or_kernel, modeling.stock_sdpa()):
+        for function in (sdpa.sdpa_or_kernel, modeling.stock_sdpa()):
             torch.manual_seed(0)
             results.append(function(module, q, k, v, mask, **options)[0])
     assert recording.counts["attention"] == is_taken
