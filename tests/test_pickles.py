@@ -1,4 +1,4 @@
-"""Pickles that release 0.2.0 wrote, by running pickles/write.py under transformers 5.17, still open whole."""
+"""Pickles that each release wrote, by running pickles/write.py under transformers 5.17, still open whole."""
 
 import copy
 import pickle
@@ -10,38 +10,52 @@ import torch
 import fastpatch
 from fastpatch import patch_model, patch_report, unpatch_model
 
+releases = pytest.mark.parametrize("release", ["0.2.0", "0.3.0"])
+models = pytest.mark.parametrize(
+    ("release", "name"), [("0.2.0", "t5"), ("0.3.0", "t5"), ("0.3.0", "gpt2"), ("0.3.0", "bert")]
+)
 
-def opened(name):
-    return pickle.loads((Path(__file__).parent / "pickles" / f"{name}.pickle").read_bytes())
+
+def opened(release, name):
+    return pickle.loads((Path(__file__).parent / "pickles" / release / f"{name}.pickle").read_bytes())
 
 
-def test_settings_a_report_and_a_verification():
-    config, report, verification = opened("values")
+@releases
+def test_settings_a_report_and_a_verification(release):
+    config, report, verification = opened(release, "values")
     assert config == fastpatch.SparseAttentionConfig(min_length=1024)
-    assert {entry.kind for entry in report.patched} == {"rms_norm", "attention", "residual", "loss"}
-    assert "modules: 13 patched" in str(report)
+    kinds, count = {"0.2.0": (set(), 13), "0.3.0": ({"mlp"}, 15)}[release]
+    assert {entry.kind for entry in report.patched} == {"rms_norm", "attention", "residual", "loss"} | kinds
+    assert f"modules: {count} patched" in str(report)
     assert verification.passed and 0 < verification.patched_error < verification.allowed_error
 
 
-def test_our_modules():
+@releases
+def test_our_modules(release):
     x = torch.randn(1, 2, 4, 8)
     new = fastpatch.FastRMSNorm(8, 0.5), fastpatch.FastT5LayerNorm(8, 0.5), fastpatch.FastLayerNorm(8, 0.5)
-    for old, module in zip(opened("modules"), (*new, fastpatch.BlockMeanPool(2)), strict=True):
+    for old, module in zip(opened(release, "modules"), (*new, fastpatch.BlockMeanPool(2)), strict=True):
         assert type(old) is type(module) and torch.equal(old(x), module(x))
 
 
 @pytest.mark.parametrize("then", [lambda model: model, copy.deepcopy, patch_model, unpatch_model])
-def test_a_patched_model_opens_as_stock(then):
-    model, inputs, logits = opened("t5")
+@models
+def test_a_patched_model_opens_as_stock(then, release, name):
+    model, inputs, logits = opened(release, name)
     report = patch_report(model)
-    assert not report.patched and "pickled with fastpatch 0.2.0" in report.skipped[0].reason
+    assert not report.patched and f"pickled with fastpatch {release}" in report.skipped[0].reason
     model = then(model)
     torch.testing.assert_close(model(**inputs).logits, torch.tensor(logits), atol=1e-4, rtol=1e-4)
-    assert model.generate(inputs["input_ids"], min_new_tokens=2, max_new_tokens=2).shape == (1, 3)
+    if model.can_generate():
+        length = 3 if model.config.is_encoder_decoder else 8
+        assert model.generate(inputs["input_ids"], min_new_tokens=2, max_new_tokens=2).shape == (1, length)
     assert bool(patch_report(model).patched) == (then is patch_model)
 
 
-def test_unpatching_takes_off_all_that_the_old_release_put_on():
-    model = unpatch_model(opened("t5")[0])
-    assert vars(model).keys().isdisjoint({"generate", "forward", "_replicate_for_data_parallel"})
-    assert not model.encoder._forward_pre_hooks and not patch_report(model).skipped
+@models
+def test_unpatching_takes_off_all_that_the_old_release_put_on(release, name):
+    model = unpatch_model(opened(release, name)[0])
+    for module in model.modules():
+        assert vars(module).keys().isdisjoint({"generate", "forward", "_replicate_for_data_parallel"})
+        assert not module._forward_pre_hooks
+    assert not patch_report(model).skipped
