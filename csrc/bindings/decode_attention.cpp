@@ -11,7 +11,7 @@ DecodeAttentionParams planned(Tensor q, Tensor k, bool is_portable) {
   DecodeAttentionParams p = {};
   p.dtype = dtype_of(q);
   p.batch = q.size(0), p.heads = q.size(1), p.head_size = q.size(3);
-  p.kv_heads = k.size(1), p.keys = k.size(2);
+  p.kv_heads = k.size(1), p.keys = k.size(2), p.rows_per_key = q.size(0) / k.size(0);
   p.plan = plan_decode_attention(p, is_portable);
   return p;
 }

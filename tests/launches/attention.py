@@ -12,6 +12,8 @@ def attention_gradients():
         mask = (torch.arange(keys) >= torch.tensor([[0], [65], [keys]])).cuda()
         q, k, v = noise(3, 2, queries, size), noise(3, 1, keys, size), noise(3, 1, keys, size)
         both_ways(attention(q, k, v, 0.1, causal, mask, noise(2, 41), dropout=0.1))
+        q, k, v = noise(3, 2, queries, size), noise(3, 1, keys, size), noise(3, 1, keys, size)
+        both_ways(attention(q, k, v, 0.1, causal, mask[:, None] & (noise(3, queries, keys) > 0)))
 
 
 @torch.no_grad()

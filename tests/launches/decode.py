@@ -22,6 +22,7 @@ def decode_steps():
         arguments = q.transpose(1, 2), *cache, mask, noise(1, 9, 1, keys, dtype=dtype), noise(9, dtype=dtype), 0.1, 9.0
         cache_write(*write)
         decode_attention(*arguments)
+        decode_attention(arguments[0], *cache[:, :1], *arguments[3:])  # beams that share their keys
         inputs = q.clone(), k.clone(), *noise(2, 3, 1, 32, dtype=dtype), *noise(2, size, dtype=dtype)
         rotation = Rotation(inputs, (dtype, False, False, rope.EACH_HEAD, 1e-6, 0.0, True), (q, k))
         NewToken(rotation, write).attend(*arguments, is_settled=True)

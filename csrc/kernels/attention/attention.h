@@ -38,7 +38,7 @@ struct AttentionParams {
   // The last query stands at the last key. A causal query sees the keys up to its own position.
   bool causal;
   const uint32_t* mask;  // optional, packed
-  int mask_rows;         // `queries`, or 1, which lists and the backward pass need
+  int mask_rows;         // `queries`, or 1, which lists need
   // Optional [heads, 2 * bias_radius + 1], by key position minus query position. Its ends serve all greater distances.
   Array bias;
   int bias_radius;

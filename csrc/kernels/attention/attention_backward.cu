@@ -71,6 +71,38 @@ __device__ QueryStatistics* statistics_row(const AttentionBackwardParams& p, int
   return p.statistics + (int64_t(batch) * p.heads + head) * ceil_div(p.queries, kOwn) * kOwn;
 }
 
+// The first query, and one past the last, of those whose mask may show a key of this tile.
+__device__ int2 queries_that_see(const AttentionParams& p, int batch, int tile_key) {
+  const uint32_t* ranges = mask_ranges(p, batch);
+  if (!ranges) return {0, p.queries};
+  int begin = p.queries, end = 0;
+  for (int group = threadIdx.x % kWarpSize; group < mask_groups(p.mask_rows); group += kWarpSize) {
+    if (tile_key + kOwn <= ranges[2 * group] || tile_key >= ranges[2 * group + 1]) continue;
+    begin = min(begin, group * kMaskGroup);
+    end = p.mask_rows == 1 ? p.queries : min((group + 1) * kMaskGroup, p.queries);
+  }
+  return {__reduce_min_sync(~0u, begin), __reduce_max_sync(~0u, end)};
+}
+
+// In a row of the packed mask, bit 0 of the result is this key, and bit 2 the key eight places later.
+__device__ uint32_t bits_from(const uint32_t* row, unsigned key) {
+  return row[key / 128 * 4 + key % 8 / 2] >> (key % 128 / 8 * 2 + key % 2);
+}
+
+// Applies a mask with a row for each query to transposed scores. `key` is the first of this thread's two.
+template <int N>
+__device__ void hide_by_rows(float (&scores)[N], const AttentionParams& p, int batch, int first_query, int key) {
+  const uint32_t* rows = mask_bits(p, batch);
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    if (half_of(i)) continue;
+    const int query = min(first_query + lane_column() + column_of(i), p.queries - 1);
+    const uint32_t seen = bits_from(rows + int64_t(query) * mask_row_words(p.keys), key);
+    if (!(seen & 1)) scores[i] = -INFINITY;
+    if (!(seen & 4)) scores[i + 2] = -INFINITY;
+  }
+}
+
 #endif
 
 template <class T, int kHeadSize>
@@ -167,9 +199,9 @@ __global__ void __launch_bounds__(kThreads, Tiles<T, kHeadSize>::kResidentBlocks
   const int batch = slab / p.heads, head = slab % p.heads, kv_head = head / (p.heads / p.kv_heads);
   const int tile_key = blockIdx.x % tiles * kOwn, first_key = tile_key + threadIdx.x / kWarpSize * 16;
   const int past = p.keys - p.queries;
-  const uint32_t* range = mask_ranges(p, batch);
-  const bool is_padding = range && (tile_key + kOwn <= range[0] || tile_key >= range[1]);
-  const int begin = is_padding ? p.queries : p.causal ? max(tile_key - past, 0) / kQueries * kQueries : 0;
+  const int2 seeing = queries_that_see(p, batch, tile_key);
+  const int begin = max(seeing.x, p.causal ? max(tile_key - past, 0) / kQueries * kQueries : 0), end = seeing.y;
+  const bool has_mask_rows = p.mask && p.mask_rows > 1;
 
   const auto fetch_queries = [&](int first) {
     auto& [q, grad_out] = shared.walked[first / kQueries % 2];
@@ -179,7 +211,7 @@ __global__ void __launch_bounds__(kThreads, Tiles<T, kHeadSize>::kResidentBlocks
       copy_async(&shared.statistics[first / kQueries % 2][query], statistics_row(p, batch, head) + first + query, true);
     }
   };
-  if (begin < p.queries) {
+  if (begin < end) {
     k.template fetch<kThreads>(p.k, batch, kv_head, tile_key, p.keys, p.head_size);
     v.template fetch<kThreads>(p.v, batch, kv_head, tile_key, p.keys, p.head_size);
     fetch_queries(begin);
@@ -188,12 +220,12 @@ __global__ void __launch_bounds__(kThreads, Tiles<T, kHeadSize>::kResidentBlocks
   const Dropout dropout(p, batch, head);
 
   float grad_k[kHeadSize / 2] = {}, grad_v[kHeadSize / 2] = {};
-  for (int first = begin; first < p.queries; first += kQueries) {
+  for (int first = begin; first < end; first += kQueries) {
     const auto& [q, grad_out] = shared.walked[first / kQueries % 2];
     const QueryStatistics* statistics = shared.statistics[first / kQueries % 2] + lane_column();
     wait_for_copies();
     __syncthreads();
-    if (first + kQueries < p.queries) fetch_queries(first + kQueries);
+    if (first + kQueries < end) fetch_queries(first + kQueries);
 
     float scores[kQueries / 2] = {}, grads[kQueries / 2] = {};
     const int corner = first_key - (first + past);
@@ -205,6 +237,7 @@ __global__ void __launch_bounds__(kThreads, Tiles<T, kHeadSize>::kResidentBlocks
         if (corner + lane_row() - lane_column() > column_of(i) - 8 * half_of(i)) scores[i] = -INFINITY;
       }
     }
+    if (has_mask_rows) hide_by_rows(scores, p, batch, first, first_key + lane_row());
     grad_out.add_dot_products(grads, v);
     uint32_t weights[kQueries / 4], operand[kQueries / 4];
 #pragma unroll
@@ -230,7 +263,7 @@ __global__ void __launch_bounds__(kThreads, Tiles<T, kHeadSize>::kResidentBlocks
     const int key = first_key + lane_row() + 8 * half;
     if (key >= p.keys) continue;
     // Rows do not mix, so a padded key's is worked out like any other and dropped here.
-    if (p.mask && !(mask_bits(p, batch)[key / 128 * 4 + key % 8 / 2] >> (key % 128 / 8 * 2 + key % 2) & 1)) {
+    if (p.mask && !has_mask_rows && !(bits_from(mask_bits(p, batch), key) & 1)) {
 #pragma unroll
       for (int i = 0; i < kHeadSize / 2; ++i) {
         if (half_of(i) == half) grad_k[i] = grad_v[i] = 0.f;

@@ -60,7 +60,8 @@ __device__ void attend_to_tiles(const DecodeAttentionParams& p, const HeadGroup&
   __shared__ TokenRow<T, kSize> rows[DecodeWarp<T, kSize>::kHeads + 2];
   __shared__ int position;  // of the new token, or -1
   const int lane = threadIdx.x % kWarpSize;
-  const T *k = heads.start<T>(p.k, heads.kv_head), *v = heads.start<T>(p.v, heads.kv_head);
+  const HeadGroup key_row = {p.rows_per_key == 1 ? heads.batch : heads.batch / p.rows_per_key};
+  const T *k = key_row.start<T>(p.k, heads.kv_head), *v = key_row.start<T>(p.v, heads.kv_head);
   const uint8_t* mask = p.key_mask + heads.batch * p.mask_stride;
   const auto is_visible = [&](int first) {
     const bool exists = lane < kKeys && first + lane < p.keys;

@@ -35,6 +35,7 @@ struct DecodeAttentionParams {
   void* out;  // [batch, heads, head_size]; zeros for a query that sees no key
   DType dtype;
   int batch, heads, kv_heads, keys;
+  int rows_per_key;         // so many neighbouring rows of the batch read one row of k and v; 1 with a new token
   int head_size;            // a multiple of 8, up to 256
   float scale, softcap;     // a score becomes softcap * tanh(score / softcap), unless that is 0
   const uint8_t* key_mask;  // optional [batch, keys]

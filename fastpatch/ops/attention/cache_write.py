@@ -26,7 +26,11 @@ def cache_write(keys: Tensor, values: Tensor, new_keys: Tensor, new_values: Tens
     elif alike and _fits_kernel(keys, new_keys) and _fits_kernel(values, new_values):
         kernels.cache_write(keys, values, aligned(new_keys), aligned(new_values), position.view(1))
     else:
-        count = new_keys.shape[2]
-        slots = position.view(1) if count == 1 else position + torch.arange(count, device=position.device)
-        keys.index_copy_(2, slots, new_keys)
-        values.index_copy_(2, slots, new_values)
+        cache_write_reference(keys, values, new_keys, new_values, position)
+
+
+def cache_write_reference(keys: Tensor, values: Tensor, new_keys: Tensor, new_values: Tensor, position: Tensor) -> None:
+    count = new_keys.shape[2]
+    slots = position.view(1) if count == 1 else position + torch.arange(count, device=position.device)
+    keys.index_copy_(2, slots, new_keys)
+    values.index_copy_(2, slots, new_values)

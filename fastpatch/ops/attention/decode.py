@@ -4,21 +4,24 @@ q is [batch, heads, 1, head_size]; k and v are [batch, kv_heads, keys, head_size
 real keys. A scaled product becomes softcap * tanh(product / softcap), unless `softcap` is 0, and then gains the `bias`,
 [batch or 1, heads, 1, keys]. `sinks`, [heads], are one more score in each softmax, which has no value. All have q's
 dtype. The result is contiguous, [batch, 1, heads, head_size]. A query that sees no key gives zeros.
+
+k and v may have fewer rows than q. Each then serves as many neighbouring rows, as an encoder's keys serve its beams.
 """
 
 import math
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fastpatch.ops.attention.flash import MAX_HEAD_SIZE, portable_is_forced
+from fastpatch.ops.attention.sdpa import unplanned_sdpa
 from fastpatch.ops.core.dispatch import FLOAT_TYPES, define_op
 from fastpatch.ops.core.layout import aligned, contiguous, with_dense_rows
 from fastpatch.ops.core.library import has_tensor_cores, kernels
 
 Maybe = Tensor | None
+MOST_QUERIES = 32  # so few queries against a cache are a decode step, as a draft's are
 NO_TOKEN, NO_ROTATION = (None,) * 3, (*(None,) * 6, False, False, 0.0, 0.0, False)  # as the kernel's arguments
 
 
@@ -37,10 +40,12 @@ def _reference(
     q: Tensor, k: Tensor, v: Tensor, key_mask: Maybe, bias: Maybe, sinks: Maybe, scale: float, softcap: float
 ) -> Tensor:
     mask = bias
+    if len(k) != len(q):
+        k, v = (x.repeat_interleave(len(q) // len(x), 0) for x in (k, v))
     if key_mask is not None:
         mask = torch.where(key_mask[:, None, None], q.new_zeros(()) if bias is None else bias, -math.inf)
     if sinks is None and not softcap:
-        return F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True).transpose(1, 2).contiguous()
+        return unplanned_sdpa(q, k, v, mask, scale=scale, enable_gqa=True).transpose(1, 2).contiguous()
     wide, groups = torch.promote_types(q.dtype, torch.float32), (len(q), k.shape[1], -1)
     scores = (q.to(wide).reshape(*groups, q.shape[3]) @ k.to(wide).mT * scale).view(*q.shape[:3], -1)
     scores = softcap * (scores / softcap).tanh() if softcap else scores

@@ -197,9 +197,7 @@ def _limit(
 
 
 def _backward_limit(*arguments: Any) -> str | None:
-    size, key_mask = arguments[0].shape[3], arguments[3]
-    if key_mask is not None and key_mask.dim() == 3:
-        return "a mask with a row for each query"
+    size = arguments[0].shape[3]
     return f"head size {size}" if size > MAX_TRAINED_HEAD_SIZE else _limit(*arguments[:6], arguments[10])
 
 

@@ -75,6 +75,18 @@ def test_random_shapes_masks_and_layouts(device, seed):
     check(*tensors, bias, *settings, layout=draw.choice([*layouts, "transposed"]))
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_a_mask_with_a_row_for_each_query(device, seed):
+    draw = random.Random(seed)
+    queries, keys = (draw.choice([9, 63, 64, 65, 129, draw.randint(8, 400)]) for _ in range(2))
+    queries = queries if seed else 2200  # more groups of rows than a warp has lanes
+    distance = torch.arange(keys, device=device) - torch.arange(queries, device=device)[:, None]
+    noise = torch.rand(queries, keys, device=device) < 0.5
+    masks = torch.stack([distance <= 0, distance.abs() < draw.randint(1, 70), noise, noise & (distance > 100)])
+    tensors = operands(device, draw.choice(HALVES), queries, keys, draw.choice([64, 96]), 4, 2, 1)
+    check(*tensors, key_mask=masks, dropout=draw.choice([0.0, 0.1]))
+
+
 def test_the_gradient_of_the_log_sum_exp(device):
     tensors, incoming = operands(device, torch.float16, 70, 90), torch.randn(2, 4, 70, device=device)
     ours, exact = (

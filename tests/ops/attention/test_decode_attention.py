@@ -145,3 +145,12 @@ def test_a_short_row_takes_one_launch_on_hopper():
     with launched_kernels() as names:
         decode_attention(*tensors, 0.1, 0.0)
     assert names == ["decode_attention"]
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("prompts", [1, 3])
+def test_beams_share_their_keys(device, dtype, prompts):
+    q, k, v, mask, bias, _ = operands(device, dtype, 5 * prompts, 6, 3, 333, 64)
+    k, v = k[:prompts], v[:prompts]
+    expected = exact(q, k.repeat_interleave(5, 0), v.repeat_interleave(5, 0), mask, bias, None, 0.125, 0.0)
+    assert_accurate(decode_attention(q, k, v, mask, bias, None, 0.125, 0.0), expected)
