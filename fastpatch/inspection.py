@@ -7,13 +7,14 @@ import torch
 from torch import nn
 
 from fastpatch.generation.entry import installed_on
-from fastpatch.generation.outcome import Outcome
+from fastpatch.graphs.outcome import Outcome
 from fastpatch.ops.attention.flash import attention_fallback
 from fastpatch.ops.core import library
 from fastpatch.patching.left_stock import left_stock
 from fastpatch.patching.loss import forward as loss_forward
 from fastpatch.patching.loss import rule as loss
 from fastpatch.patching.report import REPLAY_OFF, Entry, PatchReport
+from fastpatch.patching.rules.attention import PatchedAttention
 from fastpatch.patching.swap import ENTRY, Patched, has_foreign_forward
 from fastpatch.sparse.rule import densities
 from fastpatch.verdicts import replays_of
@@ -56,7 +57,9 @@ def patch_report(model: nn.Module) -> PatchReport:
 
 
 def _attention_note(module: nn.Module, kind: str) -> str:
-    """An expected fallback, of which the ops give no warning."""
+    """What of an attention stays stock by design, of which the ops give no warning."""
+    if isinstance(module, PatchedAttention) and module._fastpatch_plan:
+        return f", with only SDPA replaced, as {module._fastpatch_plan}"
     weight = next((x for x in module.parameters() if x.is_cuda and x.is_floating_point()), None)
     if kind != "attention" or weight is None:
         return ""

@@ -12,6 +12,7 @@ from torch.nn.utils import parametrize
 from fastpatch.generation import entry
 from fastpatch.inspection import check_module, gpu_problem
 from fastpatch.ops.core.checks import check_bool, check_choice
+from fastpatch.ops.core.garbage import without_garbage_collection
 from fastpatch.ops.sparse.config import SparseAttentionConfig, as_config
 from fastpatch.passes import entry as passes
 from fastpatch.patching import methods
@@ -19,8 +20,8 @@ from fastpatch.patching.loss import forward as loss_forward
 from fastpatch.patching.loss import rule as loss
 from fastpatch.patching.probing import probe
 from fastpatch.patching.probing.verdict import Findings, Verdict, is_scripted
-from fastpatch.patching.rules import KINDS, RULES
-from fastpatch.patching.swap import ENTRY, all_or_nothing, has_foreign_forward, restore
+from fastpatch.patching.rules import KINDS, RULES, attention
+from fastpatch.patching.swap import DECODE_KINDS, ENTRY, all_or_nothing, has_foreign_forward, restore
 from fastpatch.sparse import rule as sparse
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -42,12 +43,12 @@ def patch_model(
 ) -> Model:
     """Swaps, in place, each module that is shown to compute what one of ours does. Returns `model`.
 
-    `kinds` limits the kinds of patch. `include` and `exclude` are globs over module names, and cover a matching
-    module's descendants. `cuda_graphs` says what is replayed: any of "generate", "forward" and "training". True means
-    all three, and False none. `sparse_attention`, True or a SparseAttentionConfig, makes attention on long texts
-    approximate. With `fused_loss=True`, a training call with labels never holds all the logits, and returns None for
-    them. `strict=True` raises RuntimeError if the CUDA library, or a GPU that it supports, is missing. A second call
-    replaces the first. If this raises, the model is as it was.
+    `kinds` limits the kinds of patch and of decode kernel. `include` and `exclude` are globs over module names, and
+    cover a matching module's descendants. `cuda_graphs` says what is replayed: any of "generate", "forward" and
+    "training". True means all three, and False none. `sparse_attention`, True or a SparseAttentionConfig, makes
+    attention on long texts approximate. With `fused_loss=True`, a training call with labels never holds all the logits,
+    and returns None for them. `strict=True` raises RuntimeError if the CUDA library, or a GPU that it supports, is
+    missing. A second call replaces the first. If this raises, the model is as it was.
     """
     check_module(model)
     chosen_kinds = KINDS if kinds is None else _strings("kinds", kinds)
@@ -77,9 +78,11 @@ def patch_model(
         for module in model.modules():
             if _GENERATE in uses:
                 entry.install(module)
+                if module not in selected or set(chosen_kinds) != set(KINDS):
+                    vars(module)[DECODE_KINDS] = frozenset(chosen_kinds if module in selected else ())
             if fused_loss:
                 loss_forward.install(module)
-            passes.install(module, uses)
+        passes.install(model, uses)
     for method in replaced:
         method.release()
     return model
@@ -107,10 +110,10 @@ def _apply(verdict: Verdict, module: nn.Module) -> None:
 
 def _undo(model: nn.Module) -> list[methods.Method]:
     """Takes every patch off, and returns our methods, which still hold their memory."""
-    detached: list[methods.Method] = []
+    detached: list[methods.Method] = [*passes.installed_in(model)]  # which another's wrapper may cover
     for module in model.modules():
-        detached += filter(None, [passes.installed_on(module)])  # which another's wrapper may cover
         restore(module)
+        vars(module).pop(DECODE_KINDS, None)
         detached += methods.detach_all(module)
     return detached
 
@@ -158,11 +161,12 @@ def _matching(model: nn.Module, argument: str, globs: Names) -> set[nn.Module]:
 
 def _examine(model: nn.Module) -> dict[nn.Module, Verdict]:
     findings, modules = Findings(), [module for module in model.modules() if not is_scripted(module)]
-    with probe.sandbox():
+    with without_garbage_collection(), probe.sandbox():
         for rule in RULES:
             for module in modules:
                 if module not in findings.verdicts and (verdict := rule(module, findings)):
                     findings.verdicts[module] = verdict
+        attention.add_to(findings, modules)
     return findings.verdicts
 
 

@@ -2,18 +2,22 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import nn
 
 from fastpatch.compat import modeling
-from fastpatch.generation import eligibility as generate_eligibility
 from fastpatch.generation import entry as generate_entry
-from fastpatch.generation.outcome import History
-from fastpatch.graphs.failures import NotReplayable
+from fastpatch.generation import obstacles
+from fastpatch.generation.step import FUSION_DIFFERS
+from fastpatch.graphs.failures import BEING_CHECKED, NotReplayable
+from fastpatch.graphs.outcome import History
+from fastpatch.graphs.payoff import CaptureBudget
+from fastpatch.graphs.recording import device_obstacle
 from fastpatch.passes import eligibility as pass_eligibility
 from fastpatch.passes import entry as pass_entry
-from fastpatch.passes.routing import BEING_CHECKED, FIRST_SIGHT
+from fastpatch.passes.routing import NOT_PAID_FOR
 from fastpatch.patching.cures import with_cure
 from fastpatch.patching.report import Replay
 
@@ -26,28 +30,36 @@ def replays_of(model: nn.Module) -> dict[str, Replay]:
     if any(map(generate_entry.can_replay, modules)):
         methods = list(filter(None, map(generate_entry.installed_on, modules)))[:1]
         histories = {method.model: method.history for method in methods}
-        found["generate"] = _replay("generate", histories, generate_eligibility.check_model)
+        replay = _replay("generate", histories, [method.graphs.budget for method in methods], obstacles.check_model)
+        is_unfused = not all(method.graphs.fuses for method in methods)
+        found["generate"] = replace(replay, verdict=replay.verdict + f", unfused, as {FUSION_DIFFERS}" * is_unfused)
     if any(map(modeling.is_model, modules)):
-        passes = list(filter(None, map(pass_entry.installed_on, modules)))
+        installed = pass_entry.installed_in(model)
         for use in pass_entry.FORWARD, pass_entry.TRAINING:
-            histories = {method.model: method.histories[use] for method in passes if use in method.uses}
-            found[use] = _replay(use, histories, pass_eligibility.check_model)
+            passes = [method for method in installed if use in method.uses]
+            histories = {method.model: method.histories[use] for method in passes}
+            budgets = [method.graphs[use].budget for method in passes]
+            found[use] = _replay(use, histories, budgets, pass_eligibility.check_model)
     return found
 
 
-def _replay(use: str, histories: dict[nn.Module, History], check: Check) -> Replay:
+def _replay(use: str, histories: dict[nn.Module, History], budgets: list[CaptureBudget], check: Check) -> Replay:
     if not histories:
         return Replay(f'not replayed: cuda_graphs leaves out "{use}"')
     replayed = sum(history.replayed_calls for history in histories.values())
     unreplayed = sum((history.unreplayed_calls for history in histories.values()), Counter[str]())
-    refusals = [reason for reason, _ in unreplayed.most_common() if reason not in (FIRST_SIGHT, BEING_CHECKED)]
+    refusals = [reason for reason, _ in unreplayed.most_common() if reason not in (NOT_PAID_FOR, BEING_CHECKED)]
     if replayed:
         verdict = f"{replayed} of {replayed + unreplayed.total()} calls replayed"
     elif refusals:
         verdict = f"not replayed: {with_cure(refusals[0])}"
+    elif NOT_PAID_FOR in unreplayed and not _forecast(list(histories), check).startswith("will not"):
+        verdict = "not replayed so far: no shape has lost as much time in eager calls as its recording would take"
     else:
         verdict = _forecast(list(histories), check)
-    return Replay(verdict, replayed, dict(unreplayed))
+    recordings = sum(budget.recordings for budget in budgets)
+    seconds = sum(budget.spent for budget in budgets), sum(budget.saved for budget in budgets)
+    return Replay(verdict, replayed, dict(unreplayed), recordings, *seconds)
 
 
 def _forecast(models: Sequence[nn.Module], check: Check) -> str:
@@ -61,7 +73,7 @@ def _forecast(models: Sequence[nn.Module], check: Check) -> str:
 def _obstacle(model: nn.Module, check: Check) -> str | None:
     device = next(model.parameters(), torch.empty(0)).device
     # On the meta device it has no weights yet, or is offloaded.
-    if device.type != "meta" and (obstacle := generate_eligibility.device_obstacle(device)):
+    if device.type != "meta" and (obstacle := device_obstacle(device)):
         return obstacle
     try:
         check(model, device)

@@ -4,7 +4,7 @@ import bisect
 import contextlib
 import copy
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,12 +13,15 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fastpatch.compat import four_bit, modeling
+from fastpatch.generation import forcing
+from fastpatch.generation.entry import installed_on
+from fastpatch.graphs import closeness
 from fastpatch.inspection import check_module
 from fastpatch.ops.core.checks import REAL_TYPES
 from fastpatch.ops.core.dispatch import PLAIN_TENSORS
 from fastpatch.patcher import patch_model, unpatch_model
 from fastpatch.patching.small_calls import fusing_small_calls
-from fastpatch.patching.swap import ENTRY, Patched, restore
+from fastpatch.patching.swap import DECODE_KINDS, ENTRY, Patched, restore
 
 FEWEST_VALUES = 4096  # with fewer, chance decides which error is the larger
 _TOKEN_INPUTS = frozenset({"input_ids", "inputs_embeds"})
@@ -34,6 +37,9 @@ class Verification:
     allowed_error: float
     token_agreement: float | None  # the share of positions with stock's top logit; None without enough logits
     first_difference: str | None  # the module whose patch first takes the error past what is allowed
+    # For the steps of generate, on the decode kernels: the median position's errors. None if no step was judged.
+    decode_error: float | None = None
+    allowed_decode_error: float | None = None
 
     def __bool__(self) -> bool:
         return self.passed
@@ -49,12 +55,14 @@ def verify(
 ) -> Verification:
     """Runs `model(**inputs)` in eval mode: stock, patched, and stock in higher precision. The model is not changed.
 
+    If the model can generate from those inputs, a few decode steps are judged too, along the tokens that stock picks.
     A patched model is judged as it is, and any other with patch_model's defaults. The higher precision needs a copy of
     the weights at twice their size, on `reference_device` if one is given.
     """
     check_module(model)
     _check_inputs(model, inputs)
-    precision = _precision(model)
+    _check_weights(model)
+    precision = closeness.precision_of(model)
     wider = torch.float64 if precision is torch.float32 else torch.float32
     patched = _twin(model)
     if not any(ENTRY in vars(module) for module in patched.modules()):
@@ -63,26 +71,75 @@ def verify(
     if stock.numel() < FEWEST_VALUES:
         given = _run(_twin(model), inputs).values.numel()
         raise ValueError(f"inputs: expected enough for {FEWEST_VALUES} output values, got {given}")
-    exact = _run_widened(model, inputs, backbones, wider, reference_device)
+    count = forcing.count_tokens(patched, inputs)
+    stock_steps = _stock_steps(model, inputs, count)
+    with _widened(model, inputs, wider, reference_device) as (wide, wide_inputs):
+        exact = _run(wide, wide_inputs, backbones).values.to(wider)
+        exact_steps = forcing.step_logits(wide, wide_inputs, count, stock_steps) if stock_steps else []
+    del wide
     if not (stock.isfinite().all() and exact.isfinite().all()):
         raise ValueError(f"model: expected finite output from stock, in {precision} and wider, got inf or NaN")
 
-    def error(output: Tensor) -> float:
-        return float((output.to(exact.dtype) - exact).norm() / exact.norm().clamp(min=torch.finfo(exact.dtype).tiny))
+    def is_forward_wrong(twin: nn.Module) -> bool:
+        return not closeness.error(_run(twin, inputs, backbones).values, exact) <= allowed
 
-    def fails(count: int) -> bool:
-        partial = _twin(patched)
-        for name in names[count:]:
-            restore(partial.get_submodule(name))
-        return not error(_run(partial, inputs, backbones).values) <= allowed
+    def decode_error(twin: nn.Module) -> float:
+        for method in filter(None, map(installed_on, twin.modules())):
+            method.graphs.checks_fusion = False  # or a fault would only send the steps to the unfused operators
+        return _median_error(forcing.step_logits(twin, inputs, count, stock_steps), exact_steps)
 
-    ours, allowed = _run(patched, inputs, backbones).values, 1.25 * error(stock) + 2 * torch.finfo(precision).eps
-    passed, culprit = error(ours) <= allowed, None
-    # Hooks would make the fusions stand down, so the search takes patches away instead.
-    if not passed and (names := list(_patched_names(patched))):
-        culprit = names[bisect.bisect_left(range(1, len(names)), True, key=fails)]
+    ours, stock_error = _run(patched, inputs, backbones).values, closeness.error(stock, exact)
+    error, allowed = closeness.error(ours, exact), closeness.allowed_error(stock_error, precision)
+    passed = error <= allowed
+    culprit = None if passed else _first_difference(patched, is_forward_wrong)
     agreement = float((ours.argmax(-1) == stock.argmax(-1)).double().mean()) if has_logits else None
-    return Verification(passed, error(stock), error(ours), allowed, agreement, culprit)
+    if not stock_steps:
+        return Verification(passed, stock_error, error, allowed, agreement, culprit)
+    in_steps = decode_error(patched)
+    allowed_in_steps = closeness.allowed_error(_median_error(stock_steps, exact_steps), precision)
+    if passed and not in_steps <= allowed_in_steps:
+        passed, culprit = (
+            False,
+            _first_difference(patched, lambda twin: not decode_error(twin) <= allowed_in_steps, True),
+        )
+    return Verification(passed, stock_error, error, allowed, agreement, culprit, in_steps, allowed_in_steps)
+
+
+def _stock_steps(model: nn.Module, inputs: Mapping[str, Any], count: int) -> list[Tensor]:
+    """Empty if there is nothing to judge, as when generate does not take what the forward does."""
+    try:
+        steps = forcing.step_logits(unpatch_model(_twin(model)), inputs, count) if count else []
+    except (TypeError, ValueError):
+        return []
+    return steps if len(steps) > 1 else []
+
+
+def _median_error(steps: Sequence[Tensor], exact: Sequence[Tensor]) -> float:
+    """Over all rows of all steps after the prompt's. In so few, one tie between experts would decide a mean."""
+    pairs = zip(torch.cat(list(steps[1:])), torch.cat(list(exact[1:])), strict=True)
+    return float(torch.tensor([closeness.error(*pair) for pair in pairs], device="cpu").median())
+
+
+def _first_difference(patched: nn.Module, is_wrong: Callable[[nn.Module], bool], in_steps: bool = False) -> str | None:
+    """The module whose patch, or whose decode kernels, first take the error past what is allowed.
+
+    Hooks would make the fusions stand down, so the search takes patches away instead.
+    """
+    names = list(_names_from_inside(patched))
+    changes = [(name, restore) for name in names if isinstance(patched.get_submodule(name), Patched)]
+    changes += [(name, _without_decode_kernels) for name in names if in_steps]
+
+    def is_wrong_with(count: int) -> bool:
+        partial = _twin(patched)
+        for name, undo in changes[count:]:
+            undo(partial.get_submodule(name))
+        return is_wrong(partial)
+
+    return changes[bisect.bisect_left(range(1, len(changes)), True, key=is_wrong_with)][0] if changes else None
+
+
+def _without_decode_kernels(module: nn.Module) -> None:
+    vars(module)[DECODE_KINDS] = frozenset()
 
 
 def count_values(model: nn.Module, inputs: Mapping[str, Any]) -> int:
@@ -101,11 +158,8 @@ def _check_inputs(model: nn.Module, inputs: Any) -> None:
         raise TypeError(f"inputs: expected the arguments of {type(model).__name__}.forward ({error}){hint}") from None
 
 
-def _precision(model: nn.Module) -> torch.dtype:
-    """The coarsest dtype in which the model computes."""
-    layers = four_bit.layers_of(model).values()
-    packed = {id(layer.weight) for layer in layers}
-    dtypes = {torch.float32, *(layer.compute_dtype or torch.float32 for layer in layers)}
+def _check_weights(model: nn.Module) -> None:
+    packed = {id(layer.weight) for layer in four_bit.layers_of(model).values()}
     for name, weight in model.named_parameters():
         is_plain = type(weight) in PLAIN_TENSORS and weight.dtype in REAL_TYPES - {torch.float64}
         if weight.is_meta or not (is_plain or id(weight) in packed):
@@ -113,9 +167,6 @@ def _precision(model: nn.Module) -> torch.dtype:
                 "model: expected plain fp16, bf16 or fp32 weights or bitsandbytes' 4-bit ones, not offloaded or "
                 f"sharded, got {name}, a {type(weight).__name__} of {weight.dtype} on {weight.device}"
             )
-        dtypes.add(weight.dtype if is_plain else torch.float32)
-    dtypes.update(map(torch.get_autocast_dtype, filter(torch.is_autocast_enabled, _device_types(model))))
-    return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
 
 
 def _device_types(model: nn.Module) -> set[str]:
@@ -179,13 +230,12 @@ def _judged_values(output: Any, inputs: Mapping[str, Any]) -> Tensor:
     return values
 
 
-def _run_widened(
-    model: nn.Module,
-    inputs: Mapping[str, Any],
-    backbones: Sequence[str],
-    dtype: torch.dtype,
-    device: torch.device | str | None,
-) -> Tensor:
+@contextlib.contextmanager
+def _widened(
+    model: nn.Module, inputs: Mapping[str, Any], dtype: torch.dtype, device: torch.device | str | None
+) -> Iterator[tuple[nn.Module, dict[str, Any]]]:
+    """A stock twin and its inputs in a higher precision, to be run inside."""
+
     def widen(x: Tensor) -> Tensor:
         return x.to(device or x.device, dtype if x.is_floating_point() else x.dtype)
 
@@ -199,16 +249,15 @@ def _run_widened(
         if dtype is torch.float64 and (outermost := next(filter(modeling.is_model, wide.modules()), None)) is not None:
             outermost.set_experts_implementation("eager")  # the grouped product has no fp64
         try:
-            return _run(wide, tree_map_only(Tensor, widen, dict(inputs)), backbones).values.to(dtype)
+            yield wide, tree_map_only(Tensor, widen, dict(inputs))
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
             raise ValueError(f"model: expected stock to run in {dtype} too, for the reference, got: {error}") from error
 
 
-def _patched_names(module: nn.Module, name: str = "") -> Iterator[str]:
-    """The patched modules, children first, as a parent's fusion needs their patches."""
+def _names_from_inside(module: nn.Module, name: str = "") -> Iterator[str]:
+    """Of all modules, children first, as a parent's fusion needs their patches."""
     for child_name, child in module.named_children():
-        yield from _patched_names(child, f"{name}.{child_name}" if name else child_name)
-    if isinstance(module, Patched):
-        yield name
+        yield from _names_from_inside(child, f"{name}.{child_name}" if name else child_name)
+    yield name

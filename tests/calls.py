@@ -49,9 +49,13 @@ def assert_same(ours, stock, replayed=True, **options):
     return results
 
 
+def idle_entries(graphs):
+    return [slot.entry for state in graphs.states for slot in state.slots if slot.entry and not slot.is_leased]
+
+
 def recorded_steps(model):
     """Those of the model's idle graphs."""
-    return [step for lease in model.generate.graphs.shelf._idle for step in getattr(lease.entry, "steps", {}).values()]
+    return [step for entry in idle_entries(model.generate.graphs) for step in entry.steps.values()]
 
 
 def kernels_of_a_step(model):

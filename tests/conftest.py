@@ -14,7 +14,6 @@ pytest.register_assert_rewrite("calls", "steps", "support")
 
 def pytest_configure(config):
     os.environ["FASTPATCH_DEBUG"] = "1"  # a fault of our own is raised, not reported
-    small_calls.LEAST_WORK = 0  # tiny models stand for large ones
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
 
@@ -59,6 +58,12 @@ def device(request):
 def replay_on_cpu():
     with tape.installed():
         yield
+
+
+@pytest.fixture
+def large_calls(monkeypatch):
+    """For tests of the fusions that a small eager call skips: tiny models then stand for large ones."""
+    monkeypatch.setattr(small_calls, "LEAST_WORK", 0)
 
 
 @pytest.fixture(autouse=True)

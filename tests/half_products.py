@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from support import HALVES
+from tape import as_torchs
 
 _OPERATORS = "mm", "addmm", "bmm", "_grouped_mm"
 
@@ -22,12 +23,12 @@ def _in_fp32(kernel):
         widened = (x.float() if isinstance(x, Tensor) and x.dtype is dtype else x for x in args)
         return kernel.call_boxed(keys, *widened, **kwargs).to(dtype)
 
-    return product
+    return as_torchs(product)
 
 
 @contextlib.contextmanager
 def through_fp32():
-    """Replaces the CPU kernels, below autograd, autocast and every mode. Patch first: a probe would trace this code."""
+    """Replaces the CPU kernels, below autograd, autocast and every mode."""
     with torch.library._scoped_library("aten", "IMPL") as library:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")

@@ -81,6 +81,15 @@ def launched_kernels():
     names += [match[1] for match in found if match]
 
 
+@contextlib.contextmanager
+def torch_operators():
+    """Fills a set with the names of torch's operators that ran, in any thread of autograd's too."""
+    names = set()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        yield names
+    names.update(event.name for event in profile.events())
+
+
 _built = {}
 
 

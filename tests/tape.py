@@ -1,20 +1,29 @@
 """The CPU's stand-in for a CUDA graph: a tape of operators."""
 
 import contextlib
-import math
 import threading
+import types
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from fastpatch.graphs import recording
-from fastpatch.graphs.operands import storage_of, tensors_in, written_by
-from fastpatch.passes import payoff
+from fastpatch.graphs import payoff, recording
+from fastpatch.ops.core.operands import storage_of, tensors_in, written_by
 
 aten = torch.ops.aten
 _local = threading.local()
+_is_gpu_capturing = torch.cuda.is_current_stream_capturing
+
+
+def as_torchs(function):
+    """For a function that stands in for a library's, or spies on one. As the user's code, it would not be skipped."""
+    scope = function.__globals__ | {"__name__": "torch.stand_in"}
+    copy = types.FunctionType(function.__code__, scope, function.__name__, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    copy.__module__, copy.__qualname__ = function.__module__, function.__qualname__
+    return copy
 
 
 def waits_for_the_gpu(func, args, kwargs):
@@ -31,7 +40,7 @@ class Tape(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.calls, self.originals = [], []
+        self.calls, self.originals, self._own = [], [], set()
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -41,10 +50,11 @@ class Tape(TorchDispatchMode):
             raise AssertionError(f"{func} reached a capture")
         if func.overloadpacket is aten.set_:  # like a view, it launches nothing
             return func(*args, **kwargs)
-        self.originals += [(x, x.clone()) for x in written_by(func, args, kwargs)]
+        self.originals += [(x, x.clone()) for x in written_by(func, args, kwargs) if storage_of(x) not in self._own]
         out = func(*args, **kwargs)
         given = set(map(storage_of, tensors_in([*args, *kwargs.values()])))
         made = [None if storage_of(x) in given else x for x in tensors_in([out])]
+        self._own.update(storage_of(x) for x in made if x is not None)
         if func._schema.is_mutable or any(x is not None for x in made):
             self.calls.append((func, *tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs, made))))
         return out
@@ -70,22 +80,32 @@ def record(function):
     return tape
 
 
+def _is_capturing():
+    return getattr(_local, "is_capturing", False) or (torch.cuda.is_initialized() and _is_gpu_capturing())
+
+
+def _clock():
+    """Each reading is a millisecond after the thread's last."""
+    _local.time = getattr(_local, "time", 0) + 2**-10
+    return _local.time
+
+
 @contextlib.contextmanager
 def installed():
-    """Has models on the CPU replay too, and every pass count as worth a graph, so that no clock decides a test."""
-    on_gpu, is_capturing = recording.record, torch.cuda.is_current_stream_capturing
+    """Has models on the CPU replay too, and gives any device the timing of a GPU that waits for its host.
+
+    All thresholds stay those that users have. Only the clock is simulated, so that a busy machine decides no test.
+    """
+    on_gpu = recording.record
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
             recording,
             "record",
             lambda f, device, *rest: on_gpu(f, device, *rest) if device.type == "cuda" else record(f),
         )
-        patch.setattr(payoff, "LEAST_HOST_SHARE", 0)
-        patch.setattr(payoff, "MOST_REPLAY_SHARE", math.inf)
         patch.setattr(recording, "DEVICE_TYPES", ("cuda", "cpu"))
-        patch.setattr(
-            torch.cuda,
-            "is_current_stream_capturing",
-            lambda: getattr(_local, "is_capturing", False) or (torch.cuda.is_initialized() and is_capturing()),
-        )
+        patch.setattr(torch.cuda, "is_current_stream_capturing", as_torchs(_is_capturing))
+        patch.setattr(payoff, "clock", as_torchs(_clock))
+        patch.setattr(payoff, "timed", as_torchs(lambda function, _: (function(), payoff.Timing(2**-10, 0))))
+        patch.setattr(payoff, "replay_seconds", lambda replay, _: (replay(), 2**-13))
         yield

@@ -16,6 +16,7 @@ SMALL = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "nu
 
 @pytest.mark.parametrize("model_type", ["t5", "qwen3"])
 @pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.usefixtures("large_calls")
 def test_its_figures_are_the_rules(device, model_type, dtype):
     stock = tiny(model_type, device, dtype)
     exact = logits(copy.deepcopy(stock).to(torch.float64 if dtype is torch.float32 else torch.float32))

@@ -18,6 +18,7 @@ from fastpatch.cli.inputs import Example
 from fastpatch.cli.loading import Checkpoint
 from fastpatch.cli.output import Outcome, note, progress, table
 from fastpatch.inspection import patch_report
+from fastpatch.passes.graphs import CALLS_TO_RECORD
 from fastpatch.patcher import patch_model
 
 if TYPE_CHECKING:
@@ -25,8 +26,8 @@ if TYPE_CHECKING:
 
 TOKENS = 128  # in and out, by default
 ROUNDS = 3
-# After the first call. A forward or a prompt replays from its fourth call, and a decode step within the first.
-GENERATE_WARM_UPS, FORWARD_WARM_UPS = 1, 4
+# After the first call. A decode step replays within that, and a forward once its eager calls have paid for a graph.
+GENERATE_WARM_UPS, FORWARD_WARM_UPS, WARM_UP_SECONDS = 1, CALLS_TO_RECORD + 3, 10
 ROUND_SECONDS, MOST_REPEATS = 0.1, 20  # a round of short forwards holds several
 ROWS = {
     "prefill_ms": ("prefill, ms", ".2f"),
@@ -106,8 +107,10 @@ def _time_generate(name: str, generate: Callable[[int], Any], count: int, args: 
 
 def _time_forward(name: str, forward: Callable[[], Any], args: argparse.Namespace) -> Figures:
     progress(f"{name}: first calls")
-    first, *warm_ups = (timing.seconds(forward, args.device) for _ in range(1 + FORWARD_WARM_UPS))
-    repeats, times = max(1, min(MOST_REPEATS, int(ROUND_SECONDS / warm_ups[-1]))), []
+    first, warm_ups = timing.seconds(forward, args.device), list[float]()
+    while len(warm_ups) < FORWARD_WARM_UPS and sum(warm_ups) < WARM_UP_SECONDS:
+        warm_ups.append(timing.seconds(forward, args.device))
+    repeats, times = max(1, min(MOST_REPEATS, int(ROUND_SECONDS / min(warm_ups)))), []
     for index in range(ROUNDS):
         progress(f"{name}: round {index + 1} of {ROUNDS}")
         times += [timing.seconds(forward, args.device) for _ in range(repeats)]

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
 from fastpatch.compat import four_bit
-from fastpatch.graphs.inventory import plain_parts
+from fastpatch.ops.core.operands import plain_parts
 
 aten = torch.ops.aten
 _GATHERS = (aten.embedding, aten.index, aten.index_select, aten.gather)

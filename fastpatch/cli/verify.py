@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> Outcome:
 
     data = asdict(result) | {"input": example.description, "backend": report.backend}
     data |= {"generated_tokens": None, "generated_alike": None}
-    data["patched_error"] = result.patched_error if math.isfinite(result.patched_error) else None
+    data |= {name: None for name in ("patched_error", "decode_error") if not math.isfinite(getattr(result, name) or 0)}
     rows = [
         ["model", f"{checkpoint.title} in {str(model.dtype).removeprefix('torch.')}"],
         ["input", example.description],
@@ -66,6 +66,8 @@ def run(args: argparse.Namespace) -> Outcome:
         ["stock's error", f"{result.stock_error:.2e}"],
         ["patched error", f"{result.patched_error:.2e} (allowed: {result.allowed_error:.2e})"],
     ]
+    if result.decode_error is not None:
+        rows.append(["decode error", f"{result.decode_error:.2e} (allowed: {result.allowed_decode_error:.2e})"])
     if result.token_agreement is not None:
         rows.append(["same top token", f"{result.token_agreement:.1%} of positions"])
     if expected is not None:

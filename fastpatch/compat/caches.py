@@ -20,6 +20,8 @@ Layer: TypeAlias = Any  # their classes have no common base
 KEYWORDS = (*modeling.CACHE_KEYWORDS, "cache_params")  # the last is Mamba's on 5.17
 STATIC = "_fastpatch_static"  # marks the cache of a recorded step, in which every query sees a key
 
+HOME = "transformers.cache_utils"  # the Python module of all that we know
+
 _WITH_KEYS = (
     "DynamicLayer",
     "DynamicSlidingWindowLayer",
@@ -32,7 +34,7 @@ _NOT_RECURRENT = ("keys", "values", "_sliding_window_tensor")
 
 def _is_one_of(value: object, names: tuple[str, ...]) -> bool:
     """A subclass may keep more state. A class that transformers no longer has simply matches nothing."""
-    return type(value).__module__ == "transformers.cache_utils" and type(value).__name__ in names
+    return type(value).__module__ == HOME and type(value).__name__ in names
 
 
 def keyword_in(arguments: dict[str, Any]) -> str | None:
@@ -177,7 +179,7 @@ def missing_internal() -> str | None:
         "LinearAttentionLayer": ({}, ("has_previous_state",)),
     }
     for name, (arguments, attributes) in needed.items():
-        cls = getattr(importlib.import_module("transformers.cache_utils"), name, None)
+        cls = getattr(importlib.import_module(HOME), name, None)
         for attribute in attributes if cls else ():
             if not hasattr(cls(**arguments), attribute):  # type: ignore[misc]
                 return f"{name}.{attribute}"

@@ -3,18 +3,27 @@
 Only the twin of a model that a graph is recorded on names it, and only once it has agreed with transformers' own.
 """
 
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fastpatch.compat import portable
+from fastpatch.compat.twins import twin_of
 from fastpatch.ops.core.dispatch import PLAIN_TENSORS
 from fastpatch.ops.linear import experts
 from fastpatch.ops.linear.experts import expert_linear
 
 _KEY, _REPLACED = "fastpatch", ("auto", "batched_mm", "grouped_mm")
+_HOME = "transformers.integrations.moe"
 _MOST_ROUNDINGS = 8
+_IN_PLACE = "_fastpatch_reads_in_place"  # on the twin's experts that run our kernel
+
+Route = tuple[Tensor, Tensor]  # the experts that each row chose, and their weights
+_reroute: ContextVar[Callable[[Tensor, Tensor], Route] | None] = ContextVar("fastpatch_reroute", default=None)
 
 
 def implementation_of(module: nn.Module) -> str | None:
@@ -37,9 +46,14 @@ def weights_of(module: nn.Module) -> list[Tensor] | None:
 
 
 def _registry() -> Any:
-    from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS  # slow, and most models never need it
+    """A model that has such experts has imported it, which is slow, and which most models never need."""
+    return sys.modules[_HOME].ALL_EXPERTS_FUNCTIONS
 
-    return ALL_EXPERTS_FUNCTIONS
+
+def register() -> None:
+    """Adds our key, if any model has experts. Guards watch the registry, so this comes before they are taken."""
+    if _HOME in sys.modules and _KEY not in _registry():
+        _registry().register(_KEY, _forward)
 
 
 def _in_place(module: Any, x: Tensor, index: Tensor, weights: Tensor) -> Tensor | None:
@@ -62,10 +76,51 @@ def _in_place(module: Any, x: Tensor, index: Tensor, weights: Tensor) -> Tensor 
     return (out.unflatten(0, index.shape) * weights[..., None]).sum(1).to(x.dtype)
 
 
+def _groups_on_the_device(weight: Tensor) -> bool:
+    """Whether torch has a grouped product for these experts that does not wait for the GPU."""
+    return not weight.is_cuda or (
+        weight.dtype is torch.bfloat16 and torch.cuda.get_device_capability(weight.device)[0] in (9, 10)
+    )
+
+
 def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    arguments = module, hidden_states, top_k_index, top_k_weights
-    result = _in_place(*arguments)
-    return _registry()[module.config._replaced_experts_implementation](*arguments) if result is None else result
+    if reroute := _reroute.get():
+        top_k_index, top_k_weights = reroute(top_k_index, top_k_weights)
+    tensors = hidden_states, top_k_index, top_k_weights
+    if vars(module)[_IN_PLACE]:
+        if (result := _in_place(module, *tensors)) is not None:
+            return result
+        # In a capture, transformers' function would then copy an expert for each token.
+        rows = min(experts.MOST_ROWS, experts.MOST_PAIRS // max(top_k_index.shape[-1], 1))
+        if 0 < rows < len(top_k_index) and not _groups_on_the_device(module.down_proj):
+            parts: list[Any] = [
+                _in_place(module, *part) for part in zip(*(x.split(rows) for x in tensors), strict=True)
+            ]
+            if all(part is not None for part in parts):
+                return torch.cat(parts)
+    return _registry()[module.config._replaced_experts_implementation](module, *tensors)
+
+
+@contextlib.contextmanager
+def sharing_routes(routes: list[Route], follows: bool) -> Iterator[None]:
+    """One run of a twin notes its routes, and another follows them where a near tie has fallen the other way."""
+    unfollowed = iter(routes)
+
+    def note(index: Tensor, weights: Tensor) -> Route:
+        routes.append((index, weights))
+        return index, weights
+
+    def follow(index: Tensor, weights: Tensor) -> Route:
+        noted, noted_weights = next(unfollowed)
+        others = (index[:, :, None] != noted[:, None]).all(-1).sum(-1, keepdim=True)
+        is_tie = (others > 0) & (others <= max(index.shape[1] // 2, 1))
+        return noted.where(is_tie, index), noted_weights.where(is_tie, weights)
+
+    token = _reroute.set(follow if follows else note)
+    try:
+        yield
+    finally:
+        _reroute.reset(token)
 
 
 def _agrees(module: Any) -> bool:
@@ -86,16 +141,19 @@ def _agrees(module: Any) -> bool:
     )
 
 
-def reading_in_place(model: Any) -> Any:
-    """The model itself, or a twin that shares its weights and whose experts run our function."""
-    found = [module for module in model.modules() if is_replaceable(module)]
-    if not found or not all(map(_agrees, found)):
+def reading_in_place(model: Any, is_chosen: Callable[[nn.Module], bool]) -> Any:
+    """The model itself, or a twin whose experts run our function, and the chosen ones among them our kernel."""
+    if not any(map(is_replaceable, model.modules())):
         return model
-    _registry().register(_KEY, _forward)
+    register()
 
     def edit(config: Any) -> None:
         if config._experts_implementation in _REPLACED:
             config._replaced_experts_implementation = config._experts_implementation
             config._experts_implementation_internal = _KEY
 
-    return portable.with_configs(model, edit)
+    twin = twin_of(model, edit)
+    for module in twin.modules():
+        if implementation_of(module) == _KEY:
+            vars(module)[_IN_PLACE] = is_chosen(module) and _agrees(module)
+    return twin

@@ -8,8 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastpatch.graphs.fusion.launches import Rules
-from fastpatch.graphs.fusion.quantized import packed_product
 from fastpatch.ops.linear.weights import FourBit, Nested
 
 _STATE_TENSORS = ("absmax", "code", "offset")
@@ -45,7 +43,7 @@ def _code(quant_type: str) -> tuple[float, ...]:
     return tuple(get_4bit_type(quant_type, device="cpu").tolist())
 
 
-def _described(
+def described(
     x: Tensor,
     packed: Tensor,
     shape: Sequence[int],
@@ -68,12 +66,11 @@ def _described(
     return FourBit(data, _code(quant_type), block_size, indices, Nested(code, absmax, offset)), bias
 
 
-def fusion_patterns() -> Rules:
-    """For a recorded step. Empty unless bitsandbytes is loaded, and multiplies through gemm_4bit."""
+def product_operator() -> Any:
+    """The operator that multiplies by a 4-bit weight. None unless bitsandbytes is loaded, and has the one we know."""
     operator = getattr(torch.ops.bitsandbytes, "gemm_4bit", None)
-    if operator is None or [x.name for x in operator.default._schema.arguments] != _GEMM_ARGUMENTS.split():
-        return {}
-    return {operator.default: functools.partial(packed_product, operator.default, _described)}
+    is_known = operator is not None and [x.name for x in operator.default._schema.arguments] == _GEMM_ARGUMENTS.split()
+    return operator.default if is_known else None  # type: ignore[union-attr]
 
 
 def dequantized(layer: Any, convert: Callable[[Tensor], Tensor]) -> nn.Linear:

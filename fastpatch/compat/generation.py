@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from torch import Tensor, distributed
 
-from fastpatch.compat import caches
+from fastpatch.compat import caches, modeling
 
 if TYPE_CHECKING:
     from transformers import GenerationConfig, PreTrainedModel
@@ -66,7 +66,7 @@ def missing_internal() -> str | None:
 
 
 def _is_stock(model: Model, name: str) -> bool:
-    return getattr(getattr(model, name), "__func__", None) is getattr(_utils().GenerationMixin, name)
+    return getattr(getattr(model, name, None), "__func__", None) is getattr(_utils().GenerationMixin, name)
 
 
 @functools.cache
@@ -130,11 +130,17 @@ def run_stock_loop(model: Model, loop: str, input_ids: Tensor, helpers: Inputs, 
 def with_stop_strings(criteria: Any, tokenizer: Any, stop_strings: Any) -> Any:
     import transformers
 
-    if any(isinstance(criterion, transformers.StopStringCriteria) for criterion in criteria or ()):
+    if any(type(criterion) is transformers.StopStringCriteria for criterion in criteria or ()):  # as generate does
         return criteria
     return transformers.StoppingCriteriaList(
         [transformers.StopStringCriteria(tokenizer, stop_strings), *(criteria or ())]
     )
+
+
+def processor_list(*processors: Any) -> Any:
+    import transformers
+
+    return transformers.LogitsProcessorList(processors)
 
 
 class Names(NamedTuple):
@@ -163,6 +169,32 @@ def is_fed_plainly(model: Model, model_kwargs: Inputs) -> bool:
 def reads_outputs(model: Model) -> bool:
     """Whether the next inputs may depend on more of a step's outputs than its cache."""
     return not _is_stock(model, _FEEDING[1])
+
+
+def result_name(output: Any) -> str:
+    """The field of a step's output that is replayed: a head's logits, or a backbone's hidden states."""
+    return "logits" if "logits" in output else "last_hidden_state"
+
+
+def backbone_of(model: Model) -> Model | None:
+    """The transformers model under the head of a decoder."""
+    backbone = model.base_model
+    return (
+        backbone
+        if backbone is not model and modeling.is_model(backbone) and not model.config.is_encoder_decoder
+        else None
+    )
+
+
+def by_name(model: Model, args: tuple[Any, ...], kwargs: Inputs) -> tuple[tuple[Any, ...], Inputs]:
+    """The arguments of a generate call, with all but the first as keywords if the model's own generate names them."""
+    if len(args) < 2:
+        return args, kwargs
+    parameters = list(inspect.signature(type(model).generate).parameters.values())[2 : len(args) + 1]
+    names = [x.name for x in parameters if x.kind is x.POSITIONAL_OR_KEYWORD and x.name not in kwargs]
+    return (
+        (args[:1], dict(zip(names, args[1:], strict=True)) | kwargs) if len(names) == len(args) - 1 else (args, kwargs)
+    )
 
 
 def prefill(model: Model, input_ids: Tensor, config: Config, model_kwargs: Inputs) -> Any:

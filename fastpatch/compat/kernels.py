@@ -22,6 +22,12 @@ def _loaded_layers() -> Mapping[object, type[nn.Module]]:
     return getattr(sys.modules.get("kernels._internals.layer.layer"), "_CACHED_LAYER", {})
 
 
+def is_hub_package(name: str) -> bool:
+    """Whether the library imported a hub kernel under this name."""
+    loaded: Any = getattr(sys.modules.get("kernels"), "get_loaded_kernels", list)
+    return any(kernel.module.__name__ == name for kernel in loaded())
+
+
 def is_hub_forward(module: nn.Module, forward: object) -> bool:
     """Whether `forward` is that of a hub layer, bound to `module`."""
     if type(forward) is not MethodType or forward.__self__ is not module:

@@ -33,6 +33,7 @@ PLUMBING = (
     "transformers.modeling_utils",
     "transformers.utils.",
 )
+_CHECKPOINT = "_gradient_checkpointing_func"
 LAYER_INDEX = "layer_idx"  # picks a layer's part of the cache
 FREE_SETTINGS = frozenset({"_attn_implementation"})  # which the patches read afresh on each call
 CACHE_KEYWORDS = ("past_key_values", "cache")  # renamed after 5.17
@@ -93,7 +94,8 @@ def is_output(value: object) -> bool:
 def returns_inner_states(model: nn.Module, arguments: dict[str, Any]) -> bool:
     """Whether a call returns its layers' hidden states or attention weights."""
     names = "output_hidden_states", "output_attentions"
-    return any(getattr(model.config, name, False) if arguments.get(name) is None else arguments[name] for name in names)
+    config = getattr(model, "config", None)
+    return any(getattr(config, name, False) if arguments.get(name) is None else arguments[name] for name in names)
 
 
 def prepare_subclass(cls: type) -> None:
@@ -198,3 +200,17 @@ def is_idle(recorder: Any) -> bool:
     if collector is None or "key" not in variables:
         return False
     return recorder.__closure__[variables.index("key")].cell_contents not in (collector.get() or ())
+
+
+def unread_attribute(module: nn.Module) -> str:
+    """A layer of PEFT's keeps what it was built with, its own name included, where no forward looks. Others give ""."""
+    return "kwargs" if type(module).__module__.startswith("peft.") else ""
+
+
+def trust_recomputation(module: nn.Module) -> None:
+    """Stops a module's checkpoint from comparing the devices and shapes of what its two runs save."""
+    if (
+        type(checkpoint := vars(module).get(_CHECKPOINT)) is functools.partial
+        and "use_reentrant" in checkpoint.keywords
+    ):
+        vars(module)[_CHECKPOINT] = functools.partial(checkpoint, determinism_check="none")

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from fastpatch.compat import caches, drafting, generation
-from fastpatch.compat.generation import Config, Inputs, Model
+from fastpatch.compat.generation import Inputs, Model
+from fastpatch.generation.loops.call import Call, is_users
 from fastpatch.generation.session import Session, host_turn
 from fastpatch.generation.step import STEPS_TO_VERIFY
 
@@ -18,19 +19,26 @@ class ModelDecoder(contextlib.AbstractContextManager["ModelDecoder"]):
     """Implements `loops.call.Decoder`. On leaving it, the cache in `model_kwargs` is an ordinary one."""
 
     def __init__(
-        self, model: Model, config: Config, model_kwargs: Inputs, session: Session, *, is_given_a_cache: bool
+        self, model: Model, call: Call, model_kwargs: Inputs, session: Session, *, is_given_a_cache: bool
     ) -> None:
+        config = call.config
         self.model_kwargs, self._model, self._config = model_kwargs, model, config
         self._session, self._exits = session, contextlib.ExitStack()
         self._is_plain = generation.is_fed_plainly(model, model_kwargs)
         self._is_cache_users = is_given_a_cache or caches.is_users(self.cache)
         self._keeps_cache = self._is_cache_users or bool(config.return_dict_in_generate)
+        # The user's code between two steps may change the model. A streamer's runs behind a step that ran ahead.
+        self._has_callbacks, self._has_own_streamer = call.has_user_code, is_users(call.streamer)
+        self._versions_ahead = 0
         self._covered = 0  # the length of the text that `model_kwargs` are for
         self._is_on_device, self._padding, self._wide_steps = True, 0, 0
+        self._is_ahead = False
 
     def __exit__(self, *_: object) -> None:
         with self._exits:
-            self._session.close(keeps_cache=self._keeps_cache)
+            self._exits.callback(self._session.close, keeps_cache=self._keeps_cache)
+            if self._is_ahead:  # a callback has raised
+                self.discard()
 
     @property
     def cache(self) -> Any:
@@ -44,9 +52,11 @@ class ModelDecoder(contextlib.AbstractContextManager["ModelDecoder"]):
     @property
     def can_run_ahead(self) -> bool:
         # A model that prepares its inputs in its own way may do something for the step that cannot be undone.
-        is_safe = self._is_plain or not (self._keeps_cache or generation.reads_outputs(self._model))
+        must_undo = self._keeps_cache or self._has_own_streamer
+        is_safe = self._is_plain or not (must_undo or generation.reads_outputs(self._model))
         is_ready = self._is_on_device and not self._padding
-        return is_safe and is_ready and self._session.can_run_ahead(must_undo=self._keeps_cache)
+        can_run = is_safe and is_ready and self._session.can_run_ahead(must_undo=must_undo)
+        return can_run and not (self._has_callbacks and self._session.has_model_changed())
 
     def prefill(self, input_ids: Tensor) -> Tensor:
         with host_turn(self._model.device):
@@ -59,14 +69,30 @@ class ModelDecoder(contextlib.AbstractContextManager["ModelDecoder"]):
             self._session.prepare(self._step_inputs(text, 1))
 
     def step(self, text: Tensor) -> Tensor:
+        if self._has_callbacks:
+            self._session.notice_changes()
         return self._logits(text, 1)[:, -1]
 
     def reorder(self, rows: Tensor) -> None:
         if not self._session.reorder(rows) and self.cache is not None:
             self.cache.reorder_cache(rows)
 
+    def step_ahead(self, text: Tensor) -> Tensor:
+        logits, self._is_ahead = self._logits(text, 1)[:, -1], True
+        return logits
+
+    def keep(self) -> None:
+        self._is_ahead = False
+
     def discard(self) -> None:
+        self._is_ahead = False
         self._session.discard()
+
+    def is_step_outdated(self) -> bool:
+        session = self._session
+        return self._has_own_streamer and (
+            session.has_model_changed() or session.weight_versions() != self._versions_ahead
+        )
 
     def check_draft(self, text: Tensor, drafted: int) -> Tensor:
         """[drafted + 1, vocabulary] logits, for one text that ends in a draft. `roll_back` must follow."""
@@ -78,6 +104,8 @@ class ModelDecoder(contextlib.AbstractContextManager["ModelDecoder"]):
                 outputs = self._model(**inputs | _keeping(inputs, drafted + 1))
             self._begin(text, outputs)
             return outputs.logits[0, -drafted - 1 :]
+        if self._has_callbacks:
+            self._session.notice_changes()
         if padding := self._padding_for(drafted, text.shape[1]):
             text = torch.cat([text, text[:, -1:].expand(1, padding)], 1)
         logits = self._logits(text, drafted + 1 + padding)[0, : drafted + 1]
@@ -98,7 +126,7 @@ class ModelDecoder(contextlib.AbstractContextManager["ModelDecoder"]):
         self._wide_steps += 1
         padding = next((width for width in _DRAFT_WIDTHS if width > drafted), drafted + 1) - drafted - 1
         # RoPE may go by a step's highest position: LongRoPE at one limit, and dynamic scaling anywhere past the last.
-        ends = generation.position_limits(self._model)
+        ends = self._session.position_limits
         would_show = length > max(ends, default=length) or any(length <= end < length + padding for end in ends)
         return 0 if would_show else padding
 
@@ -122,6 +150,8 @@ class ModelDecoder(contextlib.AbstractContextManager["ModelDecoder"]):
             outputs = session.forward(self._step_inputs(text, count))
             self.model_kwargs = generation.after_step(model, outputs, self.model_kwargs)
             self._covered, logits = text.shape[1] + 1, outputs.logits
+        if self._has_own_streamer:
+            self._versions_ahead = session.weight_versions()
         if self._is_cache_users:
             session.show_cache()
         return logits

@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from fastpatch.compat import experts
 from fastpatch.generation import routing
-from fastpatch.generation.eligibility import device_obstacle
-from fastpatch.generation.graphs import ModelGraphs
-from fastpatch.generation.outcome import History, Outcome
+from fastpatch.generation.context import Generating, generating
+from fastpatch.generation.graphs import DecodeGraphs
+from fastpatch.graphs.outcome import History, Outcome
+from fastpatch.graphs.recording import device_obstacle
 from fastpatch.patching.cures import cure_for
 from fastpatch.patching.methods import Method
 
@@ -23,7 +25,8 @@ class Generate(Method):
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
-        self.graphs, self.history = ModelGraphs(), History()
+        self.graphs, self.history = DecodeGraphs(), History()
+        experts.register()
         self._told: set[str] = set()  # the cures that have been logged
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -31,7 +34,8 @@ class Generate(Method):
             return self.__wrapped__(*args, **kwargs)
         outcome = Outcome()
         try:
-            return routing.generate(self.model, self.graphs, outcome, args, kwargs)
+            with generating(Generating(self.graphs.budget)):
+                return routing.generate(self.model, self.graphs, outcome, args, kwargs)
         finally:
             self.history.add(outcome)
             if not outcome.steps:

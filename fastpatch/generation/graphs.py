@@ -1,23 +1,21 @@
-"""What a model keeps between generate calls: its graphs, and the guards that say whether they still hold."""
+"""What a model keeps between generate calls."""
 
-import math
-import threading
-import weakref
+import functools
 from collections import OrderedDict
 
 import torch
-from torch import UntypedStorage, nn
 
-from fastpatch.generation import eligibility
+from fastpatch.generation import obstacles
 from fastpatch.generation.inputs import InputLayout
 from fastpatch.generation.state.cache import CacheLayout, StaticCache
 from fastpatch.generation.step import Step
-from fastpatch.graphs.guards import Guards
-from fastpatch.graphs.pool import Allowance, Failures, Shelf
-from fastpatch.ops.sparse.config import fewest_keys
-from fastpatch.sparse.rule import plans_of
+from fastpatch.graphs.backoff import Backoff
+from fastpatch.graphs.cache import GraphCache
+from fastpatch.graphs.failures import NotNow
 
 _MOST_STEPS = 8
+_MOST_DEBT, _SHARE_AT_RISK = 60.0, 0.02  # seconds, and a share of the time of the eager steps beyond that
+_FAILURES_TO_UNFUSE = 2  # A single one may be a router's tie.
 
 
 class CacheWithSteps:
@@ -40,29 +38,35 @@ class CacheWithSteps:
             self.steps.popitem(last=False)
 
 
-class ModelGraphs:
+class DecodeGraphs(GraphCache):
+    """A decode step is recorded at first sight, as a call repeats it for each token."""
+
     def __init__(self) -> None:
-        self.shelf = Shelf()
-        self.state_changes = Failures()  # of steps that change the model, which clears the shelf and its failures
-        self.allowance = Allowance()
-        self.guards: Guards | None = None
-        self.sparse_from = math.inf  # the capacity from which a cache keeps summaries for sparse attention
-        self._lock = threading.Lock()
+        super().__init__(obstacles.check_model)
+        self.state_changes = Backoff()  # of steps that leave the model in a new state each time
+        self.eager_seconds = 0.0
+        self.sparse_from: float | None = None  # the capacity from which a cache keeps summaries for sparse attention
+        self.shares_cross_keys = True  # until the model's attention has been seen not to take that
+        self.checks_fusion = True  # `verify` turns this off, to judge the fused step itself
+        self.fusion_failures = 0  # in a row
+
+    @property
+    def fuses(self) -> bool:
+        """False once the decode kernels have been seen to change this model's logits."""
+        return self.fusion_failures < _FAILURES_TO_UNFUSE
+
+    @functools.cached_property
+    def of_backbone(self) -> "DecodeGraphs":
+        """For the transformers model inside this one, which replays if the code around it must run as written."""
+        graphs = DecodeGraphs()
+        graphs.budget, graphs.checks_fusion = self.budget, self.checks_fusion
+        return graphs
 
     def clear(self) -> None:
-        self.guards = None
-        self.shelf.clear()
+        super().clear()
+        vars(self).pop("of_backbone", None)
 
-    def check(self, model: nn.Module, device: torch.device) -> tuple[Guards, list[UntypedStorage]]:
-        """Drops the graphs if the model has changed. Returns the guards, and the weights to keep while replaying."""
-        with self._lock:
-            guards = self.guards
-            weights = guards.pin() if guards and guards.hold() else None
-            if guards is None or weights is None:
-                self.clear()
-                eligibility.check_model(model, device)
-                self.sparse_from = min((fewest_keys(plan.config, 1) for plan in plans_of(model)), default=math.inf)
-                clear = weakref.WeakMethod(self.clear)
-                guards = self.guards = Guards(model, device, on_freed=lambda: (clear() or bool)())
-                weights = guards.pin() or []
-            return guards, weights
+    def require_no_great_debt(self) -> None:
+        """Stops the recordings of a job in which no two calls are alike, and each is too short to pay for its own."""
+        if self.budget.debt > _MOST_DEBT + _SHARE_AT_RISK * self.eager_seconds:
+            raise NotNow("its graphs have cost more time than they saved")

@@ -11,31 +11,33 @@ from torch import Tensor
 from fastpatch.compat import caches, drafting, generation, processors
 from fastpatch.compat.generation import BEAMS, DRAFTS, SAMPLING, Config, Inputs, Model
 from fastpatch.generation.decoder import ModelDecoder
-from fastpatch.generation.eligibility import device_obstacle
-from fastpatch.generation.graphs import ModelGraphs
+from fastpatch.generation.graphs import DecodeGraphs
 from fastpatch.generation.loops.beams import beam_search
 from fastpatch.generation.loops.call import Call
 from fastpatch.generation.loops.drafts import check_drafts
 from fastpatch.generation.loops.sampling import sample
-from fastpatch.generation.outcome import Outcome
+from fastpatch.generation.obstacles import OBSERVED, is_observed
 from fastpatch.generation.session import Session
-from fastpatch.graphs import pool
+from fastpatch.graphs import memory
+from fastpatch.graphs.outcome import Outcome
+from fastpatch.graphs.recording import device_obstacle
 
 _HELPERS = ("streamer", "tokenizer", "assistant_model")  # generate passes these to its own loops alone
 
 
-def generate(model: Model, graphs: ModelGraphs, outcome: Outcome, args: tuple[Any, ...], kwargs: Inputs) -> Any:
+def generate(model: Model, graphs: DecodeGraphs, outcome: Outcome, args: tuple[Any, ...], kwargs: Inputs) -> Any:
     stock: Callable[..., Any] = type(model).generate
+    args, kwargs = generation.by_name(model, args, kwargs)
     if reason := _why_stock(model, args, kwargs):
         outcome.reason = reason
         return stock(model, *args, **kwargs)
     loop = _Loop(model, graphs, outcome, kwargs)
     kwargs = _with_stop_strings(model, kwargs) | {"custom_generate": loop}
-    had_idle_graphs = pool.trim(model.device)  # a forward that runs out of memory drops them before we hear of it
+    had_idle_graphs = memory.trim(model.device)  # a forward that runs out of memory drops them before we hear of it
     try:
         return stock(model, *args, **kwargs)
     except torch.OutOfMemoryError:
-        if not ((pool.evict(model.device) or had_idle_graphs) and loop.can_start_again):
+        if not ((memory.evict(model.device) or had_idle_graphs) and loop.can_start_again):
             raise
     gc.collect()  # the failure's frames may hold memory in a cycle
     if loop.was_called:  # so generate has given the streamer the prompt, and our loop gives it the rest
@@ -51,14 +53,16 @@ def _why_stock(model: Model, args: tuple[Any, ...], kwargs: Inputs) -> str | Non
         return f"this transformers has no {missing}"
     if not generation.takes_a_loop(model.__class__) or kwargs.get("custom_generate") is not None:
         return "the call has a generate function of its own"
-    if len(args) > 5:
-        return "the call passes more than five arguments by position"
-    config = generation.preview(model, {"generation_config": args[1]} | kwargs if len(args) > 1 else kwargs)
+    if len(args) > 1:
+        return "the call passes arguments by position that its generate does not name"
+    if is_observed(with_gradients=False):
+        return OBSERVED
+    config = generation.preview(model, kwargs)
     if not generation.loop_for(config, None) or config.token_healing or config.cache_implementation == "paged":
         return "its kind of decoding has no loop of ours"
     if kwargs.get("assistant_tokenizer") is not None:
         return "its assistant has another tokenizer"
-    if config.stop_strings is not None and (len(args) > 3 or kwargs.get("tokenizer") is None):
+    if config.stop_strings is not None and kwargs.get("tokenizer") is None:
         return "its stop strings have no tokenizer"
     if generation.is_synchronised(model, kwargs.get("synced_gpus")):
         return "the call is synchronised across GPUs"
@@ -81,13 +85,14 @@ def _with_stop_strings(model: Model, kwargs: Inputs) -> Inputs:
 class _Loop:
     """What generate calls in place of its own loop. A model such as Whisper calls it once for each segment."""
 
-    def __init__(self, model: Model, graphs: ModelGraphs, outcome: Outcome, kwargs: Inputs) -> None:
+    def __init__(self, model: Model, graphs: DecodeGraphs, outcome: Outcome, kwargs: Inputs) -> None:
         self._model, self._graphs, self._outcome = model, graphs, outcome
         self._helpers = {name: kwargs[name] for name in _HELPERS if kwargs.get(name) is not None}
         self._is_given_a_cache = caches.keyword_in(kwargs) is not None
         # Until the first prompt has run, nothing has been drawn, or written to a cache that the caller keeps.
         self.can_start_again = not self._is_given_a_cache
         self.was_called = False
+        self._times_words = bool(kwargs.get("return_token_timestamps"))
 
     def __call__(
         self,
@@ -117,8 +122,9 @@ class _Loop:
             arguments |= {"generation_config": config, **model_kwargs}
             return generation.run_stock_loop(model, loop, input_ids, helpers, arguments)
 
-        session = Session(model, self._graphs, self._outcome)
-        decoder = ModelDecoder(model, config, model_kwargs, session, is_given_a_cache=self._is_given_a_cache)
+        shares_keys = loop == BEAMS and not self._is_given_a_cache
+        session = Session(model, self._graphs, self._outcome, beams=config.num_beams if shares_keys else 1)
+        decoder = ModelDecoder(model, call, model_kwargs, session, is_given_a_cache=self._is_given_a_cache)
         try:
             with decoder:
                 if drafter:
@@ -137,7 +143,7 @@ class _Loop:
         if model is not self._model or generation.has_own_loop(model, loop):
             return "the model has a decoding loop of its own"
         if config.output_attentions or config.output_hidden_states:
-            return "attentions or hidden states were asked for"
+            return f"{'word timestamps' if self._times_words else 'attentions or hidden states'} were asked for"
         if keyword and (oddity := caches.oddity(model_kwargs[keyword])):
             return f"its cache {oddity}"
         if loop == BEAMS and not keyword:

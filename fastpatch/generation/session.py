@@ -1,32 +1,40 @@
-"""The steps of one generate call: replayed where a trusted graph fits, and otherwise run as stock runs them."""
+"""The steps of one generate call: replayed where a trusted graph fits, and otherwise run as stock runs them.
+
+At any moment the call's state is in one place. Either the stock cache holds it, or a leased static cache does and
+the stock cache has views of that. `_load` moves it one way, and `_unload` the other, as it must before any eager step.
+"""
 
 import contextlib
 import functools
 import gc
+import math
 import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 
-from fastpatch.compat import caches, generation
+from fastpatch.compat import caches, generation, modeling, portable
 from fastpatch.compat.generation import TABLE_OFFSET, Inputs, Model
 from fastpatch.generation import inputs as static_inputs
-from fastpatch.generation.graphs import CacheWithSteps, ModelGraphs
+from fastpatch.generation import obstacles
+from fastpatch.generation.context import Generating, generating
+from fastpatch.generation.graphs import CacheWithSteps, DecodeGraphs
 from fastpatch.generation.inputs import InputLayout
 from fastpatch.generation.loops.transfer import Download
-from fastpatch.generation.outcome import Outcome
 from fastpatch.generation.state import cache as static_cache
-from fastpatch.generation.step import Step
-from fastpatch.graphs import pool
-from fastpatch.graphs.capture import ConditionFailed, autocast_dtype, for_any_call
-from fastpatch.graphs.failures import NotNow, NotReplayable, explained
-from fastpatch.graphs.guards import Guards
-from fastpatch.graphs.pool import Failures, Lease
+from fastpatch.generation.step import FusionDiffers, Step
+from fastpatch.graphs import memory, payoff
+from fastpatch.graphs.cache import CHANGED, GraphLease, KeepsState, ModelState
+from fastpatch.graphs.capture import ConditionFailed, autocast_dtype, capture_context
+from fastpatch.graphs.failures import BEING_CHECKED, NotNow, NotReplayable, OwnCode, explained
+from fastpatch.graphs.outcome import Outcome
+from fastpatch.ops.sparse.config import fewest_keys
+from fastpatch.sparse.rule import plans_of
 
 _ROOM_FOR_A_CACHE = 2.25  # times its size: for itself, for a stock copy to verify it by or hand back, and for scratch
-_STEPS_TO_FORGIVE, _STEPS_BETWEEN_TRIMS = 64, 32
+_STEPS_TO_RESET_BACKOFF, _STEPS_BETWEEN_TRIMS = 64, 32
 
 _turns: "dict[torch.device, threading.RLock]" = {}
 
@@ -52,18 +60,21 @@ class _Key(NamedTuple):
 
 
 class Session:
-    def __init__(self, model: Model, graphs: ModelGraphs, outcome: Outcome) -> None:
+    """So many neighbouring rows, `beams`, have the same encoder output."""
+
+    def __init__(self, model: Model, graphs: DecodeGraphs, outcome: Outcome, *, beams: int = 1) -> None:
         self._model, self._graphs, self._outcome, self._device = model, graphs, outcome, model.device
-        self._names, self._position_limits = generation.names_of(model), generation.position_limits(model)
-        self._guards: Guards | None = None
-        self._weights: list[UntypedStorage] = []  # kept alive while graphs may read them
-        self._lease: Lease | None = None
+        self._names, self.position_limits = generation.names_of(model), generation.position_limits(model)
+        self._beams = beams
+        self._state: ModelState | None = None
+        self._lease: GraphLease | None = None
         self._stock_cache: Any = None  # set while the leased cache holds its state; it then has views of that
         self._loaded: dict[int, Step] = {}  # by width, the steps that hold this call's inputs
         self._keys: dict[Step, _Key] = {}  # of the leased steps that this call has used
         self._changing_key: _Key | None = None  # of a step that has changed the model
-        self._refusal = ""  # why no later step of this call can be replayed
-        self._is_encoder_checked, self._replayed_steps, self._eager_steps = False, 0, 0
+        self._refusal: tuple[type[NotReplayable], str] | None = None  # why no later step of this call can be replayed
+        self._backbone: Session | None = None  # set once the model's own code has been seen to need running
+        self._is_encoder_checked, self._eager_steps = False, 0
         self._first_length: int | None = None  # of the cache: up to here, the beams of an input are alike
         self._first_positions: Download | None = None
         self._ready: Step | None = None  # that was replayed last, or prepared
@@ -76,7 +87,7 @@ class Session:
 
     @property
     def has_idle_graphs(self) -> bool:
-        return len(self._graphs.shelf) > 0
+        return self._graphs.has_idle_graphs
 
     def advance(self, tokens: Tensor) -> Tensor | None:
         """Replays a step whose other inputs follow from the cache's length. None if `forward` must run it."""
@@ -96,25 +107,76 @@ class Session:
     def forward(self, inputs: Inputs) -> Any:
         """What the model returns for these inputs, of which a replay gives the logits and the cache."""
         step = None
-        with self._outcome.standing_down():
-            step = self._find(inputs)
+        try:
+            with explained():
+                step = self._find(inputs)
+        except NotReplayable as failure:
+            self._note(failure)
         if step and step.is_trusted and (logits := self._replay(step)) is not None:
-            keyword = step.inputs.layout.cache_keyword
-            return step.output_class(logits=logits, **{keyword: inputs[keyword]})
+            return self._output(step, logits, inputs)
         self._unload(copies=True)
         if step and not step.is_trusted:
             with host_turn(self._device):
-                stock = self._forward_and_verify(inputs, step)
+                output = self._forward_and_verify(inputs, step)
             if step not in self._keys:  # it failed, and the failure's frames hold its memory in a cycle
+                had_graph = step.has_begun_recording
                 del step
                 self._release()
-                gc.collect()
-            return stock
+                if had_graph:
+                    gc.collect()
+            return output
         self._release()
+        return self._forward_eagerly(inputs)
+
+    def _output(self, step: Step, logits: Tensor, inputs: Inputs) -> Any:
+        keyword = step.inputs.layout.cache_keyword
+        return step.output_class(**{step.output_name: logits, keyword: inputs[keyword]})
+
+    def _forward_eagerly(self, inputs: Inputs) -> Any:
         self._eager_steps += 1
         if self._eager_steps % _STEPS_BETWEEN_TRIMS == 1:
-            pool.trim(self._device)
-        return self._model(**inputs)
+            memory.trim(self._device)
+        start, inner = payoff.clock(), self._backbone
+        budget = self._graphs.budget
+        with generating(Generating(budget, inner._model, inner._forward_for_a_head) if inner else Generating(budget)):
+            output = self._model(**inputs)
+        self._graphs.eager_seconds += payoff.clock() - start
+        return output
+
+    def _forward_for_a_head(self, inputs: Inputs) -> Any:
+        """A backbone's step for code that runs as written, and so may keep or edit all that it is handed."""
+        with generating(Generating(self._graphs.budget)):
+            self.notice_changes()
+            output = self.forward(inputs)
+        if self._stock_cache is not None:
+            self._unload(copies=True)
+            name = generation.result_name(output)
+            output[name] = output[name].clone()
+        return output
+
+    def _note(self, failure: NotReplayable) -> None:
+        """Takes the reason for the report, and gives the backbone its turn if the user's code may be the cause."""
+        self._outcome.reason = str(failure)
+        may_be_own = isinstance(failure, OwnCode) or (self._state is not None and self._state.runs_user_code)
+        if may_be_own and not self._backbone and (backbone := generation.backbone_of(self._model)):
+            with contextlib.suppress(NotReplayable):
+                obstacles.check_model(backbone, self._device)  # or its hooks would be called twice
+                self._backbone = Session(backbone, self._graphs.of_backbone, self._outcome)
+
+    def has_model_changed(self) -> bool:
+        """Whether the model has left the state that this call's graphs are for, as a callback may have it do."""
+        return self._state is not None and not self._graphs.holds(self._state)
+
+    def notice_changes(self) -> None:
+        """If the model has changed, has the next step look for the graphs of its new state."""
+        if self.has_model_changed():
+            self._unload(copies=True)
+            self._release()
+            self._state = None
+
+    def weight_versions(self) -> int:
+        """Grows with each change of a weight in place."""
+        return sum(x._version for x in self._state.guards.tensors() if not x.is_inference()) if self._state else 0
 
     def can_run_ahead(self, *, must_undo: bool) -> bool:
         """Whether the next step can be replayed, with no harm done if it is not wanted."""
@@ -153,8 +215,8 @@ class Session:
             self._unload(copies=keeps_cache)
         finally:
             self._release()
-            self._weights = []
-            self._graphs.allowance.earn(replayed=self._replayed_steps, eager=self._eager_steps)
+            if self._backbone:
+                self._backbone.close(keeps_cache=keeps_cache)
 
     def note_prompt(self, model_kwargs: Inputs) -> None:
         """Takes the arguments for the first step."""
@@ -167,24 +229,25 @@ class Session:
 
     @functools.cached_property
     def _highest_position(self) -> int:
-        """Less the cache's length."""
+        """The largest position id of the first step, minus the cache's length at that step."""
         return max(self._first_positions.wait()) - (self._first_length or 0) if self._first_positions else 0
 
     def _has_room(self, width: int) -> bool:
         return self._cache.length + width <= self._cache.layout.limit and width <= self._cache.layout.widest
 
-    def _replay(self, step: Step) -> Tensor | None:
+    def _replay(self, step: Step, *, repeats_stock: bool = False) -> Tensor | None:
         self._cache.make_room(step.inputs.layout.width)
         try:
-            logits = step.run()
+            logits = step.run(repeats_stock=repeats_stock)
         except ConditionFailed as failure:
             self._unload(copies=True)
             self._drop(step, failure)
-            self._guards = None  # the other branch may change the model
+            self._state = None  # the other branch may change the model
             return None
-        self._ready = step
-        self._outcome.steps += 1
-        self._replayed_steps += 1
+        if not repeats_stock:
+            self._outcome.steps += 1
+            self._graphs.budget.saved += step.saving
+            self._ready = step
         return logits
 
     def _find(self, inputs: Inputs) -> Step:
@@ -207,7 +270,7 @@ class Session:
 
     def _key_for(self, inputs: Inputs) -> _Key:
         if self._refusal:
-            raise NotReplayable(self._refusal)
+            raise self._refusal[0](self._refusal[1])
         if (keyword := caches.keyword_in(inputs)) is None:
             raise NotReplayable("it keeps no cache")
         cache, width = inputs[keyword], static_inputs.width_of(self._model, inputs)
@@ -223,12 +286,15 @@ class Session:
         )
 
     def _cache_layout(self, inputs: Inputs, cache: caches.Cache, width: int) -> static_cache.CacheLayout:
+        model, graphs = self._model, self._graphs
         try:
             # Not before the prompt has run, as that may change the model. Nor while steps that change it must wait.
-            if self._guards is None:
-                self._graphs.state_changes.require_no_failure(self._changing_key)
-                self._guards, self._weights = self._graphs.check(self._model, self._device)
-            pads_cross = static_inputs.can_pad_encoder(self._model, inputs)
+            if self._state is None:
+                graphs.state_changes.require_none(self._changing_key)
+                self._state = graphs.find_state() or graphs.new_state(model, self._device)
+            if graphs.sparse_from is None:
+                graphs.sparse_from = min((fewest_keys(plan.config, 1) for plan in plans_of(model)), default=math.inf)
+            pads_cross = static_inputs.can_pad_encoder(model, inputs)
             mask = inputs.get(static_inputs.ENCODER_MASK)
             if pads_cross and mask is not None and not self._is_encoder_checked and not mask.any(1).all():
                 raise NotReplayable("a row of its encoder's mask hides every token")  # so the spare room would count
@@ -236,12 +302,13 @@ class Session:
             layout = static_cache.layout_of(
                 cache,
                 new_tokens=width,
-                position_limits=self._position_limits,
+                position_limits=self.position_limits,
                 pads_cross=pads_cross,
-                sparse_from=self._graphs.sparse_from,
+                sparse_from=graphs.sparse_from,
+                beams=self._beams if graphs.shares_cross_keys and portable.implementation_of(model) != "eager" else 1,
             )
         except NotReplayable as failure:
-            self._refusal = "" if isinstance(failure, NotNow) else str(failure)
+            self._refusal = None if isinstance(failure, NotNow) else (type(failure), str(failure))
             raise
         if static_cache.length_of(cache) + width > layout.limit:
             raise NotNow("a draft ran across the end of a window")
@@ -249,16 +316,16 @@ class Session:
 
     def _recorded_step(self, key: _Key) -> Step | None:
         """Leases a cache for this key, and looks among its steps."""
-        graphs = self._graphs
-        graphs.state_changes.require_no_failure(key)
-        graphs.shelf.require_no_failure(key)
-        if not (self._lease and self._lease.key == (key.cache, key.autocast)):
+        if (state := self._state) is None or state.is_dropped:  # as when another thread has replaced a weight
+            self._unload(copies=True)
+            self._state = None
+            raise NotNow(CHANGED)
+        self._graphs.state_changes.require_none(key)
+        state.backoff.require_none(key)
+        if not (self._lease and self._lease.state is state and self._lease.key == (key.cache, key.autocast)):
             self._unload(copies=True)
             self._release()
-            self._lease = graphs.shelf.lease((key.cache, key.autocast), self._device)
-            if graphs.guards is not self._guards:  # another thread has seen the model change
-                self._guards = None
-                raise NotNow("the model changed during the call")
+            self._lease = self._graphs.lease(state, (key.cache, key.autocast), self._device)
         if self._lease.entry and (step := self._lease.entry.steps.get(key.inputs)):
             self._keys[step] = key
             return step
@@ -266,60 +333,86 @@ class Session:
 
     def _new_step(self, key: _Key) -> Step:
         assert self._lease
-        graphs = self._graphs
-        graphs.shelf.require_no_failure(key.cache)
+        backoff = self._lease.state.backoff
+        backoff.require_none(key.cache)
         if any(other.inputs.width == key.inputs.width and not x.is_trusted for x, other in self._keys.items()):
             self._keys = {x: other for x, other in self._keys.items() if x.is_trusted}
-            graphs.shelf.note_failure(key.cache, changing := NotNow("its inputs change shape from step to step"))
+            backoff.note(key.cache, changing := NotNow("its inputs change shape from step to step"))
             raise changing
-        graphs.allowance.spend()
+        self._graphs.require_no_great_debt()
         try:
-            with for_any_call(self._device):
+            with capture_context(self._device):
                 if self._lease.entry is None:
-                    pool.require_room(self._device, _ROOM_FOR_A_CACHE * key.cache.nbytes)
+                    memory.make_room(self._device, _ROOM_FOR_A_CACHE * key.cache.nbytes)
                     self._lease.entry = CacheWithSteps(key.cache, self._device)
-                step = Step(key.inputs, self._cache)
+                step = Step(key.inputs, self._cache, fuses=self._graphs.fuses)
         except NotReplayable as failure:
-            graphs.shelf.note_failure(key, failure)
+            backoff.note(key, failure)
             raise
         self._keys[step] = key
         return step
 
     def _forward_and_verify(self, inputs: Inputs, step: Step) -> Any:
-        """Returns the stock step's result, whatever becomes of the graph."""
-        assert self._lease and self._guards
-        guards, key, keyword = self._guards, self._keys[step], step.inputs.layout.cache_keyword
-        try:
-            with for_any_call(self._device):
-                snapshot = caches.Snapshot(inputs[keyword])
-        except NotReplayable as failure:
-            self._drop(step, failure)
-            self._release()
-            return self._model(**inputs)
-        held, loose = guards.hold(), guards.loose_tensors()
-        stock = self._model(**inputs)
-        if not (held and guards.hold() and guards.has_loose_tensors(loose)):
-            self._drop(step, NotNow("its steps keep state on the model"), self._graphs.state_changes)
-            self._guards, self._changing_key = None, key
-            return stock
-        try:
-            if stock.get(keyword) is not inputs[keyword]:
-                raise NotReplayable("its steps replace the cache")
-            with for_any_call(self._device):
-                before = snapshot.after_the_step()
-                self._cache.load(before, inputs.get(self._names.mask))
-                step.verify(self._model, inputs | {keyword: before}, stock, guards)
-            self._lease.entry.keep(key.inputs, step)
-            self.has_new_step |= step.is_trusted
-        except NotReplayable as failure:
-            self._drop(step, failure)
-        return stock
+        """Runs the step as stock does, and checks the graph by that.
 
-    def _drop(self, step: Step, failure: NotReplayable, failures: Failures | None = None) -> None:
+        If the graph passes, its result is the one returned, so that a call gives the same bits as its repetitions.
+        """
         assert self._lease
-        key, self._outcome.reason = self._keys.pop(step), str(failure)
-        (self._graphs.shelf if failures is None else failures).note_failure(key, failure)
+        graphs, state, keyword = self._graphs, self._lease.state, step.inputs.layout.cache_keyword
+        try:
+            with capture_context(self._device):
+                snapshot = caches.Snapshot(inputs[keyword])
+        except NotReplayable as error:
+            self._drop(step, error)
+            return self._model(**inputs)
+        run = functools.partial(payoff.timed, lambda: self._model(**inputs), self._device)
+        (stock, eager_time), failure = graphs.watch(state, self._model, self._device, run, traces=step.graph is None)
+        try:
+            if failure:
+                raise failure
+            with graphs.budget.spending(), capture_context(self._device):
+                self._verify(step, inputs, stock, snapshot)
+        except NotReplayable as error:
+            self._drop(step, error)
+            return stock
+        finally:
+            del failure  # it would be in a cycle with this frame
+        step.saving = max(sum(eager_time) - step.replay_seconds, 0)
+        self._lease.entry.keep(self._keys[step].inputs, step)
+        self.has_new_step |= step.is_trusted
+        self._stock_cache = inputs[keyword]
+        self._loaded = {step.inputs.layout.width: step} if step.is_trusted else {}
+        if (logits := self._replay(step, repeats_stock=True)) is None:
+            return self._forward_eagerly(inputs)
+        self.show_cache()  # which frees the stock tensors
+        return self._output(step, logits, inputs)
+
+    def _verify(self, step: Step, inputs: Inputs, stock: Any, snapshot: caches.Snapshot) -> None:
+        """Leaves the static cache and the step's inputs as they were before the step."""
+        assert self._lease
+        graphs, state, keyword = self._graphs, self._lease.state, step.inputs.layout.cache_keyword
+        if not modeling.is_output(stock) or stock.get(keyword) is not inputs[keyword]:
+            raise NotReplayable("its steps replace the cache")
+        before, is_new = snapshot.after_the_step(), step.graph is None
+        self._cache.load(before, inputs.get(self._names.mask))
+        step.verify(self._model, inputs | {keyword: before}, stock, state, checks_fusion=graphs.checks_fusion)
+        if not graphs.holds(state):  # another thread has changed it
+            raise NotNow(CHANGED)
+        graphs.budget.recordings += is_new
+        graphs.fusion_failures *= not graphs.fuses
+
+    def _drop(self, step: Step, failure: NotReplayable) -> None:
+        assert self._lease
+        key, graphs = self._keys.pop(step), self._graphs
+        self._note(failure)
         self._lease.entry.steps.pop(key.inputs, None)
+        graphs.fusion_failures += isinstance(failure, FusionDiffers)
+        graphs.shares_cross_keys &= isinstance(failure, NotNow) or not key.cache.shares_cross_keys
+        if isinstance(failure, KeepsState):
+            graphs.state_changes.note(key, failure)
+            self._state, self._changing_key = None, key
+        elif str(failure) != BEING_CHECKED:
+            self._lease.state.backoff.note(key, failure)
 
     def _unload(self, *, copies: bool) -> None:
         """Hands the state back to the stock cache, or leaves it views that nobody will read."""
@@ -327,7 +420,7 @@ class Session:
             try:
                 self._cache.export(self._stock_cache, copies=True)
             except torch.OutOfMemoryError:
-                pool.evict(self._device)
+                memory.evict(self._device)
                 self._cache.export(self._stock_cache, copies=True)
         self._stock_cache, self._loaded, self._ready = None, {}, None
 
@@ -335,6 +428,7 @@ class Session:
         lease, keys = self._lease, self._keys
         self._lease, self._keys = None, {}
         if lease:
-            for key in keys.values() if self._outcome.steps >= _STEPS_TO_FORGIVE and not self._outcome.reason else ():
-                self._graphs.shelf.forgive(key)
-            self._graphs.shelf.release(lease)
+            if self._outcome.steps >= _STEPS_TO_RESET_BACKOFF and not self._outcome.reason:
+                for key in keys.values():
+                    lease.state.backoff.reset(key)
+            lease.release()

@@ -13,6 +13,7 @@ from fastpatch.graphs import recording
 from fastpatch.graphs.failures import NotNow, explained
 from fastpatch.graphs.footprint import Footprint
 from fastpatch.graphs.host_reads import HostReads, NoDraws, Noted
+from fastpatch.ops.core.operands import storage_of
 
 Result = TypeVar("Result")
 Mode = Callable[[], AbstractContextManager[Any]]
@@ -28,7 +29,7 @@ def autocast_dtype(device: torch.device) -> torch.dtype | None:
 
 
 @contextlib.contextmanager
-def for_any_call(device: torch.device) -> Iterator[None]:
+def capture_context(device: torch.device) -> Iterator[None]:
     """What is made here serves later calls too, so it is not an inference tensor, or a cast that autocast caches."""
     kind = device.type
     casts = torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), cache_enabled=False)
@@ -56,7 +57,7 @@ def reference(function: Callable[[], Result], device: torch.device, mode: Mode, 
 
 
 def _undone(function: Callable[[], Result], device: torch.device, mode: Mode, reads: NoDraws) -> Result:
-    with for_any_call(device), mode(), reads.watching_literals(), Footprint(reads, undoes=True):
+    with capture_context(device), mode(), reads.watching_literals(), Footprint(reads, undoes=True):
         return tree_map_only(Tensor, Tensor.clone, function())  # before the undoing, in case it is a view of state
 
 
@@ -67,27 +68,26 @@ class Graph(Generic[Result]):
     function, to fuse its operators. The graph keeps alive all memory that it touches, but for the storages in
     `borrowed`, which the caller guards. It must not be replayed by two threads at once.
 
-    `warm_up` is run before the capture in place of `function`, which, like a backward pass, may run only once. With
-    `draws`, both may draw random numbers on the device, and recording and trials move that stream too. Graphs that are
-    given the same `memory` must run one at a time, and each may overwrite the others' results.
+    A trial of the function must come first, as libraries set themselves up on first use, which a capture forbids.
+    A caller that has made it gives what it `noted`. With `draws`, the function may draw random numbers on the device.
+    Graphs that are given the same `memory` must run one at a time, and each may overwrite the others' results.
     """
 
     def __init__(
         self,
         function: Callable[[], Result],
         device: torch.device,
+        noted: Noted | None = None,
         *,
         mode: Mode = contextlib.nullcontext,
-        warm_up_mode: Mode | None = None,
         borrowed: Collection[int] = (),
-        warm_up: Callable[[], Result] | None = None,
         draws: bool = False,
         memory: recording.SharedMemory | None = None,
     ) -> None:
         self._memory = memory or recording.SharedMemory()
-        self._noted = Noted()  # its constants are the graph's
-        # Libraries set themselves up on first use, which a capture forbids.
-        self._eager_result = trial(warm_up or function, device, warm_up_mode or mode, self._noted, draws)
+        self._noted = noted or Noted()  # its constants are the graph's
+        if noted is None:
+            trial(function, device, mode, self._noted, draws)
         reads = HostReads(device, self._noted, is_capturing=True, draws=draws)
         footprint = Footprint(reads, undoes=False)
         self._holds: Tensor | None = None
@@ -98,9 +98,9 @@ class Graph(Generic[Result]):
             if reads.conditions:
                 self._holds = torch.stack([holds for _, holds in reads.conditions])
 
-        with for_any_call(device):
+        with capture_context(device):
             self._recording = recording.record(run, device, draws, self._memory)
-        self._condition_lines = [line for line, _ in reads.conditions]
+        self._condition_reasons = [reason for reason, _ in reads.conditions]
         self._host_draws = reads.host_draws
         self._kept = [x for key, x in footprint.storages.items() if key not in borrowed and not self._memory.holds(x)]
         self.storages = frozenset(footprint.storages)
@@ -116,23 +116,21 @@ class Graph(Generic[Result]):
         """If so, a replay waits for the GPU, and may raise ConditionFailed."""
         return self._holds is not None
 
-    def take_eager_result(self) -> Result:
-        """What the run before the capture gave. It is given once, and then freed."""
-        return vars(self).pop("_eager_result")
-
-    def replay(self) -> Result:
-        """The result lasts until the next replay."""
+    def replay(self, then: Callable[[Result], Any] = lambda result: result) -> Any:
+        """Gives `then` of the result, which lasts until the next replay. `then` runs while the GPU is still busy."""
         if self._holds is None:
             self._recording.replay()
+            outcome = then(self.result)
         else:
             with self.undone() as keep:
                 self._recording.replay()
+                outcome = then(self.result)
                 if not all(holds := self._holds.tolist()):
-                    raise ConditionFailed(f"it reads a changing value at {self._condition_lines[holds.index(False)]}")
+                    raise ConditionFailed(self._condition_reasons[holds.index(False)])
                 keep()
         for draw in self._host_draws:
             draw()
-        return self.result
+        return outcome
 
     def trial(self, check: Callable[[], None] = lambda: None) -> Result:
         """A copy of a replay's result, with its changes in place undone. `check` sees them before that."""
@@ -146,11 +144,12 @@ class Graph(Generic[Result]):
             self._host_draws = draws
 
     @contextlib.contextmanager
-    def undone(self) -> Iterator[Callable[[], None]]:
-        """Puts back all that the graph changes in place, unless the function that it gives is called."""
-        originals = [x.clone() for x in self.written]
+    def undone(self, storages: Collection[int] | None = None) -> Iterator[Callable[[], None]]:
+        """Puts back what the graph changes, in these storages or in any, unless the function given is called."""
+        written = [x for x in self.written if storages is None or storage_of(x) in storages]
+        originals = [x.clone() for x in written]
         try:
             yield originals.clear
         finally:
-            for x, original in zip(self.written, originals, strict=False):
+            for x, original in zip(written, originals, strict=False):
                 x.copy_(original)

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from fastpatch.graphs.operands import looked_up, storage_of, tensors_in, written_by
 from fastpatch.ops.core.dispatch import Interceptor
+from fastpatch.ops.core.operands import looked_up, storage_of, tensors_in, written_by
 
 
 def _without_repeats(x: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Sees each read of a device value on the host, and each copy to the device, neither of which a capture allows.
 
 An eager run notes them. In the capture a copy becomes a constant, and a read gets the noted answer and becomes a
-condition that every replay checks. What neither covers is refused, with its file and line.
+condition that every replay checks. What neither covers is refused, with its cause.
 """
 
 import contextlib
@@ -16,9 +16,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from fastpatch.graphs.failures import NotReplayable, calling_line
-from fastpatch.graphs.operands import argument, is_lookup, looked_up, storage_of, tensors_in
+from fastpatch.compat.choices import DRAWS
+from fastpatch.graphs.failures import NotReplayable, calling_line, reason_for
 from fastpatch.ops.core.dispatch import Interceptor
+from fastpatch.ops.core.operands import argument, is_lookup, looked_up, storage_of, tensors_in
 
 aten = torch.ops.aten
 _READS: dict[Any, Callable[..., Tensor]] = {
@@ -32,6 +33,7 @@ _DOWNLOADS = {Tensor.cpu, Tensor.tolist, Tensor.numpy, Tensor.__array__}
 _UPLOADS = {torch.tensor, torch.as_tensor, Tensor.new_tensor}
 _SUBSCRIPTS = {Tensor.__getitem__, Tensor.__setitem__}
 _LARGEST_CONSTANT = 2**16
+_LARGEST_NEW_LOOKUP = 2**24  # bytes that a capture may gather where the eager run did not
 
 
 @dataclass
@@ -40,10 +42,11 @@ class Noted:
 
     answers: dict[tuple[str, int], Any] = field(default_factory=dict)  # by line, and by turn at that line
     constants: dict[Hashable, Tensor] = field(default_factory=dict)  # on the device, by value
+    largest_lookup: int = _LARGEST_NEW_LOOKUP  # in bytes
 
 
 def _refusal(what: str) -> NotReplayable:
-    return NotReplayable(f"it {what} at {calling_line()}")
+    return NotReplayable(reason_for(what))
 
 
 @functools.cache
@@ -88,7 +91,7 @@ class NoDraws(Interceptor):
             and func is not aten.detach.default
             and self._undrawn.keys() & map(storage_of, tensors_in(args))
         ):
-            raise _refusal("draws random numbers")
+            raise _refusal(DRAWS)
         if not _needs_a_look(func):
             return func(*args, **kwargs)
         if _updates_statistics(func, args, kwargs):
@@ -115,7 +118,7 @@ class NoDraws(Interceptor):
     def _draw(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
         """Layer drop draws a number on the host even when it is off. A replay draws it too, to keep the stream."""
         if func is not aten.rand.default or args[0] or kwargs["device"].type != "cpu":
-            raise _refusal("draws random numbers")
+            raise _refusal(DRAWS)
         self.host_draws.append(lambda: func(*args, **kwargs))
         number = torch.empty((), **kwargs)
         return self._undrawn.setdefault(storage_of(number), number)
@@ -125,7 +128,7 @@ class HostReads(NoDraws):
     def __init__(self, device: torch.device, noted: Noted, *, is_capturing: bool, draws: bool = False) -> None:
         super().__init__(device if draws else None)
         self.device, self._noted, self._is_capturing = device, noted, is_capturing
-        self.conditions: list[tuple[str, Tensor]] = []  # a line, and whether it would get the same answer
+        self.conditions: list[tuple[str, Tensor]] = []  # a reason, and whether the read would get the same answer
         self._turns: Counter[str] = Counter()
 
     def watching_literals(self) -> AbstractContextManager[Any]:
@@ -147,11 +150,22 @@ class HostReads(NoDraws):
                     [x if x is None or x.device == self.device else self.constant(x) for x in args[1]],
                     *args[2:],
                 )
+                if func is aten.index.Tensor:
+                    self._check_size(*args)
             elif _is_data_dependent(func, kwargs):
                 raise _refusal(f"waits for the GPU ({func.overloadpacket.__name__})")
             if not self._is_capturing:
                 _check_bounds(func, args)
         return func(*args, **kwargs)
+
+    def _check_size(self, table: Tensor, indices: list[Tensor | None]) -> None:
+        """Where experts would wait for the GPU, transformers has a capture copy an expert for each token instead."""
+        if len(indices) == 1 and indices[0] is not None:
+            nbytes = indices[0].numel() * table.shape[1:].numel() * table.element_size()
+            if not self._is_capturing:
+                self._noted.largest_lookup = max(self._noted.largest_lookup, nbytes)
+            elif nbytes > self._noted.largest_lookup:
+                raise _refusal("would copy weights for each token in a graph")
 
     def _read(self, value: Tensor) -> Any:
         line = calling_line()
@@ -160,7 +174,9 @@ class HostReads(NoDraws):
         if not self._is_capturing:
             self._noted.answers[turn] = value.item()
         elif turn in self._noted.answers:
-            self.conditions.append((line, value.reshape(()) == self._noted.answers[turn]))
+            self.conditions.append(
+                (reason_for("reads a changing value"), value.reshape(()) == self._noted.answers[turn])
+            )
         else:
             raise _refusal("reads a GPU value on the host")
         return self._noted.answers[turn]
@@ -192,7 +208,7 @@ class HostReads(NoDraws):
             if value.dim() <= trailing and not any(others[1:]):  # which would accumulate
                 value = value if value.device == self.device else self.constant(value)
                 return x.copy_(torch.where(mask.bool().view(*mask.shape, *[1] * trailing), value, x))
-        raise _refusal("selects by a mask, which waits for the GPU,")
+        raise _refusal("selects by a mask, which waits for the GPU")
 
 
 def _check_bounds(func: Any, args: Any) -> None:

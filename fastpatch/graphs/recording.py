@@ -3,14 +3,14 @@
 import contextlib
 import ctypes
 import functools
-import gc
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import torch
 
-from fastpatch.graphs.failures import NotNow, summary
+from fastpatch.graphs.failures import NotNow, is_interruption, summary
+from fastpatch.ops.core.garbage import without_garbage_collection
 
 DEVICE_TYPES = ("cuda",)
 _RARE_PRIORITY = -2  # torch hands out the same 32 streams of a priority to everyone, and few ask for this one
@@ -18,7 +18,7 @@ _RARE_PRIORITY = -2  # torch hands out the same 32 streams of a priority to ever
 _capturing = threading.Lock()
 _retired: list[torch.cuda.CUDAGraph] = []  # CUDA forbids destroying a graph during a capture
 # Held to draw random numbers on a GPU: a capture swaps the generator's state for a moment.
-random_draws = threading.Lock()
+random_draws = threading.RLock()
 
 
 class Recording(Protocol):
@@ -31,6 +31,14 @@ def _segments_of(pool: tuple[int, int]) -> list[range]:
     for number in pool:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(number))
     return [range(x["address"], x["address"] + x["total_size"]) for x in torch.cuda.memory_snapshot(pool)]
+
+
+def unowned(x: torch.Tensor) -> torch.Tensor:
+    """An alias of a tensor that does not keep its memory alive. Something else must, for as long as it is read."""
+    owner = x.untyped_storage()
+    storage = torch._C._construct_storage_from_data_pointer(owner.data_ptr(), x.device, owner.nbytes())
+    with torch._C._DisableTorchDispatch(), torch.no_grad():
+        return x.new_empty(0).set_(storage, x.storage_offset(), x.shape, x.stride())  # type: ignore[arg-type]
 
 
 class SharedMemory:
@@ -55,10 +63,13 @@ class SharedMemory:
         """An alias of a tensor that leaves its memory in the pool free for the next capture. Other values pass."""
         if not isinstance(x, torch.Tensor):
             return x
-        if not self.holds(owner := x.untyped_storage()):
-            return x.detach()
-        storage = torch._C._construct_storage_from_data_pointer(owner.data_ptr(), x.device, owner.nbytes())
-        return x.new_empty(0).set_(storage, x.storage_offset(), x.shape, x.stride())  # type: ignore[arg-type]
+        return unowned(x) if self.holds(x.untyped_storage()) else x.detach()
+
+
+def side_stream(device: torch.device) -> torch.cuda.Stream | None:
+    """The current stream, unless that is the default one, whose handle is null. Making a Stream takes far longer."""
+    is_other = device.type == "cuda" and torch._C._cuda_getCurrentRawStream(device.index)
+    return torch.cuda.current_stream(device) if is_other else None
 
 
 class _Device:
@@ -80,15 +91,15 @@ class _Device:
             torch.addmm(x[0], x, x, out=out)  # cuBLASLt may have its own
 
     def replay(self, graph: torch.cuda.CUDAGraph) -> None:
-        stream = torch.cuda.current_stream(self.device)
+        stream = side_stream(self.device) or self.default_stream
         with self._order:
-            if stream != self._last_stream:
+            if stream is not self._last_stream and stream != self._last_stream:
                 if self._last_stream == self.default_stream:
                     self._last_replay.record(self.default_stream)
                 stream.wait_event(self._last_replay)
                 self._last_stream = stream
             graph.replay()
-            if stream != self.default_stream:  # later it may be gone, or capturing
+            if stream is not self.default_stream:  # later it may be gone, or capturing
                 self._last_replay.record(stream)
 
 
@@ -120,28 +131,24 @@ class _CudaRecording:
                 lock.release()
 
 
-@contextlib.contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """A collection might destroy someone's graph, which would end the capture."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 def generator_of(device: torch.device) -> torch.Generator:
     return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
 
 
 @contextlib.contextmanager
 def drawing_again(device: torch.device, state: torch.Tensor) -> Iterator[None]:
-    """Draws inside begin at this state of the device's generator, and leave no trace."""
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        generator_of(device).set_state(state)
+    """Draws inside begin at this state of the device's generator, and leave no trace. No other generator is touched."""
+    generator = generator_of(device)
+    if device.type == "cuda":
+        with _drawing_from(torch.Generator(device).set_state(state), device):
+            yield
+        return
+    real = generator.get_state()
+    generator.set_state(state)
+    try:
         yield
+    finally:
+        generator.set_state(real)
 
 
 @contextlib.contextmanager
@@ -165,7 +172,30 @@ def _end(graph: torch.cuda.CUDAGraph, device: torch.device, pool: tuple[int, int
         with contextlib.suppress(RuntimeError):
             torch._C._cuda_endAllocateToPool(device.index, pool)
             torch._C._cuda_releasePool(device.index, pool)
-        raise NotNow(f"CUDA refused the capture ({summary(cause or error)})") from None
+        if cause is None or not is_interruption(cause):
+            raise NotNow(f"CUDA refused the capture ({summary(cause or error)})") from None
+
+
+@contextlib.contextmanager
+def using_capture_stream(device: torch.device) -> Iterator[None]:
+    """For eager work on the stream of the captures, as autograd does for the nodes that a capture has made."""
+    if device.type != "cuda":
+        yield
+        return
+    with _capturing, torch.cuda.device(device):
+        shared = _device(device)
+        with torch.cuda.stream(shared.capture_stream):
+            shared.reserve_workspace()
+        yield
+
+
+def device_obstacle(device: torch.device) -> str | None:
+    """Why nothing on this device can be recorded, if that is so."""
+    if device.type not in DEVICE_TYPES:
+        return f"the model is on {device.type}, not on a CUDA GPU"
+    if device.type == "cuda" and torch.cuda.get_allocator_backend() != "native":
+        return f"torch's allocator is {torch.cuda.get_allocator_backend()}, which keeps no memory pool for a graph"
+    return None
 
 
 def record(function: Callable[[], None], device: torch.device, draws: bool, memory: SharedMemory) -> Recording:
@@ -180,7 +210,8 @@ def record(function: Callable[[], None], device: torch.device, draws: bool, memo
             shared.has_dead_pools = False
             torch.cuda.empty_cache()
         graph, pool, cause = torch.cuda.CUDAGraph(), memory.pool or torch.cuda.graph_pool_handle(), None
-        with torch.cuda.stream(shared.capture_stream), _without_garbage_collection():
+        # A collection might destroy someone's graph, which would end the capture.
+        with torch.cuda.stream(shared.capture_stream), without_garbage_collection():
             shared.reserve_workspace()
             spare = torch.Generator(device)
             spare.seed()

@@ -1,19 +1,24 @@
 """One call of a model's forward, as leaves that a graph can hold."""
 
+import functools
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from fastpatch.compat import caches
 from fastpatch.graphs.capture import autocast_dtype
 from fastpatch.graphs.failures import NotReplayable
 from fastpatch.ops.core.dispatch import PLAIN_TENSORS
 from fastpatch.passes.tree import Flat, cloned, flatten, unflatten
+from fastpatch.patching.t5.attention import with_path_chosen
 
 _LARGEST_HOST_TENSOR = 16  # as a cache's window size; its values count as settings
+_masks_read = WeakTensorKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -24,7 +29,6 @@ class Call:
     structure: Hashable  # of (args, kwargs)
     leaves: list[Any]
     names: dict[str, int]  # of the arguments that are tensors, each with its place in `leaves`
-    positional_names: Sequence[str]
 
     @classmethod
     def of(
@@ -42,7 +46,7 @@ class Call:
             raise NotReplayable("it takes no tensor")
         named = (*zip(parameter_names, args, strict=False), *kwargs.items())
         names = {name: places[id(x)] for name, x in named if id(x) in places}
-        return cls(forward, device, autocast_dtype(device), structure, leaves, names, parameter_names[: len(args)])
+        return cls(forward, device, autocast_dtype(device), structure, leaves, names)
 
     @property
     def key(self) -> Hashable:
@@ -67,16 +71,26 @@ class Call:
         """By their places in `leaves`."""
         return {at: self.leaves[at] for name, at in self.names.items() if name.endswith("attention_mask")}
 
+    def is_unchanged(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Whether the arguments that it was made from still hold what they did, apart from a cache."""
+        keyword = caches.keyword_in(kwargs)
+        (old_args, old_kwargs), skipped = unflatten(self.structure, self.leaves), {keyword: None} if keyword else {}
+        try:
+            now, before = flatten((args, kwargs | skipped)), flatten((old_args, old_kwargs | skipped))
+        except NotReplayable:
+            return False
+        return now.structure == before.structure and all(map(operator.is_, now.leaves, before.leaves))
+
+    def on(self, twin: nn.Module) -> "Call":
+        """The same call, of a twin of the model."""
+        return replace(self, forward=functools.partial(_forward_of, twin))
+
     def with_leaves(self, leaves: list[Any]) -> "Call":
         return replace(self, leaves=leaves)
 
     def with_inputs(self, inputs: dict[str, Tensor]) -> "Call":
         by_place = {self.names[name]: x for name, x in inputs.items()}
         return self.with_leaves([by_place.get(at, x) for at, x in enumerate(self.leaves)])
-
-    def with_keyword(self, name: str, value: Tensor) -> "Call":
-        args, kwargs = unflatten(self.structure, self.leaves)
-        return Call.of(self.forward, self.device, self.positional_names, args, kwargs | {name: value})
 
     def shifted(self) -> "Call | None":
         """A call that is as valid, with its tokens and features moved by one place. None if that changes nothing."""
@@ -98,6 +112,24 @@ class Call:
         """The result of an eager call, on a cache of its own."""
         args, kwargs = unflatten(self.structure, self.leaves)
         return result_of(self.forward(*args, **kwargs), kwargs)
+
+
+def _forward_of(twin: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = with_path_chosen(twin, args, kwargs)
+    return twin.forward(*args, **kwargs)
+
+
+def hides_nothing(mask: Tensor) -> bool:
+    """The answer is kept, so that a decoder does not wait for its encoder to read the same mask again."""
+    version = not mask.is_inference() and mask._version
+    if (known := _masks_read.get(mask)) is None or known[0] != version:
+        known = _masks_read[mask] = version, bool(mask.all())
+    return known[1]
+
+
+def differentiable(leaves: Sequence[Any]) -> list[int]:
+    """The places of the tensors that need a gradient."""
+    return [at for at, x in enumerate(leaves) if isinstance(x, Tensor) and x.requires_grad]
 
 
 def _given_caches(kwargs: dict[str, Any]) -> list[Any]:

@@ -1,77 +1,50 @@
-"""Compares the result of a replayed pass with an eager one's.
+"""Compares the results of two passes, leaf by leaf, under the one rule for closeness."""
 
-transformers drops a mask that hides nothing, but not during a capture. So a right graph may run another attention
-kernel than the eager call, and round otherwise. Where the bits differ, the bound is what rounding does to this model.
-"""
-
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastpatch.graphs.failures import NotNow
-from fastpatch.graphs.trust import agree
+from fastpatch.graphs import closeness
 from fastpatch.passes.tree import Flat
 
-_TIMES_THE_ROUNDING, _LARGEST_ERROR = 4, 0.1
+
+def _all_leaves(ours: Flat, expected: Flat, passes: Callable[[int, Tensor, Tensor], bool]) -> bool:
+    def is_right(at: int, x: Any, y: Any) -> bool:
+        return passes(at, x, y) if isinstance(x, Tensor) and isinstance(y, Tensor) else type(x) is type(y) and x == y
+
+    pairs = zip(ours.leaves, expected.leaves, strict=True)
+    return ours.structure == expected.structure and all(is_right(at, *pair) for at, pair in enumerate(pairs))
 
 
-def _is_float(x: Any) -> bool:
-    return isinstance(x, Tensor) and x.is_floating_point()
-
-
-def _is_same(ours: Any, expected: Any) -> bool:
-    if not (isinstance(ours, Tensor) and isinstance(expected, Tensor)):
-        return type(ours) is type(expected) and ours == expected
-    if (ours.shape, ours.dtype, ours.device) != (expected.shape, expected.dtype, expected.device):
-        return False
-    return torch.equal(ours, expected) or (_is_float(ours) and agree(*torch.atleast_1d(ours, expected)))
+def are_equal(ours: Flat, expected: Flat) -> bool:
+    """Bit for bit."""
+    return _all_leaves(ours, expected, lambda _, x, y: x.dtype is y.dtype and torch.equal(x, y))
 
 
 def are_same(ours: Flat, expected: Flat) -> bool:
     """Equal bits in half types, and a few roundings in fp32."""
-    return ours.structure == expected.structure and all(map(_is_same, ours.leaves, expected.leaves))
+    return _all_leaves(ours, expected, lambda _, x, y: closeness.is_same(x, y))
 
 
-def _error(ours: Tensor, expected: Tensor, floor: float = 1e-30) -> float:
-    """Relative. It is NaN or inf unless both have their infinities in the same places."""
-    difference, size = (ours.float() - expected).where(ours != expected, 0), expected.float().nan_to_num(0, 0, 0)
-    return float(difference.norm() / (size.norm() + floor))
+def are_close(ours: Flat, eager: Flat, precision: torch.dtype, reference: Callable[[], Flat]) -> bool:
+    """transformers drops a mask that hides nothing, but not in a capture, so a right graph may round otherwise."""
+    exact = functools.cache(reference)
+    return _all_leaves(ours, eager, lambda at, x, y: closeness.is_close(x, y, precision, lambda: exact().leaves[at]))
 
 
-def _is_close(ours: Any, expected: Any, rounding: float) -> bool:
-    if not (_is_float(ours) and _is_float(expected) and (ours.shape, ours.dtype) == (expected.shape, expected.dtype)):
-        return False
-    return _error(ours, expected) <= min(
-        _TIMES_THE_ROUNDING * rounding + 2 * torch.finfo(ours.dtype).eps, _LARGEST_ERROR
-    )
+def are_same_gradients(ours: Sequence[Tensor], eager: Sequence[Tensor], precision: torch.dtype) -> bool:
+    """For two runs of the same kernels, whose atomic adds may differ.
 
-
-def rounding_between(exact: Flat, eager: Flat) -> float:
-    """The most that exact sums change in a result."""
-    pairs = zip(exact.leaves, eager.leaves, strict=True)
-    return max((_error(*pair) for pair in pairs if _is_float(pair[1])), default=0)
-
-
-def are_close(replayed: Flat, eager: Flat, rounding: float) -> bool:
-    pairs = zip(replayed.leaves, eager.leaves, strict=True)
-    return replayed.structure == eager.structure and all(_is_same(*x) or _is_close(*x, rounding) for x in pairs)
-
-
-def require_same_gradients(replayed: Sequence[Tensor | None], eager: Sequence[Tensor | None]) -> None:
-    """Shows a kernel that was not captured. It is loose, as atomic adds vary and some gradients are all rounding."""
-    pairs: list[Any] = [pair for pair in zip(replayed, eager, strict=True) if pair[0] is not pair[1]]
-    if pairs and (any(x is None for pair in pairs for x in pair) or not _are_alike(*zip(*pairs, strict=True))):
-        raise NotNow("a replayed backward pass differs from an eager one")
-
-
-def _are_alike(ours: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
-    """All in a few launches, and then one by one those that fail, which may hold infinities."""
+    Some gradients are all rounding, so each one's error is taken against its own size plus that of the average one.
+    """
     errors, sizes = (
-        torch.stack(torch._foreach_norm(x)).float()
-        for x in (torch._foreach_sub(list(ours), list(expected)), list(expected))
+        torch.stack(torch._foreach_norm(x)).float() for x in (torch._foreach_sub(list(ours), list(eager)), list(eager))
     )
-    floor = float(sizes.nan_to_num(0, 0).mean()) / 100 + 1e-30
-    doubtful = (errors <= _LARGEST_ERROR * (sizes.nan_to_num(0, 0) + floor)).logical_not().nonzero().flatten()
-    return all(_error(ours[at], expected[at], floor) <= _LARGEST_ERROR for at in doubtful.tolist())
+    floor = float(sizes.nan_to_num(0, 0).mean())
+    # All in a few launches, and then one by one those that fail, which may hold infinities.
+    found = enumerate((errors / (sizes + floor)).tolist())
+    doubtful = [at for at, error in found if not closeness.is_within(error, 0, precision)]
+    return all(closeness.is_within(closeness.error(ours[at], eager[at], floor), 0, precision) for at in doubtful)

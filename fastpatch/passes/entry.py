@@ -1,9 +1,9 @@
-"""The `forward` that patch_model puts on each transformers model, to replay its passes."""
+"""The `forward` that patch_model puts on each transformers model and stack of layers, to replay its passes."""
 
+import contextlib
 import functools
 import inspect
 import weakref
-from collections import defaultdict
 from collections.abc import Callable, Collection
 from contextvars import ContextVar
 from typing import Any, ClassVar
@@ -14,23 +14,26 @@ from torch.compiler import is_compiling
 from torch.utils._pytree import tree_leaves
 
 from fastpatch.compat import caches, modeling
-from fastpatch.generation.eligibility import device_obstacle
-from fastpatch.generation.outcome import History, Outcome
-from fastpatch.graphs import pool
+from fastpatch.generation import context
+from fastpatch.generation.obstacles import OBSERVED, is_observed
+from fastpatch.graphs import memory
 from fastpatch.graphs.failures import NotReplayable
-from fastpatch.passes import eligibility
-from fastpatch.passes.call import Call
+from fastpatch.graphs.outcome import History, Outcome
+from fastpatch.graphs.recording import device_obstacle
+from fastpatch.ops.core.dispatch import is_intercepted
+from fastpatch.passes import padding
+from fastpatch.passes.call import Call, differentiable
 from fastpatch.passes.graphs import PassGraphs
-from fastpatch.passes.padding import TextSettings
+from fastpatch.passes.parts import stacks_in
 from fastpatch.passes.routing import Router
-from fastpatch.passes.training import differentiable
 from fastpatch.patching.methods import Method
+from fastpatch.patching.small_calls import fusing_small_calls
 from fastpatch.patching.t5.attention import with_path_chosen
 
 FORWARD, TRAINING = "forward", "training"
 
 _installed: "weakref.WeakSet[Passes]" = weakref.WeakSet()
-# Inside the eager call of a model: that call's outcome, or None if the models inside it must not replay.
+# Inside the eager call of a model: that call's outcome, or None if the parts inside it must not replay.
 _outer: ContextVar[tuple[Outcome | None] | None] = ContextVar("fastpatch_outer_pass", default=None)
 
 
@@ -44,9 +47,9 @@ class Passes(Method):
     def __init__(self, model: nn.Module, inner: Callable[..., Any] | None = None) -> None:
         super().__init__(model, inner)
         self.histories = {use: History() for use in self.uses}
+        self.graphs = {use: PassGraphs(is_training=use == TRAINING) for use in self.uses}
         self.is_on = True  # another's wrapper may still call it after an unpatch
         _installed.add(self)
-        self._graphs: defaultdict[tuple[str, bool], PassGraphs] = defaultdict(PassGraphs)
         self._parameter_names = list(inspect.signature(type(model).forward).parameters)[1:]
 
     @property
@@ -54,27 +57,39 @@ class Passes(Method):
         return self.inner is None
 
     @functools.cached_property
-    def _text_settings(self) -> TextSettings:
-        return TextSettings.of(self.model)
+    def _longest_text(self) -> float:
+        return padding.longest_text(self.model)
+
+    @functools.cached_property
+    def _is_stack(self) -> bool:
+        """Whether it replays in training. A head, and all that the user does with its outputs, is ordinary autograd."""
+        return not modeling.is_model(self.model) or next(stacks_in(self.model), None) is self.model
 
     def release(self) -> None:
         self.is_on = False
         _installed.discard(self)
-        for graphs in self._graphs.values():
+        for graphs in self.graphs.values():
             graphs.clear()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_compiling():
             return self.__wrapped__(*args, **kwargs)
-        outer = _outer.get()
-        if not self.is_on or outer == (None,) or eligibility.is_observed():
+        outer, generating = _outer.get(), context.current.get()
+        if generating and generating.step and generating.backbone is self.model:
+            return generating.step(dict(zip(self._parameter_names, args, strict=False), **kwargs))
+        is_ours_or_recomputed = is_intercepted() or torch._C._current_graph_task_id() != -1
+        if not self.is_on or outer == (None,) or is_ours_or_recomputed:
             return self._forward(*args, **kwargs)
-        if (keyword := caches.keyword_in(kwargs)) and not caches.is_known_and_empty(kwargs[keyword]):
-            return self._eager(None, args, kwargs)  # a decode step
+        obstacle = _cache_obstacle(kwargs)
+        if obstacle and generating:  # a decode step, which generate's own verdict covers
+            return self._eager(None, args, kwargs)
         outcome = outer[0] if outer and outer[0] else Outcome()
         reason, use = outcome.reason, TRAINING if self._needs_gradients(args, kwargs) else FORWARD
         try:
-            return self._route(use, outcome, args, kwargs)
+            if obstacle or is_observed(with_gradients=use == TRAINING):
+                outcome.reason = obstacle or OBSERVED
+                return self._eager(None, args, kwargs)
+            return self._route(use, outcome, args, kwargs, generating)
         finally:
             outcome.reason = reason or outcome.reason  # the outermost model's tells most
             if not outer and use in self.histories:
@@ -85,35 +100,53 @@ class Passes(Method):
             any(x.requires_grad for x in self.model.parameters()) or bool(differentiable(tree_leaves((args, kwargs))))
         )
 
-    def _route(self, use: str, outcome: Outcome, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        model, device = self.model, _device_of(self.model) or torch.device("cpu")
+    def _route(
+        self,
+        use: str,
+        outcome: Outcome,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        generating: context.Generating | None,
+    ) -> Any:
+        model, device, is_training = self.model, _device_of(self.model) or torch.device("cpu"), use == TRAINING
         try:
-            if use not in self.uses:
-                raise NotReplayable(f'cuda_graphs leaves out "{use}"')
-            if obstacle := device_obstacle(device):
-                raise NotReplayable(obstacle)
-            if use == TRAINING and not model.training:
-                raise NotReplayable("gradients are on in evaluation mode")
-            if use == TRAINING and modeling.returns_inner_states(model, kwargs):
-                raise NotReplayable("attentions or hidden states were asked for")  # and maybe their gradients
-            call = Call.of(self._forward, device, self._parameter_names, args, kwargs)
+            self._require_replayable(use, device, kwargs)
+            call = None if is_training and not self._is_stack else self._call(device, args, kwargs)
         except NotReplayable as failure:
-            outcome.reason = str(failure)
-            call = None
+            outcome.reason, call = str(failure), None
         if call is None:
-            return self._eager(outcome, args, kwargs)
+            output = self._eager(outcome, args, kwargs)
+            outcome.reason = outcome.reason or "it has no list of layers that could replay"
+            return output
 
         def eager(lets_parts_replay: bool) -> Any:
-            try:
-                return self._eager(outcome if lets_parts_replay else None, args, kwargs)
-            except torch.OutOfMemoryError:
-                can_start_again = not (model.training or caches.keyword_in(kwargs))
-                if not (pool.evict(device) and can_start_again):
-                    raise
-            return self._eager(None, args, kwargs)
+            with fusing_small_calls() if generating else contextlib.nullcontext():  # as a replayed prompt does
+                try:
+                    return self._eager(outcome if lets_parts_replay else None, args, kwargs)
+                except torch.OutOfMemoryError:
+                    can_start_again = not (model.training or caches.keyword_in(kwargs))
+                    if not (memory.evict(device) and can_start_again):
+                        raise
+                return self._eager(None, args, kwargs)
 
-        router = Router(model, self._graphs[use, model.training], outcome, eager, kwargs)
-        return router.train(call) if use == TRAINING else router.forward(call, self._text_settings)
+        longest = 0 if is_training or generating else self._longest_text
+        decoding = generating.budget if generating else None
+        return Router(
+            model, self.graphs[use], outcome, call, (args, kwargs), eager, is_training, longest, decoding
+        ).run()
+
+    def _require_replayable(self, use: str, device: torch.device, kwargs: dict[str, Any]) -> None:
+        if use not in self.uses:
+            raise NotReplayable(f'cuda_graphs leaves out "{use}"')
+        if obstacle := device_obstacle(device):
+            raise NotReplayable(obstacle)
+        if use == TRAINING and not self.model.training:
+            raise NotReplayable("gradients are on in evaluation mode")
+        if use == TRAINING and modeling.returns_inner_states(self.model, kwargs):
+            raise NotReplayable("attentions or hidden states were asked for")  # and maybe their gradients
+
+    def _call(self, device: torch.device, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        return Call.of(self._forward, device, self._parameter_names, args, kwargs)
 
     def _eager(self, outcome: Outcome | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         token = _outer.set((outcome,))
@@ -125,6 +158,14 @@ class Passes(Method):
     def _forward(self, /, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = with_path_chosen(self.model, args, kwargs)
         return self.__wrapped__(*args, **kwargs)
+
+
+def _cache_obstacle(kwargs: dict[str, Any]) -> str | None:
+    if not (keyword := caches.keyword_in(kwargs)) or caches.is_known_and_empty(cache := kwargs[keyword]):
+        return None
+    if oddity := caches.oddity(cache):
+        return f"its cache {oddity}" + ", as in generate_batch" * ("Paged" in oddity)
+    return "it continues a cache, as a decode loop of your own does"
 
 
 def _device_of(module: Any) -> torch.device | None:
@@ -143,13 +184,15 @@ class TrainingPasses(Passes):
     uses = (TRAINING,)
 
 
-def installed_on(module: nn.Module) -> Passes | None:
-    """Also if another's wrapper has hidden it since."""
-    return next((x for x in list(_installed) if x.model is module), None) if modeling.is_model(module) else None
+def installed_in(model: nn.Module) -> list[Passes]:
+    """Those of the model and its parts, the outermost first, also if another's wrapper has hidden one since."""
+    by_module = {id(method.model): method for method in list(_installed) if method.is_alive}
+    return [by_module[id(module)] for module in model.modules() if id(module) in by_module]
 
 
-def install(module: nn.Module, uses: Collection[str]) -> None:
-    """A model with the fused loss keeps that forward, and the models inside it replay."""
+def install(model: nn.Module, uses: Collection[str]) -> None:
+    """A model with the fused loss keeps that forward, and the parts inside it replay."""
     kinds = [kind for kind in (Passes, ForwardPasses, TrainingPasses) if set(kind.uses) <= set(uses)]
-    if kinds and modeling.is_model(module) and not isinstance(vars(module).get("forward"), Method):
-        kinds[0].install(module)
+    for module in (*filter(modeling.is_model, model.modules()), *stacks_in(model)) if kinds else ():
+        if not isinstance(vars(module).get("forward"), Method):
+            kinds[0].install(module)

@@ -1,41 +1,60 @@
-"""What a model keeps between passes: the calls that it has seen, its graphs, and the guards that say if they hold."""
+"""What a module keeps between passes: its graphs, and what each shape of call has cost so far."""
 
+import math
 import threading
-import weakref
 from collections import OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch import UntypedStorage, nn
-
-from fastpatch.graphs import pool
-from fastpatch.graphs.failures import NotNow, NotReplayable
-from fastpatch.graphs.guards import Guards
-from fastpatch.graphs.pool import Allowance, Failures, Lease, Shelf
+from fastpatch.graphs import memory, payoff
+from fastpatch.graphs.cache import GraphCache
+from fastpatch.graphs.payoff import CaptureBudget, Timing
 from fastpatch.graphs.recording import SharedMemory
 from fastpatch.passes import eligibility
-from fastpatch.passes.call import Call
-from fastpatch.passes.leaves import Weights
 from fastpatch.passes.padding import Bucket
 
-_MOST_SEEN, _MOST_SHARING = 4096, 32
-_ON_CREDIT = 8  # recordings: unlike a decode step, a pass may never come again
-_CALLS_TO_FORGIVE = 64
-_CHANGED = "the model has changed"
+# What a recording costs with its checks, in eager calls. A bucket's also shows that padding is harmless.
+CALLS_TO_RECORD, CALLS_TO_RECORD_A_BUCKET = 20, 120
+_CALLS_TO_RECORD_A_PROMPT, _ROUNDS_BETWEEN_WAITS = 3, 10
+_MOST_SHAPES, _MOST_SHARING = 4096, 32
 
 
 @dataclass(eq=False)
-class Sighting:
+class ShapeStats:
     """Of one shape of call, or of one bucket. It then stands for their long key, which is slow to hash and compare."""
 
-    count: int = 0  # of a shape's calls, or of a bucket's lengths
-    bucket: Bucket | None = None
-    in_bucket: "Sighting | None" = None
-    latest: int = -1  # on the pool's clock
+    bucket: Bucket | None = None  # if this is a bucket's
+    in_bucket: "ShapeStats | None" = None
+    is_new: bool = True
+    eager_calls: int = 0  # since a recording was last tried
+    fastest: float = math.inf  # the host's seconds for an eager call; first calls take longer, as they load kernels
+    has_graph: bool = False  # in some state of the model, unless it has been dropped since
+    failure: str = ""  # why its last recording gave no graph
+    refuses_padding: bool = False
+    latest: int = -1  # on the clock of the memory budget
     previous: int = -1
     nbytes: int = 0  # that its graph took when it was last recorded
+
+    @property
+    def calls_to_record(self) -> int:
+        return CALLS_TO_RECORD_A_BUCKET if self.bucket else CALLS_TO_RECORD
+
+    @property
+    def price(self) -> float:
+        """The seconds that a recording is expected to take."""
+        return self.calls_to_record * self.fastest
+
+    def note_call(self) -> None:
+        self.previous, self.latest = self.latest, memory.now()
+
+    def note_eager_call(self, seconds: float) -> None:
+        self.eager_calls, self.fastest = self.eager_calls + 1, min(self.fastest, seconds)
+
+    def note_backlog(self, timing: Timing) -> None:
+        """Calls that leave the GPU busy have lost no time. Padding adds to its work, so a bucket needs more room."""
+        if not payoff.is_host_bound(timing, is_padded=self.bucket is not None):
+            self.eager_calls, self.failure = -_ROUNDS_BETWEEN_WAITS * self.calls_to_record, payoff.NO_GAIN
 
 
 class Workspace:
@@ -52,127 +71,39 @@ class Workspace:
     def nbytes(self) -> int:
         return self.memory.nbytes + sum(step.nbytes for step in self.passes.values())
 
+    def keep(self, key: Hashable, step: Any) -> None:
+        self.passes[key] = step
+        if len(self.passes) > _MOST_SHARING:
+            del self.passes[next(iter(self.passes))]
 
-class PassGraphs:
-    """For one mode of the model, so that going from training to evaluation and back drops nothing."""
 
-    def __init__(self) -> None:
-        self.shelf, self.allowance = Shelf(), Allowance(_ON_CREDIT)
-        self.roots: dict[Hashable, tuple[int, ...]] = {}  # where backward passes have started, by kind of call
-        self.has_refused = False  # if so, the models inside get their turn
-        self._watched: tuple[Guards, Weights] | None = None
-        self._changes = Failures()  # of the model as a whole; it outlasts the shelf's
-        self._calm_calls = 0
-        self._seen: OrderedDict[Hashable, Sighting] = OrderedDict()
-        self._lock = threading.RLock()
+class PassGraphs(GraphCache):
+    """A pass may never come again, so none is recorded on credit."""
 
-    def clear(self) -> None:
-        self._watched = None
-        self.shelf.clear()
+    def __init__(self, *, is_training: bool) -> None:
+        super().__init__(eligibility.check_model, skips_backward=is_training)
+        self.has_refused = False  # if so, the parts inside get their turn
+        self._shapes: OrderedDict[Hashable, ShapeStats] = OrderedDict()
+        self._shapes_lock = threading.Lock()
 
-    def sighting(self, key: Hashable) -> Sighting:
+    def stats(self, key: Hashable) -> ShapeStats:
         """What is known of the calls with this key. The longest unseen are forgotten."""
-        with self._lock:
-            if (found := self._seen.get(key)) is None:
-                found = self._seen[key] = Sighting()
-                if len(self._seen) > _MOST_SEEN:
-                    self._seen.popitem(last=False)
+        with self._shapes_lock:
+            if (found := self._shapes.get(key)) is None:
+                found = self._shapes[key] = ShapeStats()
+                if len(self._shapes) > _MOST_SHAPES:
+                    self._shapes.popitem(last=False)
             else:
-                self._seen.move_to_end(key)
-            found.previous, found.latest = found.latest, pool.now()
+                self._shapes.move_to_end(key)
             return found
 
-    def note_change(self, failure: NotReplayable) -> None:
-        """New guards take milliseconds, so a model that keeps changing is looked at less and less often."""
-        self.clear()
-        self._calm_calls = 0
-        self._changes.note_failure(None, NotNow(str(failure)))
+    def is_paid_for(self, stats: ShapeStats, decoding: CaptureBudget | None) -> bool:
+        """Whether the time lost to eager calls covers a recording, and what earlier ones have yet to win back.
 
-    def hold(self, model: nn.Module, device: torch.device) -> "Hold":
-        """Drops the graphs if the model has changed."""
-        with self._lock:
-            self._changes.require_no_failure(None)
-            try:
-                guards, weights = self._watched or self._watch(model, device)
-                if (storages := guards.pin()) is None or not guards.hold():
-                    raise NotNow(_CHANGED)
-            except NotReplayable as failure:
-                self.note_change(failure)
-                raise
-            self._calm_calls += 1
-            if self._calm_calls == _CALLS_TO_FORGIVE:
-                self._changes.forgive(None)
-            return Hold(self, guards, weights, storages)
-
-    def _watch(self, model: nn.Module, device: torch.device) -> tuple[Guards, Weights]:
-        self.shelf.clear()
-        try:
-            eligibility.check_model(model, device)
-        except NotReplayable:
-            self.has_refused = True
-            raise
-        note_loss = weakref.WeakMethod(self._note_loss)
-        self._watched = watched = Guards(model, device, on_freed=lambda: (note_loss() or bool)()), Weights(model)
-        return watched
-
-    def _note_loss(self) -> None:
-        if self._watched:  # once for all the weights that go
-            self.note_change(NotNow(_CHANGED))
-
-
-class Hold:
-    """One call's lease on a graph, with the weights that it reads. If nobody releases it, its end does."""
-
-    def __init__(self, graphs: PassGraphs, guards: Guards, weights: Weights, storages: list[UntypedStorage]) -> None:
-        self.graphs, self.guards, self.weights, self._storages = graphs, guards, weights, storages
-        self._lease: Lease | None = None
-        self._key: Hashable = None
-
-    def lease(self, key: Hashable, device: torch.device, *, shares_memory: bool) -> None:
-        self.graphs.shelf.require_no_failure(key)
-        self._key, self._lease = key, self.graphs.shelf.lease(None if shares_memory else key, device)
-        if self._lease.entry is None:
-            self._lease.entry = Workspace()
-
-    @property
-    def workspace(self) -> Workspace:
-        assert self._lease
-        return self._lease.entry
-
-    @property
-    def entry(self) -> Any:
-        return self._lease and self.workspace.passes.get(self._key)
-
-    @entry.setter
-    def entry(self, entry: Any) -> None:
-        passes = self.workspace.passes if self._lease else {}
-        passes.pop(self._key, None)
-        if entry is not None:
-            passes[self._key] = entry
-        if len(passes) > _MOST_SHARING:
-            del passes[next(iter(passes))]
-
-    def is_model_unchanged(self) -> bool:
-        with self.graphs._lock:
-            return self.guards.hold()
-
-    def fail(self, failure: NotReplayable) -> None:
-        self.entry = None
-        self.graphs.shelf.note_failure(self._key, failure)
-        self.graphs.has_refused |= not isinstance(failure, NotNow)
-
-    def count_replay(self) -> None:
-        self.entry.replays += 1
-        if self.entry.replays == _CALLS_TO_FORGIVE:
-            self.graphs.shelf.forgive(self._key)
-
-    def start_from(self, roots: tuple[int, ...], call: Call) -> None:
-        """Has later graphs record the backward pass from these outputs."""
-        self.entry, self.graphs.roots[call.structure] = None, roots
-
-    def release(self) -> None:
-        lease, self._lease, self._storages = self._lease, None, []
-        if lease:
-            self.graphs.shelf.release(lease)
-
-    __del__ = release
+        A prompt may also be paid for with what the decode steps of its `generate` have saved, one prompt at a time.
+        """
+        if stats.eager_calls < _CALLS_TO_RECORD_A_PROMPT - 1:
+            return False
+        if decoding and not self.budget.debt and decoding.saved - decoding.spent >= stats.price:
+            return True
+        return stats.eager_calls * stats.fastest >= stats.price + self.budget.debt

@@ -5,43 +5,38 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from fastpatch.compat import caches, generation
+from fastpatch.compat import generation
 from fastpatch.compat.generation import TABLE_OFFSET
+from fastpatch.compat.modeling import is_model
+from fastpatch.compat.twins import twin_of
 from fastpatch.graphs.capture import reference, trial
+from fastpatch.graphs.exact import exact_rows
 from fastpatch.graphs.failures import NotNow, NotReplayable
-from fastpatch.graphs.trust import exact_rows
+from fastpatch.guards.model import ModelGuards
+from fastpatch.guards.walk import Walk
+from fastpatch.ops.core.dispatch import FLOAT_TYPES, PLAIN_TENSORS
 from fastpatch.passes.call import Call
 from fastpatch.passes.checks import are_same
 from fastpatch.passes.tree import Flat
 
-_MASK, _TOKENS, _POSITIONS = "attention_mask", "input_ids", "position_ids"
-_PER_TOKEN = frozenset({_MASK, _TOKENS, _POSITIONS, "inputs_embeds", "token_type_ids"})
+_MASK, _TOKENS = "attention_mask", "input_ids"
+_PER_TOKEN = frozenset({_MASK, _TOKENS, "position_ids", "inputs_embeds", "token_type_ids"})
 _SMALLEST_STEP = 32
+_LARGEST_GATE, _LEAST_FAN_IN, _NEXT_TO_ZERO = 2**16, 100, 1e-3  # in values; the last is their root mean square
 _MATTERS = "padding changes its outputs"
 
 # For each leaf of a result: a tensor's axes that run along the text, or for a constant whether it is the text's length.
 Crops = list[tuple[int, ...] | bool]
 
 
-@dataclass(frozen=True)
-class TextSettings:
-    """What padding must know of a model."""
-
-    longest: float  # past this, it may fail or rescale its positions
-    pad_token: int | None
-    takes_mask: bool
-
-    @classmethod
-    def of(cls, model: Any) -> "TextSettings":
-        try:
-            limits, config = generation.position_limits(model), model.config.get_text_config()
-        except ValueError:  # it has several texts
-            return cls(0, None, False)
-        pad_token, size = getattr(config, "pad_token_id", None), getattr(config, "vocab_size", None) or 0
-        pad_token = pad_token if pad_token in range(size) else None
-        return cls(min(limits, default=torch.inf) - TABLE_OFFSET, pad_token, generation.takes(model.__class__, _MASK))
+def longest_text(model: Any) -> float:
+    """The length past which a model may fail or rescale its positions. It is 0 if nothing may be padded."""
+    try:
+        return min(generation.position_limits(model), default=torch.inf) - TABLE_OFFSET if is_model(model) else 0
+    except ValueError:  # it has several texts
+        return 0
 
 
 @dataclass(frozen=True)
@@ -51,7 +46,6 @@ class Bucket:
     shortest: int
     size: int
     is_left: bool
-    pad_token: int | None
 
     def window(self, x: Tensor, length: int, axes: Sequence[int] = (1,)) -> Tensor:
         """The part of a padded tensor that is the text's."""
@@ -65,7 +59,6 @@ class Bucket:
 
     def padded(self, call: Call) -> Call:
         """With zeros: they hide a token in the mask, and are in every table."""
-        call = with_mask(call)
         inputs = {name: x.new_zeros(len(x), self.size, *x.shape[2:]) for name, x in call.inputs.items()}
         for name, x in call.inputs.items():
             self.window(inputs[name], x.shape[1]).copy_(x)
@@ -81,21 +74,12 @@ def length_of(call: Call) -> int:
     return next(iter(call.inputs.values())).shape[1]
 
 
-def with_mask(call: Call) -> Call:
-    return call if _MASK in call.names else call.with_keyword(_MASK, torch.ones_like(call.inputs[_TOKENS]))
-
-
-def bucket_for(call: Call, keywords: dict[str, Any], settings: TextSettings) -> Bucket | None:
-    """None unless the call's tensors are a text and its mask. A bucket is at most a quarter padding, or 32 tokens.
-
-    A prompt may come without a mask, as generate drops one that hides nothing.
-    """
+def bucket_for(call: Call, keywords: dict[str, Any], longest: float) -> Bucket | None:
+    """None unless the call's tensors are a text and its mask. A bucket is at most a quarter padding, or 32 tokens."""
     inputs = call.inputs
-    can_add_mask = settings.takes_mask and _MASK not in call.positional_names
-    is_prompt = can_add_mask and {_TOKENS, _POSITIONS} <= inputs.keys() and caches.keyword_in(keywords)
-    if not (_MASK in inputs or is_prompt) or not _PER_TOKEN.issuperset(inputs):
+    if _MASK not in inputs or not _PER_TOKEN.issuperset(inputs):
         return None
-    text = inputs[_MASK if _MASK in inputs else _TOKENS]
+    text = inputs[_MASK]
     others = [x for at, x in enumerate(call.leaves) if isinstance(x, Tensor) and at not in call.names.values()]
     if text.dim() != 2 or any(x.shape[1:2] != text.shape[1:] for x in inputs.values()) or any(x.dim() for x in others):
         return None
@@ -103,27 +87,29 @@ def bucket_for(call: Call, keywords: dict[str, Any], settings: TextSettings) -> 
     step = max(2 ** (length - 1).bit_length() // 8, _SMALLEST_STEP)
     size = -(-length // step) * step
     shortest = max(size - step + 1, 2)
-    if length < shortest or size > settings.longest:
+    if length < shortest or size > longest:
         return None
     kept = keywords.get("logits_to_keep")
-    return Bucket(shortest, size, type(kept) is int and kept > 0, settings.pad_token)  # the last tokens must stay last
+    return Bucket(shortest, size, type(kept) is int and kept > 0)  # the last tokens must stay last
 
 
 def can_pad(call: Call) -> bool:
-    """A row that is all padding may depend on its length. Without a mask, a step in the positions starts a new text."""
-    inputs = call.inputs
-    return bool(inputs[_MASK].any(1).all() if _MASK in inputs else (inputs[_POSITIONS].diff() == 1).all())
+    """A row that is all padding may depend on its length."""
+    return bool(call.inputs[_MASK].any(1).all())
 
 
-def prove_harmless(bucket: Bucket, call: Call) -> Crops:
+def prove_harmless(bucket: Bucket, call: Call, model: nn.Module) -> Crops:
     """Raises unless the call, and its shortest cut, give the same results with and without padding.
 
-    The cut shows anything that switches with the length. It is also padded with a token of the text's own.
+    The cut shows anything that switches with the length. It is also padded with a token of the text's own. All this
+    runs on a twin, as BigBird swaps its attention for good on a short text.
     """
 
     def exact(variant: Call) -> Flat:
         return reference(variant.run, call.device, exact_rows)
 
+    twin = _with_generic_weights(twin_of(model))
+    call, guards = call.on(twin), ModelGuards(Walk([twin], (), descends=True), call.device)
     short = _shortest_cut(bucket, call)
     # First, with its lookups checked: a longer text may run past a table.
     poisoned = trial(_poisoned(bucket, short).run, call.device, exact_rows)
@@ -134,20 +120,50 @@ def prove_harmless(bucket: Bucket, call: Call) -> Crops:
         (short, exact(bucket.padded(short)), expected),
         (call, exact(bucket.padded(call)), exact(call)),
     ):
-        if any(x.isnan().any() for x in unpadded.leaves if isinstance(x, Tensor)):
+        if holds_nan(unpadded):
             raise NotNow("its outputs held NaN")
         is_alike = padded.structure == unpadded.structure
         if not (is_alike and are_same(bucket.cropped(padded, crops, length_of(variant)), unpadded)):
             raise NotReplayable(_MATTERS)
+    if not guards.hold():
+        raise NotReplayable("it changes itself on other inputs")
     return crops
+
+
+def holds_nan(result: Flat) -> bool:
+    """Padding that is hidden gets a weight of zero, which hides any value but NaN or an infinity."""
+    floats = [x for x in result.leaves if isinstance(x, Tensor) and x.is_floating_point() and x.numel()]
+    return bool(floats) and bool(torch.stack(torch._foreach_norm(floats)).isnan().any())
+
+
+def _with_generic_weights(twin: Any) -> Any:
+    """Adds noise to the weights that may be hiding a path for now, such as a head or a gate that starts at zero.
+
+    Training may change them while the graph lasts, so the proof must not rest on their values.
+    """
+    noisy: dict[int, Tensor] = {}
+    noise = torch.Generator().manual_seed(0)
+    for module in twin.modules():
+        for table in module._parameters, module._buffers:
+            for name, x in table.items():
+                if id(x) not in noisy and _may_hide_a_path(x, is_buffer=table is module._buffers):
+                    scale = max(x.shape[1:].numel(), _LEAST_FAN_IN) ** -0.5
+                    noisy[id(x)] = x + scale * torch.randn(x.shape, generator=noise, device="cpu").to(x)
+                table[name] = noisy.get(id(x), x)
+    return twin
+
+
+def _may_hide_a_path(x: Any, *, is_buffer: bool) -> bool:
+    if type(x) not in PLAIN_TENSORS or x.dtype not in FLOAT_TYPES or not x.numel():
+        return False
+    if is_buffer:  # most are tables and masks, whose values are the model's structure
+        return not x.any()
+    return x.numel() <= _LARGEST_GATE or bool(torch.linalg.vector_norm(x) < _NEXT_TO_ZERO * x.numel() ** 0.5)
 
 
 def _shortest_cut(bucket: Bucket, call: Call) -> Call:
     cut = call.with_inputs({name: bucket.window(x, bucket.shortest) for name, x in call.inputs.items()}).copy()
-    if _MASK in cut.names:
-        cut.inputs[_MASK].fill_(1)
-    elif bucket.pad_token is not None:  # given no mask, some models hide this token
-        cut.inputs[_TOKENS][:, 0] = bucket.pad_token
+    cut.inputs[_MASK].fill_(1)
     return cut
 
 

@@ -1,207 +1,237 @@
-"""One call of a forward: replayed if a trusted graph fits, else run eagerly, and recorded if it has recurred."""
+"""One call of a forward: replayed if a trusted graph fits, else run eagerly, and recorded once that has cost enough."""
 
 import contextlib
+import functools
 import gc
-import random
-import sys
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch import nn
+from torch import Tensor, nn
 
-from fastpatch.generation.outcome import Outcome
-from fastpatch.graphs import pool, recording
-from fastpatch.graphs.capture import ConditionFailed, for_any_call
-from fastpatch.graphs.failures import NotNow, NotReplayable, explained
-from fastpatch.passes import node, padding, payoff
-from fastpatch.passes.call import Call, hand_over, result_of
-from fastpatch.passes.forward import ForwardPass
-from fastpatch.passes.graphs import Hold, PassGraphs, Sighting
-from fastpatch.passes.training import TrainingPass, differentiable
+from fastpatch.graphs import memory, payoff, recording
+from fastpatch.graphs.cache import CHANGED, GraphLease, ModelState
+from fastpatch.graphs.capture import ConditionFailed, capture_context
+from fastpatch.graphs.failures import BEING_CHECKED, NotNow, NotReplayable, OwnCode, explained
+from fastpatch.graphs.outcome import Outcome
+from fastpatch.graphs.payoff import CaptureBudget, Timing
+from fastpatch.passes import node, padding
+from fastpatch.passes.call import Call, differentiable, hand_over, hides_nothing, result_of
+from fastpatch.passes.forward import ForwardPass, RoundsOtherwise
+from fastpatch.passes.graphs import PassGraphs, ShapeStats, Workspace
+from fastpatch.passes.training import TrainingPass, root_of
 from fastpatch.passes.tree import Flat
+from fastpatch.patching.small_calls import fusing_small_calls
 
-FIRST_SIGHT, BEING_CHECKED = "it was the first call of its shape", "its graph was being checked"
-LENGTHS_FOR_A_BUCKET = 4  # a chat's growing prompt passes through a bucket in fewer, and never comes back
+NOT_PAID_FOR = "its shape had not yet lost the time that a recording takes"
 _ROOM_FOR_CHECKS = 3  # times the memory that the eager call has left in use
 
 
+@dataclass
+class _Choice:
+    """The pass that a call will replay or check, and where that is kept."""
+
+    stats: ShapeStats
+    lease: GraphLease
+    key: Hashable
+    step: ForwardPass
+    trained: list[Tensor]  # the weights that need a gradient
+
+
+@dataclass
 class Router:
-    """`eager` makes the call as it was written. It is told whether the models inside may replay."""
+    model: nn.Module
+    graphs: PassGraphs
+    outcome: Outcome
+    call: Call
+    arguments: tuple[tuple[Any, ...], dict[str, Any]]
+    eager: Callable[[bool], Any]  # makes the call as it was written, and is told whether the parts inside may replay
+    is_training: bool
+    longest: float  # of a text that may be padded
+    # That of the generate call whose prompt this is. A prompt gives the same bits whether or not it replays.
+    decoding: CaptureBudget | None
 
-    _shape: Sighting
-
-    def __init__(
-        self,
-        model: nn.Module,
-        graphs: PassGraphs,
-        outcome: Outcome,
-        eager: Callable[[bool], Any],
-        kwargs: dict[str, Any],
-    ) -> None:
-        self._model, self._graphs, self._outcome, self._eager, self._kwargs = model, graphs, outcome, eager, kwargs
-
-    def forward(self, call: Call, settings: padding.TextSettings) -> Any:
-        return self._run(call, lambda: self._find_forward(call, settings))
-
-    def train(self, call: Call) -> Any:
-        return self._run(call, lambda: self._find_training(call))
-
-    def _run(self, call: Call, find: Callable[[], Hold]) -> Any:
-        hold = result = None
-        with self._outcome.standing_down():
-            hold = find()
-        if hold and not hold.entry.is_trusted:
-            try:
-                return self._run_and_check(call, hold)
-            finally:
-                hold.release()
-        if hold:
-            with self._outcome.standing_down():
-                result = self._replay(call, hold)
-        del hold
-        self._graphs.allowance.earn(replayed=result is not None, eager=result is None)
-        if result is None:
-            return self._eager(self._graphs.has_refused)
-        self._outcome.steps += 1
-        return hand_over(result, self._kwargs)
-
-    def _find_forward(self, call: Call, settings: padding.TextSettings) -> Hold:
-        graphs = self._graphs
-        self._shape = shape = graphs.sighting(call.key)
-        if not shape.count and (bucket := padding.bucket_for(call, self._kwargs, settings)):
-            shape.bucket, shape.in_bucket = bucket, graphs.sighting(bucket.key(call))
-            shape.in_bucket.count += 1
-        shape.count += 1
-        has_recurred, lengths = shape.count > 1, shape.in_bucket.count if shape.in_bucket else 0
-        is_varied = lengths >= (2 if has_recurred else LENGTHS_FOR_A_BUCKET)
-        if not (has_recurred or is_varied):
-            raise NotNow(FIRST_SIGHT)
-        hold = graphs.hold(self._model, call.device)
-        if is_varied and padding.can_pad(call):
-            try:
-                return self._leased(hold, shape.in_bucket, call, lambda: ForwardPass(shape.bucket))
-            except NotReplayable as failure:
-                if isinstance(failure, NotNow) or not has_recurred:
-                    raise
-        if not has_recurred:
-            raise NotNow(FIRST_SIGHT)
-        return self._leased(hold, shape, call, ForwardPass)
-
-    def _find_training(self, call: Call) -> Hold:
-        # A mask that hides nothing takes another attention kernel, whose dropout may draw other masks.
-        unpadded = [bool(mask.all()) for mask in call.masks.values()]
-        self._shape = shape = self._graphs.sighting((call.key, *unpadded, *differentiable(call.leaves)))
-        shape.count += 1
-        if shape.count == 1:
-            raise NotNow(FIRST_SIGHT)
-        hold, roots = self._graphs.hold(self._model, call.device), self._graphs.roots.get(call.structure)
-        if hold.weights.has_backward_hooks:
-            raise NotNow("a module has a backward hook")
-        key = shape, bytes([x.requires_grad for x in hold.weights.all()]), roots
-        return self._leased(hold, key, call, lambda: TrainingPass(hold.weights, roots), shares_memory=True)
-
-    def _leased(
-        self, hold: Hold, key: Hashable, call: Call, make: Callable[[], ForwardPass], shares_memory: bool = False
-    ) -> Hold:
-        hold.lease(key, call.device, shares_memory=shares_memory)
-        if hold.entry is None:
-            try:
-                self._graphs.allowance.spend()
-            except NotNow:
-                hold.release()  # the next call may need the graphs that share this memory
-                raise
-            hold.entry = make()
-        return hold
-
-    def _replay(self, call: Call, hold: Hold) -> Flat:
-        hold.count_replay()
+    def run(self) -> Any:
+        choice = result = None
+        candidates: list[ShapeStats] = []
         try:
             with explained():
-                if isinstance(hold.entry, TrainingPass):
-                    return node.replay(hold.entry, call, hold)
-                result = hold.entry.replay(call)
+                candidates = self._candidates()
+                choice = self._choose(candidates)
+                if choice.step.is_trusted:
+                    result = self._replay(choice)
         except NotReplayable as failure:
-            hold.fail(failure)
-            hold.release()
-            if isinstance(failure, ConditionFailed):
-                self._graphs.has_refused = True
-            raise
-        hold.release()
-        return result
+            self.outcome.reason, choice = str(failure), None
+        if choice and result is None:
+            return self._run_and_check(choice)
+        if result is not None:
+            self.outcome.steps += 1
+            return hand_over(result, self.arguments[1])
+        return self._run_eagerly(candidates)
 
-    def _run_and_check(self, call: Call, hold: Hold) -> Any:
-        """Returns the eager call's output, whatever becomes of the graph."""
-        step, device, guards = hold.entry, call.device, hold.guards
-        hold.entry, self._outcome.reason = None, BEING_CHECKED  # in case the eager call raises
-        if isinstance(step, TrainingPass):
-            step.random_state = recording.generator_of(device).get_state()
-        loose, draws, in_use = guards.loose_tensors(), _draws_in_python(), _memory_in_use(device)
-        output, eager_time = payoff.timed(lambda: self._eager(False), device)
-        if not (hold.is_model_unchanged() and guards.has_loose_tensors(loose)):
-            self._graphs.note_change(failure := NotNow("it keeps state on the model"))
-            self._outcome.reason, self._graphs.has_refused = str(failure), True
-            return output
-        try:
-            with for_any_call(device):
-                if draws != _draws_in_python():
-                    raise NotNow("it draws random numbers in Python or NumPy")
-                eager = result_of(output, self._kwargs)
-                self._check(step, call, hold, eager, eager_time, _memory_in_use(device) - in_use)
-            hold.entry = step
-            return output
-        except NotReplayable as failure:
-            hold.fail(failure)
-            self._outcome.reason, has_graph = str(failure), step.graph is not None
-        if has_graph:
-            del step
-            hold.release()
-            gc.collect()  # the failure's frames hold its memory in a cycle
+    def _run_eagerly(self, candidates: list[ShapeStats]) -> Any:
+        """The last call before a recording is waited for, which shows whether the host is its limit at all."""
+        eager = functools.partial(self.eager, self.graphs.has_refused)
+        if due := [stats for stats in candidates if stats.eager_calls + 1 == stats.calls_to_record]:
+            output, timing = payoff.timed(eager, self.call.device)
+        else:
+            start, output = payoff.clock(), eager()
+            timing = Timing(payoff.clock() - start, 0.0)
+        for stats in candidates:
+            stats.note_eager_call(timing.host)
+        for stats in due:
+            stats.note_backlog(timing)
         return output
 
-    def _check(
-        self, step: ForwardPass, call: Call, hold: Hold, eager: Flat, eager_time: payoff.Timing, nbytes: int
-    ) -> None:
-        if differentiable(eager.leaves) and not isinstance(step, TrainingPass):
+    def _candidates(self) -> list[ShapeStats]:
+        """The call's own shape, and then its bucket if it has one."""
+        call, graphs = self.call, self.graphs
+        inputs = differentiable(call.leaves) if self.is_training else ()
+        shape = graphs.stats((call.key, self.decoding is None, *inputs))
+        if shape.is_new and (bucket := padding.bucket_for(call, self.arguments[1], self.longest)):
+            shape.in_bucket = graphs.stats(bucket.key(call))
+            shape.in_bucket.bucket = bucket
+        shape.is_new = False
+        candidates = [shape, shape.in_bucket] if shape.in_bucket and not shape.in_bucket.refuses_padding else [shape]
+        for stats in candidates:
+            stats.note_call()
+        return candidates
+
+    def _choose(self, candidates: list[ShapeStats]) -> _Choice:
+        """A pass that exists, or else a new one that has been paid for. Raises if there is neither."""
+        graphs = self.graphs
+        usable = [stats for stats in candidates if stats.has_graph or graphs.is_paid_for(stats, self.decoding)]
+        usable = [stats for stats in usable if not stats.bucket or padding.can_pad(self.call)]
+        if usable and (state := graphs.find_state()):
+            for stats in usable:
+                if stats.has_graph and (choice := self._lease(state, stats, may_record=False)):
+                    return choice
+        for stats in [stats for stats in usable if graphs.is_paid_for(stats, self.decoding)][-1:]:
+            stats.eager_calls = 0
+            try:
+                with graphs.budget.spending():
+                    state = graphs.new_state(self.model, self.call.device)
+                if choice := self._lease(state, stats, may_record=True):
+                    return choice
+            except NotReplayable as failure:
+                self._note(stats, failure)
+                raise
+        raise NotNow(next((stats.failure for stats in candidates if stats.failure), NOT_PAID_FOR))
+
+    def _lease(self, state: ModelState, stats: ShapeStats, *, may_record: bool) -> _Choice | None:
+        key, trained = (stats,), list[Tensor]()
+        if self.is_training:
+            if state.guards.has_backward_hooks:
+                raise NotNow("a module has a backward hook")
+            weights = state.guards.weights()
+            trained = [x for x in weights if x.requires_grad]
+            # A mask that hides nothing takes another attention kernel, whose dropout may draw other masks.
+            unpadded = [hides_nothing(mask) for mask in self.call.masks.values() if mask.dim() == 2]
+            key += (bytes([x.requires_grad for x in weights]), *unpadded)  # type: ignore[assignment]
+        if may_record:
+            state.backoff.require_none(key)
+        # The shapes of a training step share one pool for their activations.
+        lease = self.graphs.lease(state, None if self.is_training else key, self.call.device, has_recurred=True)
+        if (step := lease.entry and lease.entry.passes.get(key)) is None:
+            if not may_record:
+                lease.release()
+                return None
+            lease.entry = lease.entry or Workspace()
+            step = TrainingPass() if self.is_training else ForwardPass(stats.bucket, is_exact=bool(self.decoding))
+        return _Choice(stats, lease, key, step, trained)
+
+    def _replay(self, choice: _Choice) -> Flat:
+        step, lease = choice.step, choice.lease
+        try:
+            with explained():
+                if isinstance(step, TrainingPass):
+                    result = node.replay(step, self.call, lease, choice.trained)  # which keeps the lease
+                else:
+                    result = step.replay(self.call)
+                    lease.release()
+        except NotReplayable as failure:
+            self._fail(choice, failure)
+            lease.release()
+            raise
+        self.graphs.budget.saved += step.saving
+        return result
+
+    def _run_and_check(self, choice: _Choice) -> Any:
+        """Returns the eager call's output, whatever becomes of the graph."""
+        step, lease, device, graphs = choice.step, choice.lease, self.call.device, self.graphs
+        lease.entry.passes.pop(choice.key, None)  # in case the eager call raises
+        self.outcome.reason = BEING_CHECKED
+        if isinstance(step, TrainingPass):
+            step.random_state = recording.generator_of(device).get_state()
+
+        def eager() -> tuple[Any, Timing]:
+            # A forward fuses as its graph will. A checkpoint's second run would not, and must match its first.
+            with contextlib.nullcontext() if self.is_training else fusing_small_calls():
+                return payoff.timed(lambda: self.eager(False), device)
+
+        try:
+            in_use = memory.in_use(device)
+            (output, timing), failure = graphs.watch(lease.state, self.model, device, eager, traces=step.graph is None)
+            try:
+                if failure:
+                    raise failure
+                with graphs.budget.spending(), capture_context(device):
+                    self._check(choice, output, timing, memory.in_use(device) - in_use)
+                lease.entry.keep(choice.key, step)
+                choice.stats.has_graph, choice.stats.failure = True, ""
+                return output
+            except NotReplayable as error:
+                self._fail(choice, error)
+                has_cycle = error.__context__ is not None
+            finally:
+                del failure  # it would be in a cycle with this frame
+        finally:
+            lease.release()
+        if has_cycle and step.graph is not None:
+            choice.step = step = ForwardPass()
+            with graphs.budget.spending():
+                gc.collect()  # the frames of the exception behind the failure hold its memory in a cycle
+        return output
+
+    def _check(self, choice: _Choice, output: Any, timing: Timing, nbytes: int) -> None:
+        step, stats, call, state = choice.step, choice.stats, self.call, choice.lease.state
+        if not call.is_unchanged(*self.arguments):
+            raise OwnCode("it changes a list or a dictionary that it is given")
+        eager = result_of(output, self.arguments[1])
+        if self.is_training:
+            root_of(eager)
+        elif differentiable(eager.leaves):
             raise NotReplayable("its outputs need a gradient, though no input or weight does")
+        if stats.bucket and state.runs_user_code:  # it may branch on a length that no check tries
+            raise OwnCode("code of your own is not padded")
         if is_new := step.graph is None:
-            payoff.require_host_bound(eager_time)
-            shape = self._shape
-            payoff.require_within_budget(call.device, max(nbytes, shape.nbytes), shape.previous)
-            pool.require_room(call.device, _ROOM_FOR_CHECKS * nbytes)
-            with _leaving_unchanged(self._model, hold):
-                step.record(call, hold.guards, hold.workspace.memory)
-            shape.nbytes = hold.workspace.nbytes + step.nbytes
-            payoff.require_within_budget(call.device, shape.nbytes, shape.previous)
-        replayed, replay_time = payoff.timed(lambda: step.trial(call), call.device)
-        step.check(call, replayed, eager)
-        # A graph's first replay is slower than the rest.
-        if second_time := step.check_on_other_inputs(call) if is_new else replay_time:
-            payoff.require_faster(second_time, eager_time)
-            step.is_trusted = True
+            workspace, counted = choice.lease.entry, choice.lease.counted_bytes
+            payoff.require_host_bound(timing)
+            memory.require_within_budget(call.device, max(nbytes, stats.nbytes) - counted, stats.previous)
+            memory.make_room(call.device, _ROOM_FOR_CHECKS * nbytes)
+            step.record(call, self.model, state, workspace.memory)
+            self.graphs.budget.recordings += 1
+            stats.nbytes = workspace.nbytes + step.nbytes
+            memory.require_within_budget(call.device, stats.nbytes - counted, stats.previous)
+        seconds: float | None = step.check(call, eager)
+        if is_new:  # A graph's first replay is slower than the rest, and cannot show what it has frozen.
+            seconds = step.check_on_other_inputs(call)
+        if not self.graphs.holds(state):  # another thread has changed it
+            raise NotNow(CHANGED)
+        if seconds is not None:
+            payoff.require_faster(seconds, eager_seconds := stats.fastest + timing.backlog)
+            step.is_trusted, step.saving = True, eager_seconds - seconds
 
+    def _fail(self, choice: _Choice, failure: NotReplayable) -> None:
+        choice.lease.entry.passes.pop(choice.key, None)
+        if not isinstance(failure, NotNow):
+            choice.lease.state.backoff.note(choice.key, failure)
+        self._note(choice.stats, failure)
 
-@contextlib.contextmanager
-def _leaving_unchanged(model: nn.Module, hold: Hold) -> Iterator[None]:
-    """Padding is tried on lengths that nobody asked for, and BigBird swaps its attention for good on a short text."""
-    tables: list[Any] = [x for module in model.modules() for x in (vars(module), module._modules, module._buffers)]
-    originals = [table.copy() for table in tables]
-    try:
-        yield
-    finally:
-        if not hold.is_model_unchanged():
-            for table, original in zip(tables, originals, strict=True):
-                table.update(original)
-                for name in table.keys() - original.keys():
-                    del table[name]
-            raise NotReplayable("it changes itself on other inputs")
-
-
-def _draws_in_python() -> object:
-    """Differs after any draw from the global generators of Python and NumPy, which a graph would freeze."""
-    numpy = sys.modules.get("numpy")
-    return random.getstate(), numpy and [x.tobytes() if hasattr(x, "tobytes") else x for x in numpy.random.get_state()]
-
-
-def _memory_in_use(device: torch.device) -> int:
-    return torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
+    def _note(self, stats: ShapeStats, failure: NotReplayable) -> None:
+        """The shape then starts paying for its next try, which is the dearer for the time that this one has cost."""
+        self.outcome.reason = stats.failure = str(failure)
+        is_lasting = not isinstance(failure, NotNow)
+        stats.refuses_padding |= is_lasting and stats.bucket is not None
+        may_spare_parts = is_lasting and not isinstance(failure, RoundsOtherwise)
+        self.graphs.has_refused |= may_spare_parts or isinstance(failure, OwnCode | ConditionFailed)

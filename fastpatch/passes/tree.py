@@ -73,6 +73,15 @@ def unflatten(structure: Any, leaves: Sequence[Any], held: Sequence[object] = ()
     return made
 
 
+def places_outside_caches(structure: Any) -> set[int]:
+    """The indices of the leaves that are reached without going through a cache."""
+    if type(structure) is int:
+        return {structure}
+    if structure.kind.__module__ == caches.HOME:
+        return set()
+    return set().union(*map(places_outside_caches, structure.children))
+
+
 def cloned(leaves: Sequence[Any]) -> list[Any]:
     """Each tensor gets memory of its own. Multiplying by one is exact, and copies many tensors in one launch."""
     copies, batches = list(leaves), defaultdict(list)

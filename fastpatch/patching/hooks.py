@@ -1,21 +1,12 @@
 """Whether anyone would notice a module being stepped over."""
 
 from torch import nn
-from torch.nn.modules import module as torch_module
 
 from fastpatch.compat import accelerate, modeling
+from fastpatch.guards.switches import has_global_hooks
 from fastpatch.patching.swap import has_edited_class, has_foreign_forward, has_hub_forward
 
 TWIN = "_fastpatch_twin"  # marks a probe's stand-in, which global hooks do not see
-
-
-def has_global_hooks() -> bool:
-    return bool(
-        torch_module._global_forward_hooks
-        or torch_module._global_forward_pre_hooks
-        or torch_module._global_backward_hooks
-        or torch_module._global_backward_pre_hooks
-    )
 
 
 def is_watched(module: nn.Module) -> bool:

@@ -1,11 +1,13 @@
 """Methods that we put on one model, whose class must not change. Every kind of copy gets its own."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from types import CodeType
 from typing import Any, ClassVar
 
 from torch import nn
+from torch.compiler import is_compiling
 
 from fastpatch.compat import accelerate
 
@@ -14,16 +16,43 @@ class Method:
     """An instance attribute in place of the method `name`, which it can call as `__wrapped__`.
 
     A copy is made by calling the class, maybe before the model has any attributes.
+
+    It holds its model weakly, so that `del model` frees it at once. Yet like a bound method it can be called after the
+    last other reference is gone, as in `load().generate(...)`: it keeps the model's attributes, and builds it anew.
     """
 
     name: ClassVar[str]
 
     def __init__(self, model: nn.Module, inner: Callable[..., Any] | None = None) -> None:
-        self.model: Any = model
+        self._class, self._attributes = type(model), vars(model)
+        self._model: Callable[[], Any] = weakref.ref(
+            model, functools.partial(_break_cycle, vars(model), weakref.ref(self))
+        )
         self.inner = inner  # what others had put on the instance
-        stock = getattr(type(model), self.name)
-        self.__name__, self.__doc__ = self.name, stock.__doc__
-        self.__wrapped__ = inner or stock.__get__(model)
+        self.__name__, self.__doc__ = self.name, getattr(type(model), self.name).__doc__
+
+    @property
+    def model(self) -> Any:
+        if (model := self._model()) is None:
+            model = object.__new__(self._class)
+            object.__setattr__(model, "__dict__", self._attributes)
+            self._model = lambda: model
+            detach_all(model)  # the copiers, which refer to the model that died
+        return model
+
+    @property
+    def is_alive(self) -> bool:
+        """Whether its model still exists."""
+        return self._model() is not None
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """The class is asked each time, as its method may have been replaced since."""
+        model = self.model
+        if self.inner is not None:
+            return self.inner
+        function = getattr(type(model), self.name)
+        return functools.partial(function, model) if is_compiling() else function.__get__(model)  # Dynamo cannot bind
 
     @property
     def __code__(self) -> CodeType:  # torch.export reads it
@@ -42,12 +71,26 @@ class Method:
         attach(cls(model) if inner is None else cls(model, inner))
 
 
+def _break_cycle(attributes: dict[str, Any], method: "weakref.ref[Method]", _: object) -> None:
+    """Takes a method out of the attributes of its model, which has just died."""
+    for name, value in list(attributes.items()):
+        if value is not None and value is method():
+            del attributes[name]
+
+
+def _copy_with(copier: Callable[..., Any], model: "weakref.ref[nn.Module]", *args: Any) -> Any:
+    return copier(model(), *args)
+
+
+def _add_copiers(model: nn.Module) -> None:
+    for name, copier in _COPIERS.items():
+        vars(model).setdefault(name, functools.partial(_copy_with, copier, weakref.ref(model)))
+
+
 def attach(method: Method) -> None:
     """Puts a method on its model."""
-    state = vars(method.model)
-    state[method.name] = method
-    for name, copier in _COPIERS.items():
-        state.setdefault(name, functools.partial(copier, method.model))
+    vars(method.model)[method.name] = method
+    _add_copiers(method.model)
 
 
 def detach_all(model: nn.Module) -> list[Method]:
@@ -68,7 +111,8 @@ def detach_all(model: nn.Module) -> list[Method]:
 
 
 def _is_copier(name: str, value: Any) -> bool:
-    return isinstance(value, functools.partial) and value.func is _COPIERS.get(name)
+    """A model that 0.2.0 pickled has the copier itself in a `partial`."""
+    return name in _COPIERS and isinstance(value, functools.partial) and value.func in (_copy_with, _COPIERS[name])
 
 
 def _reduce(model: nn.Module, protocol: int) -> Any:
@@ -86,7 +130,7 @@ def _reduce(model: nn.Module, protocol: int) -> Any:
 def rebuild(create: Callable[..., nn.Module], arguments: tuple[Any, ...], kinds: tuple[type[Method], ...]) -> nn.Module:
     """Makes an empty model with methods of its own. Pickles name this function."""
     model = create(*arguments)
-    vars(model).update({name: functools.partial(copier, model) for name, copier in _COPIERS.items()})
+    _add_copiers(model)
     for kind in kinds:
         attach(kind(model))
     return model

@@ -9,13 +9,11 @@ from collections.abc import Callable
 from types import CellType, FunctionType
 from typing import Any
 
-from torch import nn
-
 
 class Overlay:
     """Passes for `module`, except in the attributes given and, if `call` is, in what calling it does."""
 
-    def __init__(self, module: nn.Module, call: Callable[..., Any] | None = None, /, **attributes: Any) -> None:
+    def __init__(self, module: Any, call: Callable[..., Any] | None = None, /, **attributes: Any) -> None:
         attributes["_overlaid"], attributes["_call"] = module, call
         self.__dict__.update(attributes)
 
@@ -44,11 +42,6 @@ class _Globals(dict[str, Any]):
 
     def __missing__(self, name: str) -> Any:
         return self.real[name]
-
-
-def real_globals(scope: dict[str, Any]) -> dict[str, Any]:
-    """The globals behind those of a copy that `with_globals` made."""
-    return scope.real if isinstance(scope, _Globals) else scope
 
 
 @functools.cache

@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-NOT_CALLED = "generate has not been called"
 REPLAY_OFF = "cuda_graphs is off, or the model has no stock generate"
 
 
@@ -22,6 +21,9 @@ class Replay:
     verdict: str  # whether it replays; if not, why, and what to do
     replayed: int = 0
     unreplayed: Mapping[str, int] = field(default_factory=dict)  # by reason
+    recordings: int = 0
+    recording_seconds: float = 0.0  # with the checks, and with any attempts that failed
+    saved_seconds: float = 0.0  # by the replays; an estimate from one eager and one replayed run of each graph
 
 
 @dataclass(frozen=True, repr=False)
@@ -48,6 +50,9 @@ class PatchReport:
             calls.append((use, replay.verdict))
             if replay.replayed or len(replay.unreplayed) > 1:
                 calls += [("", f"{count} did not: {reason}") for reason, count in replay.unreplayed.items()]
+            if replay.recordings:
+                cost = f"{replay.recording_seconds:.2f} s, and replays have saved about {replay.saved_seconds:.2f} s"
+                calls.append(("", f"{replay.recordings} recording{'s' * (replay.recordings > 1)} took {cost}"))
             if use == "generate" and self.replayed:
                 calls.append(("", f"in the last, {self.replay_reason}"))
         lines = [f"fastpatch: backend {self.backend} ({self.backend_reason})", *aligned(calls)]

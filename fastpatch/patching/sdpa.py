@@ -1,24 +1,35 @@
-"""Stands in for transformers' SDPA function, and takes the calls on which our kernels are faster.
+"""Stands in for SDPA in a module's forward: on our kernels where they apply, and never waiting for cuDNN's plans.
 
 SDPA turns a mask into a bias and computes every score. Our kernel packs it into bits on the GPU, and skips the keys
 that lie before or after all that a tile of queries sees. Nothing is read on the host.
 """
 
+import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from fastpatch.compat import modeling
-from fastpatch.ops.attention.decode import decode_attention, decode_limit
-from fastpatch.ops.attention.flash import attention, kernel_limit, runs_wgmma
-from fastpatch.ops.core.dispatch import is_intercepted, launches_directly
+from fastpatch.ops.attention.decode import MOST_QUERIES, decode_attention, decode_limit
+from fastpatch.ops.attention.flash import MAX_TRAINED_HEAD_SIZE, attention, kernel_limit, launch_attention, runs_wgmma
+from fastpatch.ops.attention.sdpa import Attention, unplanned_sdpa
+from fastpatch.ops.core.dispatch import is_intercepted, is_transformed
+from fastpatch.ops.core.library import device_problem
+from fastpatch.patching.overlay import Overlay, globals_used, with_globals
+from fastpatch.patching.small_calls import runs_as_recorded
 
-_MOST_DRAFTS = 32  # so few queries against a cache are a decode step, which has a kernel of its own
-# Without a mask, cuDNN is about as fast on shorter prompts, and faster on too few heads to fill the GPU. But below
-# both sizes a call waits for the host, where cuDNN takes 50 ms to make a plan for each new length and thread.
-_FEWEST_UNMASKED_QUERIES, _FEWEST_IN_ALL_HEADS = 2048, 32768
+_SDPA = "scaled_dot_product_attention"
+_LONG_PROMPT = 2048  # from here on, torch's flash kernel is taken to be faster than our portable one
+
+# Each global through which code may reach SDPA, with a stand-in that leads to ours.
+_FUNCTIONAL = Overlay(F, **{_SDPA: unplanned_sdpa})
+_NN = Overlay(nn, functional=_FUNCTIONAL)
+_STAND_INS = (F, _FUNCTIONAL), (nn, _NN), (torch, Overlay(torch, nn=_NN)), (getattr(F, _SDPA), unplanned_sdpa)
 
 
 def is_full_mask(mask: Any, q: Tensor, k: Tensor) -> bool:
@@ -28,37 +39,39 @@ def is_full_mask(mask: Any, q: Tensor, k: Tensor) -> bool:
 
 def _is_plain_mask(mask: Any, q: Tensor, k: Tensor) -> bool:
     """Whether it is boolean, and the same for all heads."""
-    return (
-        type(mask) is Tensor
-        and (mask.dtype, mask.device, mask.dim()) == (torch.bool, q.device, 4)
-        and len(mask) in (1, len(q))
-        and mask.shape[1:] in ((1, q.shape[2], k.shape[2]), (1, 1, k.shape[2]))
-    )
-
-
-def _reaches_op(x: Any, y: Any, z: Any) -> bool:
-    """A call that needs gradients keeps SDPA, and so its dropout masks."""
-    if not is_intercepted():
-        return launches_directly(x, y, z)
-    return all(type(t) is Tensor and not (t.requires_grad and torch.is_grad_enabled()) for t in (x, y, z))
-
-
-def _outruns_sdpa(q: Tensor, k: Tensor, is_causal: bool) -> bool:
-    """Without a mask, only on Hopper: on an encoder's small heads, and on prompts of the sizes above."""
-    if not (q.is_cuda and runs_wgmma(q.get_device())):
+    if type(mask) is not Tensor or mask.dtype is not torch.bool or mask.get_device() != q.get_device():
         return False
-    if not is_causal:
-        return q.shape[3] == 64
-    is_long, fills_the_gpu = q.shape[2] >= _FEWEST_UNMASKED_QUERIES, q.shape[:3].numel() >= _FEWEST_IN_ALL_HEADS
-    return q.shape[2] == k.shape[2] and is_long == fills_the_gpu and q.shape[3] in (64, 96, 128, 256)
+    (batch, _, queries, _), keys, shape = q.shape, k.shape[2], tuple(mask.shape)
+    return shape[1:] in ((1, queries, keys), (1, 1, keys)) and shape[0] in (1, batch)
+
+
+def _reaches_op(q: Any, *others: Any) -> bool:
+    """Whether our op would launch a kernel on these, or be seen by a recording. Other tracers keep SDPA."""
+    if type(q) is not Tensor:
+        return False
+    index = q.get_device()
+    for x in others:
+        if type(x) is not Tensor or x.get_device() != index:
+            return False
+    if torch._C._len_torch_dispatch_stack():
+        return is_intercepted()
+    return q.is_cuda and not (is_transformed() or device_problem(index))
+
+
+def _trains_on_kernel(q: Tensor) -> bool:
+    """A user who asks for SDPA's plain maths, as for a second derivative, gets that."""
+    backends = torch.backends.cuda
+    allows_fusion = backends.flash_sdp_enabled() or backends.mem_efficient_sdp_enabled()
+    return q.is_cuda and q.shape[3] <= MAX_TRAINED_HEAD_SIZE and allows_fusion
 
 
 def _attend_with_one_query(q: Tensor, k: Tensor, v: Tensor, mask: Any, bias: Any, scale: float) -> Tensor | None:
-    if not q.is_cuda or not (is_intercepted() if mask is None else is_full_mask(mask, q, k)) or decode_limit(q, k, v):
+    if not q.is_cuda or not (runs_as_recorded() if mask is None else is_full_mask(mask, q, k)) or decode_limit(q, k, v):
         return None
     if bias is not None and not (
-        _reaches_op(bias, k, v)
-        and (bias.dtype, bias.device, bias.shape[1:]) == (q.dtype, q.device, (q.shape[1], 1, k.shape[2]))
+        _reaches_op(q, bias)
+        and not (bias.requires_grad and torch.is_grad_enabled())
+        and (bias.dtype, bias.shape[1:]) == (q.dtype, (q.shape[1], 1, k.shape[2]))
         and len(bias) in (1, len(q))
     ):
         return None
@@ -66,38 +79,60 @@ def _attend_with_one_query(q: Tensor, k: Tensor, v: Tensor, mask: Any, bias: Any
 
 
 def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]) -> Tensor | None:
+    """None for a call that stays with SDPA. One with dropout does, so that it draws the masks of torch's kernels."""
     if options.get("dropout") or options.get("softcap") is not None or options.get("s_aux") is not None:
         return None
-    if not _reaches_op(q, k, v) or q.dim() != 4 or k.dim() != 4 or k.shape != v.shape:
+    if not _reaches_op(q, k, v) or q.dim() != 4 or k.dim() != 4 or k.shape != v.shape or not q.numel():
         return None
-    (batch, heads, queries, size), kind = q.shape, q.device.type
+    (batch, heads, queries, size), (key_rows, key_heads, keys, key_size) = q.shape, k.shape
     scale = size**-0.5 if options.get("scaling") is None else options["scaling"]
-    if (
-        (batch, heads, size) != (len(k), k.shape[1] * getattr(module, "num_key_value_groups", 1), k.shape[3])
-        or not q.device == k.device == v.device
-        or type(scale) not in (int, float)
-        or (torch.is_autocast_enabled(kind) and q.dtype is not torch.get_autocast_dtype(kind))
-    ):
-        return None
     bias = options.get("position_bias")
-    if queries == 1:
-        return _attend_with_one_query(q, k, v, mask, bias, scale)
-    is_draft = queries <= _MOST_DRAFTS and not 0 < queries == k.shape[2]
-    if is_draft or bias is not None or (q.is_cuda and kernel_limit(q, k, v, None, None, scale)):
+    if (heads, size) != (key_heads * getattr(module, "num_key_value_groups", 1), key_size):
+        return None
+    if type(scale) not in (int, float) or not key_rows or batch % key_rows:
+        return None
+    needs_grad = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
+    if needs_grad and not _trains_on_kernel(q):
+        return None
+    if queries == 1 and not needs_grad:
+        return _attend_with_one_query(*Attention(q, k, v).as_autocast_would()[:3], mask, bias, scale)
+    if bias is not None or batch != key_rows or (queries <= MOST_QUERIES and queries != keys and not needs_grad):
         return None
     if mask is None:
         is_causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
-        return attention(q, k, v, scale, bool(is_causal)) if _outruns_sdpa(q, k, is_causal) else None
-    if not _is_plain_mask(mask, q, k):
+        is_faster = q.is_cuda and not needs_grad and (queries < _LONG_PROMPT or runs_wgmma(q.get_device()))
+        if not is_faster or (is_causal and queries != keys):
+            return None
+    elif _is_plain_mask(mask, q, k):
+        rows = mask if mask.shape == (batch, 1, queries, keys) else mask.expand(batch, 1, queries, -1)
+        is_causal, mask = False, rows.squeeze(1) if rows.stride(2) else rows[:, 0, 0]
+    else:
         return None
-    rows = mask.expand(batch, 1, queries, -1)
-    return attention(q, k, v, scale, False, rows[:, 0] if rows.stride(2) else rows[:, 0, 0])
+    if torch.is_autocast_enabled("cuda" if q.is_cuda else "cpu"):
+        q, k, v = Attention(q, k, v).as_autocast_would()[:3]
+    if q.is_cuda and kernel_limit(q, k, v, None, None, scale):
+        return None
+    if not (needs_grad or is_compiling() or is_intercepted()):  # All that the op would check is known by now.
+        return launch_attention(q, k, v, mask, None, None, scale, bool(is_causal), 0)[0]
+    return attention(q, k, v, scale, bool(is_causal), mask)
+
+
+def _is_a_text_in_full_precision(q: Tensor) -> bool:
+    """Neither our kernel nor cuDNN takes such fp32 queries, and a short call would feel the time to find that out."""
+    return q.is_cuda and q.shape[-2] > 1 and not torch.is_autocast_enabled("cuda")
+
+
+def _unplanned(*args: Any, **kwargs: Any) -> Any:
+    return redirected(modeling.stock_sdpa())(*args, **kwargs)
 
 
 def sdpa_or_kernel(module: Any, q: Tensor, k: Tensor, v: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    """Takes the place of transformers' SDPA function."""
+    if type(q) is Tensor and q.dtype is torch.float32 and _is_a_text_in_full_precision(q):
+        return modeling.stock_sdpa()(module, q, k, v, *args, **kwargs)
     if len(args) == 1 and (out := _attend(module, q, k, v, args[0], kwargs)) is not None:
         return out, None
-    return modeling.stock_sdpa()(module, q, k, v, *args, **kwargs)
+    return _unplanned(module, q, k, v, *args, **kwargs)
 
 
 class Table:
@@ -110,11 +145,41 @@ class Table:
         return getattr(modeling.attention_table(), name)
 
     def __getitem__(self, name: str) -> Any:
-        return modeling.attention_table()[name]
+        return self._ours(modeling.attention_table()[name])
 
     def get_interface(self, *args: Any, **kwargs: Any) -> Any:
-        function = modeling.attention_table().get_interface(*args, **kwargs)
-        return self._sdpa if function is modeling.stock_sdpa() else function
+        return self._ours(modeling.attention_table().get_interface(*args, **kwargs))
+
+    def _ours(self, function: Any) -> Any:
+        return self._sdpa if function is modeling.stock_sdpa() else redirected(function)
 
 
-DENSE_ATTENTION = Table(sdpa_or_kernel)
+DENSE_ATTENTION, TORCH_ATTENTION = Table(sdpa_or_kernel), Table(_unplanned)
+
+
+def uses_attention_table(forward: Any) -> bool:
+    """Whether a forward gets its attention function from transformers' table, in a way that we can follow."""
+    used = globals_used(forward)
+    if modeling.ATTENTION_TABLE not in used or modeling.lacks(*modeling.ATTENTION_INTERFACE):
+        return False
+    return used[modeling.ATTENTION_TABLE] is modeling.attention_table()
+
+
+def redirections(function: Any, table: Table = DENSE_ATTENTION) -> list[tuple[str, Any]]:
+    """The globals to replace, so that a function's attention goes through this table, or to our choice of kernel."""
+    found: list[tuple[str, Any]] = [(modeling.ATTENTION_TABLE, table)] if uses_attention_table(function) else []
+    if inspect.isfunction(body := inspect.unwrap(function)) and _SDPA in body.__code__.co_names:
+        used = globals_used(function).items()
+        found += [(name, stand_in) for name, value in used for real, stand_in in _STAND_INS if value is real]
+    return found
+
+
+def redirected(function: Any, table: Table = DENSE_ATTENTION) -> Any:
+    """A copy of a function with those globals replaced. One that needs none, or is no plain function, is as given."""
+    return _redirected(function, table) if inspect.isfunction(function) else function
+
+
+@functools.lru_cache(maxsize=256)
+def _redirected(function: Any, table: Table) -> Any:
+    replacements = redirections(function, table)
+    return with_globals(function, *replacements) if replacements else function

@@ -11,9 +11,9 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 
 from fastpatch.ops.core.dispatch import is_intercepted
 
-# Tokens times the square of the width, to which a layer's time on the GPU is proportional. At this size an H100 takes
-# about as long for a layer as a fast host takes to queue it: 7300 tokens in bert-base, and 256 in Llama 8B.
-LEAST_WORK = 2**32
+# Tokens times the square of the width, to which a layer's time on the GPU is proportional. From this size an H100 takes
+# longer for a layer than even a slow host takes to queue it: 29,000 tokens in bert-base, and 1024 in Llama 8B.
+LEAST_WORK = 2**34
 _is_forced = ContextVar("fastpatch_fuses_small_calls", default=False)
 
 
@@ -27,6 +27,11 @@ def is_small_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return shape.numel() * shape[-1] < LEAST_WORK and not (is_recorded or _is_forced.get())
 
 
+def runs_as_recorded() -> bool:
+    """Whether this call is being recorded, or must choose the kernels of one that is, so as to give the same bits."""
+    return not is_compiling() and (is_intercepted() or _is_forced.get())
+
+
 def is_cpu_step(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether a forward got a single token on the CPU, where a fusion saves nothing and its bookkeeping shows."""
     x = args[0] if args else next(iter(kwargs.values()), None)
@@ -36,7 +41,7 @@ def is_cpu_step(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
 
 @contextlib.contextmanager
 def fusing_small_calls() -> Iterator[None]:
-    """For a check of what large and recorded calls compute."""
+    """For a call that must compute what large and recorded calls do."""
     token = _is_forced.set(True)
     try:
         yield

@@ -12,19 +12,20 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from fastpatch.compat import accelerate, kernels, modeling
-from fastpatch.patching.guards import ABSENT, Guards, differs, is_plain_data
+from fastpatch.guards.patches import GUARDS, Guards
+from fastpatch.guards.snapshots import ABSENT, differs, is_plain_data
 from fastpatch.version import __version__
 
 ENTRY = "_fastpatch_entry"  # (kind, reason or None) on every module that the report lists
 PLAN = "_fastpatch_plan"
-GUARDS = "_fastpatch_guards"
-_SWITCHES = ("training", "gradient_checkpointing")  # probes run with either value
+DECODE_KINDS = "_fastpatch_decode_kinds"  # on a module whose operators get only some kinds of decode kernel, or none
+SWITCHES = ("training", "gradient_checkpointing")  # probes run with either value
 _PLAIN_VALUES = (bool, int, float, str, tuple, type(None))
 
 
 def is_setting(name: str, value: Any) -> bool:
     """Whether an attribute may be part of what a probe verified."""
-    return isinstance(value, _PLAIN_VALUES) and not name.startswith("_") and name not in _SWITCHES
+    return isinstance(value, _PLAIN_VALUES) and not name.startswith("_") and name not in SWITCHES
 
 
 class Patched(nn.Module):
@@ -53,7 +54,7 @@ class Patched(nn.Module):
         return self.label
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in _SWITCHES:  # Trainer and sentence-transformers set the mode for every call
+        if name in SWITCHES:  # Trainer and sentence-transformers set the mode for every call
             return super().__setattr__(name, value)
         if name == "forward" and kernels.is_hub_forward(self, value):  # train() and eval() choose hub kernels anew
             _use_class_forward(self)
@@ -98,7 +99,7 @@ def _changed(name: str) -> str:
 def _after_change(module: nn.Module, name: str, before: object) -> None:
     """Undoes the patch if an attribute that it was verified with now has another value."""
     guards = vars(module).get(GUARDS)
-    if guards is None or name in _SWITCHES or name == "forward":
+    if guards is None or name in SWITCHES or name == "forward":
         return
     value = getattr(module, name, ABSENT)
     if name in guards.tensors:  # its values are read on each call; FSDP and pruning delete it and put another

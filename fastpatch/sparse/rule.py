@@ -11,10 +11,10 @@ from torch.compiler import is_compiling
 
 from fastpatch.compat import modeling
 from fastpatch.ops.sparse.config import SparseAttentionConfig
-from fastpatch.patching.overlay import with_globals
 from fastpatch.patching.probing.reads import guards_for
 from fastpatch.patching.probing.verdict import Verdict
 from fastpatch.patching.rules import rope
+from fastpatch.patching.sdpa import redirected, uses_attention_table
 from fastpatch.patching.small_calls import is_cpu_step
 from fastpatch.patching.swap import Patched, stock_class
 from fastpatch.sparse.attention import SPARSE_ATTENTION, Tally
@@ -45,7 +45,7 @@ class PatchedSparseAttention(Patched):
             and (fused := rope.fused_forward(self, forward, plan, SPARSE_ATTENTION))
         ):
             return fused(rope.with_deferred(self, plan.norms), *args, **kwargs)
-        return with_globals(forward, (modeling.ATTENTION_TABLE, SPARSE_ATTENTION))(self, *args, **kwargs)
+        return redirected(forward, SPARSE_ATTENTION)(self, *args, **kwargs)
 
 
 def _is_causal_attention(module: Any) -> bool:
@@ -53,7 +53,7 @@ def _is_causal_attention(module: Any) -> bool:
         getattr(module, "is_causal", None) is True
         and isinstance(getattr(module, "layer_idx", None), int)
         and hasattr(module, "config")
-        and rope.uses_attention_table(stock_class(module).forward)
+        and uses_attention_table(stock_class(module).forward)
     )
 
 

@@ -1,7 +1,6 @@
 """The commands on models of pictures and sound, on adapters, and in 4 bits."""
 
 import json
-import math
 
 import numpy as np
 import peft
@@ -13,7 +12,6 @@ from scipy.io import wavfile
 
 from fastpatch.cli import main, media
 from fastpatch.ops.norm.variants import torch_like_layer_norm
-from fastpatch.passes import payoff
 from support import tiny, word_tokenizer
 
 SMALL = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -128,11 +126,9 @@ def test_bench_times_calls_that_replay_every_step(run, replay_on_cpu, name):
     assert run("bench", name, *SHORT, "--device=cpu", "--json")["replay_reason"] == "7 steps were replayed"
 
 
-def test_bench_times_forwards_after_their_recording(run, replay_on_cpu, monkeypatch):
-    monkeypatch.setattr(payoff, "LEAST_HOST_SHARE", 0)
-    monkeypatch.setattr(payoff, "MOST_REPLAY_SHARE", math.inf)
+def test_bench_times_forwards_after_their_recording(run, replay_on_cpu):
     result = run("bench", "vit", "--device=cpu", "--json")
-    assert result["replayed"] and result["replay_reason"] == "4 of 6 calls replayed"  # the last alone is timed
+    assert result["replayed"] and result["replay_reason"] == "4 of 25 calls replayed"  # the last alone is timed
 
 
 def text_of(tokens):

@@ -19,12 +19,13 @@ from calls import assert_same
 from fastpatch import patch_model, patch_report, unpatch_model
 from fastpatch.patching.swap import has_foreign_forward
 from support import logits, tiny
+from tape import as_torchs
 
 pytestmark = pytest.mark.skipif(
     not (hasattr(transformers.PreTrainedModel, "kernels_mode") and transformers.utils.is_kernels_available()),
     reason="this transformers puts no hub kernels on a model by default",
 )
-ran = collections.deque()  # calls of the hub's layers. Guards would take a change to a list or dict for state.
+ran = collections.deque()  # calls of the hub's layers.
 
 
 class Norm(nn.Module):
@@ -63,7 +64,7 @@ LAYERS = {"RMSNorm": Norm, "SiLU": Silu, "NewGELU": TanhGelu, "QuickGELU": Quick
 
 
 @pytest.fixture(autouse=True)
-def offline_hub(monkeypatch):
+def offline_hub(monkeypatch, large_calls):
     """Maps our layers to the CPU, and loads them in place of those that transformers maps to a GPU."""
     import kernels
     from transformers.integrations.hub_kernels import get_kernel_mapping_transformers
@@ -77,6 +78,8 @@ def offline_hub(monkeypatch):
             raise FileNotFoundError(repository.layer_name)
         return layers[repository.layer_name]
 
+    for layer in LAYERS.values():  # a hub's code is a library's, and not the user's
+        monkeypatch.setattr(layer, "forward", as_torchs(layer.forward))
     monkeypatch.setattr(kernels.LayerRepository, "load", load)
     monkeypatch.setattr(sys.modules[kernels.LayerRepository.__module__], "_CACHED_LAYER", {})
     with kernels.use_kernel_mapping({name: {"cpu": repository} for name, repository in repositories.items()}):

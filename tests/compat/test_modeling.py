@@ -10,6 +10,8 @@ from fastpatch import patch_model, patch_report
 from fastpatch.compat import modeling
 from support import logits, tiny
 
+pytestmark = pytest.mark.usefixtures("large_calls")
+
 
 @pytest.fixture
 def remove(monkeypatch):
@@ -29,8 +31,9 @@ def patched_like_stock(model_type):
 def test_t5s_attention(remove, name):
     remove(name)
     report = patched_like_stock("t5")
-    assert {entry.kind for entry in report.patched} == {"rms_norm", "mlp", "residual"}
-    assert [entry.reason.endswith(name) for entry in report.skipped if entry.kind == "attention"] == [True] * 6
+    attentions = [entry for entry in (*report.patched, *report.skipped) if entry.kind == "attention"]
+    assert {entry.kind for entry in report.patched} >= {"rms_norm", "mlp", "residual"}
+    assert [entry.reason.endswith(name) and "T5" not in entry.reason for entry in attentions] == [True] * 6
 
 
 def test_rope_needs_no_attention_function_but_sparse_attention_does(remove):

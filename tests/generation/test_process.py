@@ -2,6 +2,9 @@
 
 import contextlib
 import gc
+import os
+import subprocess
+import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -11,12 +14,15 @@ import pytest
 import torch
 import transformers
 
+import steps
 from calls import Listener, assert_same, generate, pair, prompts, recorded_steps
 from fastpatch import patch_model, patch_report
 from fastpatch.compat import generation
 from fastpatch.generation.step import Step
-from fastpatch.graphs import pool, recording
-from fastpatch.graphs.capture import for_any_call
+from fastpatch.graphs import memory, recording
+from fastpatch.graphs.capture import capture_context
+from pass_cases import TRAINING_WARM_UP, WARM_UP
+from support import tiny, word_tokenizer
 
 MB = 2**20
 
@@ -107,9 +113,10 @@ def test_a_capture_that_runs_out_of_memory_is_tried_again_later(device, monkeypa
 def test_a_failed_check_frees_its_static_cache_at_once(device, monkeypatch):
     (ours, stock), storages = pair(device), []
 
-    def failing(step, *_):
+    def failing(step, *_, **__):
+        step.has_begun_recording = True
         storages.append(weakref.ref(step._cache.position.untyped_storage()))
-        with for_any_call(step._cache.position.device):
+        with capture_context(step._cache.position.device):
             raise torch.OutOfMemoryError
 
     monkeypatch.setattr(Step, "verify", failing)
@@ -173,7 +180,7 @@ def test_moving_or_deleting_the_model_frees_everything(how):
     generate(ours, num_beams=2)
     assert patch_report(ours).replayed
     ours = ours.to("cpu") if how == "moved" else None
-    assert (torch.cuda.memory_allocated() if ours else allocated()) <= before + 2**16
+    assert torch.cuda.memory_allocated() <= before + 2**16
 
 
 @pytest.mark.gpu
@@ -208,15 +215,17 @@ def with_a_large_cache():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("spare", [550, 800, 1060, 2000])
+@pytest.mark.parametrize("spare", [420, 480, 550, 800, 1060, 2000])
 def test_a_call_that_fits_under_stock_fits_patched(spare):
     model, text = with_a_large_cache(), torch.randint(256, (32, 500), device="cuda")
     options = {"max_new_tokens": 20, "return_dict_in_generate": True}
     generate(pair("cuda", dtype=torch.bfloat16)[0])
-    pool.evict(text.device)
+    memory.evict(text.device)
     with memory_cap(spare * MB):
         model.generate(text, **options)
-        assert patch_model(model).generate(text, **options).sequences.shape == (32, 520)
+        patch_model(model)
+        for _ in range(4):
+            assert model.generate(text, **options).sequences.shape == (32, 520)
     assert patch_report(model).replayed or spare < 2000
 
 
@@ -233,11 +242,115 @@ def test_many_small_batches_then_a_large_one_under_a_cap():
         assert model.generate(text, max_new_tokens=3).shape == (128, 503)
 
 
-def test_graphs_that_never_pay_off_stop_being_recorded(device, monkeypatch):
-    monkeypatch.setattr(pool.Allowance.__init__, "__defaults__", (2.5,))
+def test_graphs_that_never_pay_off_stop_being_recorded(device):
     ours, stock = pair(device)
-    for rows in (2, 3, 4):
-        assert_same(ours, stock, replayed=rows < 4, rows=rows, new=5)
+    assert_same(ours, stock, new=5)
+    ours.generate.graphs.budget.spent += 60.1
+    assert_same(ours, stock, replayed=False, rows=4, new=5)
     assert "cost more time than they saved" in patch_report(ours).replay_reason
-    assert_same(ours, stock, new=40)
+    for _ in range(4):
+        assert_same(ours, stock, new=40)
     assert_same(ours, stock, rows=4)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "t5"])
+def test_del_frees_a_model_without_a_garbage_collection(device, model_type):
+    ours = pair(device, model_type)[0]
+    for _ in range(4):
+        generate(ours, new=40)
+    for _ in range(TRAINING_WARM_UP + 1):
+        steps.step(ours.train())
+    assert all(replay.replayed for replay in patch_report(ours).replays.values())
+    storages = [weakref.ref(x.untyped_storage()) for x in ours.parameters()]
+    gc.disable()
+    try:
+        del ours
+        assert not any(storage() for storage in storages)
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("model_type", ["llama", "t5", "gpt2", "qwen3", "gemma3_text", "mixtral", "bart"])
+def test_probes_leave_nothing_that_keeps_a_model(model_type):
+    gc.disable()
+    try:
+        storages = [weakref.ref(x.untyped_storage()) for x in patch_model(tiny(model_type, "cpu")).parameters()]
+        assert not any(storage() for storage in storages)
+    finally:
+        gc.enable()
+
+
+def test_generate_outlives_the_last_reference_to_its_model(device):
+    stock = pair(device)[1]
+    options = {**prompts(stock), "max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False}
+    assert torch.equal(pair(device)[0].generate(**options), stock.generate(**options))
+
+
+def test_a_streamer_that_raises_leaves_a_given_cache_as_stock_does(device):
+    class Raising(Listener):
+        def put(self, tokens):
+            super().put(tokens)
+            if len(self.heard) == 7:
+                raise KeyError
+
+    lengths = []
+    for model in pair(device):
+        cache = transformers.DynamicCache(config=model.config)
+        with pytest.raises(KeyError):
+            generate(model, new=12, past_key_values=cache, streamer=Raising())
+        lengths.append(cache.get_seq_length())
+    assert lengths[0] == lengths[1]
+
+
+@pytest.mark.parametrize("has_a_subclass", [False, True])
+def test_stop_strings_in_a_config_that_is_passed_by_position(device, has_a_subclass):
+    class Never(transformers.StopStringCriteria):
+        def __call__(self, tokens, *_, **__):
+            return torch.zeros_like(tokens[:, 0], dtype=torch.bool)
+
+    (ours, stock), tokenizer = pair(device), word_tokenizer()
+    tokenizer.add_tokens(["abcdef"])  # stop strings find each token's text by decoding it after this one
+    tokens = prompts(stock)["input_ids"][:1]
+    stop = f"w{stock.generate(tokens, max_new_tokens=6, do_sample=False)[0, -1]}"
+    config = transformers.GenerationConfig(max_new_tokens=12, stop_strings=[stop], pad_token_id=0)
+    criteria = transformers.StoppingCriteriaList([Never(tokenizer, "w9")] * has_a_subclass)
+    results = [x.generate(tokens, config, stopping_criteria=criteria, tokenizer=tokenizer) for x in (ours, stock)]
+    assert torch.equal(*results) and results[0].shape[1] <= tokens.shape[1] + 6 and patch_report(ours).replayed
+
+
+@torch.no_grad()
+def test_the_report_counts_a_decode_loop_of_the_users_own(device):
+    ours = pair(device)[0]
+    cache, tokens = transformers.DynamicCache(config=ours.config), prompts(ours)["input_ids"]
+    for _ in range(4):
+        tokens = ours(tokens, past_key_values=cache).logits[:, -1:].argmax(-1)
+    counted = patch_report(ours).replays["forward"].unreplayed
+    assert sum(counted.values()) == 4 and counted["it continues a cache, as a decode loop of your own does"] == 3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("use", ["forward", "generate"])
+def test_experts_in_fp16_are_never_copied_for_each_token(use):
+    sizes = {"hidden_size": 512, "moe_intermediate_size": 512, "num_experts": 8, "num_experts_per_tok": 4}
+    config = transformers.Qwen3MoeConfig(**sizes, num_hidden_layers=1, vocab_size=256, num_attention_heads=8)
+    model = patch_model(transformers.Qwen3MoeForCausalLM(config).to("cuda", torch.float16).eval())
+    tokens = torch.randint(256, (64, 8), device="cuda")
+    model.generate(tokens[:2], max_new_tokens=4, eos_token_id=None)
+    before = torch.cuda.memory_reserved()
+    with torch.no_grad():
+        for _ in range(WARM_UP + 2 if use == "forward" else 0):
+            model(tokens)
+    if use == "generate":
+        model.generate(tokens, max_new_tokens=6, eos_token_id=None)
+        assert patch_report(model).replayed
+    assert torch.cuda.memory_reserved() - before < 600 * MB
+
+
+@pytest.mark.gpu
+def test_another_allocator_is_named_as_the_reason():
+    script = (
+        "from calls import *; ours, stock = pair('cuda'); assert_same(ours, stock, replayed=False);"
+        "assert 'cudaMallocAsync' in patch_report(ours).replay_reason"
+    )
+    settings = {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync", "PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run([sys.executable, "-c", script], env=os.environ | settings, check=True)

@@ -31,8 +31,9 @@ from calls import (
 )
 from fastpatch import patch_model, patch_report, unpatch_model
 from fastpatch.generation.state import cache as static_cache
-from fastpatch.graphs import pool
+from fastpatch.graphs import cache as graph_cache
 from support import HALVES, assert_as_accurate, pretrained, tiny
+from tape import as_torchs
 
 
 @pytest.mark.parametrize("model_type", ["llama", "t5", "bart", "qwen3_next", "mamba2", "gemma4_text"])
@@ -64,7 +65,7 @@ def test_stopping_early_leaves_stocks_tokens_and_rng(device, model_type, do_samp
 @families
 def test_the_cache_grows_with_the_text_and_graphs_are_bounded(device, model_type, monkeypatch):
     monkeypatch.setattr(static_cache, "SMALLEST_CAPACITY", 4)
-    monkeypatch.setattr(pool, "MOST_IDLE", 2)
+    monkeypatch.setattr(graph_cache, "MOST_IDLE", 2)
     ours, stock = pair(device, model_type)
     assert_same(ours, stock, new=60)
     assert len(recorded_steps(ours)) == 2
@@ -253,7 +254,7 @@ def counting(self, x):
             "to the host at test_replay.py:",
         ),
         (lambda model: model.model.norm.register_forward_hook(lambda *args: -args[2]), {}, "model.norm has a hook"),
-        (lambda model: with_head(model, counting), {}, "keep state on the model"),
+        (lambda model: with_head(model, counting), {}, "keeps state on the model"),
         (
             lambda model: with_head(model, lambda m, x: x @ m.weight.T * x.std().item()),
             {},
@@ -267,8 +268,8 @@ def counting(self, x):
 def test_what_cannot_be_replayed_runs_eagerly_and_says_why(device, change, options, reason):
     ours, stock = pair(device)
     change(ours), change(stock)
-    for _ in range(2):
-        assert_same(ours, stock, replayed=False, do_sample=True, **options)
+    for _ in range(2):  # under a head that must run as written, the backbone replays
+        assert_same(ours, stock, replayed=type(ours.lm_head) is not torch.nn.Linear, do_sample=True, **options)
         assert reason in patch_report(ours).replay_reason and reason in str(patch_report(ours))
     if device == "cuda":
         torch.cuda.empty_cache()  # which an unfinished capture would make raise
@@ -301,8 +302,8 @@ def test_an_encoder_row_with_no_token_runs_eagerly(device):
 
 
 def test_a_value_that_the_graph_froze_is_caught(device):
-    ours, drift = pair(device)[0], array.array("i", [0])  # which no guard looks into
-    with_head(ours, lambda m, x: x @ m.weight.T * (1 + 0.01 * drift[0]))
+    ours, drift = pair(device)[0], array.array("i", [0])  # in a library's code, no guard looks into it
+    with_head(ours, as_torchs(lambda m, x: x @ m.weight.T * (1 + 0.01 * drift[0])))
     generate(ours, logits_processor=[lambda tokens, scores: drift.__setitem__(0, tokens.shape[1]) or scores])
     assert patch_report(ours).replay_reason == "a replayed step differs from an eager one"
 

@@ -13,6 +13,7 @@ from transformers.masking_utils import sdpa_mask
 from calls import assert_same, forced, generate, kernels_of_a_step, pair, prompts
 from fastpatch import patch_model, patch_report
 from support import assert_as_accurate, error, tiny
+from tape import as_torchs
 
 
 def assert_as_accurate_steps(ours, stock, exact):
@@ -75,11 +76,12 @@ def test_rollouts_in_training_mode_while_an_adapter_trains(device, dropout, repl
         for model in ours, stock:
             for parameter in model.eval().train().parameters():
                 parameter.data.mul_(0.8 if parameter.requires_grad else 1)
-    assert patch_report(ours).replay_reason.startswith("9 steps" if replays else "it draws random numbers")
+    assert patch_report(ours).replay_reason.startswith("9 steps" if replays else "LoRA's dropout is on")
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gpt2"])
 def test_a_flash_attention_that_reads_on_the_host_is_recorded_through_sdpa(device, model_type, monkeypatch):
+    @as_torchs
     def unpadding(module, q, k, v, mask, **options):
         assert mask is None or len(mask.nonzero())
         return sdpa_attention_forward(module, q, k, v, mask, **options)

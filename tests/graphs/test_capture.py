@@ -13,9 +13,10 @@ from torch import nn
 import tape
 from fastpatch import ops
 from fastpatch.graphs.capture import ConditionFailed, Graph, trial
+from fastpatch.graphs.closeness import is_same
+from fastpatch.graphs.exact import exact_sums
 from fastpatch.graphs.failures import NotNow, NotReplayable
 from fastpatch.graphs.recording import SharedMemory
-from fastpatch.graphs.trust import agree, exact_sums
 
 
 @torch.no_grad()
@@ -143,7 +144,7 @@ def test_exact_sums_give_equal_bits_with_any_padding_and_show_the_least_leak(pla
     tight, padded, leaky = (
         trial(lambda x=x: attend(*x), place, exact_sums) for x in [(300, 300), (512, 300), (512, 301)]
     )
-    assert torch.equal(tight, padded) and not agree(leaky, tight)
+    assert torch.equal(tight, padded) and not is_same(leaky, tight)
 
 
 @pytest.mark.gpu

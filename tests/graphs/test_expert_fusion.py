@@ -12,7 +12,7 @@ from fastpatch import patch_model, patch_report
 from fastpatch.compat.experts import reading_in_place
 from fastpatch.graphs.capture import trial
 from fastpatch.graphs.fusion import Plan, fused
-from fastpatch.graphs.operands import storage_of
+from fastpatch.ops.core.operands import storage_of
 from fastpatch.ops.linear.experts import Products, expert_linear
 from fastpatch.ops.linear.routing import Routing
 from fastpatch.ops.pointwise import program
@@ -60,7 +60,7 @@ def test_a_block_takes_three_launches(device, model_type, rows, launches):
     model = tiny(model_type, device, torch.half, **BLOCKS[model_type])
     for x in *block_of(model).parameters(), *block_of(model).buffers():
         x.normal_(std=0.15)
-    block, weights = block_of(reading_in_place(model)), set(map(storage_of, model.parameters()))
+    block, weights = block_of(reading_in_place(model, bool)), set(map(storage_of, model.parameters()))
     x = torch.randn(rows, 1, model.config.hidden_size).to(device, torch.half)
     launches.clear()
     with fused(Plan(weights), poisons=True):
@@ -97,9 +97,13 @@ def test_more_rows_than_the_kernel_takes_still_replay(device, launches):
 
 def test_experts_stay_stock_if_transformers_computes_something_else(device, monkeypatch):
     model, stock = tiny("mixtral", device, torch.bfloat16, **FEW), ALL_EXPERTS_FUNCTIONS["batched_mm"]
-    assert reading_in_place(model) is not model
+
+    def count_in_place():
+        return sum(vars(x).get("_fastpatch_reads_in_place", False) for x in reading_in_place(model, bool).modules())
+
+    assert count_in_place() == len(model.model.layers)
     monkeypatch.setitem(ALL_EXPERTS_FUNCTIONS._global_mapping, "batched_mm", lambda *args: stock(*args) * 1.1)
-    assert reading_in_place(model) is model
+    assert count_in_place() == 0
 
 
 @pytest.mark.parametrize(

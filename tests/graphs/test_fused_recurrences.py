@@ -17,6 +17,7 @@ from fastpatch.ops.norm.variants import Recipe, gated_normalize
 from fastpatch.ops.recurrent.convolution import ConvolutionStep, convolution_step
 from fastpatch.ops.recurrent.delta_rule import DeltaRule, delta_rule
 from fastpatch.ops.recurrent.state_space import StateSpace, state_space
+from tape import as_torchs
 
 _EXTRAS = ("in_gate", "out_gate", "rates", "beta_is_logit", "norm", "rate_is_log", "gate")
 
@@ -26,6 +27,7 @@ def launches(monkeypatch):
     """What each launch took on."""
     seen = []
 
+    @as_torchs
     def note(launch, run):
         extras = [
             name for name in _EXTRAS if getattr(launch, name, None) is not None and vars(launch)[name] is not False
@@ -34,7 +36,7 @@ def launches(monkeypatch):
         run(launch)
 
     for cls in ConvolutionStep, DeltaRule, StateSpace:
-        monkeypatch.setattr(cls, "run", lambda launch, run=cls.run: note(launch, run))
+        monkeypatch.setattr(cls, "run", as_torchs(lambda launch, run=cls.run: note(launch, run)))
     return seen
 
 
@@ -69,8 +71,9 @@ def test_a_step_that_loses_its_new_state_is_not_replayed(device, model_type, mon
             launch.state = launch.new_state = launch.state.clone()
         run(launch)
 
+    run_on_a_copy = as_torchs(run_on_a_copy)
     for cls in DeltaRule, StateSpace:
-        monkeypatch.setattr(cls, "run", lambda launch, run=cls.run: run_on_a_copy(launch, run))
+        monkeypatch.setattr(cls, "run", as_torchs(lambda launch, run=cls.run: run_on_a_copy(launch, run)))
     ours, stock = pair(device, model_type)
     assert_same(ours, stock, replayed=False)
     assert "does not store its token" in patch_report(ours).replay_reason

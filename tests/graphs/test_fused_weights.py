@@ -12,7 +12,7 @@ from torch import nn
 from calls import forced, prompts
 from fastpatch import patch_model, patch_report
 from fastpatch.graphs.fusion import Plan, fused
-from fastpatch.graphs.operands import storage_of
+from fastpatch.ops.core.operands import storage_of
 from fastpatch.ops.linear import matvec
 from support import assert_as_accurate, tiny
 

@@ -1,5 +1,7 @@
 """Which of a step's ops share a launch, and that no order of ops can change a result."""
 
+import inspect
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,9 +10,10 @@ from torch import nn
 from calls import assert_same, generate, pair, recorded_steps
 from fastpatch import ops, patch_report
 from fastpatch.graphs.fusion import Plan, attention, fused
-from fastpatch.graphs.operands import storage_of
 from fastpatch.ops.activation.gated_activation import gated_activation
+from fastpatch.ops.core.operands import storage_of
 from fastpatch.ops.linear import matvec
+from tape import as_torchs
 
 
 @pytest.fixture
@@ -104,6 +107,7 @@ def test_a_reader_that_no_capture_sees_is_caught():
                 x = x.clone()
             return super().forward(x)
 
+    Unseen.forward = as_torchs(Unseen.forward)
     ours = pair("cpu", dtype=torch.bfloat16)[0]
     ours.model.layers[1].mlp.down_proj.__class__ = Unseen
     generate(ours)
@@ -120,6 +124,7 @@ def test_nothing_is_put_off_past_a_kernel_that_has_no_operator(target, launches)
                 y.add_(x, alpha=30)
             return super().forward(y)
 
+    target, Unseen.forward = as_torchs(target) if inspect.isfunction(target) else target, as_torchs(Unseen.forward)
     ours, stock = pair("cuda")
     for model in ours, stock:
         model.model.layers[1].mlp.down_proj.__class__ = Unseen

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import itertools
 import pickle
 import random
 import weakref
@@ -17,11 +18,12 @@ from transformers.utils.output_capturing import capture_outputs
 
 from calls import assert_same
 from fastpatch import patch_model, unpatch_model
-from fastpatch.graphs import pool, recording
-from fastpatch.passes import entry, payoff
+from fastpatch.graphs import memory, payoff, recording
+from fastpatch.passes import entry
 from fastpatch.passes.graphs import Workspace
-from pass_cases import WARM_UP, assert_same_output, compare, counts, pair, text
+from pass_cases import BUCKET_WARM_UP, WARM_UP, assert_same_output, compare, counts, pair, text
 from support import assert_as_accurate, tiny, word_tokenizer
+from tape import as_torchs
 
 
 @pytest.fixture
@@ -29,6 +31,17 @@ def recordings(monkeypatch):
     made, record = [], recording.record
     monkeypatch.setattr(recording, "record", lambda *arguments: (made.append(1), record(*arguments))[1])
     return made
+
+
+def varied(count, longest=32):
+    """Lengths of one bucket, none of which comes often enough to pay for a graph of its own."""
+    return list(itertools.islice(itertools.cycle(range(longest - 12, longest)), count))
+
+
+def at_lengths(ours, stock, lengths):
+    """Returns how many of the calls replayed."""
+    remaining = iter(lengths)
+    return compare(ours, stock, lambda: text(ours.device, length=next(remaining)), calls=len(lengths))
 
 
 @pytest.mark.parametrize(
@@ -48,7 +61,7 @@ def recordings(monkeypatch):
 @pytest.mark.parametrize("padded", [False, True])
 def test_text_models(device, model_type, head, padded):
     ours, stock = pair(device, model_type, head, pad_token_id=0)
-    assert compare(ours, stock, lambda: text(device, padded=padded), calls=2 * WARM_UP + 1), counts(ours)
+    assert compare(ours, stock, lambda: text(device, padded=padded), calls=WARM_UP + 3), counts(ours)
 
 
 def test_images(device):
@@ -77,17 +90,20 @@ def test_other_outputs(device, options):
 @torch.inference_mode()
 def test_half_types_at_many_lengths(device, mode, padded):
     ours, stock = pair(device, "qwen3", dtype=torch.bfloat16 if mode == "bf16" else torch.float32)
+    for length in varied(BUCKET_WARM_UP):
+        with torch.autocast(device, torch.bfloat16, enabled=mode == "autocast"):
+            ours(**text(device, length=length, padded=padded))
     for length in (20, 9, 31, 17, 32):
         inputs = text(device, length=length, padded=padded)
         exact = copy.deepcopy(stock).float()(**inputs)[0]
         with torch.autocast(device, torch.bfloat16, enabled=mode == "autocast"):
             assert_as_accurate(ours(**inputs)[0], stock(**inputs)[0], exact, torch.bfloat16)
-    assert counts(ours).replayed == 1
+    assert counts(ours).replayed == 5
 
 
 def test_a_call_that_never_recurs_records_nothing(device, recordings):
     ours, stock = pair(device)
-    rows = iter(range(1, 9))
+    rows = iter(range(1, 99))
     assert compare(ours, stock, lambda: text(device, rows=next(rows))) == 0 and not recordings
 
 
@@ -107,8 +123,7 @@ def test_outputs_are_the_callers(device):
 )
 def test_many_lengths_share_one_graph(device, model_type, head, recordings):
     ours, stock = pair(device, model_type, head)
-    lengths = iter([7, 30, 19, 2, 32, 11, 31, 3])
-    assert compare(ours, stock, lambda: text(device, length=next(lengths)), calls=8) == 4 and len(recordings) == 1
+    assert at_lengths(ours, stock, [*varied(BUCKET_WARM_UP), 7, 30, 2, 32]) == 4 and len(recordings) == 1
 
 
 def test_a_t5_encoder_replays_with_any_padding_but_a_row_of_nothing_else(device, recordings):
@@ -131,8 +146,8 @@ def test_a_kernel_that_the_capture_missed_is_noticed(device):
             unseen[:] = [input_ids.clone()]
         return self.embeddings(unseen[0])
 
-    unseen = type("Opaque", (list,), {"__eq__": lambda *_: True})()
-    ours, stock = with_forward(device, escapes)
+    unseen = []
+    ours, stock = with_forward(device, as_torchs(escapes))
     assert compare(ours, stock, lambda: text(device)) == 0 and "differs from an eager one" in counts(ours).verdict
 
 
@@ -156,10 +171,54 @@ def with_forward(device, forward, dtype=torch.float32):
 
 @pytest.mark.parametrize("forward", [pools_over_padding, scales_short_texts, finds_the_highest_token])
 def test_a_model_that_padding_changes_gets_a_graph_for_each_length(device, forward):
-    ours, stock = with_forward(device, forward, torch.bfloat16)
-    lengths = iter([20, 21, 22, 23, 3, *[9] * (WARM_UP + 1)])
-    assert compare(ours, stock, lambda: text(device, length=next(lengths)), calls=8) == 1
+    ours, stock = with_forward(device, as_torchs(forward), torch.bfloat16)
+    assert at_lengths(ours, stock, [*varied(BUCKET_WARM_UP + 1), 3]) == 0
     assert "padding changes its outputs" in counts(ours).unreplayed
+    assert at_lengths(ours, stock, [9] * 2 * WARM_UP) > 0
+
+
+def test_the_users_own_code_is_never_padded(device):
+    ours, stock = with_forward(
+        device, lambda self, input_ids, **_: self.embeddings(input_ids) * (input_ids.shape[1] != 13)
+    )
+    assert at_lengths(ours, stock, [*varied(BUCKET_WARM_UP + 1), 13]) == 0
+    assert "code of your own is not padded" in counts(ours).unreplayed
+
+
+def test_large_outputs_are_not_taken_for_ruled_out_logits(device):
+    """Without a pad token, this regressor reads the last position, so padding changes its output."""
+    ours, stock = pair(device, "gpt2", "ForSequenceClassification", num_labels=1)
+    for model in ours, stock:
+        model.config.pad_token_id = None
+        model.transformer.ln_f.bias.data += 1
+        model.score.weight.data.abs_().mul_(3e4)
+    lengths = iter(varied(BUCKET_WARM_UP + 4))
+    compare(ours, stock, lambda: text(device, 1, next(lengths)), calls=BUCKET_WARM_UP + 4)
+    assert (
+        stock(**text(device, 1)).logits.abs().min() > 1e4 and "padding changes its outputs" in counts(ours).unreplayed
+    )
+
+
+def test_a_zeroed_head_that_pools_over_padding_is_not_padded(device):
+    def pools(self, input_ids, attention_mask):
+        return self.pooler.dense(self.embeddings(input_ids).mean(1))
+
+    ours, stock = with_forward(device, as_torchs(pools))
+    for model in ours, stock:
+        model.pooler.dense.weight.data.zero_()
+    at_lengths(ours, stock, varied(BUCKET_WARM_UP + 2))
+    for model in ours, stock:
+        model.pooler.dense.weight.data.copy_(torch.eye(128))
+    assert at_lengths(ours, stock, varied(4)) == 0
+
+
+@pytest.mark.parametrize(("table", "row"), [("word_embeddings", 0), ("position_embeddings", 31)])
+def test_nan_in_a_row_that_only_the_padding_looks_up(device, table, row):
+    ours, stock = pair(device)
+    assert at_lengths(ours, stock, varied(BUCKET_WARM_UP + 1)) == 1
+    for model in ours, stock:
+        getattr(model.embeddings, table).weight.data[row] = torch.nan
+    assert at_lengths(ours, stock, [20, 21]) == 0
 
 
 def test_trying_a_shorter_text_leaves_the_model_as_it_was(device):
@@ -168,22 +227,19 @@ def test_trying_a_shorter_text_leaves_the_model_as_it_was(device):
             self.scale = 2
         return self.embeddings(input_ids) * getattr(self, "scale", 1)
 
-    ours, stock = with_forward(device, switches_for_good)
-    lengths = iter([20, 21, 22, 23, *[9] * (WARM_UP + 1)])
-    assert compare(ours, stock, lambda: text(device, length=next(lengths)), calls=7) == 1
+    ours, stock = with_forward(device, as_torchs(switches_for_good))
+    assert at_lengths(ours, stock, varied(BUCKET_WARM_UP + 2)) == 0 and not hasattr(ours, "scale")
 
 
 def test_padding_stays_inside_a_table_of_positions(device):
     ours, stock = pair(device, "roberta", max_position_embeddings=32)
-    lengths = iter([20, 21, 22, 30, 29])
-    assert compare(ours, stock, lambda: text(device, length=next(lengths)), calls=5) == 0
+    assert at_lengths(ours, stock, varied(BUCKET_WARM_UP + 2, longest=31)) == 0
 
 
 def test_a_row_that_is_all_padding_is_not_padded_further(device):
     ours, stock = pair(device)
     ours.set_attn_implementation("eager"), stock.set_attn_implementation("eager")
-    lengths = iter([7, 30, 19, 12, 5])
-    assert compare(ours, stock, lambda: text(device, length=next(lengths)), calls=5) == 1
+    assert at_lengths(ours, stock, varied(BUCKET_WARM_UP + 1)) == 1
     inputs = text(device, length=9)
     inputs["attention_mask"][1] = 0
     assert compare(ours, stock, lambda: inputs, calls=1) == 0
@@ -221,14 +277,14 @@ def returns_an_object(self, input_ids, attention_mask):
     [
         (counts_calls, "keeps state on the model"),
         (changes_its_input, "changes its inputs"),
-        (draws_in_python, "draws random numbers in Python"),
+        (draws_in_python, "uses random (a Random)"),
         (returns_an_object, "returns a range"),
     ],
 )
 @torch.no_grad()
 def test_what_a_graph_would_freeze_runs_eagerly(device, forward, reason):
     ours, stock = with_forward(device, forward)
-    for _ in range(8):
+    for _ in range(WARM_UP + 4):
         inputs = text(device)
         assert torch.equal(ours(**inputs)[0], stock(**inputs)[0])
     assert not counts(ours).replayed and reason in counts(ours).verdict
@@ -239,20 +295,20 @@ def tallies_in_a_buffer(self, input_ids, attention_mask):
     return self.embeddings(input_ids)
 
 
-@pytest.mark.parametrize(("lengths", "replays"), [([12] * 5, 3), (range(8, 20), 0)])
+@pytest.mark.parametrize(("lengths", "replays"), [([12] * (WARM_UP + 3), 3), (varied(BUCKET_WARM_UP + 2), 0)])
 def test_a_buffer_is_written_as_stock_writes_it_and_never_with_padding(device, lengths, replays):
-    ours, stock = with_forward(device, tallies_in_a_buffer)
-    assert sum(compare(ours, stock, lambda n=n: text(device, length=n), calls=1) for n in lengths) == replays
+    ours, stock = with_forward(device, as_torchs(tallies_in_a_buffer))
+    assert at_lengths(ours, stock, lengths) == replays
     assert torch.equal(ours.embeddings.position_ids, stock.embeddings.position_ids)
 
 
-def test_longrope_replays_on_both_sides_of_its_switch(device):
+def test_longrope_replays_and_follows_its_switch(device):
     factors = {"short_factor": [1.0] * 16, "long_factor": [3.0] * 16, "original_max_position_embeddings": 22}
     stock = tiny(
         "llama", device, rope_parameters={"rope_type": "longrope", "rope_theta": 1e4, "factor": 2.0, **factors}
     )
-    ours, lengths = patch_model(copy.deepcopy(stock)), iter([12] * 3 + [30] * 3 + [12, 30] * 2)
-    assert compare(ours, stock, lambda: text(device, length=next(lengths)), calls=10) > 0
+    lengths = [12] * (WARM_UP + 2) + [30] * 2 * WARM_UP + [12, 30] * 2
+    assert at_lengths(patch_model(copy.deepcopy(stock)), stock, lengths) >= 2
 
 
 @torch.no_grad()
@@ -262,7 +318,9 @@ def test_running_statistics_are_updated_once_a_call(device):
     ours = patch_model(copy.deepcopy(stock))
     assert compare(ours, stock, lambda: {"pixel_values": torch.randn(2, 3, 16, 16, device=device)}) == 0
     torch.testing.assert_close(ours.state_dict(), stock.state_dict())
-    assert compare(ours.eval(), stock.eval(), lambda: {"pixel_values": torch.randn(2, 3, 16, 16, device=device)}) == 2
+    assert compare(
+        ours.eval(), stock.eval(), lambda: {"pixel_values": torch.randn(2, 3, 16, 16, device=device)}, 2 * WARM_UP
+    )
 
 
 @pytest.mark.parametrize(
@@ -279,14 +337,14 @@ def test_a_change_to_the_model_is_followed(device, change):
     ours, stock = pair(device, patch={"kinds": []})
     assert compare(ours, stock, lambda: text(device)) == 2
     change(ours), change(stock)
-    assert (compare(ours, stock, lambda: text(device), calls=8) == 0) == bool(ours.pooler._forward_hooks)
+    assert (compare(ours, stock, lambda: text(device), calls=2 * WARM_UP) == 0) == bool(ours.pooler._forward_hooks)
 
 
 def test_the_models_inside_replay_if_the_whole_cannot(device):
     ours, stock = pair(device, head="ForMaskedLM")
     seen = []
     ours.cls.register_forward_hook(lambda *_: seen.append(1))
-    assert compare(ours, stock, lambda: text(device), calls=5) == 2 and len(seen) == 5
+    assert compare(ours, stock, lambda: text(device), calls=2 * WARM_UP + 1) > 0 and len(seen) == 2 * WARM_UP + 1
 
 
 def test_a_model_inside_a_call_that_collects_its_layers_outputs(device):
@@ -309,15 +367,20 @@ def test_a_model_inside_a_call_that_collects_its_layers_outputs(device):
     stock = Outer(pair(device)[1].config)
     stock.inner = Inner(stock.config)
     ours = patch_model(copy.deepcopy(stock.to(device).eval()))
-    assert compare(ours, stock, lambda: {"x": torch.rand(3, 4, device=device), "output_hidden_states": True}, 8) == 0
-    assert compare(ours, stock, lambda: {"x": torch.rand(3, 4, device=device)})
+    assert (
+        compare(ours, stock, lambda: {"x": torch.rand(3, 4, device=device), "output_hidden_states": True}, 3 * WARM_UP)
+        == 0
+    )
+    assert compare(ours, stock, lambda: {"x": torch.rand(3, 4, device=device)}, 2 * WARM_UP)
 
 
 def test_dropout_and_gradients_outside_training_run_eagerly(device):
     ours, _ = pair(device)
     with torch.no_grad():
-        outputs = [ours.train()(input_ids=torch.ones(1, 4, dtype=torch.long, device=device))[0] for _ in range(5)]
-    assert not torch.equal(*outputs[-2:]) and "draws random numbers" in counts(ours).verdict
+        outputs = [
+            ours.train()(input_ids=torch.ones(1, 4, dtype=torch.long, device=device))[0] for _ in range(WARM_UP + 3)
+        ]
+    assert not torch.equal(*outputs[-2:]) and "dropout or another random step" in counts(ours).verdict
     assert all(ours.eval()(**text(device))[0].requires_grad for _ in range(5))
     assert "torch.no_grad()" in counts(ours, "training").verdict
 
@@ -334,67 +397,75 @@ def test_a_flop_counter_sees_every_operator(device):
     assert totals[0] == totals[1] > 0
 
 
-@pytest.mark.parametrize(("name", "value"), [("LEAST_HOST_SHARE", 2), ("MOST_REPLAY_SHARE", 0)])
-def test_a_graph_that_saves_no_time_is_not_kept(device, monkeypatch, name, value, recordings):
-    monkeypatch.setattr(payoff, name, value)
-    ours, stock = pair(device, head="ForMaskedLM")
-    assert compare(ours, stock, lambda: text(device), calls=8) == 0 and len(recordings) == (value == 0)
-    assert "the GPU is its limit" in counts(ours).verdict
-
-
-def test_a_pass_that_met_a_busy_gpu_is_timed_again(device, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "timer"),
+    [("timed", lambda call, _: (call(), payoff.Timing(0.001, 0.1))), ("replay_seconds", lambda call, _: (call(), 1.0))],
+)
+def test_a_graph_that_saves_no_time_is_not_kept_but_tried_again(device, monkeypatch, name, timer, recordings):
     ours, stock = pair(device, head="ForMaskedLM")
     with monkeypatch.context() as patch:
-        patch.setattr(payoff, "LEAST_HOST_SHARE", 2)
-        assert compare(ours, stock, lambda: text(device), calls=2) == 0
-    assert compare(ours, stock, lambda: text(device), calls=7) == 2
+        patch.setattr(payoff, name, as_torchs(timer))
+        assert compare(ours, stock, lambda: text(device)) == 0 and len(recordings) == (name == "replay_seconds")
+    assert "the GPU is its limit" in counts(ours).verdict
+    assert compare(ours, stock, lambda: text(device), calls=12 * WARM_UP)
 
 
 def test_a_graph_past_the_budget_is_not_kept(device, monkeypatch):
-    monkeypatch.setattr(pool, "budget", lambda *_: 100)
+    monkeypatch.setattr(memory, "budget", lambda *_: 100)
     ours, stock = pair(device)
     assert compare(ours, stock, lambda: text(device)) == 0 and "would not fit" in counts(ours).verdict
 
 
 @pytest.fixture
 def room_for_one_graph(monkeypatch):
-    monkeypatch.setattr(pool, "budget", lambda *_: 3 * 2**30)
+    monkeypatch.setattr(memory, "budget", lambda *_: 3 * 2**30)
     monkeypatch.setattr(Workspace, "nbytes", 2 * 2**30)
 
 
 def test_two_models_in_turn_do_not_push_each_others_graphs_out(device, room_for_one_graph, recordings):
     pairs = [pair(device, num_hidden_layers=1) for _ in range(2)]
-    for _ in range(20):
+    for _ in range(3 * WARM_UP):
         for ours, stock in pairs:
             compare(ours, stock, lambda: text(device), calls=1)
-    assert [counts(ours).replayed for ours, _ in pairs] == [20 - WARM_UP, 0] and len(recordings) == 2
+    assert [counts(ours).replayed for ours, _ in pairs] == [2 * WARM_UP, 0] and len(recordings) == 2
 
 
 def test_a_graph_that_is_no_longer_used_makes_way(device, room_for_one_graph):
     pairs = [pair(device, num_hidden_layers=1) for _ in range(2)]
-    assert [compare(ours, stock, lambda: text(device), calls=8) for ours, stock in pairs * 2] == [6, 6, 2, 2]
+    assert all(compare(ours, stock, lambda: text(device), calls=3 * WARM_UP) for ours, stock in pairs * 2)
 
 
-def test_shapes_that_come_only_twice_soon_stop_being_recorded(device, recordings):
+def test_nothing_is_recorded_on_credit(device, recordings):
     ours, stock = pair(device, num_hidden_layers=1)
-    rows = iter([count for count in range(1, 13) for _ in range(2)])
-    assert compare(ours, stock, lambda: text(device, rows=next(rows), length=2), calls=24) == 0 and len(recordings) == 8
+    rows = iter([count for count in range(1, 7) for _ in range(WARM_UP - 1)])
+    assert compare(ours, stock, lambda: text(device, next(rows), 2), calls=6 * (WARM_UP - 1)) == 0 and not recordings
+
+
+def test_a_recording_that_has_not_paid_off_raises_the_price_of_the_next(device):
+    ours, stock = pair(device, num_hidden_layers=1)
+    assert compare(ours, stock, lambda: text(device), calls=WARM_UP) == 0
+    report = counts(ours)
+    assert (report.recordings, report.saved_seconds) == (1, 0) and report.recording_seconds > 0
+    compare(ours, stock, lambda: text(device, rows=3), calls=WARM_UP)
+    assert counts(ours).recordings == 1
+    assert compare(ours, stock, lambda: text(device), calls=8) == 8 and counts(ours).saved_seconds > 0
+    assert compare(ours, stock, lambda: text(device, rows=3), calls=2) == 1
 
 
 @torch.no_grad()
 def test_idle_graphs_make_way_for_a_call_that_runs_out_of_memory(device, monkeypatch):
     ours, stock = pair(device)
     assert compare(ours, stock, lambda: text(device)) == 2
-    method = entry.installed_on(ours)
-    (graphs,), forward = method._graphs.values(), method.__wrapped__
+    method = entry.installed_in(ours)[0]
+    graphs, forward = method.graphs["forward"], method.__wrapped__
 
     def needs_the_room(**inputs):
-        if len(graphs.shelf):
+        if graphs.has_idle_graphs:
             raise torch.OutOfMemoryError
         return forward(**inputs)
 
-    monkeypatch.setattr(method, "__wrapped__", needs_the_room)
-    assert compare(ours, stock, lambda: text(device, rows=5), calls=1) == 0 and not len(graphs.shelf)
+    monkeypatch.setattr(method, "inner", needs_the_room)
+    assert compare(ours, stock, lambda: text(device, rows=5), calls=1) == 0 and not graphs.has_idle_graphs
 
 
 def test_threads(device):
@@ -402,7 +473,7 @@ def test_threads(device):
 
     @torch.no_grad()
     def work(_):
-        for _ in range(12):
+        for _ in range(4 * WARM_UP):
             inputs = text(device)
             assert_same_output(ours(**inputs), stock(**inputs))
 
@@ -416,41 +487,34 @@ def test_threads(device):
 )
 def test_the_prompt_and_the_encoder_of_generate(device, model_type, head):
     ours, stock = pair(device, model_type, head, pad_token_id=0)
-    for _ in range(WARM_UP + 1):
-        assert_same(ours, stock, new=5)
-    assert counts(ours).replayed == 1 + stock.config.is_encoder_decoder
+    results = [assert_same(ours, stock, new=40)[0].logits for _ in range(6)]
+    assert counts(ours).replayed >= 1 + stock.config.is_encoder_decoder
+    assert all(torch.equal(torch.stack(logits), torch.stack(results[0])) for logits in results)
 
 
-@pytest.mark.parametrize("padded", [False, True])
-def test_prompts_of_many_lengths_share_a_graph(device, padded):
-    ours, stock = pair(device, "llama", "ForCausalLM", pad_token_id=0)
-    for cut in range(5):
-        assert_same(ours, stock, new=5, cut=cut if padded else 5 + cut)
-    assert counts(ours).replayed == 1
+@pytest.mark.parametrize("model_type", ["bart", "t5", "marian"])
+def test_a_decoders_first_token_replays_in_a_half_type_without_padding(device, model_type):
+    ours, inputs = patch_model(tiny(model_type, device, torch.bfloat16)), text(device, rows=1, length=40)
+    options = {"max_new_tokens": 40, "min_new_tokens": 40, "output_logits": True, "return_dict_in_generate": True}
+    first, *later = (torch.stack(ours.generate(**inputs, **options).logits) for _ in range(8))
+    assert all(torch.equal(logits, first) for logits in later)
+    assert counts(ours).recordings == 2 and counts(ours).replayed >= 6, counts(ours)
 
 
-def test_packed_texts_get_no_mask(device):
-    ours, stock = pair(device, "llama", "ForCausalLM")
-
-    def prompt(length, period):
-        tokens, positions = text(device, length=length)["input_ids"], torch.arange(length, device=device) % period
-        return lambda: {
-            "input_ids": tokens,
-            "position_ids": positions[None],
-            "past_key_values": transformers.DynamicCache(),
-        }
-
-    with torch.no_grad():
-        for make in *(prompt(length, 99) for length in (7, 30, 19, 12, 5)), prompt(9, 4):
-            assert_same_output(ours(**make()), stock(**make()))
-    assert counts(ours).replayed == 1
+def test_prompts_are_never_padded(device):
+    """That would round otherwise, and so could change the text of a call that is repeated."""
+    ours = pair(device, "llama", "ForCausalLM", pad_token_id=0)[0]
+    for length in range(3, 33):
+        for _ in range(2):
+            ours.generate(**text(device, length=length), max_new_tokens=2, min_new_tokens=2)
+    assert not counts(ours).recordings
 
 
 def test_a_pipeline_and_sentence_transformers(device, tmp_path):
     import sentence_transformers
 
     pair("cpu")[1].save_pretrained(tmp_path), word_tokenizer().save_pretrained(tmp_path)
-    texts = [" ".join(f"w{10 + index}" for index in range(length)) for length in (5, 9, 4, 17, 8, 6)]
+    texts = [" ".join(f"w{10 + index}" for index in range(length)) for length in varied(BUCKET_WARM_UP + 2)]
     encoder = sentence_transformers.SentenceTransformer(
         str(tmp_path), device=device, model_kwargs={"use_kernels": False}
     )
@@ -522,3 +586,16 @@ def test_compile_and_export_see_the_stock_forward():
 def test_a_wrong_cuda_graphs_is_refused(value, error):
     with pytest.raises(error, match="cuda_graphs: expected"):
         patch_model(torch.nn.Linear(2, 2), cuda_graphs=value)
+
+
+@torch.no_grad()
+def test_no_call_keeps_its_output_until_a_garbage_collection(device):
+    ours = pair(device, "llama", "ForCausalLM")[0]
+    gc.disable()
+    try:
+        for _ in range(WARM_UP + 2):
+            storage = weakref.ref(ours(**text(device)).logits.untyped_storage())
+            assert storage() is None
+    finally:
+        gc.enable()
+    assert counts(ours).replayed

@@ -12,6 +12,8 @@ from torch import nn
 from fastpatch import patch_model, patch_report
 from support import logits, tiny
 
+pytestmark = pytest.mark.usefixtures("large_calls")
+
 FLOOR = 1e-6
 
 

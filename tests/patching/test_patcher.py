@@ -71,6 +71,7 @@ def test_another_model_on_the_same_config_stays_stock(model_type):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("model_type", "count"), [("t5", 12), ("llama", 5), ("gpt2", 5)])
+@pytest.mark.usefixtures("large_calls")
 def test_each_norm_reported_as_patched_launches_the_kernel(model_type, count):
     model = patch_model(tiny(model_type), kinds=NORMS).cuda()
     with launched_kernels() as names:

@@ -16,6 +16,8 @@ from fastpatch import patch_model, patch_report
 from fastpatch.patching.probing import probe
 from support import logits, tiny
 
+pytestmark = pytest.mark.usefixtures("large_calls")
+
 
 def kinds(model):
     return collections.Counter(entry.kind for entry in patch_report(model).patched)

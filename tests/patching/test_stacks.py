@@ -18,6 +18,8 @@ from fastpatch.patching.t5.attention import is_attention
 from steps import assert_gradients_as_accurate
 from support import assert_as_accurate, logits, tiny
 
+pytestmark = pytest.mark.usefixtures("large_calls")
+
 
 def gradients(model, autocast=None):
     torch.manual_seed(1)

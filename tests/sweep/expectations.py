@@ -13,7 +13,7 @@ from xml.etree import ElementTree
 import transformers
 
 TABLE, PAGE = Path(__file__).with_name("expected.csv"), Path(__file__).parents[2] / "docs" / "architectures.md"
-VERSIONS, FACTS = ("oldest", "newest"), ("kinds", "replays")
+VERSIONS, FACTS = ("oldest", "newest"), ("kinds", "replays", "passes")
 COLUMNS = ["task", "model_type", *(f"{fact} ({version})" for version in VERSIONS for fact in FACTS)]
 VERSION = VERSIONS[not transformers.__version__.startswith("5.17.")]
 

@@ -11,6 +11,8 @@ import tiny_models
 from calls import LOGITS, assert_same, forced, generate, prompts
 from fastpatch import SparseAttentionConfig, patch_model, patch_report
 from fastpatch.generation.state import cache as static_cache
+from fastpatch.patching.small_calls import fusing_small_calls
+from pass_sweep import replay_forwards, replay_training_steps
 from steps import assert_same_step, step
 from support import allowed_error, assert_as_accurate
 
@@ -74,12 +76,17 @@ def test_it_gives_stocks_answers_and_gets_all_that_the_table_expects(device, tas
     assert_accurate_forwards(patched, stock)
     reasons = {"fp32": generate_in_fp32(patched, stock), "bf16": generate_in_bf16(patched, stock)}
     replays = {dtype for dtype, reason in reasons.items() if reason is None}
+    passes = {"forward": replay_forwards(stock), "training": replay_training_steps(stock)}
     if task == "causal":
         assert_sparse_equals_dense_at_threshold_zero(stock)
     if device == "cpu":
         assert_same_loss(patched, stock)
     record_property("kinds", " ".join(sorted(kinds)))
     record_property("replays", " ".join(sorted(replays)))
+    record_property("passes", " ".join(use for use, report in passes.items() if report and report.replayed))
+    # In fp32, experts wait for the GPU. So does CPM-Ant, inside a masked_fill whose value is a tensor.
+    if device == "cpu" or not (is_routed(stock) or model_type == "cpmant"):
+        assert all(passes[use] and passes[use].replayed for use in expected["passes"]), passes
     assert kinds >= expected["kinds"], patch_report(patched)
     assert replays >= expected["replays"], reasons
 
@@ -87,7 +94,10 @@ def test_it_gives_stocks_answers_and_gets_all_that_the_table_expects(device, tas
 def test_the_table_and_its_page_agree_and_most_architectures_replay():
     rows = expectations.load()
     assert expectations.PAGE.read_text(encoding="utf-8").endswith(expectations.page_table(rows))
-    assert sum("bf16" in row["replays (newest)"] for row in rows.values()) >= 180
+    # The test above runs each of these, and fails if it does not replay.
+    swept = [expectations.expected(*architecture) for architecture in tiny_models.architectures()]
+    assert sum("bf16" in row["replays"] for row in swept) >= (180 if expectations.VERSION == "newest" else 160)
+    assert sum("forward" in row["passes"] for row in swept) >= 160
 
 
 def why_not_replayed(model):
@@ -151,7 +161,8 @@ def assert_accurate_forwards(patched, stock):
         except RuntimeError:
             assert mode != "fp32"
             continue  # stock itself does not run in this mix of dtypes
-        ours = run(cast(patched, mode), mode)
+        with fusing_small_calls():  # as a large or a recorded call is
+            ours = run(cast(patched, mode), mode)
         if exact is None:
             torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
             exact = expected  # fp32 judges the half types
@@ -165,5 +176,6 @@ def assert_same_loss(patched, stock):
         step(stock, use_cache=False)
     except (ValueError, AssertionError):
         return  # stock itself cannot train on this batch
-    is_fused = assert_same_step(patched, stock, use_cache=False).logits is None
+    with fusing_small_calls():
+        is_fused = assert_same_step(patched, stock, use_cache=False).logits is None
     assert is_fused != any(entry.kind == "loss" for entry in patch_report(patched).skipped)

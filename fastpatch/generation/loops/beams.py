@@ -46,7 +46,7 @@ def beam_search(decoder: Decoder, call: Call) -> Result:
 
         runs_ahead = decoder.can_run_ahead and stops_on_device and not is_last
         if runs_ahead:
-            logits = decoder.step(text)
+            logits = decoder.step_ahead(text)
 
         step = [Candidates(*part) for part in download.wait()]
         if config.do_sample and any(math.isnan(candidates.scores[0]) for candidates in step):
@@ -56,7 +56,9 @@ def beam_search(decoder: Decoder, call: Call) -> Result:
             break
         if stops_on_device:
             compat.warn_of_length(criteria, text)
-        if not runs_ahead:
+        if runs_ahead:
+            decoder.keep()
+        else:
             logits = decoder.step(text)
 
     if runs_ahead:

@@ -1,12 +1,22 @@
 """What a decoding loop is given, and what it returns."""
 
+import functools
 from dataclasses import dataclass
+from types import MethodType
 from typing import TYPE_CHECKING, Protocol
 
 from torch import Tensor
 
+from fastpatch.guards.origins import Origin, home_of, origin_of
+
 if TYPE_CHECKING:
     from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
+
+
+def is_users(callback: object) -> bool:
+    """Whether an object, or a function, is neither Python's nor a known library's."""
+    is_wrapper = isinstance(callback, functools.partial | MethodType)
+    return is_wrapper or origin_of(home_of(callback)) is Origin.USER
 
 
 class Streamer(Protocol):
@@ -24,6 +34,14 @@ class Call:
     criteria: "StoppingCriteriaList"
     config: "GenerationConfig"
     streamer: Streamer | None = None
+
+    @property
+    def has_user_code(self) -> bool:
+        """Whether any code of the user's runs between two steps."""
+        callbacks = [self.processors, *self.processors, self.criteria, *self.criteria, self.streamer]
+        # A library's processor may call a function that it was given, as for prefix_allowed_tokens_fn.
+        given = (x for each in self.processors for x in getattr(each, "__dict__", {}).values() if callable(x))
+        return any(map(is_users, (*callbacks, *given)))
 
 
 @dataclass(frozen=True)
@@ -58,5 +76,14 @@ class Decoder(Protocol):
     def reorder(self, rows: Tensor) -> None:
         """Makes each row of the cache a copy of the row that `rows` names, which has the same prompt."""
 
+    def step_ahead(self, text: Tensor) -> Tensor:
+        """Like `step`, if `can_run_ahead`. The step is forgotten when the call ends, unless `keep` follows."""
+
+    def is_step_outdated(self) -> bool:
+        """Whether the streamer has changed the model since the step that ran ahead."""
+
+    def keep(self) -> None:
+        """Says that the step which ran ahead is wanted."""
+
     def discard(self) -> None:
-        """Forgets the last step, which ran ahead."""
+        """Forgets the step which ran ahead."""

@@ -32,9 +32,11 @@ def check_drafts(decoder: DraftDecoder, call: Call, drafter: Drafter, ends: froz
         proposed, draft_scores = drafter.get_candidates(text if host_text is None else host_text)
         draft = proposed[0, text.shape[1] :].tolist()
         candidate = torch.cat([text, upload([draft], text.dtype, text.device)], 1) if draft else text
-        if ahead is not None and draft:
+        if ahead is not None and (draft or decoder.is_step_outdated()):
             decoder.discard()
-        logits = decoder.check_draft(candidate, len(draft)) if ahead is None or draft else ahead
+            ahead = None
+        decoder.keep()
+        logits = decoder.check_draft(candidate, len(draft)) if ahead is None else ahead
 
         scores = logits.to(text.device, torch.float32, copy=True)
         raw = scores.clone() if config.output_logits else None
@@ -48,7 +50,7 @@ def check_drafts(decoder: DraftDecoder, call: Call, drafter: Drafter, ends: froz
         else:
             download.start(chosen := _choose(scores, config.do_sample))
             if host_text is not None and decoder.can_run_ahead and stopping.allows_running_ahead(text.shape[1] + 1):
-                ahead = decoder.step(torch.cat([text, chosen.clamp(min=0)[None]], 1))
+                ahead = decoder.step_ahead(torch.cat([text, chosen.clamp(min=0)[None]], 1))
             tokens = download.wait()
         if min(tokens) < 0:
             raise RuntimeError(NO_DISTRIBUTION)

@@ -31,7 +31,7 @@ def sample(decoder: Decoder, call: Call) -> Result:
             decoder.prepare_step(text)
         runs_ahead = may_go_on and decoder.can_run_ahead
         if runs_ahead:
-            logits = decoder.step(text)
+            logits = decoder.step_ahead(text)
 
         column = [token for (token,) in download.wait()]
         if min(column) < 0:
@@ -42,8 +42,12 @@ def sample(decoder: Decoder, call: Call) -> Result:
             call.streamer.put(torch.tensor(column, device="cpu"))
         if stopping.is_done:
             break
-        if not runs_ahead:
-            logits = decoder.step(text)
+        if runs_ahead and not decoder.is_step_outdated():
+            decoder.keep()
+            continue
+        if runs_ahead:
+            decoder.discard()
+        logits = decoder.step(text)
 
     if runs_ahead:
         decoder.discard()

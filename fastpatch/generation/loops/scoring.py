@@ -1,7 +1,6 @@
 """From the model's logits to the scores that tokens are picked by."""
 
 from dataclasses import dataclass, replace
-from operator import is_
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor
 from fastpatch.compat import processors as compat
 from fastpatch.generation.loops.call import Call
 from fastpatch.generation.loops.equivalents import equivalent
+from fastpatch.guards.snapshots import SameView, snapshot
 from fastpatch.ops.core.dispatch import FLOAT_TYPES
 
 _FILTER_ORDER = "temperature", "top_k", "top_p", "min_p"
@@ -44,7 +44,7 @@ class Scorer:
         self.scores: tuple[Tensor, ...] | None = () if returns and call.config.output_scores else None
         self.filters = Filters()
         self._processors, self._device = call.processors, call.input_ids.device
-        self._copies_kept = copies_kept
+        self._copies_kept, self._has_callbacks = copies_kept, call.has_user_code
         self._stages: list[_Stage] = []
         self._warpers: list[_Stage] = []
         self._settings: list[object] | None = None
@@ -53,10 +53,9 @@ class Scorer:
 
     def receive(self, logits: Tensor) -> Tensor:
         """Brings logits to the prompt's device. They are copied to fp32, as in stock, only if anyone could tell."""
-        now, then = self._read_settings(), self._settings
-        if then is None or len(now) != len(then) or not all(map(is_, now, then)):
+        if self._settings != self._read_settings():
             self._plan(logits.to(self._device))
-            self._settings = self._read_settings()
+            self._settings = snapshot(self._read_settings(), lambda x: SameView(x, self._version_of))
         is_seen = self._has_unknown or self.logits is not None or self.scores is not None
         if is_seen or logits.device != self._device or logits.dtype not in FLOAT_TYPES:
             logits = logits.to(self._device, torch.float32, copy=True)
@@ -88,11 +87,17 @@ class Scorer:
                 scores = compat.call_unknown(self._processors, stage.stock, text, scores)
         return scores
 
+    def _version_of(self, x: Tensor) -> object:
+        """Inference mode counts no changes, so there a tensor that a callback could change is read anew each step."""
+        if x.is_inference():
+            return object() if self._has_callbacks else x.data_ptr()
+        return x.data_ptr(), x._version
+
     def _read_settings(self) -> list[object]:
         """All that the plan rests on. A callback may change it between steps, as by setting a temperature."""
         members = compat.members(self._processors)
         known = [stage.stock for stage in self._stages + self._warpers if stage.ours is not None]
-        return [*members, *(value for processor in known for value in vars(processor).values())]
+        return [*members, *map(vars, known)]
 
     def _plan(self, like: Tensor) -> None:
         members = compat.members(self._processors)

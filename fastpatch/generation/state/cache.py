@@ -44,17 +44,22 @@ class CacheLayout:
     widest: float  # the most tokens in one step
 
     @property
+    def shares_cross_keys(self) -> bool:
+        return any(isinstance(layout, KeysLayout) and layout.beams > 1 for layout, _ in self.groups)
+
+    @property
     def nbytes(self) -> int:
         return sum(layout.nbytes * len(indices) for layout, indices in self.groups)
 
 
 def layout_of(
-    cache: Cache, *, new_tokens: int, position_limits: Sequence[int], pads_cross: bool, sparse_from: float
+    cache: Cache, *, new_tokens: int, position_limits: Sequence[int], pads_cross: bool, sparse_from: float, beams: int
 ) -> CacheLayout:
     """With room for `new_tokens`. Raises NotReplayable for a cache that no adapter takes.
 
     Keys get no room past one of the `position_limits`, which a model may not be able to mask. They get summaries
     from a capacity of `sparse_from`. `pads_cross` says that a mask can hide spare room after the encoder's keys.
+    Those are held once for so many `beams`.
     """
     if oddity := caches.oddity(cache):
         raise NotReplayable(f"its cache {oddity}")
@@ -73,7 +78,7 @@ def layout_of(
                 if part or (held != length and not window):
                     size = _capacity(held + 1) if part and pads_cross else held
                     cross_capacity = size if part else cross_capacity
-                    layouts.append(KeysLayout.of(layer, size, held, is_cross=True))
+                    layouts.append(KeysLayout.of(layer, size, held, is_cross=True, beams=beams if part else 1))
                 elif window:
                     if (layer.get_seq_length(), held) != (length, min(length, window - 1)):
                         raise NotReplayable("the layers of its cache differ in length")

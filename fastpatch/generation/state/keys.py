@@ -25,14 +25,16 @@ class KeysLayout:
     window: int | None = None
     is_window_full: bool = False  # a graph is verified anew then, as only then does it show that the mask applies it
     is_cross: bool = False
+    beams: int = 1  # so many neighbouring rows of the batch share one row of keys
 
     @classmethod
-    def of(cls: type[_Layout], layer: Layer, capacity: int, length: int, *, is_cross: bool) -> _Layout:
-        pair, window = (layer.keys, layer.values), caches.window_of(layer)
-        if any(x.dim() != 4 for x in pair) or layer.keys.shape[2] != layer.values.shape[2]:
+    def of(cls: type[_Layout], layer: Layer, capacity: int, length: int, *, is_cross: bool, beams: int = 1) -> _Layout:
+        keys, values, window = layer.keys.shape, layer.values.shape, caches.window_of(layer)
+        if len(keys) != 4 or len(values) != 4 or keys[2] != values[2]:
             raise NotReplayable("its cache holds keys of an unknown shape")
-        shapes = tuple((len(x), x.shape[1], capacity, x.shape[3]) for x in pair)
-        return cls(shapes, (layer.keys.dtype, layer.values.dtype), window, length >= (window or math.inf), is_cross)
+        shapes = (keys[0] // beams, keys[1], capacity, keys[3]), (values[0] // beams, values[1], capacity, values[3])
+        dtypes = layer.keys.dtype, layer.values.dtype
+        return cls(shapes, dtypes, window, length >= (window or math.inf), is_cross, beams)
 
     @property
     def nbytes(self) -> int:
@@ -70,13 +72,20 @@ class FullKeys:
 
     def load(self, layers: Sequence[Layer], length: int) -> None:
         torch._foreach_zero_(self._blocks)  # a mask hides any finite value, but not NaN
-        torch._foreach_copy_(self._views(length), [x.keys for x in layers] + [x.values for x in layers])
+        sources, beams = [x.keys for x in layers] + [x.values for x in layers], self.layout.beams
+        torch._foreach_copy_(self._views(length), sources if beams == 1 else [x[::beams] for x in sources])
 
     def export(self, layers: Sequence[Layer], length: int, *, copies: bool) -> None:
         views = self._views(length)
         for layer, *pair in zip(layers, views, views[len(layers) :], strict=False):
-            keys, values = (x.clone(memory_format=torch.contiguous_format) for x in pair) if copies else pair
+            keys, values = map(self._copy, pair) if copies else pair
             caches.set_keys(layer, keys, values, length)
+
+    def _copy(self, x: Tensor) -> Tensor:
+        """With a row for each beam, as stock has."""
+        if self.layout.beams == 1:
+            return x.clone(memory_format=torch.contiguous_format)
+        return x.repeat_interleave(self.layout.beams, 0)
 
     def bind(self, layers: Sequence[Layer], cursor: Cursor) -> None:
         slot = self.slot_of(cursor.start)

@@ -1,17 +1,22 @@
 """Rules over the operators of a recorded run, one a file. Watching every operator is slow, but a graph pays once.
 
 A file gives `RULES` for operators, `PATTERNS` that are like rules but see operands while they are still pending, or a
-`MODE` that is made from the `Launches` and sees torch's functions.
+`MODE` that is made from the `Launches` and sees torch's functions. With a `KIND`, it applies only where that kind of
+patch was asked for.
 """
 
 import contextlib
+import functools
 import importlib
 import pkgutil
 from collections.abc import Iterator
+from contextvars import ContextVar
 
-from fastpatch.graphs.fusion.launches import Launches, Plan, Rules, first_of
+from fastpatch.graphs.fusion.launches import Launches, Plan, Rulebook, Rules, first_of
 
 _FILES = [importlib.import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__)]
+_MODES = [file.MODE for file in _FILES if hasattr(file, "MODE")]
+_running: ContextVar[Launches | None] = ContextVar("fastpatch_launches", default=None)
 
 
 def _merged(tables: list[Rules]) -> Rules:
@@ -19,9 +24,11 @@ def _merged(tables: list[Rules]) -> Rules:
     return {op: first_of(*(t[op] for t in tables if op in t)) for op in operators}
 
 
-_PATTERNS = _merged([file.PATTERNS for file in _FILES if hasattr(file, "PATTERNS")])
-_RULES = _merged([file.RULES for file in _FILES if hasattr(file, "RULES")])
-_MODES = [file.MODE for file in _FILES if hasattr(file, "MODE")]
+@functools.cache
+def _rulebook(kinds: frozenset[str] | None) -> Rulebook:
+    files = [file for file in _FILES if kinds is None or not hasattr(file, "KIND") or file.KIND in kinds]
+    patterns, rules = (_merged([getattr(file, name, {}) for file in files]) for name in ("PATTERNS", "RULES"))
+    return Rulebook(patterns, rules, kinds)
 
 
 @contextlib.contextmanager
@@ -30,7 +37,19 @@ def fused(plan: Plan, *, poisons: bool = False) -> Iterator[None]:
 
     With `poisons`, an output holds NaN until it is written, which exposes a reader that bypasses torch's operators.
     """
-    with Launches(_PATTERNS, _RULES, plan, poisons=poisons) as launches, contextlib.ExitStack() as modes:
+    with Launches(_rulebook(plan.kinds), plan, poisons=poisons) as launches, contextlib.ExitStack() as stack:
+        stack.callback(_running.reset, _running.set(launches))
         for mode in _MODES:
-            modes.enter_context(mode(launches))
+            stack.enter_context(mode(launches))
         yield
+
+
+@contextlib.contextmanager
+def limited_to(kinds: frozenset[str] | None) -> Iterator[None]:
+    """Inside a fused run, applies only the rules of these kinds for a while. None stands for all."""
+    if (launches := _running.get()) is None:
+        yield
+        return
+    outer = launches.switch_to(_rulebook(kinds))
+    yield
+    launches.switch_to(outer)

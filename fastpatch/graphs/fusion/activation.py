@@ -30,6 +30,7 @@ def _gate(launches: Launches, a: Tensor, b: Tensor | float) -> Tensor | None:
     return None
 
 
+KIND = "mlp"
 PATTERNS: Rules = {torch.ops.aten.mul.Tensor: _gate}
 RULES: Rules = {
     gated_activation: _activation,

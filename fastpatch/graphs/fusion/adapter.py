@@ -93,4 +93,5 @@ def _cast(launches: Launches, x: Tensor, dtype: torch.dtype | None = None, **opt
     return _adapt(launches, total.args[0], total.args[1], x.shape, dtype)
 
 
+KIND = "mlp"
 PATTERNS: Rules = {aten.mm.default: _product, aten.add.Tensor: _add, aten._to_copy.default: _cast}

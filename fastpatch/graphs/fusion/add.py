@@ -21,4 +21,5 @@ def residual_add(launches: Launches, a: Tensor, b: Tensor | float) -> Tensor | N
     return None
 
 
+KIND = "residual"
 PATTERNS: Rules = {torch.ops.aten.add.Tensor: residual_add}

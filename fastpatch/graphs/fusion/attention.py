@@ -7,17 +7,16 @@ import weakref
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fastpatch.graphs.fusion.launches import Launches, Rules
 from fastpatch.graphs.fusion.steps import View
-from fastpatch.graphs.operands import Attention, is_same_view, storage_of
-from fastpatch.ops.attention.decode import decode_attention, decode_limit
+from fastpatch.ops.attention.decode import MOST_QUERIES, decode_attention, decode_limit
 from fastpatch.ops.attention.new_token import NewToken
+from fastpatch.ops.attention.sdpa import SDPA_FUNCTIONS, Attention
+from fastpatch.ops.core.operands import is_same_view, storage_of
 
-MOST_QUERIES = 32
 # For each run, by an additive mask's address, layout and version: that mask, and the keys that it shows.
 _key_masks = weakref.WeakKeyDictionary[Launches, dict[Any, tuple[Tensor, Tensor]]]()
 
@@ -66,7 +65,7 @@ def attend(
 ) -> Tensor | None:
     """Like SDPA with grouped heads, for a MODE. None if the kernel does not take it."""
     (batch, heads, queries, size), keys = q.shape, k.shape[2]
-    if k.shape != v.shape or len(k) != batch or not q.numel() or heads % k.shape[1] or decode_limit(q, k, v):
+    if k.shape != v.shape or not q.numel() or batch % len(k) or heads % k.shape[1] or decode_limit(q, k, v):
         return None
     if mask is not None and not (
         mask.dtype in (torch.bool, q.dtype)
@@ -98,7 +97,7 @@ class DecodeAttention(TorchFunctionMode):
         self._launches = launches
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.scaled_dot_product_attention and set(types) <= {Tensor}:
+        if func in SDPA_FUNCTIONS and set(types) <= {Tensor} and self._launches.rulebook.allows(KIND):
             call = Attention(*args, **(kwargs or {})).as_autocast_would()
             if (result := self._attend(call)) is not None:
                 return result
@@ -139,6 +138,7 @@ def _decode_attention(launches: Launches, q: Tensor, k: Tensor, v: Tensor, *othe
     return token.attend(q, k, v, *others, is_settled=token.is_settled and all(map(launches.is_settled, early)))
 
 
+KIND = "attention"
 RULES: Rules = {decode_attention: _decode_attention}
 PATTERNS: Rules = {torch.ops.aten.clone.default: _repeated_heads}
 MODE = DecodeAttention

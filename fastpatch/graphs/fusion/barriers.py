@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from fastpatch.graphs.fusion.launches import Launches
-from fastpatch.graphs.operands import tensors_in
 from fastpatch.ops.core.dispatch import Interceptor
 from fastpatch.ops.core.library import device_problem, kernels
+from fastpatch.ops.core.operands import tensors_in
 
 
 def captured_nodes(device: torch.device | None) -> int:

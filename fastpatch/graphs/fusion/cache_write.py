@@ -3,9 +3,9 @@
 from torch import Tensor
 
 from fastpatch.graphs.fusion.launches import Launches, Rules, is_all_of
-from fastpatch.graphs.operands import is_same_view, storage_of
 from fastpatch.ops.attention.cache_write import cache_write
 from fastpatch.ops.attention.new_token import NewToken, Write
+from fastpatch.ops.core.operands import is_same_view, storage_of
 from fastpatch.ops.linear import matvec
 
 
@@ -59,4 +59,5 @@ def _follows(write: Write, token: NewToken) -> bool:
     return set(map(storage_of, token.rotation.outputs)).isdisjoint(map(storage_of, others))
 
 
+KIND = "attention"
 RULES: Rules = {cache_write: _cache_write}

@@ -16,10 +16,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from fastpatch.graphs.fusion.attention import MOST_QUERIES, attend, unrepeated
+from fastpatch.graphs.fusion.attention import attend, unrepeated
 from fastpatch.graphs.fusion.launches import Launches, Rules
 from fastpatch.graphs.fusion.steps import Layout, Step, is_plain_cast, layout_of
-from fastpatch.ops.attention.decode import decode_limit
+from fastpatch.ops.attention.decode import MOST_QUERIES, decode_limit
 
 aten = torch.ops.aten
 _PRODUCTS = (torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.bmm, Tensor.bmm)
@@ -199,6 +199,7 @@ class WeightedValues(TorchFunctionMode):
         return None if out is None else out.contiguous()
 
 
+KIND = "attention"
 PATTERNS: Rules = {
     aten.bmm.default: _products,
     aten.mul.Tensor: functools.partial(_scaled, aten.mul.Tensor),

@@ -123,4 +123,5 @@ def _residual_add(launches: Launches, a: Tensor, b: Any) -> Tensor | None:
     return None
 
 
+KIND = "mlp"
 PATTERNS: Rules = {experts.expert_linear: _products, aten.gelu.default: _gelu, aten.add.Tensor: _residual_add}

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Number
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -18,8 +18,9 @@ from torch import Tensor, UntypedStorage
 from fastpatch.graphs.fusion.lookahead import Lookahead, Reads
 from fastpatch.graphs.fusion.pending import Pending
 from fastpatch.graphs.fusion.steps import Step
-from fastpatch.graphs.operands import storage_of, tensors_in, written_by
+from fastpatch.ops.attention.cache_write import cache_write, cache_write_reference
 from fastpatch.ops.core.dispatch import PLAIN_TENSORS, Interceptor
+from fastpatch.ops.core.operands import storage_of, tensors_in, written_by
 from fastpatch.ops.linear import matvec
 from fastpatch.ops.linear.matvec import Layer, Matvec
 
@@ -99,16 +100,26 @@ class Plan:
     patterns: Rules = field(default_factory=dict)  # for the operators of other libraries
     reads: list[Reads] = field(default_factory=list)  # of each launch of linear layers, in the last run
     barriers: set[Hashable] = field(default_factory=set)  # operators after which all must be written
+    kinds: frozenset[str] | None = None  # of patch, whose rules apply; None for all
+
+
+class Rulebook(NamedTuple):
+    patterns: Rules  # They are asked first, and see operands that are still pending.
+    rules: Rules
+    kinds: frozenset[str] | None  # of patch, from which they come; None for all
+
+    def allows(self, kind: str) -> bool:
+        return self.kinds is None or kind in self.kinds
 
 
 class Launches(Interceptor):
-    """`patterns` are asked first, and see operands that are still pending. `rules` never do."""
+    """Sees each operator of one run, and asks the rules whether it can join a launch."""
 
-    def __init__(self, patterns: Rules, rules: Rules, plan: Plan, *, poisons: bool) -> None:
+    def __init__(self, rulebook: Rulebook, plan: Plan, *, poisons: bool) -> None:
         super().__init__()
         self.open: Launch | None = None
         self.pending = Pending(plan.device, poisons=poisons)
-        self._patterns, self._rules, self.plan, self._poisons = patterns | plan.patterns, rules, plan, poisons
+        self.rulebook, self.plan, self._poisons = rulebook, plan, poisons
         self._awaited = weakref.WeakSet[UntypedStorage]()  # what the open launch may write
         self._newest = weakref.WeakSet[UntypedStorage]()  # of this operator, whose rule may be about to open a launch
         self._made = weakref.WeakSet[UntypedStorage]()  # by this run's operators
@@ -119,6 +130,13 @@ class Launches(Interceptor):
     def matvec(self) -> Matvec | None:
         """The open launch, if it is one of linear layers."""
         return self.open if isinstance(self.open, Matvec) else None
+
+    def switch_to(self, rulebook: Rulebook) -> Rulebook:
+        """Ends all open work, so that no launch spans both rulebooks. Returns the one that applied so far."""
+        if rulebook is not self.rulebook:
+            torch.empty(0, device=self.plan.device)  # an allocation has all that is open written first
+        earlier, self.rulebook = self.rulebook, rulebook
+        return earlier
 
     def __exit__(self, *failure: Any) -> None:
         super().__exit__(*failure)
@@ -152,6 +170,8 @@ class Launches(Interceptor):
         self.write(x for x in operands if not self.pending.is_usable(x))
         if (result := self._absorb(func, args, kwargs, operands)) is None:
             self.send()
+            if func is cache_write and not self.rulebook.allows("attention"):
+                return cache_write_reference(*args)
             return func(*args, **kwargs)
         if self.open:
             self._awaited.update(x.untyped_storage() for x in written)
@@ -164,15 +184,20 @@ class Launches(Interceptor):
             is_asked = kwargs.keys() <= _KEYWORDS_OF_RULES or func is aten._to_copy.default
             return table[func](self, *args, **kwargs) if is_asked else None
 
-        if (result := ask(self._patterns)) is not None:
+        patterns, rules, _ = self.rulebook
+        if func in self.plan.patterns and self.rulebook.allows("mlp"):
+            patterns = self.plan.patterns
+        if (result := ask(patterns)) is not None:
             return result
         are_written = not any(map(self.pending.step_of, operands))
-        if are_written and (result := ask(self._rules)) is not None:
+        if are_written and (result := ask(rules)) is not None:
             return result
-        if (result := self.pending.put_off_pointwise(func, args, kwargs)) is not None or are_written:
+        if self.rulebook.allows("activation"):
+            result = self.pending.put_off_pointwise(func, args, kwargs)
+        if result is not None or are_written:
             return result
         self.write(operands)
-        return ask(self._rules)
+        return ask(rules)
 
     def awaits(self, x: Tensor) -> bool:
         """Whether the open launch must run before `x` can be read."""

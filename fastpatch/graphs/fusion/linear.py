@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fastpatch.graphs.fusion.launches import Launches, Rules, is_all_of
-from fastpatch.graphs.operands import storage_of
+from fastpatch.ops.core.operands import storage_of
 from fastpatch.ops.linear import matvec, weights
 from fastpatch.ops.linear.matvec import Layer, Matvec, Scaling
 from fastpatch.ops.linear.weights import Weight
@@ -95,6 +95,7 @@ def _scale(launches: Launches, y: Tensor, factor: Any) -> Tensor | None:
     return None
 
 
+KIND = "mlp"
 RULES: Rules = {
     aten.mm.default: lambda launches, x, transposed: add_layer(launches, x, transposed.t(), None),
     aten.addmm.default: lambda launches, bias, x, transposed: add_layer(launches, x, transposed.t(), bias),

@@ -14,4 +14,5 @@ def _outer_product(launches: Launches, a: Tensor, b: Tensor) -> Tensor | None:
     return launches.pending.put_off_pointwise(aten.mul.Tensor, (a, b), {})
 
 
+KIND = "activation"
 PATTERNS: Rules = {aten.bmm.default: _outer_product}

@@ -12,7 +12,7 @@ from torch import Tensor, UntypedStorage
 from fastpatch.graphs.fusion import pointwise
 from fastpatch.graphs.fusion.lowering import program_for
 from fastpatch.graphs.fusion.steps import CASTS, Step, View, dense_strides, layout_of
-from fastpatch.graphs.operands import tensors_in
+from fastpatch.ops.core.operands import tensors_in
 from fastpatch.ops.pointwise import program
 
 _DEEPEST = 48

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastpatch.graphs.operands import tensors_in
+from fastpatch.ops.core.operands import tensors_in
 from fastpatch.ops.pointwise.program import TYPES
 
 aten = torch.ops.aten

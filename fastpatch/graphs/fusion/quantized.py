@@ -14,8 +14,8 @@ from fastpatch.graphs.fusion.launches import Launches, Rules
 from fastpatch.graphs.fusion.linear import add_layer, takes_layer
 from fastpatch.graphs.fusion.pointwise import common_dtype
 from fastpatch.graphs.fusion.steps import View, is_plain_cast, made_by, uncast
-from fastpatch.graphs.operands import tensors_in
 from fastpatch.ops.core.dispatch import FLOAT_TYPES
+from fastpatch.ops.core.operands import tensors_in
 from fastpatch.ops.linear.weights import EightBit, Weight
 
 aten = torch.ops.aten
@@ -132,6 +132,7 @@ def packed_product(
     return launches.pending.put_off(out, _Packed(operator, weight), *args)
 
 
+KIND = "mlp"
 PATTERNS: Rules = {
     aten._to_copy.default: _cast,
     aten.mul.Tensor: _scale,

@@ -8,8 +8,8 @@ from torch import Tensor
 from fastpatch.graphs.fusion.launches import Launches, Rules, first_of
 from fastpatch.graphs.fusion.linear import is_same
 from fastpatch.graphs.fusion.steps import made_by, uncast
-from fastpatch.graphs.operands import storage_of
 from fastpatch.ops.activation.activations import SIGMOID, SILU
+from fastpatch.ops.core.operands import storage_of
 from fastpatch.ops.norm import norm_kernel
 from fastpatch.ops.recurrent.convolution import ConvolutionStep, convolution_step
 from fastpatch.ops.recurrent.delta_rule import LARGEST_HEAD, DeltaRule, HeadNorm, delta_rule
@@ -207,6 +207,7 @@ def _store_state(launches: Launches, target: Tensor, source: Tensor, non_blockin
     return target
 
 
+KIND = "recurrent"
 PATTERNS: Rules = {
     convolution_step: _convolution,
     aten.mul.Tensor: first_of(_gate_after_convolution, _product_after_state_space),

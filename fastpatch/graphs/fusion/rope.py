@@ -34,4 +34,5 @@ def _rope(launches: Launches, *args: Any) -> Any:
     return outputs
 
 
+KIND = "attention"
 RULES: Rules = {rope_op: _rope}

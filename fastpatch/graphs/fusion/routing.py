@@ -140,6 +140,7 @@ def write_choice(launches: Launches, index: Tensor, experts: Tensor) -> None:
         del pending.steps[storage]
 
 
+KIND = "mlp"
 PATTERNS: Rules = {
     aten._softmax.default: _softmax,
     aten.sum.dim_IntList: _sum,

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastpatch.graphs.operands import storage_of
 from fastpatch.ops.core.dispatch import FLOAT_TYPES
+from fastpatch.ops.core.operands import storage_of
 
 aten = torch.ops.aten
 CASTS = (aten._to_copy.default, aten.clone.default)

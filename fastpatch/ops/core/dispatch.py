@@ -7,7 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch._C import (
+    _are_functorch_transforms_active,
+    _dispatch_tls_is_dispatch_key_included,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode, _pop_mode_temporarily
@@ -22,6 +27,7 @@ Gradients = Sequence[Tensor | None]
 # (saved tensors, settings, incoming gradients, which tensors need one) -> a gradient or None for each tensor
 Gradient = Callable[[Sequence[Any], Sequence[Any], Sequence[Tensor], Sequence[bool]], Gradients]
 
+_OLDER_VMAP: Any = torch._C._parse_dispatch_key("VmapMode")
 _warned: set[str] = set()
 
 
@@ -38,9 +44,14 @@ def constant_device_problem(index: int) -> str | None:
     return device_problem(index)
 
 
+def is_batching_gradients() -> bool:
+    """Whether a backward pass runs under vmap, as with `is_grads_batched`, which uses torch's older kind."""
+    return _are_functorch_transforms_active() or _dispatch_tls_is_dispatch_key_included(_OLDER_VMAP)
+
+
 def is_transformed() -> bool:
-    """Whether torch.func, forward-mode AD or torch.jit.trace is active. None of them would see a kernel launch."""
-    return _are_functorch_transforms_active() or _is_tracing() or forward_ad._current_level >= 0
+    """Whether vmap, torch.func, forward-mode AD or torch.jit.trace is active. None would see a kernel launch."""
+    return is_batching_gradients() or _is_tracing() or forward_ad._current_level >= 0
 
 
 def launches_directly(x: Any, weight: Any, bias: Any) -> bool:

@@ -7,13 +7,16 @@ from typing import Any
 
 import torch
 
+from fastpatch.ops.core.garbage import without_garbage_collection
+
 PATH = Path(__file__).parents[1] / "libfastpatch.so"
 _REINSTALL = "pip install --force-reinstall --no-deps --no-cache-dir <fastpatch source>"
 
 
 @functools.cache
 def _module() -> Any:
-    import tvm_ffi  # not at the top: a broken install must not break `import fastpatch`
+    with without_garbage_collection():
+        import tvm_ffi  # not at the top: a broken install must not break `import fastpatch`
 
     return tvm_ffi.load_module(str(PATH))
 

@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fastpatch.ops.attention.flash import attention, kernel_limit
+from fastpatch.ops.attention.sdpa import unplanned_sdpa
 from fastpatch.ops.core.checks import check_float_tensor, check_number, check_tensor
 from fastpatch.ops.core.dispatch import warn_once
 from fastpatch.ops.sparse.block_attention import block_attention
@@ -46,13 +46,13 @@ def sparse_attention(
     if _is_long_enough(q, k, config):
         warn_once("fastpatch is using dense attention: sparse attention has no gradient; try torch.no_grad()", 3)
     if mask is None and q.shape[2] in (1, k.shape[2]):
-        return F.scaled_dot_product_attention(q, k, v, is_causal=q.shape[2] != 1, scale=scale, enable_gqa=True)
+        return unplanned_sdpa(q, k, v, is_causal=q.shape[2] != 1, scale=scale, enable_gqa=True)
     has_kernel = q.is_cuda and not _needs_gradient(q, k, v) and not kernel_limit(q, k, v, None, None, scale)
     if has_kernel:
         return attention(q, k, v, scale, True, mask).transpose(1, 2)
     seen = q.new_ones(q.shape[2], k.shape[2], dtype=torch.bool).tril(k.shape[2] - q.shape[2])
     seen = seen if mask is None else seen & mask[:, None, None]
-    return F.scaled_dot_product_attention(q, k, v, seen, scale=scale, enable_gqa=True)
+    return unplanned_sdpa(q, k, v, seen, scale=scale, enable_gqa=True)
 
 
 def _needs_gradient(*tensors: Tensor) -> bool:

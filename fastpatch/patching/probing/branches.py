@@ -13,8 +13,9 @@ from types import CodeType, ModuleType
 
 from torch import Tensor
 
-from fastpatch.patching.guards import SCALARS
-from fastpatch.patching.probing.trace import Function, Trace, is_library
+from fastpatch.guards.origins import is_plumbing
+from fastpatch.guards.snapshots import SCALARS
+from fastpatch.guards.trace import Function, Trace
 from fastpatch.patching.probing.verdict import Unrecognised
 
 _PURE = ("getattr", "hasattr", "len", "tuple", "list", "range", "enumerate", "zip", "int", "float", "bool")
@@ -137,4 +138,4 @@ class _Reader:
 
     def _library(self, name: str) -> ModuleType | None:
         value = None if name in self._locals else self._function.scope.get(name)
-        return value if isinstance(value, ModuleType) and is_library(value.__name__) else None
+        return value if isinstance(value, ModuleType) and is_plumbing(value.__name__) else None

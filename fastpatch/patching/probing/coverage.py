@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from types import CodeType
 
-from fastpatch.patching.probing.trace import Trace
+from fastpatch.guards.trace import Trace
 
 _RANK_TEST = re.compile(r"len\(\w+\.shape\) == \d")
 

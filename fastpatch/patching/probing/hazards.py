@@ -12,7 +12,7 @@ from types import CodeType
 
 from torch import nn
 
-from fastpatch.patching.probing.trace import is_library
+from fastpatch.guards.origins import is_plumbing
 from fastpatch.patching.probing.verdict import Unrecognised
 from fastpatch.patching.swap import stock_class
 
@@ -28,7 +28,7 @@ def require_safe_to_defer(module: nn.Module, until: str | None = None) -> None:
     while pending:
         function, end = pending.pop()
         function = inspect.unwrap(getattr(function, "__func__", function))
-        if not inspect.isfunction(function) or function in seen or is_library(function.__globals__.get("__name__")):
+        if not inspect.isfunction(function) or function in seen or is_plumbing(function.__globals__.get("__name__")):
             continue
         seen.add(function)
         steps = list(_steps(function.__code__))

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
+from fastpatch.guards.patches import Guards
+from fastpatch.guards.trace import Trace
 from fastpatch.ops.core.dispatch import FLOAT_TYPES
-from fastpatch.patching.guards import Guards
 from fastpatch.patching.probing import probe
 from fastpatch.patching.probing.branches import require_settled
 from fastpatch.patching.probing.reads import guards_for
 from fastpatch.patching.probing.stand_in import noise, stand_in
-from fastpatch.patching.probing.trace import Trace
 from fastpatch.patching.probing.verdict import Unrecognised, is_scripted, settings, tensor_names
 
 Plan = TypeVar("Plan")

@@ -16,8 +16,10 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastpatch.graphs.failures import summary
-from fastpatch.patching.probing.stand_in import state_of
-from fastpatch.patching.probing.trace import Trace, is_library
+from fastpatch.guards.origins import is_plumbing
+from fastpatch.guards.trace import Trace
+from fastpatch.patching.probing.draws import PrivateDraws
+from fastpatch.patching.probing.stand_in import EFFECT, remembering_effects, state_of
 from fastpatch.patching.probing.verdict import Unrecognised
 from fastpatch.patching.swap import stock_class
 
@@ -27,7 +29,7 @@ MOVES = frozenset(
 )
 ARITHMETIC = MOVES | {"add", "sub", "rsub", "mul", "div", "neg"}
 _SIZE_READERS = ("shape", "size", "numel", "nelement", "len", "stride", "nbytes")
-_RELAYS = (".overlay", ".deferred", ".probing.probe", ".probing.twin")
+_RELAYS = (".overlay", ".deferred", ".probing.probe", ".probing.twin", ".probing.draws")
 _TO_THE_END = 2**62  # an open slice ends beyond this
 
 
@@ -35,7 +37,8 @@ _TO_THE_END = 2**62  # an open slice ends beyond this
 def sandbox() -> Iterator[None]:
     """Plain, seeded CPU execution, whatever modes the caller is in."""
     with (
-        torch.random.fork_rng(devices=[]),
+        PrivateDraws(),
+        remembering_effects(),
         torch.inference_mode(False),
         torch.no_grad(),
         torch.autocast("cpu", enabled=False),
@@ -43,7 +46,6 @@ def sandbox() -> Iterator[None]:
         warnings.catch_warnings(),
     ):
         warnings.simplefilter("ignore")
-        torch.default_generator.manual_seed(0)
         yield
 
 
@@ -88,6 +90,9 @@ class ProbeFailed(Unrecognised):
 
 def run(twin: nn.Module, /, *args: Any, through: Callable[..., Any] | None = None, **kwargs: Any) -> Any:
     """Calls forward, or `through`, directly, so that not even global hooks fire. Refuses side effects."""
+    for part in twin.modules():
+        if effect := vars(part).get(EFFECT):
+            raise Unrecognised(effect)
     state = state_of(twin)
     inputs = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
     versions = [tensor._version for tensor in inputs]
@@ -110,6 +115,7 @@ def stock_may_fail() -> Iterator[None]:
     except Exception as error:
         if _is_ours(error):
             raise
+        error.__traceback__ = None  # Its frames are in a reference cycle with it, and would keep the model.
         raise ProbeFailed(f"its forward does not run on the inputs of this kind ({summary(error)})") from error
 
 
@@ -121,7 +127,7 @@ def _is_ours(error: Exception) -> bool:
         if home.startswith("fastpatch.") and not home.endswith(_RELAYS):
             # A patch's forward passes on what stock's raises, and an op's checks refuse what stock would.
             return not frame.f_code.co_name.lstrip("_").startswith(("forward", "check_"))
-        if not is_library(home):
+        if not is_plumbing(home):
             return False
     return False
 

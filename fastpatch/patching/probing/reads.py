@@ -1,25 +1,28 @@
-"""Turns what a probe's code could read into guards."""
+"""Turns what a probe's code could read into a patch's guards."""
 
+import copy
+import functools
 import inspect
-import sys
 from collections.abc import Collection, Iterable, Iterator
-from types import ModuleType
+from types import FunctionType
 from typing import Any
 
 from torch import Tensor, nn
 
 from fastpatch.compat import modeling
-from fastpatch.patching.guards import ABSENT, SCALARS, Child, Guards, Member, Path, Setting, is_plain_data, snapshot
-from fastpatch.patching.probing.trace import Trace, is_library, names_in, strings_in
+from fastpatch.guards import vouch
+from fastpatch.guards.origins import Origin, home_of, origin_of
+from fastpatch.guards.patches import Child, Guards, Member, Setting
+from fastpatch.guards.snapshots import ABSENT, can_change_in_place, is_plain_data
+from fastpatch.guards.trace import Function, strings_in
+from fastpatch.guards.walk import Namespace, Path, Place, Walk
 from fastpatch.patching.probing.verdict import Unrecognised, own_state, tensor_names
-from fastpatch.patching.swap import is_setting, stock_class
-
-_DEPTH = 3  # of attributes of attributes
+from fastpatch.patching.swap import SWITCHES, Patched, stock_class
 
 
 def guards_for(
     module: nn.Module,
-    trace: Trace | None = None,
+    trace: Iterable[Function] = (),
     *,
     stepped_over: Iterable[str] = (),
     patched: Collection[str] = (),
@@ -34,95 +37,96 @@ def guards_for(
     `followed` are settings of descendants that the patch reads afresh, or that cannot change its result.
     """
     parts = {(): module} | {tuple(path.split(".")): module.get_submodule(path) for path in (*stepped_over, *patched)}
-    unwatched = {path for path in parts if path and ".".join(path) not in patched}
-    reads = _Reads(trace, parts.values())
-    members = [member for part in parts.values() for member in reads.class_members(stock_class(part))]
-    for function in trace or ():
-        members += reads.globals(function.scope, function.code.co_names)
+    functions = list(trace)
+    if functions or stepped_over:  # torch's own modules are not traced
+        forwards = (stock_class(part).forward for part in parts.values())
+        functions += [Function(x.__code__, x.__globals__) for x in forwards if home_of(x).startswith("torch.nn.")]
     if forward_globals:
-        members += reads.globals(inspect.unwrap(stock_class(module).forward).__globals__, forward_globals)
+        scope = inspect.unwrap(stock_class(module).forward).__globals__
+        functions.append(Function(compile(", ".join(forward_globals), "", "eval"), scope))
+    walk = Walk(parts.values(), functions)
+    if reason := vouch.obstacle(walk, functions):
+        raise Unrecognised(reason)
+
+    reads = _Reads(walk, {id(part): path for path, part in parts.items()})
+    names = frozenset(name for name in walk.names if not name.startswith("__")) - {"forward", "training"}
     return Guards(
-        members={(id(member.owner), member.name): member for member in members}.values(),
-        children=[Child(path, type(part).__qualname__) for path, part in parts.items() if path in unwatched],
-        settings=[
-            setting
-            for path, part in parts.items()
-            for setting in reads.settings(part, path, is_watched=path not in unwatched)
-            if setting.path[-1] not in followed
-        ],
-        names=frozenset(reads.names),
+        members={(id(member.owner), member.path[-1]): member for member in reads.members()}.values(),
+        children=[Child(x, type(part).__qualname__) for x, part in parts.items() if x and ".".join(x) not in patched],
+        settings=[setting for setting in reads.settings() if setting.path[-1] not in followed],
+        names=names,
         tensors=frozenset(tensor_names(module)),
+        unset=names - {*tensor_names(module), *vars(module), *module._modules, *followed, *SWITCHES},
     )
-
-
-class _Scope:
-    """Gives globals that belong to no imported module as attributes."""
-
-    def __init__(self, scope: dict[str, Any]) -> None:
-        self.__dict__ = scope
 
 
 class _Reads:
-    """Takes every name that the code mentions to be read from every object that has it."""
+    """Sorts what a walk found into what modules share, and what each has of its own."""
 
-    def __init__(self, trace: Trace | None, modules: Iterable[nn.Module]) -> None:
-        codes = [function.code for function in trace or ()]
-        if trace is not None:  # torch's own modules are not traced
-            forwards = (stock_class(module).forward for module in modules)
-            codes += [x.__code__ for x in forwards if inspect.isfunction(x) and x.__module__.startswith("torch.")]
-        self.names = {name for code in codes for name in names_in(code) if not name.startswith("__")}
-        self._optional = {
-            name for code in codes if {"getattr", "hasattr"} & {*code.co_names} for name in strings_in(code)
-        }
+    def __init__(self, walk: Walk, paths: dict[int, Path]) -> None:
+        self._walk, self._paths = walk, paths
+        codes = [code for code in walk.followed if {"getattr", "hasattr"} & {*code.co_names}]
+        self._optional = {name for code in codes for name in strings_in(code)}  # read even where they are absent
 
-    def class_members(self, cls: type) -> Iterator[Member]:
-        for name in sorted(self.names - {*dir(nn.Module)} | {"forward"}):
-            definers = [base for base in cls.__mro__ if name in vars(base) and base is not nn.Module]
-            for owner in (cls, *definers) if definers else ():
-                yield Member(owner, name, snapshot(getattr(owner, name)), owner, (name,))
+    def _names_in(self, namespace: Namespace) -> list[str]:
+        owner, names = namespace.place.value, set(namespace.read())
+        if isinstance(owner, type):
+            if origin_of(owner.__module__) <= Origin.PLUMBING or issubclass(owner, Patched):
+                is_stock_layer = owner is not nn.Module and not issubclass(owner, Patched)
+                return ["forward"] if is_stock_layer and "forward" in names else []
+            inherited = {name for name in namespace.names if name not in vars(nn.Module) and hasattr(owner, name)}
+            names |= inherited | {"forward"} if issubclass(owner, nn.Module) else inherited
+        elif id(owner) in self._paths:
+            names &= own_state(owner).keys()
+        elif isinstance(owner, nn.Module) and origin_of(home_of(owner)) is not Origin.USER:
+            return []  # the kernels library wraps functions in modules, whose hooks the patches look at
+        elif modeling.is_config(owner):  # names such as dtype are read from tensors, though a config has them too
+            named = (name for name in namespace.names if not hasattr(Tensor, name))
+            names = {name for name in named if is_plain_data(getattr(owner, name, Tensor))} - modeling.FREE_SETTINGS
+        if id(owner) not in self._paths and (namespace.is_instance or origin_of(home_of(owner)) is Origin.USER):
+            names |= self._optional - modeling.FREE_SETTINGS
+        return sorted(name for name in names if not name.startswith("__"))
 
-    def globals(self, scope: dict[str, Any], names: Iterable[str]) -> Iterator[Member]:
-        root = scope.get("__name__", "")
-        module = sys.modules.get(root)
-        owner = module if getattr(module, "__dict__", None) is scope else _Scope(scope)
-        for name in filter(scope.__contains__, names):
-            for holder, path, value in self._reached(owner, (name,), scope[name]):
-                yield Member(holder, path[-1], snapshot(value), root, path)
+    def _attributes(self) -> Iterator[tuple[Place, str, Any]]:
+        named = [(x.place, name) for x in self._walk.namespaces for name in self._names_in(x)]
+        for place, name in (*named, *self._walk.attributes):
+            value = getattr(place.value, name, ABSENT)
+            if isinstance(value, Tensor) or (can_change_in_place(value) and _holds_a_tensor(value)):
+                raise Unrecognised(f"it reads {name}, in which a change could not be seen")
+            yield place, name, value
 
-    def settings(self, module: nn.Module, prefix: Path, *, is_watched: bool) -> Iterator[Setting]:
-        for name, held in own_state(module).items():
-            # A patched module sees assignments to its settings, and to all else that its own guards name.
-            is_seen = is_watched and isinstance(held, (tuple, *SCALARS)) and (not prefix or is_setting(name, held))
-            if name in self.names and not (is_seen and is_plain_data(held)):
-                for _, path, value in self._reached(module, (*prefix, name), held):
-                    if is_plain_data(value):
-                        yield Setting(path, snapshot(value))
-                    elif isinstance(value, list | dict | set):
-                        raise Unrecognised(f"it reads {path[-1]}, in which a change could not be seen")
+    def members(self) -> Iterator[Member]:
+        for place, name, _ in self._attributes():
+            if id(place.root) not in self._paths:
+                yield Member(place.value, place.root, (*place.path, name))
+            elif _is_code(place):
+                yield Member(place.value, None, (*place.path, name))
 
-    def _reached(self, owner: object, path: Path, value: Any, depth: int = 0) -> Iterator[tuple[object, Path, Any]]:
-        """`value`, and all that the code could read from it, each with its owner and path."""
-        if isinstance(value, Tensor):
-            raise Unrecognised(f"it reads {path[-1]}, in which a change could not be seen")
-        if isinstance(value, ModuleType) and is_library(value.__name__):
-            return
-        yield owner, path, value
-        if depth == _DEPTH or is_plain_data(value) or not _holds_settings(value):
-            return
-        for name in sorted(self.names - modeling.FREE_SETTINGS):
-            inner = getattr(value, name, ABSENT)
-            # Names such as dtype are read from tensors, though a config has them too.
-            if name in self._optional or (
-                inner is not ABSENT and not (modeling.is_config(value) and hasattr(Tensor, name))
-            ):
-                yield from self._reached(value, (*path, name), inner, depth + 1)
+    def settings(self) -> Iterator[Setting]:
+        for place, name, value in self._attributes():
+            if id(place.root) not in self._paths or _is_code(place):
+                continue
+            path = (*self._paths[id(place.root)], *place.path, name)
+            yield from _settings_in(value, path)
 
 
-def _holds_settings(value: object) -> bool:
-    """Whether an object's attributes are the model's own, as those of a config are."""
-    if isinstance(value, ModuleType) or modeling.is_config(value):
-        return True
-    home = (value if isinstance(value, type) else type(value)).__module__
-    return not (
-        isinstance(value, nn.Module) or home.startswith(modeling.PLUMBING) or (callable(value) and is_library(home))
-    )
+def _settings_in(value: Any, path: Path) -> Iterator[Setting]:
+    if is_plain_data(value):
+        yield Setting(path, copy.deepcopy(value))
+    elif inspect.isfunction(value) or (inspect.isbuiltin(value) and value.__module__):
+        yield Setting(path, value)
+    elif isinstance(value, functools.partial):
+        for name in "func", "args", "keywords":
+            yield from _settings_in(getattr(value, name), (*path, name))
+    elif can_change_in_place(value):
+        raise Unrecognised(f"it reads {path[-1]}, in which a change could not be seen")
+
+
+def _is_code(place: Place) -> bool:
+    """Whether this is a class, a function or a part of one, which the copies of a module share."""
+    return isinstance(place.value, FunctionType | type) or "__closure__" in place.path
+
+
+def _holds_a_tensor(value: Any) -> bool:
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    return any(isinstance(item, Tensor) or _holds_a_tensor(item) for item in items)

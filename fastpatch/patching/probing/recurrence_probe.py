@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fastpatch.compat import recurrences
+from fastpatch.guards.trace import Trace
 from fastpatch.patching.probing import probe
 from fastpatch.patching.probing.branches import require_settled
 from fastpatch.patching.probing.coverage import Coverage
 from fastpatch.patching.probing.stand_in import noise
-from fastpatch.patching.probing.trace import Trace
 from fastpatch.patching.probing.verdict import Unrecognised
 
 Call = dict[str, Any]

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fastpatch.guards.trace import Trace
 from fastpatch.ops.attention.rope import rope
 from fastpatch.patching.probing import probe
 from fastpatch.patching.probing.branches import require_settled
 from fastpatch.patching.probing.stand_in import noise
-from fastpatch.patching.probing.trace import Trace
 from fastpatch.patching.probing.verdict import Unrecognised
 
 # How a function turns the tables that it is given into one value for each rotated feature.

@@ -1,9 +1,11 @@
 """Copies of one module for a probe to run, through which the real one cannot be changed."""
 
 import collections
+import contextlib
 import copy
 import inspect
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,12 +13,25 @@ import torch
 from torch import Tensor, nn
 
 from fastpatch.compat import kernels, modeling
+from fastpatch.guards.origins import is_plumbing
+from fastpatch.guards.vouch import effect_outside
 from fastpatch.patching.hooks import TWIN
-from fastpatch.patching.probing.trace import is_library
 from fastpatch.patching.probing.verdict import own_state
 from fastpatch.patching.swap import stock_class
 
 _DEPTH = 4  # of containers and objects inside each other
+EFFECT = "_fastpatch_effect"  # on a stand-in: what its code may do outside it, which rules a probe out, or None
+_effects: ContextVar[dict[nn.Module, str | None]] = ContextVar("fastpatch_effects")
+
+
+@contextlib.contextmanager
+def remembering_effects() -> Iterator[None]:
+    """While no code changes, each module is searched for effects only once."""
+    token = _effects.set({})
+    try:
+        yield
+    finally:
+        _effects.reset(token)
 
 
 def noise(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -34,13 +49,18 @@ def stand_in(module: nn.Module, dtype: torch.dtype = torch.float32, training: bo
     for mine, theirs in ((twin._parameters, module._parameters), (twin._buffers, module._buffers)):
         for name, tensor in theirs.items():
             mine[name] = None if tensor is None else noise(*tensor.shape, dtype=dtype)
+    effects = _effects.get({})
+    if module not in effects:
+        # A layer's warnings are in branches that a probe seldom takes, and its own code keeps running under a patch.
+        effects[module] = effect_outside(twin, allows_messages=bool(module._modules))
+    vars(twin)[EFFECT] = effects[module]
     return twin
 
 
 def _is_record(value: object) -> bool:
     """Whether this is an object of the user's that is nothing but its attributes."""
     cls = type(value)
-    if cls.__new__ is not object.__new__ or is_library(cls.__module__):
+    if cls.__new__ is not object.__new__ or is_plumbing(cls.__module__):
         return cls is SimpleNamespace
     is_special = isinstance(value, nn.Module) or modeling.is_config(value)
     return hasattr(value, "__dict__") and not (is_special or hasattr(cls, "__del__") or hasattr(cls, "__slots__"))

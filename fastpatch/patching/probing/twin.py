@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import weakref
 import zlib
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -12,11 +13,13 @@ from torch import Tensor, nn
 from fastpatch.compat import modeling
 from fastpatch.patching.deferred import Deferred
 from fastpatch.patching.probing import probe
+from fastpatch.patching.probing.draws import restart_private_draws
 from fastpatch.patching.probing.stand_in import private_copy, stand_in
 from fastpatch.patching.probing.verdict import Unrecognised, is_scripted
 
 BATCH, LENGTH = 5, 3  # a batch that does not unpack like a tuple of results
 _MOST_FITTED = 4  # stubs, whose combinations are all tried
+_MakeChild = Callable[[str, nn.Module], nn.Module | None]
 
 
 class Escaped(Unrecognised):
@@ -30,7 +33,8 @@ class Stub(nn.Module):
 
     def __init__(self, name: str, real: nn.Module) -> None:
         super().__init__()
-        vars(self).update(real=real, phase=zlib.crc32(name.encode()) % 100 / 10, results=1)
+        # A twin is in a reference cycle, which must not keep the model.
+        vars(self).update(real=weakref.proxy(real), phase=zlib.crc32(name.encode()) % 100 / 10, results=1)
         self.weight = torch.zeros(1, dtype=torch.float32)  # some forwards cast to its dtype
 
     def __getattr__(self, name: str) -> Any:
@@ -51,18 +55,17 @@ class Stub(nn.Module):
 class Twin:
     """A stand-in that notes which children it calls. They come from `make_child`, or are stubs if that gives None."""
 
-    def __init__(self, module: nn.Module, make_child: Callable[[str, nn.Module], nn.Module | None]) -> None:
+    def __init__(self, module: nn.Module, make_child: _MakeChild) -> None:
         self.called: set[str] = set()
-        self._make_child = make_child
-        self.root = self._with_children("", module, stand_in(module))
+        self.root = self._with_children("", module, stand_in(module), make_child)
 
-    def _with_children(self, path: str, module: nn.Module, twin: nn.Module) -> Any:
+    def _with_children(self, path: str, module: nn.Module, twin: nn.Module, make_child: _MakeChild) -> Any:
         for name, child in module._modules.items():
             inner = f"{path}.{name}" if path else name
             made = None
             if child is not None:
-                made = None if is_scripted(child) else self._make_child(inner, child)
-                made = Stub(inner, child) if made is None else self._with_children(inner, child, made)
+                made = None if is_scripted(child) else make_child(inner, child)
+                made = Stub(inner, child) if made is None else self._with_children(inner, child, made, make_child)
                 # torch calls this attribute in place of the hooks and forward, so global hooks stay quiet too.
                 made._compiled_call_impl = functools.partial(self._call, inner, made)
             twin._modules[name] = made
@@ -75,17 +78,16 @@ class Twin:
     def fit_stubs(self, x: Tensor, arguments: dict[str, Any]) -> None:
         """Finds how many results the forward expects from each child that has children of its own."""
         stubs = [stub for stub in self.root.modules() if isinstance(stub, Stub) and stub.real._modules][:_MOST_FITTED]
-        failure = None
-        for counts in itertools.product((2, 1, 3), repeat=len(stubs)):
+        guesses = list(itertools.product((2, 1, 3), repeat=len(stubs)))
+        for counts in guesses:
             for stub, count in zip(stubs, counts, strict=True):
                 stub.results = count
             try:
                 probe.run(self.root, x, **arguments)
                 return
-            except probe.ProbeFailed as error:
-                failure = error
-        assert failure
-        raise failure
+            except probe.ProbeFailed:
+                if counts == guesses[-1]:
+                    raise
 
     def stepped_over(self, fused: Callable[..., Any], x: Tensor, **kwargs: Any) -> set[str]:
         """The children that `fused(root, x, **kwargs)` does without. It must give stock's values and gradients."""
@@ -105,7 +107,7 @@ class Twin:
 
     def _outcome(self, forward: Callable[..., Any], x: Tensor, kwargs: dict[str, Any]) -> tuple[list[Any], set[str]]:
         self.called = set()
-        torch.default_generator.manual_seed(0)  # for dropout
+        restart_private_draws()  # for dropout
         x = x.detach().requires_grad_()
         others = {name: value.detach().requires_grad_() for name, value in kwargs.items() if isinstance(value, Tensor)}
         with torch.enable_grad():

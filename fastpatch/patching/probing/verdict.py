@@ -9,7 +9,7 @@ from torch import nn
 from torch.jit import ScriptModule
 
 from fastpatch.compat import accelerate, kernels, modeling
-from fastpatch.patching.guards import Guards
+from fastpatch.guards.patches import Guards
 from fastpatch.patching.swap import Patched, is_setting, stock_class, swap
 
 Result = TypeVar("Result")
@@ -57,6 +57,7 @@ class Findings:
             # Around children with weights, stock's code keeps running, or the rule shows that it ignores this number.
             if any(tensor_names(inner) for child in module.children() for inner in child.modules()):
                 state.pop(modeling.LAYER_INDEX, None)
+            state.pop(modeling.unread_attribute(module), None)
             self._likenesses[module] = (
                 stock_class(module),
                 tuple((name, _identity(value)) for name, value in state.items()),
@@ -99,6 +100,10 @@ def settings(module: nn.Module) -> dict[str, Any]:
 def _identity(value: Any) -> Any:
     if isinstance(value, tuple | list):
         return tuple(map(_identity, value))
+    if type(value) is dict:  # each of PEFT's layers has several
+        return dict, _identity(list(value.items()))
+    if type(value) is set:
+        return set, frozenset(map(_identity, value))
     if isinstance(value, bool | int | float | str):
         return type(value), value
     if isinstance(value, MethodType):  # one that is bound to a module counts as part of that module

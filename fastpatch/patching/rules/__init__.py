@@ -5,7 +5,6 @@ Each rule sees the whole model before the next does, so a later rule can build o
 
 from fastpatch.patching.rules import (
     activation,
-    attention,
     feed_forward,
     gated_norm,
     mlp,
@@ -26,7 +25,6 @@ RULES = (
     t5_block.examine,
     rope.examine,
     recurrence.examine,
-    attention.examine,
     residual.examine,
     feed_forward.examine,
 )

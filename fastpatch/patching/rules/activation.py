@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fastpatch.guards.patches import Guards
+from fastpatch.guards.trace import Trace
 from fastpatch.ops.activation.activations import ACTIVATIONS, GELU, GELU_TANH, RELU, SILU
 from fastpatch.ops.activation.gated_activation import gated_activation
 from fastpatch.ops.core.dispatch import HALF_TYPES
 from fastpatch.patching.deferred import is_plain
-from fastpatch.patching.guards import Guards
 from fastpatch.patching.probing import probe
 from fastpatch.patching.probing.branches import require_settled
 from fastpatch.patching.probing.reads import guards_for
 from fastpatch.patching.probing.stand_in import stand_in
-from fastpatch.patching.probing.trace import Trace
 from fastpatch.patching.probing.verdict import Findings, Unrecognised, Verdict, is_scripted
 from fastpatch.patching.swap import Patched
 

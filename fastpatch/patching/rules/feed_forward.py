@@ -9,16 +9,16 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from fastpatch.compat import modeling
+from fastpatch.guards.patches import Guards
+from fastpatch.guards.trace import Trace
 from fastpatch.ops.core.dispatch import PLAIN_TENSORS, is_transformed
 from fastpatch.ops.linear.activated_linear import activated_linear, kernel_limit
 from fastpatch.patching.deferred import Deferred, Shield, call_with_tensors, is_plain, resolve
-from fastpatch.patching.guards import Guards
 from fastpatch.patching.hooks import TWIN, is_unhooked
 from fastpatch.patching.probing import probe
 from fastpatch.patching.probing.hazards import require_safe_to_defer
 from fastpatch.patching.probing.reads import guards_for
 from fastpatch.patching.probing.stand_in import noise, stand_in
-from fastpatch.patching.probing.trace import Trace
 from fastpatch.patching.probing.twin import BATCH, Twin, has_only_small_tensors, input_width, required_arguments
 from fastpatch.patching.probing.verdict import Findings, Unrecognised, Verdict
 from fastpatch.patching.rules import activation

@@ -163,9 +163,10 @@ class PatchedLayer(Patched):
         return super().obstacle() or (None if is_useful else "its norms are stock or have hooks")
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if is_small_call(args, kwargs) or is_compiling():
-            return super().forward(*args, **kwargs)
         plan = self._fastpatch_plan
+        # The stream has the model's width. A first argument may be an MLP's, which is four times as wide.
+        if is_small_call(args[plan.position :], kwargs) or is_compiling():
+            return super().forward(*args, **kwargs)
         if not args and not plan.position and plan.keyword in kwargs:
             args = (kwargs.pop(plan.keyword),)
         x: Any = args[plan.position] if plan.position < len(args) else kwargs.get(plan.keyword)

@@ -21,7 +21,7 @@ from fastpatch.patching.probing.stand_in import noise
 from fastpatch.patching.probing.twin import BATCH, LENGTH, Twin, has_only_small_tensors, input_width, required_arguments
 from fastpatch.patching.probing.verdict import Findings, Unrecognised, Verdict
 from fastpatch.patching.rules.norm import DeferredNorm, is_rms_verdict, norm_twin
-from fastpatch.patching.sdpa import DENSE_ATTENTION, Table
+from fastpatch.patching.sdpa import DENSE_ATTENTION, Table, redirections
 from fastpatch.patching.small_calls import is_cpu_step
 from fastpatch.patching.swap import Patched, stock_class
 
@@ -121,20 +121,9 @@ def _rotate(plan: RopePlan, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
     return stock(*args, **{name: resolve(value) for name, value in kwargs.items()})
 
 
-def uses_attention_table(forward: Any) -> bool:
-    """Whether a forward gets its attention function from transformers' table, in a way that we can follow."""
-    used = globals_used(forward)
-    if modeling.ATTENTION_TABLE not in used or modeling.lacks(*modeling.ATTENTION_INTERFACE):
-        return False
-    return used[modeling.ATTENTION_TABLE] is modeling.attention_table()
-
-
 @functools.lru_cache(maxsize=256)
 def _fused_forward(forward: Any, plan: RopePlan, stock: Any, table: Table) -> Any:
-    replacements: list[tuple[str, Any]] = [(plan.name, functools.partial(_rotate, plan, stock))]
-    if uses_attention_table(forward):
-        replacements.append((modeling.ATTENTION_TABLE, table))
-    return with_globals(forward, *replacements)
+    return with_globals(forward, (plan.name, functools.partial(_rotate, plan, stock)), *redirections(forward, table))
 
 
 def fused_forward(module: Patched, forward: Any, plan: RopePlan, table: Table) -> Callable[..., Any] | None:

@@ -2,7 +2,7 @@
 
 A hook on the stack decides for the whole call. On the fused path, masks are [batch, 1, 1, keys] or empty, the position
 bias that layers hand on is its small table, and the FUSED keyword tells each attention so. Otherwise all is stock, but
-for a contiguous bias and, in a recorded decode step, the kernel for those.
+for a contiguous bias, the choice of SDPA's kernel and, in a recorded decode step, our kernel for those.
 """
 
 import functools
@@ -12,22 +12,25 @@ import weakref
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from fastpatch.compat import caches, modeling
+from fastpatch.guards.patches import Guards
 from fastpatch.ops.attention.flash import MAX_TRAINED_HEAD_SIZE, attention
+from fastpatch.ops.attention.sdpa import unplanned_sdpa
 from fastpatch.ops.core.dispatch import HALF_TYPES, is_intercepted, is_transformed
 from fastpatch.ops.core.library import has_tensor_cores
 from fastpatch.patching.hooks import is_watched
 from fastpatch.patching.overlay import Overlay, with_globals
-from fastpatch.patching.sdpa import DENSE_ATTENTION
+from fastpatch.patching.sdpa import DENSE_ATTENTION, TORCH_ATTENTION, redirected
+from fastpatch.patching.small_calls import runs_as_recorded
 from fastpatch.patching.swap import Patched, has_foreign_forward, has_hub_forward, stock_class
 
 FUSED = "fastpatch_fused"
 BIAS_CHILD = "relative_attention_bias"
-_buckets: weakref.WeakKeyDictionary[nn.Module, dict[Any, Tensor]] = weakref.WeakKeyDictionary()
+# By the guards that alike attentions share, as do their copies and twins.
+_buckets: weakref.WeakKeyDictionary[Guards, dict[Any, Tensor]] = weakref.WeakKeyDictionary()
 
 
 def attend(
@@ -45,7 +48,7 @@ def attend(
     causal, key_mask = module.is_causal and q.shape[2] > 1, mask[:, 0, 0] if len(mask) else None
     table = None if type(position_bias) is tuple else position_bias
     if table is None and key_mask is None and not causal:
-        return F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, scale=scaling).transpose(1, 2), None
+        return unplanned_sdpa(q, k, v, dropout_p=dropout, scale=scaling).transpose(1, 2), None
     if len(k) != len(q):  # one encoded input for all rows
         k, v = (x.expand(len(q), -1, -1, -1) for x in (k, v))
     return attention(q, k, v, scaling, causal, key_mask, table, dropout), None
@@ -68,7 +71,7 @@ class PatchedT5Attention(Patched):
     _fastpatch_plan: int  # the distance from which the bias stays the same
 
     def _fastpatch_release(self) -> None:
-        _buckets.pop(self, None)
+        _buckets.pop(self._fastpatch_guards, None)
 
     def compute_bias(self, *args: Any, **kwargs: Any) -> Tensor:
         # SDPA's fast kernels refuse the permuted view that stock returns.
@@ -82,7 +85,7 @@ class PatchedT5Attention(Patched):
         if not self.has_relative_attention_bias:
             return ()
         embedding: Any = self._modules[BIAS_CHILD]
-        known = _buckets.setdefault(self, {})
+        known = _buckets.setdefault(self._fastpatch_guards, {})
         key = self._fastpatch_plan, device or embedding.weight.device
         if (buckets := known.get(key)) is None:
             with torch.inference_mode(False):  # a later backward pass saves them
@@ -94,11 +97,12 @@ class PatchedT5Attention(Patched):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         fused = kwargs.pop(FUSED, None)
-        if fused is None and (not hasattr(modeling.cache_among(kwargs), caches.STATIC) or self.obstacle()):
+        if fused is None and (is_compiling() or self.obstacle()):
             return super().forward(*args, **kwargs)
         forward = super().forward.__func__  # type: ignore[attr-defined]
         if fused is None:
-            return with_globals(forward, (modeling.ATTENTION_TABLE, DENSE_ATTENTION))(self, *args, **kwargs)
+            is_static = hasattr(modeling.cache_among(kwargs), caches.STATIC)
+            return redirected(forward, DENSE_ATTENTION if is_static else TORCH_ATTENTION)(self, *args, **kwargs)
         if not fused:
             return forward(Overlay(self, compute_bias=super().compute_bias), *args, **kwargs)  # type: ignore[misc]
         forward = with_globals(forward, (modeling.ATTENTION_TABLE, _AlwaysOurs))
@@ -202,6 +206,7 @@ def fused_arguments(stack: Any, arguments: dict[str, Any]) -> dict[str, Any] | N
             unpadded, defined = stack.training and bool(mask.all()), bool(sees_a_key.all())
         else:
             unpadded, defined = torch.stack([mask.all(), sees_a_key.all()]).tolist()
+            unpadded = unpadded and (stack.training or not runs_as_recorded())
         if not defined:  # what such a query gets depends on SDPA's kernel, so not even the bias may change
             return {**arguments, FUSED: False}
         if not unpadded:

@@ -9,14 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from fastpatch.compat import modeling
+from fastpatch.guards.patches import Guards
+from fastpatch.guards.trace import Trace
 from fastpatch.patching.deferred import is_plain
-from fastpatch.patching.guards import Guards
 from fastpatch.patching.overlay import with_globals
 from fastpatch.patching.probing import probe
 from fastpatch.patching.probing.branches import require_settled
+from fastpatch.patching.probing.draws import restart_private_draws
 from fastpatch.patching.probing.reads import guards_for
 from fastpatch.patching.probing.stand_in import noise, stand_in
-from fastpatch.patching.probing.trace import Trace
 from fastpatch.patching.probing.twin import BATCH, LENGTH, Twin, poison_layer_numbers
 from fastpatch.patching.probing.verdict import Findings, Unrecognised, Verdict
 from fastpatch.patching.rules import residual
@@ -30,7 +31,8 @@ from fastpatch.patching.t5.stack_rule import bias_twin
 _OPERATORS = probe.ARITHMETIC | {"pow", "mean", "rsqrt", "tanh", "gelu", "silu", "relu", "mm", "bernoulli_", "div_"}
 _OPERATORS |= {"empty_like"}
 _CACHE_OPERATORS = {"lift_fresh", "empty"}
-_FOLLOWED = ("p", "inplace", "is_decoder")  # the dropouts' settings, and the config's copy of the block's own flag
+# The dropouts' settings, the config's copy of the block's own flag, and the number in which alike blocks differ.
+_FOLLOWED = ("p", "inplace", "is_decoder", modeling.LAYER_INDEX)
 _WIDTH = 16  # of the probe's tokens, and of its hidden units
 
 
@@ -94,7 +96,7 @@ def _narrow_twin(block: nn.Module, findings: Findings) -> Any:
 
 def _outcome(twin: Any, forward: Callable[..., Any], arguments: list[Any]) -> list[Tensor]:
     """The result, the bias, the gradient and what was cached, in a row."""
-    torch.default_generator.manual_seed(0)
+    restart_private_draws()
     x, cache = arguments[0].detach().requires_grad_(), None if arguments[3] is None else modeling.new_cache()
     with torch.enable_grad():
         result = probe.run(twin, (x, *arguments[1:]), cache, through=forward)

@@ -8,14 +8,14 @@ import torch
 from torch import nn
 
 from fastpatch.compat import modeling
+from fastpatch.guards.patches import Guards
+from fastpatch.guards.trace import Trace
 from fastpatch.ops.attention.flash import MAX_BIAS_RADIUS
-from fastpatch.patching.guards import Guards
 from fastpatch.patching.overlay import globals_used
 from fastpatch.patching.probing import probe
 from fastpatch.patching.probing.branches import require_settled
 from fastpatch.patching.probing.reads import guards_for
 from fastpatch.patching.probing.stand_in import noise, stand_in
-from fastpatch.patching.probing.trace import Trace
 from fastpatch.patching.probing.twin import BATCH, Twin, poison_layer_numbers
 from fastpatch.patching.probing.verdict import Findings, Unrecognised, Verdict
 from fastpatch.patching.swap import stock_class, swap

@@ -29,6 +29,14 @@ class Counting:
         self.log.append(f"step{text.shape[1]}")
         return self.prefill(text)
 
+    step_ahead = step
+
+    def is_step_outdated(self):
+        return False
+
+    def keep(self):
+        pass
+
     def reorder(self, rows):
         self.log.append("reorder")
 

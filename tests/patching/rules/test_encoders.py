@@ -1,6 +1,7 @@
-"""What encoders get: the add in their layer norms, and our attention for their masks. Small calls get neither."""
+"""What encoders get: the add in their layer norms, which small calls go without, and our attention."""
 
 import collections
+import contextlib
 import copy
 import pickle
 
@@ -8,6 +9,7 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fastpatch import patch_model, patch_report, verify
 from fastpatch.compat import modeling
@@ -17,8 +19,11 @@ from fastpatch.ops.linear.activated_linear import activated_linear
 from fastpatch.ops.norm import norm_kernel
 from fastpatch.patching import sdpa, small_calls
 from fastpatch.patching.rules import residual
+from fastpatch.patching.small_calls import LEAST_WORK
+from pass_cases import WARM_UP
 from support import assert_as_accurate, launched_kernels
 
+WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 SIZES = {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
 TEXT = SIZES | {"vocab_size": 99, "pad_token_id": 1}
 PAIRED = {"d_model": 128, "vocab_size": 99, "pad_token_id": 1} | {
@@ -85,7 +90,7 @@ class Recording(Interceptor):
 
 @pytest.fixture
 def real_threshold(monkeypatch):
-    monkeypatch.setattr(small_calls, "LEAST_WORK", 2**32)
+    monkeypatch.setattr(small_calls, "LEAST_WORK", LEAST_WORK)
 
 
 @pytest.mark.usefixtures("real_threshold")
@@ -107,7 +112,9 @@ def test_training_gives_stocks_gradients_and_dropout(device, model_type, autocas
     results = []
     for model in (patch_model(copy.deepcopy(stock), cuda_graphs=False), stock):
         torch.manual_seed(0)
-        with torch.autocast(device, torch.bfloat16, enabled=autocast):
+        # Each of SDPA's kernels draws other masks, and a patched call never takes cuDNN's.
+        backends = contextlib.nullcontext() if model is not stock else sdpa_kernel(WITHOUT_CUDNN)
+        with torch.autocast(device, torch.bfloat16, enabled=autocast), backends:
             (out := states(model)).sin().sum().backward()
         results.append([out, torch.cat([x.grad.flatten() for x in model.parameters() if x.grad is not None])])
     for ours, expected in zip(*results, strict=True):
@@ -122,7 +129,8 @@ def test_a_small_call_runs_stocks_code_but_verify_checks_ours(device, monkeypatc
     ours, sums, real = patch_model(copy.deepcopy(stock), cuda_graphs=False), [], residual.normalize_sum
     monkeypatch.setattr(residual, "normalize_sum", lambda *args: sums.append(1) or real(*args))
     sums.clear()
-    assert torch.equal(states(ours), states(stock)) and not sums
+    assert_as_accurate(states(ours), states(stock), states(copy.deepcopy(stock).float()))
+    assert not sums
     assert verify(ours, inputs_for(ours)) and sums
 
 
@@ -131,7 +139,7 @@ def test_a_small_call_runs_stocks_code_but_verify_checks_ours(device, monkeypatc
 @torch.no_grad()
 def test_a_large_call_launches_the_kernels():
     stock = encoder("bert", "cuda", torch.bfloat16)
-    ours, tokens = patch_model(copy.deepcopy(stock), cuda_graphs=False), torch.randint(5, 99, (1024, 256)).cuda()
+    ours, tokens = patch_model(copy.deepcopy(stock), cuda_graphs=False), torch.randint(5, 99, (4096, 256)).cuda()
     inputs = {"input_ids": tokens, "attention_mask": tokens > 20}
     with launched_kernels() as names:
         result = states(ours, **inputs)
@@ -145,7 +153,7 @@ def test_a_large_call_launches_the_kernels():
 def test_a_replay_follows_a_new_mask(device, model_type):
     stock = encoder(model_type, device, torch.bfloat16)
     ours, exact = patch_model(copy.deepcopy(stock), cuda_graphs="forward"), copy.deepcopy(stock).float()
-    for _ in range(5):
+    for _ in range(WARM_UP + 3):
         mask = torch.rand(3, 50, device=device) < 0.7
         assert_as_accurate(*(states(model, attention_mask=mask)[mask] for model in (ours, stock, exact)))
     assert patch_report(ours).replays["forward"].replayed

@@ -362,7 +362,8 @@ def test_another_rotation_under_the_same_name_stays_stock(monkeypatch, change):
     model = tiny("llama")
     source = sys.modules[type(model).__module__]
     monkeypatch.setattr(source, "apply_rotary_pos_emb", change(source.apply_rotary_pos_emb))
-    assert [entry.kind for entry in patch_report(patch_model(model)).skipped] == ["attention"] * 2
+    attentions = [entry for entry in patch_report(patch_model(model)).patched if entry.kind == "attention"]
+    assert len(attentions) == 2 and all("with only SDPA replaced, as" in entry.reason for entry in attentions)
 
 
 @pytest.mark.gpu
@@ -381,22 +382,13 @@ def test_long_padded_prompts_leave_sdpa(model_type, overrides):
 @pytest.mark.gpu
 @pytest.mark.parametrize("head_size", [64, 96, 256])
 @pytest.mark.parametrize(
-    ("shape", "causal", "taken"),
-    [
-        ((4, 2100), True, True),
-        ((4, 2100), False, None),
-        ((1, 2100), True, False),
-        ((16, 600), True, False),
-        ((2, 100), True, True),
-        ((3, 5), True, True),
-    ],
+    ("shape", "causal"), [((4, 2100), True), ((4, 2100), False), ((1, 2100), True), ((2, 100), True), ((3, 5), True)]
 )
-def test_long_and_small_unpadded_prompts_leave_sdpa_on_hopper(shape, causal, taken, head_size):
+def test_unpadded_prompts_leave_sdpa_on_hopper(shape, causal, head_size):
     stock = tiny("llama", "cuda", torch.bfloat16, head_dim=head_size, num_attention_heads=4)
     ours, exact = patch_model(copy.deepcopy(stock)), copy.deepcopy(stock).double()
     tokens = torch.randint(10, 90, shape, device="cuda")
     with torch.no_grad(), launched_kernels() as names:
         results = [model(tokens, is_causal=causal).logits for model in (ours, stock, exact)]
-    taken = taken if causal else head_size == 64
-    assert names.count("attention_wgmma") == 2 * (taken and torch.cuda.get_device_capability()[0] == 9)
+    assert names.count("attention_wgmma") == 2 * (torch.cuda.get_device_capability()[0] == 9)
     assert_as_accurate(*results)

@@ -18,6 +18,7 @@ from fastpatch.compat import kernels, recurrences
 from fastpatch.patching.rules.recurrence import PatchedRecurrence
 from steps import assert_same_step
 from support import assert_as_accurate, launched_kernels, logits, tiny
+from tape import as_torchs
 
 pytestmark = pytest.mark.usefixtures("replay_on_cpu")
 CONVOLUTION = "causal_conv1d_update"
@@ -125,11 +126,11 @@ def test_a_change_after_patching_is_followed(device, monkeypatch):
 def test_a_package_keeps_the_prompt_and_hands_over_the_steps(device, monkeypatch):
     from transformers.integrations import hub_kernels
 
-    model, called = tiny("qwen3_5_text", device), io.StringIO()  # in a list, it would be state that a step keeps
+    model, called = tiny("qwen3_5_text", device), io.StringIO()
     for name in DELTA_RULE:
         plain = recurrences.in_pytorch(recurrences.without_module(getattr(qwen, name)))
         spy = functools.wraps(plain)(
-            lambda *args, f=plain, **kwargs: print(f.__name__, file=called) or f(*args, **kwargs)
+            as_torchs(lambda *args, f=plain, **kwargs: print(f.__name__, file=called) or f(*args, **kwargs))
         )
         monkeypatch.setattr(hub_kernels, "resolve_internal_import", lambda *_, spy=spy: spy)
         monkeypatch.setattr(qwen, name, hub_kernels.use_kernel_func_from_hub_with_fallback(name, "math")(plain))

@@ -72,10 +72,10 @@ def test_checkpointing_draws_the_same_dropout(device, tables, model_type, reentr
         assert error(its_grads[name], grad) < 5e-3, name  # sums come in another order
 
 
-def in_fp32(monkeypatch, model_type, device):
+def in_fp32(monkeypatch, model_type, device, **overrides):
     """The fused path on the reference, with a rate for each dropout. Attention's is off: stock's draws others."""
     monkeypatch.setattr(t5_attention, "_trains_on_kernel", lambda _: True)
-    stock = tiny(model_type, device, attn_implementation="eager", decoder_start_token_id=0).train()
+    stock = tiny(model_type, device, attn_implementation="eager", decoder_start_token_id=0, **overrides).train()
     for module in stock.modules():
         if isinstance(module, torch.nn.Dropout):
             module.p = torch.rand(()).item() / 2
@@ -101,6 +101,11 @@ def test_whole_sublayers_with_stocks_dropout(monkeypatch, device, model_type, tr
         weight.requires_grad_(trained in name)
     loss = assert_same_step(ours, stock).loss
     assert trained or sum("sublayer" in name for name in nodes_of(loss)) == 10
+
+
+def test_every_block_of_a_deep_model_runs_as_whole_sublayers(monkeypatch, device):
+    ours, stock = in_fp32(monkeypatch, "t5", device, num_layers=4, num_decoder_layers=4)
+    assert sum("sublayer" in name for name in nodes_of(assert_same_step(ours, stock).loss)) == 20
 
 
 def test_gradients_of_merged_weights_accumulate_and_clip(monkeypatch, device):

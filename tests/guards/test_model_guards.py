@@ -9,8 +9,10 @@ import pytest
 import torch
 from torch import nn
 
-from fastpatch.graphs.guards import Guards
-from fastpatch.graphs.operands import storage_of
+from fastpatch.guards.model import ModelGuards
+from fastpatch.guards.trace import Trace
+from fastpatch.guards.walk import Walk
+from fastpatch.ops.core.operands import storage_of
 
 SETTINGS = {"gain": 2}
 
@@ -59,7 +61,10 @@ CHANGES = {
     "a method": lambda _, patch: patch.setattr(Block, "scaled", lambda self, x: x),
     "a global function": lambda _, patch: patch.setitem(globals(), "helper", torch.neg),
     "a global's item": lambda _, patch: patch.setitem(SETTINGS, "gain", 3),
-    "a flag of torch's": lambda _, patch: patch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True),
+    "a flag of torch's": lambda _, patch: patch.setattr(torch.backends.cudnn, "deterministic", True),
+    "a function of torch's": lambda _, patch: patch.setattr(torch.nn.functional, "linear", torch.matmul),
+    "a function's code": lambda _, patch: patch.setattr(helper, "__code__", (lambda x: x).__code__),
+    "the size of a tensor that no graph reads": lambda m, _: setattr(m, "unread", m.unread[:3]),
 }
 HARMLESS = {
     "weights in place": lambda m: m.linear.weight.data.normal_(),
@@ -70,10 +75,21 @@ HARMLESS = {
 
 
 @pytest.fixture
+def place(device):
+    return torch.empty(0, device=device).device
+
+
+def guards_of(model, place, *on_freed):
+    with Trace() as trace:
+        model(torch.ones(2, 8, device=place))
+    return ModelGuards(Walk([model], trace.functions.values(), descends=True), place, *on_freed)
+
+
+@pytest.fixture
 def guarded(place):
     model = nn.Sequential(Block(place))
     model.notes = {"calls": 0}
-    guards = Guards(model, place)
+    guards = guards_of(model, place)
     guards.depend_on({storage_of(model[0].read)})
     assert guards.hold()
     return model, guards
@@ -96,7 +112,7 @@ def test_what_a_replay_follows_or_never_reads_is_no_change(guarded, change):
 
 def test_guards_keep_no_weight_alive_and_tell_when_one_goes(place):
     model, freed = nn.Sequential(Block(place)), []
-    guards, weight = Guards(model, place, lambda: freed.append(True)), weakref.ref(model[0].linear.weight)
+    guards, weight = guards_of(model, place, lambda: freed.append(True)), weakref.ref(model[0].linear.weight)
     model[0].linear.weight = nn.Parameter(torch.ones(8, 8, device=place))
     gc.collect()
     assert weight() is None and freed and guards.pin() is None

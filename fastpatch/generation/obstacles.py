@@ -1,17 +1,33 @@
-"""What about a model rules replay out. Guards tell when to ask again."""
+"""What rules replay out, about the moment of a call or about the model. Guards tell when to ask again."""
 
 import torch
 from torch import nn
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
 
 from fastpatch.compat import accelerate, modeling, portable, wrappers
-from fastpatch.graphs import recording
-from fastpatch.graphs.failures import NotReplayable
-from fastpatch.patching.hooks import has_global_hooks
+from fastpatch.graphs.failures import NotReplayable, OwnCode
+from fastpatch.guards.switches import has_global_hooks
+from fastpatch.ops.core.dispatch import is_transformed
 from fastpatch.patching.swap import has_foreign_forward, is_our_hook
 
+_HOOKED, _WRAPPED = "has a hook", "has had its forward replaced"
+OBSERVED = "a tracer, a mode of torch's, hooks on saved tensors or a CUDA graph of your own is watching the call"
 
-def device_obstacle(device: torch.device) -> str | None:
-    return None if device.type in recording.DEVICE_TYPES else f"the model is on {device.type}, not on a CUDA GPU"
+
+def is_observed(*, with_gradients: bool) -> bool:
+    """Whether something is watching each operator, layer or saved tensor, or is recording or recomputing the model."""
+    return bool(
+        torch._C._len_torch_dispatch_stack()
+        or any(type(mode) is not DeviceContext for mode in _get_current_function_mode_stack())
+        or is_transformed()
+        or modeling.may_be_collecting()
+        or torch._C._current_graph_task_id() != -1
+        or (
+            with_gradients and (torch.is_anomaly_enabled() or torch._C._autograd._top_saved_tensors_default_hooks(True))
+        )
+        or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+    )
 
 
 def check_model(model: nn.Module, device: torch.device) -> None:
@@ -20,19 +36,20 @@ def check_model(model: nn.Module, device: torch.device) -> None:
         raise NotReplayable("there are global module hooks")
     for name, module in model.named_modules():
         if obstacle := _obstacle(module, device):
-            raise NotReplayable(f"{name or 'the model'} {obstacle}")
+            kind = OwnCode if obstacle in (_HOOKED, _WRAPPED) else NotReplayable
+            raise kind(f"{name or 'the model'} {obstacle}")
 
 
 def _obstacle(module: nn.Module, device: torch.device) -> str | None:
     hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
     if not all(is_our_hook(x) or modeling.is_output_recorder(x) or modeling.only_asks_for_gradients(x) for x in hooks):
-        return "has a hook"
+        return _HOOKED
     if not accelerate.only_places_on(module, device):
         return "is offloaded by accelerate, or placed on another device"
     if vars(module).get("_compiled_call_impl") or "_orig_mod" in module._modules:
         return "is compiled"
     if has_foreign_forward(module) and not wrappers.leads_to_stock_forward(module):
-        return "has had its forward replaced"
+        return _WRAPPED
     for tensor in (*module._parameters.values(), *module._buffers.values()):
         if tensor is not None and (tensor.device != device or hasattr(tensor, "device_mesh")):
             return f"holds a {type(tensor).__name__} on {tensor.device}"

@@ -1,14 +1,10 @@
 """What the report says of the calls of a model."""
 
-import contextlib
 import threading
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass
 
-from fastpatch.graphs.failures import NotReplayable, explained
-from fastpatch.patching.report import NOT_CALLED
-
+NOT_CALLED = "generate has not been called"
 _MOST_REASONS = 64
 
 
@@ -18,15 +14,6 @@ class Outcome:
 
     steps: int = 0  # that were replayed
     reason: str = ""  # why some were not
-
-    @contextlib.contextmanager
-    def standing_down(self) -> Iterator[None]:
-        """Ends the block at a failure, which becomes the reason."""
-        try:
-            with explained():
-                yield
-        except NotReplayable as failure:
-            self.reason = str(failure)
 
     def __str__(self) -> str:
         if not self.steps:

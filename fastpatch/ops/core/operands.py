@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,6 +25,13 @@ def tensors_in(values: Iterable[Any]) -> list[Tensor]:
 def distinct(tensors: list[Tensor]) -> list[Tensor]:
     """Each object once, in order."""
     return list(dict(zip(map(id, tensors), tensors, strict=True)).values())
+
+
+def plain_parts(x: Tensor) -> list[Tensor]:
+    """The tensors that hold the memory of `x`, which may be quantised."""
+    if hasattr(x, "__tensor_flatten__"):
+        return [part for name in x.__tensor_flatten__()[0] for part in plain_parts(getattr(x, name))]
+    return [x] if x.layout is torch.strided else []
 
 
 def storage_of(x: Tensor) -> int:
@@ -76,23 +83,3 @@ def looked_up(func: Any, args: Any) -> list[tuple[int, Tensor]]:
     if name in _BY_ONE_INDEX:
         return [(args[1], args[2])]
     return [(axis, index) for axis, index in enumerate(args[1]) if index is not None and index.dtype is not torch.bool]
-
-
-class Attention(NamedTuple):
-    """The arguments of F.scaled_dot_product_attention."""
-
-    query: Tensor
-    key: Tensor
-    value: Tensor
-    attn_mask: Tensor | None = None
-    dropout_p: float = 0.0
-    is_causal: bool = False
-    scale: float | None = None
-    enable_gqa: bool = False
-
-    def as_autocast_would(self) -> "Attention":
-        if not torch.is_autocast_enabled(kind := self.query.device.type):
-            return self
-        dtype, floats = torch.get_autocast_dtype(kind), (torch.float16, torch.bfloat16, torch.float32)
-        cast: list[Any] = [x.to(dtype) if isinstance(x, Tensor) and x.dtype in floats else x for x in self]
-        return Attention(*cast)

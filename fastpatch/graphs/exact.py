@@ -1,4 +1,4 @@
-"""The checks that a graph must pass before its first use. They are exact, so rounding cannot hide a fault.
+"""Modes that run a model with exact sums, for the checks that a graph must pass before its first use.
 
 Two runs that differ only in their padding add up the same numbers in another order. `exact_sums` takes that difference
 away, so that such runs give equal bits in any dtype, and a router breaks its ties alike in both.
@@ -14,26 +14,15 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
-from fastpatch.graphs.operands import Attention
 from fastpatch.ops.attention.decode import decode_attention
 from fastpatch.ops.attention.flash import attention_op
+from fastpatch.ops.attention.sdpa import SDPA_FUNCTIONS, Attention
 from fastpatch.ops.core.dispatch import FLOAT_TYPES, Interceptor
 from fastpatch.ops.sparse.block_attention import block_attention
 
 aten = torch.ops.aten
-_TOLERANCE = 2e-5  # some roundings of fp32, and far less than one of a half type
-_MOST_WIDENED = 2**24  # values of one operand at a time
+_MOST_WIDENED = 2**22  # values of one operand at a time
 _ROW_SUMS = (aten.convolution.default, aten.native_layer_norm.default, aten.mean.dim, aten.linalg_vector_norm.default)
-
-
-def agree(ours: Tensor, expected: Tensor) -> bool:
-    """Whether each row is the same. Some models rule tokens out with an infinite or huge logit."""
-    if (ours.shape, ours.dtype) != (expected.shape, expected.dtype):
-        return False
-    is_ordinary = expected.abs() < 1e4
-    difference, size = (x.float().where(is_ordinary, 0).norm(dim=-1) for x in (ours - expected, expected))
-    is_ruled_out_alike = is_ordinary | (ours * expected.sign() > 5e3)  # which NaN is not
-    return bool((difference <= _TOLERANCE * size).all() & is_ruled_out_alike.all())
 
 
 def _widened(x: Any) -> Any:
@@ -48,20 +37,21 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
 def _attention(call: Attention) -> Tensor:
     """A few heads at a time."""
     q, k, v, mask = call.query, call.key, call.value, call.attn_mask
-    group, count = q.shape[1] // k.shape[1], max(_MOST_WIDENED // max(k[:, :1].numel(), 1), 1)
+    group, count = q.shape[1] // k.shape[1], max(_MOST_WIDENED // max(len(q) * k.shape[2:].numel(), 1), 1)
     settings: Any = {"is_causal": call.is_causal, "scale": call.scale, "enable_gqa": call.enable_gqa}
     results = []
     for first in range(0, k.shape[1], count):
         own, served = slice(first, first + count), slice(first * group, (first + count) * group)
         part = mask if mask is None or mask.dim() < 3 or mask.shape[-3] == 1 else mask[..., served, :, :]
-        operands = map(_widened, (q[:, served], k[:, own], v[:, own], part))
+        keys = (x[:, own].repeat_interleave(max(len(q) // len(x), 1), 0) for x in (k, v))  # beams may share them
+        operands = map(_widened, (q[:, served], *keys, part))
         results.append(F.scaled_dot_product_attention(*operands, **settings).to(q.dtype))
     return torch.cat(results, 1)
 
 
 class _ExactAttention(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.scaled_dot_product_attention:
+        if func in SDPA_FUNCTIONS:
             call = Attention(*args, **(kwargs or {})).as_autocast_would()
             if call.query.dim() == 4 and not call.dropout_p:
                 return _attention(call)

@@ -1,0 +1,51 @@
+"""Copies of a model's modules that share its weights. A recording may edit one, unseen by any other thread."""
+
+import copy
+import functools
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+from torch import nn
+
+
+def twin_of(model: Any, edit_config: Callable[[Any], None] | None = None) -> Any:
+    """Each module has attributes and tables of its own. With `edit_config`, it has an edited copy of its config too."""
+    configs: dict[int, Any] = {}
+    twins: dict[nn.Module, nn.Module] = {}
+
+    def config_twin(config: Any) -> Any:
+        if edit_config and id(config) not in configs:
+            twin = configs[id(config)] = copy.copy(config)
+            vars(twin).update({name: config_twin(x) for name in config.sub_configs if (x := vars(twin).get(name))})
+            edit_config(twin)
+        return configs.get(id(config), config)
+
+    def module_twin(module: nn.Module) -> nn.Module:
+        if module in twins:
+            return twins[module]
+        twin = twins[module] = object.__new__(type(module))
+        state = vars(twin)
+        state.update({name: _rebound(value, module, twin) for name, value in vars(module).items()})
+        if getattr(type(state.get("forward")), "only_replays", False):  # it would run the original
+            inner = state.pop("forward").inner
+            state.update({} if inner is None else {"forward": _rebound(inner, module, twin)})
+        state["_parameters"], state["_buffers"] = dict(module._parameters), dict(module._buffers)
+        state["_modules"] = {name: None if x is None else module_twin(x) for name, x in module._modules.items()}
+        if hasattr(state.get("config"), "sub_configs"):
+            state["config"] = config_twin(state["config"])
+        return twin
+
+    twin = module_twin(model)
+    vars(twin).pop("forward", None)  # a wrapper of the root's would run the original
+    twins.clear()  # the functions above are in a cycle with it
+    return twin
+
+
+def _rebound(value: Any, module: nn.Module, twin: nn.Module) -> Any:
+    """A method of the module's, as the twin's. accelerate binds its wrappers with `partial`."""
+    if type(value) is MethodType and value.__self__ is module:
+        return MethodType(value.__func__, twin)
+    if type(value) is functools.partial and value.args and value.args[0] is module:
+        return functools.partial(value.func, twin, *value.args[1:], **value.keywords)
+    return value

@@ -1,0 +1,50 @@
+"""Runs any tiny architecture until its passes replay, and compares the replays with stock."""
+
+import copy
+
+import torch
+
+import steps
+import tiny_models
+from fastpatch import patch_model
+from fastpatch.patching.t5.attention import is_attention as is_t5_attention
+from pass_cases import TRAINING_WARM_UP, WARM_UP, counts
+
+
+def inputs_of(model, length):
+    inputs = {name: x[:, -length:].clone() for name, x in tiny_models.inputs(model, padded=True).items()}
+    inputs["attention_mask"][1] = torch.arange(length) < length - 2
+    inputs["input_ids"].random_(tiny_models.FIRST_TOKEN, tiny_models.LAST_TOKEN)
+    return inputs
+
+
+@torch.no_grad()
+def replay_forwards(stock, warm_up_lengths=(6,) * (WARM_UP + 1), lengths=(6, 6)):
+    """Gives the report's counts."""
+    ours = patch_model(copy.deepcopy(stock))
+    for length in warm_up_lengths:
+        ours(**inputs_of(stock, length))
+    for length in lengths:
+        inputs = inputs_of(stock, length)
+        torch.testing.assert_close(ours(**inputs).logits, stock(**inputs).logits, atol=1e-3, rtol=1e-3)
+    return counts(ours)
+
+
+def replay_training_steps(stock):
+    """Gives the report's counts, or None if stock itself cannot train on the batch, or does not repeat under a seed."""
+    stock = copy.deepcopy(stock).train()
+    # On a GPU, transformers 5.17 sends T5's permuted bias to another of SDPA's kernels, which draws other masks.
+    for attention in filter(is_t5_attention, stock.modules()):
+        attention.dropout = 0.0
+    ours = patch_model(copy.deepcopy(stock))
+    try:
+        torch.testing.assert_close(*(steps.step(stock, use_cache=False)[0].loss for _ in range(2)))
+    except (ValueError, AssertionError, TypeError):
+        return None
+    inputs = steps.batch(stock)
+    for _ in range(TRAINING_WARM_UP):
+        ours(**inputs, use_cache=False)
+    tokens = inputs["input_ids"].clone().random_(tiny_models.FIRST_TOKEN, tiny_models.LAST_TOKEN)
+    found, expected = (steps.step(model, use_cache=False, input_ids=tokens) for model in (ours, stock))
+    torch.testing.assert_close(*((x.loss, grads) for x, grads in (found, expected)), atol=1e-3, rtol=1e-2)
+    return counts(ours, "training")
