@@ -13,10 +13,10 @@ import transformers
 import fastpatch
 from models import sharing_weights
 from tables import report
-from timing import Call, Case, Row, in_processes, interleaved, main, median_seconds, seconds
+from timing import WARM_UP, Call, Case, Row, in_processes, interleaved, main, median_seconds, seconds
 from workloads import in_four_bits, make, text, with_lora
 
-WARM_UP, REPEATS = 3, 9
+REPEATS = 9
 FORWARDS, STEPS = "One forward, ms", "One training step, ms"
 
 
@@ -98,23 +98,6 @@ def steps() -> None:
     report(STEPS, in_processes(cases))
 
 
-def first_calls() -> None:
-    """Stock has made the call before, so that the libraries' own first use does not count."""
-    llama, bert, inputs = make("llama-1b"), make("bert-base", ""), text()
-    trained = make("bert-base", "ForMaskedLM", torch.float32).train()
-    workloads = {
-        "llama-1b, generate of 16 tokens": (llama, lambda: llama.generate(**inputs, max_new_tokens=16)),
-        "bert-base, forward": (bert, torch.no_grad()(partial(bert, **inputs))),
-        "bert-base, training step": (trained, partial(train_step, trained, text(32))),
-    }
-    rows = {}
-    for label, (model, call) in workloads.items():
-        call()
-        rows[label] = {"patch_model": 1000 * seconds(partial(fastpatch.patch_model, model, strict=True))}
-        rows[label] |= {name: 1000 * seconds(call) for name in ("first call", "second", "third", "fourth")}
-    report("The first calls, ms", rows)
-
-
 def unrecorded() -> None:
     """Every call looks like the first of its shape, as it brings a setting of a new value."""
     rows = {}
@@ -177,4 +160,4 @@ def whole_runs() -> None:
 
 
 if __name__ == "__main__":
-    main(__doc__, [forwards, steps, first_calls, unrecorded, whole_runs])
+    main(__doc__, [forwards, steps, unrecorded, whole_runs])

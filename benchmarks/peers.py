@@ -11,16 +11,16 @@ import passes
 import replay
 from models import under_liger
 from tables import installed, report
-from timing import Call, Case, Row, in_processes, main, median_seconds, seconds
+from timing import WARM_UP, Call, Case, Row, in_processes, main, median_seconds, seconds
 from workloads import CHAT, make, text
 
 
 def compiled(call: Call, repeats: int, figure_for: Callable[[float], float]) -> Callable[[], Row]:
-    warm_up = sum(seconds(call) for _ in range(passes.WARM_UP))
+    warm_up = sum(seconds(call) for _ in range(WARM_UP))
 
     def measure() -> Row:
         later = median_seconds(call, repeats)
-        return {"torch.compile": figure_for(later), "its compiling, s": warm_up - passes.WARM_UP * later}
+        return {"torch.compile": figure_for(later), "its compiling, s": warm_up - WARM_UP * later}
 
     return measure
 

@@ -9,10 +9,9 @@ from typing import Any
 import torch
 
 import fastpatch
-from fastpatch.graphs.guards import Guards
-from fastpatch.graphs.inventory import plain_parts
+from fastpatch.ops.core.operands import plain_parts
 from tables import report
-from timing import Case, Row, device_ms, host_us, in_processes, interleaved, main, median_seconds
+from timing import WARM_UP, Case, Row, device_ms, host_us, in_processes, interleaved, main, median_seconds
 from workloads import CHAT, in_four_bits, in_fp8, make, speech, text, with_lora
 
 NEW_TOKENS, STOCK_TOKENS = 128, 16
@@ -75,7 +74,7 @@ def decoding(
 
     rate(few, 1)
     fastpatch.patch_model(model, strict=True)
-    rate(new, 3)
+    rate(new, WARM_UP)
     torch.cuda.empty_cache()
     return measure
 
@@ -136,7 +135,11 @@ def parts() -> None:
     rows: dict[str, dict[str, float]] = {}
     for name, head in ("bert-base", ""), ("llama-8b", "ForCausalLM"):
         model = fastpatch.patch_model(make(name, head))
-        guards = Guards(model, model.device)
+        tokens = torch.ones(1, 8, dtype=torch.long, device="cuda")
+        with torch.no_grad():
+            for _ in range(100):
+                model(tokens)
+        guards = model.forward.graphs["forward"].states[0].guards
         assert guards.hold()
         measures = {f"checking the guards of {name}": guards.hold, f"pinning the weights of {name}": guards.pin}
         times = interleaved({label: partial(host_us, call, 20) for label, call in measures.items()}, 15)
@@ -149,13 +152,13 @@ def parts() -> None:
     words = {"suppress_tokens": list(range(100, model.config.vocab_size)), "eos_token_id": None}
     for options in {}, {"prompt_lookup_num_tokens": 5}:
         model.generate(torch.arange(128, device="cuda")[None] % 100, max_new_tokens=16, **words, **options)
-    (lease,) = model.generate.graphs.shelf._idle
+    (slot,) = model.generate.graphs.states[0].slots
 
     def step_us(step: Any) -> float:
-        lease.entry.cache.set_length(192)
+        slot.entry.cache.set_length(192)
         return 1000 * device_ms(lambda: [step.run() for _ in range(8)]) / 8
 
-    steps = {layout.width: step for layout, step in lease.entry.steps.items()}
+    steps = {layout.width: step for layout, step in slot.entry.steps.items()}
     named = {"a step of llama-1b": steps[1], "a step that checks five drafted tokens": steps[8]}
     rows |= {
         name: {"µs": us} for name, us in interleaved({n: partial(step_us, s) for n, s in named.items()}, 9).items()
