@@ -53,21 +53,21 @@ def _replay(use: str, histories: dict[nn.Module, History], budgets: list[Capture
         verdict = f"{replayed} of {replayed + unreplayed.total()} calls replayed"
     elif refusals:
         verdict = f"not replayed: {with_cure(refusals[0])}"
-    elif NOT_PAID_FOR in unreplayed and not _forecast(list(histories), check).startswith("will not"):
+    elif obstacle := _obstacle_to_all(list(histories), check):
+        verdict = f"will not replay: {with_cure(obstacle)}"
+    elif NOT_PAID_FOR in unreplayed:
         verdict = "not replayed so far: no shape has lost as much time in eager calls as its recording would take"
     else:
-        verdict = _forecast(list(histories), check)
+        verdict = "nothing in the model's setup rules replay out; its first calls on a GPU decide"
     recordings = sum(budget.recordings for budget in budgets)
     seconds = sum(budget.spent for budget in budgets), sum(budget.saved for budget in budgets)
     return Replay(verdict, replayed, dict(unreplayed), recordings, *seconds)
 
 
-def _forecast(models: Sequence[nn.Module], check: Check) -> str:
+def _obstacle_to_all(models: Sequence[nn.Module], check: Check) -> str | None:
     """From what shows without a call. `models` has the outermost first; any one of them would do."""
     obstacles = [_obstacle(model, check) for model in models]
-    if all(obstacles):
-        return f"will not replay: {with_cure(str(obstacles[0]))}"
-    return "nothing in the model's setup rules replay out; its first calls on a GPU decide"
+    return obstacles[0] if all(obstacles) else None
 
 
 def _obstacle(model: nn.Module, check: Check) -> str | None:

@@ -98,10 +98,8 @@ def verify(
     in_steps = decode_error(patched)
     allowed_in_steps = closeness.allowed_error(_median_error(stock_steps, exact_steps), precision)
     if passed and not in_steps <= allowed_in_steps:
-        passed, culprit = (
-            False,
-            _first_difference(patched, lambda twin: not decode_error(twin) <= allowed_in_steps, True),
-        )
+        passed = False
+        culprit = _first_difference(patched, lambda twin: not decode_error(twin) <= allowed_in_steps, True)
     return Verification(passed, stock_error, error, allowed, agreement, culprit, in_steps, allowed_in_steps)
 
 

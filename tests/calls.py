@@ -93,3 +93,16 @@ class Listener:
     def __call__(self, tokens, scores):
         self.heard.append(tokens.tolist())
         return scores.roll(1, -1)
+
+
+class FailingListener(Listener):
+    """Raises `error` at its seventh put, in the midst of decoding."""
+
+    def __init__(self, error):
+        super().__init__()
+        self.error = error
+
+    def put(self, tokens):
+        super().put(tokens)
+        if len(self.heard) == 7:
+            raise self.error

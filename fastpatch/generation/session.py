@@ -399,7 +399,8 @@ class Session:
         if not graphs.holds(state):  # another thread has changed it
             raise NotNow(CHANGED)
         graphs.budget.recordings += is_new
-        graphs.fusion_failures *= not graphs.fuses
+        if graphs.fuses:
+            graphs.fusion_failures = 0
 
     def _drop(self, step: Step, failure: NotReplayable) -> None:
         assert self._lease

@@ -21,7 +21,7 @@ from fastpatch.guards.patches import GUARDS
 from fastpatch.guards.snapshots import ABSENT, LARGEST_BY_VALUE, SameView, can_change_in_place, snapshot
 from fastpatch.guards.switches import torch_switches
 from fastpatch.guards.walk import TORCH_STATE, Namespace, Walk
-from fastpatch.ops.core.dispatch import PLAIN_TENSORS
+from fastpatch.ops.core.dispatch import is_plain_strided
 from fastpatch.ops.core.operands import distinct, plain_parts, storage_of
 
 _TABLES = ("_parameters", "_buffers", "_modules")
@@ -154,8 +154,7 @@ class ModelGuards:
                     self._mutable_copies.append(SameView(state[name], _kinds_of))
             for table in state["_parameters"], state["_buffers"]:
                 for name, x in table.items():
-                    is_plain = type(x) in PLAIN_TENSORS and x.layout is torch.strided
-                    (self._plain if is_plain else self._others).add(table, name)
+                    (self._plain if is_plain_strided(x) else self._others).add(table, name)
             for name in (name for name, x in state["_parameters"].items() if x is not None):
                 self._weights.add(state["_parameters"], name)
         self._has_subclasses = any(x is not None for x in self._others.values())

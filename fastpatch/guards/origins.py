@@ -20,17 +20,8 @@ _FRAMEWORKS = sys.stdlib_module_names.union(
     ("torch", "triton", "numpy", "fastpatch", "tvm_ffi", "packaging", "typing_extensions")
 )
 _PLUMBING = ("torch.nn.functional", "torch.nn.modules.", "accelerate.", "huggingface_hub.", *modeling.PLUMBING)
-_LIBRARIES = frozenset(
-    {"transformers", "peft", "trl", "bitsandbytes", "torchao", "einops"}
-    | {
-        "flash_attn",
-        "flash_attn_interface",
-        "fla",
-        "causal_conv1d",
-        "mamba_ssm",
-        "liger_kernel",
-    }  # these launch kernels
-)
+_KERNEL_LIBRARIES = ("flash_attn", "flash_attn_interface", "fla", "causal_conv1d", "mamba_ssm", "liger_kernel")
+_LIBRARIES = frozenset({"transformers", "peft", "trl", "bitsandbytes", "torchao", "einops", *_KERNEL_LIBRARIES})
 
 
 @functools.cache

@@ -106,7 +106,7 @@ def effect_outside(module: nn.Module, *, allows_messages: bool) -> str | None:
     functions = [Function(*pair) for pair in walk.followed.items() if origin_of(pair[1].get("__name__")) is Origin.USER]
     lines = [line for function in functions for line in lines_of(function.code).values()]
     names = _names_of(lines) - (_MESSAGES if allows_messages else set())
-    if impure := IMPURE_BUILTINS.intersection(names, (name for line in lines for name in line.builtins)) & _EFFECTS:
+    if impure := _EFFECTS.intersection(names, (name for line in lines for name in line.builtins)):
         return f"its code uses {min(impure)}"
     writes = any(line.assigns_inside for line in lines) or not names.isdisjoint(_MUTATORS)
     if any(line.assigns_outside for line in lines):

@@ -16,10 +16,11 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from fastpatch.guards.lines import lines_of
-from fastpatch.guards.origins import Origin, home_of, origin_of
+from fastpatch.guards.origins import Origin, home_of, is_plumbing, origin_of
 from fastpatch.guards.purity import IMMUTABLE_TYPE, has_hidden_state
 from fastpatch.guards.snapshots import CONTAINERS, LONGEST, SCALARS, can_change_in_place
 from fastpatch.guards.trace import Function, names_in
+from fastpatch.ops.core.dispatch import PLAIN_TENSORS
 
 TORCH_STATE = frozenset(vars(nn.Module())) - {"training"}
 _IMPLICIT_NAMES = ("forward", "training", "__call__", "__getattr__", "__getitem__")
@@ -153,7 +154,7 @@ class Walk:
             names = self._user_names
         elif names is not self._user_names and name.partition(".")[0] in sys.stdlib_module_names:
             return
-        self._add_namespace(place, vars(place.value), names, skips_tables=origin_of(name) <= Origin.PLUMBING)
+        self._add_namespace(place, vars(place.value), names, skips_tables=is_plumbing(name))
 
     def _follow(self, code: CodeType, scope: dict[str, Any]) -> None:
         if code in self.followed:
@@ -166,7 +167,7 @@ class Walk:
         own = self._user_names if origin is Origin.USER else self._scope_names.setdefault(id(scope), set())
         own.update(names_in(code) if origin is Origin.USER else code.co_names)
         self.names |= names_in(code)
-        self._add_namespace(place, scope, own, skips_tables=origin <= Origin.PLUMBING)
+        self._add_namespace(place, scope, own, skips_tables=is_plumbing(home))
         if origin is Origin.USER:
             for name, module in _imports(code, scope):
                 place.leads_to.append((name, self._reach(module, module.__name__, ())))
@@ -238,10 +239,10 @@ class Walk:
         if isinstance(value, nn.Module):
             self._open_module(place)
         elif isinstance(value, Tensor):
-            if cls not in (Tensor, nn.Parameter):
+            if cls not in PLAIN_TENSORS:
                 self._link(place, cls, "__class__")
             if vars(value) and (cls is not nn.Parameter or self._user_names):
-                self._add_namespace(place, vars(value), self.names, is_instance=cls not in (Tensor, nn.Parameter))
+                self._add_namespace(place, vars(value), self.names, is_instance=cls not in PLAIN_TENSORS)
         elif not (has_hidden_state(cls) or cls in CONTAINERS or home_of(cls).startswith("fastpatch.")):
             self._link(place, cls, "__class__")
             if not cls.__flags__ & IMMUTABLE_TYPE:
@@ -267,7 +268,7 @@ class Walk:
             self._link(place, child, name)
         for table in module._parameters, module._buffers:
             for name, tensor in table.items():
-                if tensor is not None and (self._user_names or type(tensor) not in (Tensor, nn.Parameter)):
+                if tensor is not None and (self._user_names or type(tensor) not in PLAIN_TENSORS):
                     self._link(place, tensor, name)
         for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
             self._link(place, hook, "_forward_hooks")

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from fastpatch.ops.core.dispatch import PLAIN_TENSORS
+from fastpatch.ops.core.dispatch import is_plain_strided
 from fastpatch.ops.core.operands import storage_of
 
 
@@ -24,14 +24,14 @@ class SavedTensors:
         return torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack)  # type: ignore[arg-type]
 
     def storages(self) -> set[int]:
-        return {storage_of(x) for x in self._tensors if _is_plain(x)}
+        return {storage_of(x) for x in self._tensors if is_plain_strided(x)}
 
     def let_go_on_use(self, alias: Callable[[Tensor], Tensor]) -> None:
         """Until `let_go`, each makes way for its alias once it is used, so that a backward pass reuses its memory."""
         self._on_use = alias
 
     def let_go(self, alias: Callable[[Tensor], Tensor]) -> None:
-        self._tensors, self._on_use = [alias(x) if _is_plain(x) else x for x in self._tensors], None
+        self._tensors, self._on_use = [alias(x) if is_plain_strided(x) else x for x in self._tensors], None
 
     def _pack(self, x: Tensor) -> int:
         self._tensors.append(x.detach())  # the tensor itself would hold its own node
@@ -39,15 +39,11 @@ class SavedTensors:
 
     def _unpack(self, index: int) -> Tensor:
         x = self._tensors[index]
-        if self._on_use and _is_plain(x):
+        if self._on_use and is_plain_strided(x):
             self._tensors[index] = self._on_use(x)
         elif x.is_cuda and x.dtype is torch.int64 and not x.dim() and _is_attention_seed(x.device):
             return x.cpu()
         return x
-
-
-def _is_plain(x: Tensor) -> bool:
-    return type(x) in PLAIN_TENSORS and x.layout is torch.strided
 
 
 def _is_attention_seed(device: torch.device) -> bool:

@@ -15,12 +15,13 @@ import torch
 import transformers
 
 import steps
-from calls import Listener, assert_same, generate, pair, prompts, recorded_steps
+from calls import FailingListener, Listener, assert_same, generate, pair, prompts, recorded_steps
 from fastpatch import patch_model, patch_report
 from fastpatch.compat import generation
 from fastpatch.generation.step import Step
 from fastpatch.graphs import memory, recording
 from fastpatch.graphs.capture import capture_context
+from fastpatch.ops.core.garbage import without_garbage_collection
 from pass_cases import TRAINING_WARM_UP, WARM_UP
 from support import tiny, word_tokenizer
 
@@ -120,12 +121,9 @@ def test_a_failed_check_frees_its_static_cache_at_once(device, monkeypatch):
             raise torch.OutOfMemoryError
 
     monkeypatch.setattr(Step, "verify", failing)
-    gc.disable()
-    try:
+    with without_garbage_collection():
         assert_same(ours, stock, replayed=False, new=3)
         assert [storage() for storage in storages] == [None]
-    finally:
-        gc.enable()
 
 
 def test_idle_graphs_make_way_for_a_prompt_that_runs_out_of_memory(device, monkeypatch):
@@ -262,22 +260,16 @@ def test_del_frees_a_model_without_a_garbage_collection(device, model_type):
         steps.step(ours.train())
     assert all(replay.replayed for replay in patch_report(ours).replays.values())
     storages = [weakref.ref(x.untyped_storage()) for x in ours.parameters()]
-    gc.disable()
-    try:
+    with without_garbage_collection():
         del ours
         assert not any(storage() for storage in storages)
-    finally:
-        gc.enable()
 
 
 @pytest.mark.parametrize("model_type", ["llama", "t5", "gpt2", "qwen3", "gemma3_text", "mixtral", "bart"])
 def test_probes_leave_nothing_that_keeps_a_model(model_type):
-    gc.disable()
-    try:
+    with without_garbage_collection():
         storages = [weakref.ref(x.untyped_storage()) for x in patch_model(tiny(model_type, "cpu")).parameters()]
         assert not any(storage() for storage in storages)
-    finally:
-        gc.enable()
 
 
 def test_generate_outlives_the_last_reference_to_its_model(device):
@@ -287,17 +279,11 @@ def test_generate_outlives_the_last_reference_to_its_model(device):
 
 
 def test_a_streamer_that_raises_leaves_a_given_cache_as_stock_does(device):
-    class Raising(Listener):
-        def put(self, tokens):
-            super().put(tokens)
-            if len(self.heard) == 7:
-                raise KeyError
-
     lengths = []
     for model in pair(device):
         cache = transformers.DynamicCache(config=model.config)
         with pytest.raises(KeyError):
-            generate(model, new=12, past_key_values=cache, streamer=Raising())
+            generate(model, new=12, past_key_values=cache, streamer=FailingListener(KeyError))
         lengths.append(cache.get_seq_length())
     assert lengths[0] == lengths[1]
 

@@ -19,6 +19,7 @@ from transformers.utils.output_capturing import capture_outputs
 from calls import assert_same
 from fastpatch import patch_model, unpatch_model
 from fastpatch.graphs import memory, payoff, recording
+from fastpatch.ops.core.garbage import without_garbage_collection
 from fastpatch.passes import entry
 from fastpatch.passes.graphs import Workspace
 from pass_cases import BUCKET_WARM_UP, WARM_UP, assert_same_output, compare, counts, pair, text
@@ -591,11 +592,8 @@ def test_a_wrong_cuda_graphs_is_refused(value, error):
 @torch.no_grad()
 def test_no_call_keeps_its_output_until_a_garbage_collection(device):
     ours = pair(device, "llama", "ForCausalLM")[0]
-    gc.disable()
-    try:
+    with without_garbage_collection():
         for _ in range(WARM_UP + 2):
             storage = weakref.ref(ours(**text(device)).logits.untyped_storage())
             assert storage() is None
-    finally:
-        gc.enable()
     assert counts(ours).replayed

@@ -14,6 +14,7 @@ from torch import nn
 
 import tiny_models
 from fastpatch import FastLayerNorm, FastRMSNorm, FastT5LayerNorm, patch_model, patch_report, unpatch_model
+from fastpatch.ops.core.garbage import without_garbage_collection
 from fastpatch.patching import swap
 from support import assert_as_accurate, launched_kernels, logits, tiny
 
@@ -210,12 +211,9 @@ def test_without_graphs_a_dropped_model_is_freed_at_once(model_type):
     logits(model, padded=True)
     gc.collect()
     weights = [weakref.ref(parameter) for parameter in model.parameters()]
-    gc.disable()
-    try:
+    with without_garbage_collection():
         del model
         assert not any(weight() is not None for weight in weights)
-    finally:
-        gc.enable()
 
 
 def test_a_checkpoint_loads_without_fastpatch(tmp_path):

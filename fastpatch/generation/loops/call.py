@@ -35,7 +35,7 @@ class Call:
     config: "GenerationConfig"
     streamer: Streamer | None = None
 
-    @property
+    @functools.cached_property
     def has_user_code(self) -> bool:
         """Whether any code of the user's runs between two steps."""
         callbacks = [self.processors, *self.processors, self.criteria, *self.criteria, self.streamer]

@@ -19,7 +19,7 @@ from fastpatch.graphs.fusion.lookahead import Lookahead, Reads
 from fastpatch.graphs.fusion.pending import Pending
 from fastpatch.graphs.fusion.steps import Step
 from fastpatch.ops.attention.cache_write import cache_write, cache_write_reference
-from fastpatch.ops.core.dispatch import PLAIN_TENSORS, Interceptor
+from fastpatch.ops.core.dispatch import Interceptor, is_plain_strided
 from fastpatch.ops.core.operands import storage_of, tensors_in, written_by
 from fastpatch.ops.linear import matvec
 from fastpatch.ops.linear.matvec import Layer, Matvec
@@ -59,10 +59,6 @@ def columns(x: Tensor, matrix: Tensor) -> range | None:
 
 def is_all_of(x: Tensor, matrix: Tensor) -> bool:
     return columns(x, matrix) == range(matrix.shape[1])
-
-
-def _is_plain(x: Tensor) -> bool:
-    return type(x) in PLAIN_TENSORS and x.layout is torch.strided
 
 
 def _overlap(a: Tensor, b: Tensor) -> bool:
@@ -150,16 +146,16 @@ class Launches(Interceptor):
         self._newest.clear()
         operands = tensors_in((*args, *kwargs.values()))
         written = written_by(func, args, kwargs) if hasattr(func, "_schema") else operands
-        if packet in _ALLOCATIONS or not all(map(_is_plain, operands)):
+        if packet in _ALLOCATIONS or not all(map(is_plain_strided, operands)):
             self.write_all()
             result = func(*args, **kwargs)
         else:
             result = self._run(func, args, kwargs, operands, written)
-        given = {storage_of(x) for x in operands if _is_plain(x)}
+        given = {storage_of(x) for x in operands if is_plain_strided(x)}
         self._made.update(
-            x.untyped_storage() for x in tensors_in([result]) if _is_plain(x) and storage_of(x) not in given
+            x.untyped_storage() for x in tensors_in([result]) if is_plain_strided(x) and storage_of(x) not in given
         )
-        for x in filter(_is_plain, written):
+        for x in filter(is_plain_strided, written):
             if x.untyped_storage() not in self._made:
                 self._changed.setdefault(storage_of(x), []).append(x)
         return result

@@ -72,15 +72,24 @@ def launches_directly(x: Any, weight: Any, bias: Any) -> bool:
     )
 
 
-class Interceptor(TorchDispatchMode):
+def is_plain_strided(x: Any) -> bool:
+    """Whether `x` is a tensor whose values lie in its own storage, unlike those of a subclass or a sparse tensor."""
+    return type(x) in PLAIN_TENSORS and x.layout is torch.strided
+
+
+class EagerDispatchMode(TorchDispatchMode):
+    """A dispatch mode without torch's default import of torch._dynamo, which takes seconds and wraps every operator."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+class Interceptor(EagerDispatchMode):
     """A dispatch mode that also sees each of our ops as one call, on any device.
 
     It receives the op's Python function, which carries a `_schema` and a `reference`.
     """
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # the default imports torch._dynamo, which takes seconds, and wraps every operator
 
 
 def is_intercepted() -> bool:

@@ -4,7 +4,9 @@ import functools
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+from fastpatch.ops.core.dispatch import EagerDispatchMode
 
 
 @functools.cache
@@ -17,16 +19,12 @@ def _with_a_generator(func: Any) -> Any:
     return next((x for x in (func, *overloads) if {y.name for y in x._schema.arguments} == wanted), None)
 
 
-class PrivateDraws(TorchDispatchMode):
+class PrivateDraws(EagerDispatchMode):
     """For code that runs on the CPU. Saving and restoring the global state would repeat another thread's numbers."""
 
     def __init__(self) -> None:
         super().__init__()
         self.generator = torch.Generator().manual_seed(0)
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # the default imports torch._dynamo, which takes seconds
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.aten.native_dropout.default and args[2] is not False:  # it takes no generator

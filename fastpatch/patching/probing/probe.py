@@ -13,11 +13,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastpatch.graphs.failures import summary
 from fastpatch.guards.origins import is_plumbing
 from fastpatch.guards.trace import Trace
+from fastpatch.ops.core.dispatch import EagerDispatchMode
 from fastpatch.patching.probing.draws import PrivateDraws
 from fastpatch.patching.probing.stand_in import EFFECT, remembering_effects, state_of
 from fastpatch.patching.probing.verdict import Unrecognised
@@ -49,7 +49,7 @@ def sandbox() -> Iterator[None]:
         yield
 
 
-class OpLog(TorchDispatchMode):
+class OpLog(EagerDispatchMode):
     """Notes which operators run, and the constants that they get."""
 
     def __init__(self) -> None:
@@ -57,10 +57,6 @@ class OpLog(TorchDispatchMode):
         self.names: set[str] = set()
         self.constants: set[float] = set()
         self.steps: list[tuple[object, ...]] = []  # each operator's name, and the numbers among its arguments
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # the default imports torch._dynamo, which takes seconds
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.overloadpacket.__name__

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from fastpatch.compat import modeling
 from fastpatch.guards import vouch
-from fastpatch.guards.origins import Origin, home_of, origin_of
+from fastpatch.guards.origins import Origin, home_of, is_plumbing, origin_of
 from fastpatch.guards.patches import Child, Guards, Member, Setting
 from fastpatch.guards.snapshots import ABSENT, can_change_in_place, is_plain_data
 from fastpatch.guards.trace import Function, strings_in
@@ -71,7 +71,7 @@ class _Reads:
     def _names_in(self, namespace: Namespace) -> list[str]:
         owner, names = namespace.place.value, set(namespace.read())
         if isinstance(owner, type):
-            if origin_of(owner.__module__) <= Origin.PLUMBING or issubclass(owner, Patched):
+            if is_plumbing(owner.__module__) or issubclass(owner, Patched):
                 is_stock_layer = owner is not nn.Module and not issubclass(owner, Patched)
                 return ["forward"] if is_stock_layer and "forward" in names else []
             inherited = {name for name in namespace.names if name not in vars(nn.Module) and hasattr(owner, name)}

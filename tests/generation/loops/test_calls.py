@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from calls import Listener, families, pair, prompts
+from calls import FailingListener, Listener, families, pair, prompts
 from fastpatch.ops.sampling import sample
 from outcomes import EVERYTHING, SAMPLING, assert_equal, assert_like_stock, outcome
 from support import FLOATS, launched_kernels
@@ -83,17 +83,11 @@ def test_a_time_limit(device, options):
 
 
 def test_in_and_out_of_inference_mode_and_after_an_interrupt(device):
-    class Interrupting(Listener):
-        def put(self, tokens):
-            super().put(tokens)
-            if len(self.heard) == 7:
-                raise KeyboardInterrupt
-
     ours, stock = pair(device)
     with torch.inference_mode():
         assert_like_stock(ours, stock, **SAMPLING)
     with pytest.raises(KeyboardInterrupt):
-        outcome(ours, streamer=Interrupting(), **SAMPLING)
+        outcome(ours, streamer=FailingListener(KeyboardInterrupt), **SAMPLING)
     assert_like_stock(ours, stock, **SAMPLING)
 
 
