@@ -135,17 +135,22 @@ def test_a_processor_that_changes_the_dtype(device):
     assert found["scores"][0].dtype == torch.float64
 
 
-def test_a_callback_that_changes_a_known_processor(device):
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_callback_that_changes_a_known_processor(device, in_place, mode):
     def make_options():
-        ban = transformers.SuppressTokensLogitsProcessor([1], device=device)
+        ban = transformers.SuppressTokensLogitsProcessor([1] * (128 if in_place else 1), device=device)
 
         class Banning(Listener):
             def put(self, tokens):
-                ban.suppress_tokens = torch.arange(256, device=device)[tokens.flatten()[0].item() % 2 :: 2]
+                banned = torch.arange(256, device=device)[tokens.flatten()[0].item() % 2 :: 2]
+                ban.suppress_tokens = ban.suppress_tokens.copy_(banned) if in_place else banned
 
         return {"logits_processor": [ban], "streamer": Banning()}
 
-    parities = assert_like_stock(*pair(device), make_options=make_options)["sequences"][0, -10:] % 2
+    ours, stock = pair(device)
+    with mode():
+        parities = assert_like_stock(ours, stock, make_options=make_options)["sequences"][0, -10:] % 2
     assert parities.diff().all()
 
 
