@@ -10,7 +10,7 @@ from torch import nn
 from fastpatch.compat import modeling
 from fastpatch.generation import entry as generate_entry
 from fastpatch.generation import obstacles
-from fastpatch.generation.step import FUSION_DIFFERS
+from fastpatch.generation.step_runs import FUSION_DIFFERS
 from fastpatch.graphs.failures import BEING_CHECKED, NotReplayable
 from fastpatch.graphs.outcome import History
 from fastpatch.graphs.payoff import CaptureBudget

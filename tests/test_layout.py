@@ -7,8 +7,8 @@ from pathlib import Path
 
 import fastpatch
 
-_LAYERS = """version ops modules compat guards graphs patching sparse generation passes verdicts inspection patcher
-    verification old_names cli"""
+_LAYERS = """version ops modules programs compat guards graphs patching sparse generation passes verdicts inspection
+    patcher verification old_names cli"""
 LAYERS = _LAYERS.split()
 
 
@@ -18,7 +18,7 @@ def test_no_layer_imports_a_later_one():
         layer, source = path.relative_to(root).parts[0].removesuffix(".py"), path.read_text(encoding="utf-8")
         imported = set(re.findall(r"(?:from|import) fastpatch\.(\w+)", source))
         assert imported <= set(LAYERS[: LAYERS.index(layer) + 1]), path
-        assert layer not in ("ops", "modules", "guards", "graphs") or not re.search(
+        assert layer not in ("ops", "modules", "programs", "guards", "graphs") or not re.search(
             r"(from|import) transformers", source
         ), path
 

@@ -68,9 +68,14 @@ def oddity(cache: Cache) -> str | None:
     return None
 
 
+def is_known(value: object) -> bool:
+    """Whether this is a cache that is nothing but its attributes."""
+    return _is_one_of(value, ("EncoderDecoderCache", "DynamicCache"))
+
+
 def is_known_part(value: object) -> bool:
-    """Whether this is a cache or a layer that is nothing but its attributes."""
-    return _is_one_of(value, ("EncoderDecoderCache", "DynamicCache", *_WITH_KEYS, *_WITHOUT_KEYS))
+    """Whether this is such a cache, or one of the layers that we know."""
+    return is_known(value) or _is_one_of(value, (*_WITH_KEYS, *_WITHOUT_KEYS))
 
 
 def is_known_and_empty(cache: Cache) -> bool:

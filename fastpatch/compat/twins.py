@@ -9,10 +9,20 @@ from typing import Any
 from torch import nn
 
 
-def twin_of(model: Any, edit_config: Callable[[Any], None] | None = None) -> Any:
-    """Each module has attributes and tables of its own. With `edit_config`, it has an edited copy of its config too."""
+def twin_of(
+    model: Any,
+    edit_config: Callable[[Any], None] | None = None,
+    *,
+    given: dict[nn.Module, nn.Module] | None = None,
+    keeps_wrapper: bool = False,
+) -> Any:
+    """Each module has attributes and tables of its own. With `edit_config`, it has an edited copy of its config too.
+
+    Some modules may have their twins `given`. A wrapper of the root's forward may run the original, and so is left out
+    unless the twin `keeps_wrapper`.
+    """
     configs: dict[int, Any] = {}
-    twins: dict[nn.Module, nn.Module] = {}
+    twins = dict(given or {})
 
     def config_twin(config: Any) -> Any:
         if edit_config and id(config) not in configs:
@@ -37,7 +47,8 @@ def twin_of(model: Any, edit_config: Callable[[Any], None] | None = None) -> Any
         return twin
 
     twin = module_twin(model)
-    vars(twin).pop("forward", None)  # a wrapper of the root's would run the original
+    if not keeps_wrapper:
+        vars(twin).pop("forward", None)
     twins.clear()  # the functions above are in a cycle with it
     return twin
 

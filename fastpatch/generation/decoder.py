@@ -65,7 +65,7 @@ class ModelDecoder(contextlib.AbstractContextManager["ModelDecoder"]):
         return outputs.logits[:, -1].clone()  # a view would keep all the prompt's logits
 
     def prepare_step(self, text: Tensor) -> None:
-        if self._is_plain and self._session.has_idle_graphs:
+        if self._is_plain and self._session.has_recorded:
             self._session.prepare(self._step_inputs(text, 1))
 
     def step(self, text: Tensor) -> Tensor:

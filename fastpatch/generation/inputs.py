@@ -1,7 +1,7 @@
 """The inputs of a recorded step, at fixed addresses. Positions and the mask follow from the cache's length."""
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -42,6 +42,11 @@ class InputLayout:
     slots: tuple[Slot, ...]
     settings: tuple[tuple[str, Any], ...]
     encoded_class: Any  # of the encoder's outputs, if there are any
+
+    @property
+    def form(self) -> "InputLayout":
+        """Equal for the layouts that differ only in the sizes of their tensors."""
+        return replace(self, slots=tuple(slot._replace(shape=(0,) * len(slot.shape)) for slot in self.slots))
 
 
 def width_of(model: Model, inputs: Inputs) -> int:

@@ -9,7 +9,7 @@ import functools
 import gc
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -23,8 +23,10 @@ from fastpatch.generation.context import Generating, generating
 from fastpatch.generation.graphs import CacheWithSteps, DecodeGraphs
 from fastpatch.generation.inputs import InputLayout
 from fastpatch.generation.loops.transfer import Download
+from fastpatch.generation.precedent import Precedent
 from fastpatch.generation.state import cache as static_cache
-from fastpatch.generation.step import FusionDiffers, Step
+from fastpatch.generation.step import Step
+from fastpatch.generation.step_runs import FusionDiffers
 from fastpatch.graphs import memory, payoff
 from fastpatch.graphs.cache import CHANGED, GraphLease, KeepsState, ModelState
 from fastpatch.graphs.capture import ConditionFailed, autocast_dtype, capture_context
@@ -58,6 +60,11 @@ class _Key(NamedTuple):
     inputs: InputLayout
     autocast: torch.dtype | None
 
+    @property
+    def form(self) -> Hashable:
+        """Equal for the steps that differ only in their sizes."""
+        return self.cache.form, self.inputs.form, self.autocast
+
 
 class Session:
     """So many neighbouring rows, `beams`, have the same encoder output."""
@@ -86,8 +93,9 @@ class Session:
         return self._lease.entry.cache
 
     @property
-    def has_idle_graphs(self) -> bool:
-        return self._graphs.has_idle_graphs
+    def has_recorded(self) -> bool:
+        """Whether the model has had a graph, so that a step may be ready without running as stock first."""
+        return self._graphs.budget.recordings > 0
 
     def advance(self, tokens: Tensor) -> Tensor | None:
         """Replays a step whose other inputs follow from the cache's length. None if `forward` must run it."""
@@ -98,9 +106,10 @@ class Session:
         return self._replay(step)
 
     def prepare(self, inputs: Inputs) -> None:
-        """Loads the trusted step for these inputs, if there is one, for `advance` to run."""
+        """Loads a trusted step for these inputs, if one is there or has a precedent, for `advance` to run."""
         with contextlib.suppress(NotReplayable), explained():
-            if (step := self._recorded_step(self._key_for(inputs))) and step.is_trusted:
+            key = self._key_for(inputs)
+            if (step := self._recorded_step(key) or self._step_by_precedent(key, inputs)) and step.is_trusted:
                 self._load(step, inputs)
                 self._ready = step
 
@@ -130,7 +139,7 @@ class Session:
 
     def _output(self, step: Step, logits: Tensor, inputs: Inputs) -> Any:
         keyword = step.inputs.layout.cache_keyword
-        return step.output_class(**{step.output_name: logits, keyword: inputs[keyword]})
+        return step.precedent.output_class(**{step.precedent.output_name: logits, keyword: inputs[keyword]})
 
     def _forward_eagerly(self, inputs: Inputs) -> Any:
         self._eager_steps += 1
@@ -246,14 +255,14 @@ class Session:
             return None
         if not repeats_stock:
             self._outcome.steps += 1
-            self._graphs.budget.saved += step.saving
+            self._graphs.budget.saved += step.precedent.saving
             self._ready = step
         return logits
 
     def _find(self, inputs: Inputs) -> Step:
         """The step for these inputs, on a leased cache. If it is trusted, it is loaded and ready to run."""
         key = self._key_for(inputs)
-        step = self._recorded_step(key) or self._new_step(key)
+        step = self._recorded_step(key) or self._step_by_precedent(key, inputs) or self._new_step(key)
         if step.is_trusted:
             self._load(step, inputs)
         return step
@@ -331,7 +340,37 @@ class Session:
             return step
         return None
 
-    def _new_step(self, key: _Key) -> Step:
+    def _step_by_precedent(self, key: _Key, inputs: Inputs) -> Step | None:
+        """Records a step that differs from a trusted one only in its sizes. None if it needs all the checks."""
+        assert self._lease
+        graphs, state = self._graphs, self._lease.state
+        precedent = graphs.precedents_of(state).get(key.form)
+        if precedent is None or precedent.fuses != graphs.fuses:
+            return None
+
+        def watch(call: Callable[[], Any]) -> None:
+            if failure := graphs.watch(state, self._model, self._device, call, traces=True)[1]:
+                raise failure
+
+        self._unload(copies=True)
+        with graphs.budget.spending():
+            step = self._new_step(key, precedent)
+            try:
+                with host_turn(self._device), capture_context(self._device):
+                    self._cache.load(inputs[key.inputs.cache_keyword], inputs.get(self._names.mask))
+                    step.follow_precedent(self._model, inputs, state, watch)
+                    if not graphs.holds(state):
+                        raise NotNow(CHANGED)
+            except NotReplayable:
+                del self._keys[step]
+                graphs.precedents_of(state).pop(key.form, None)
+                return None
+        graphs.budget.recordings += 1
+        self._lease.entry.keep(key.inputs, step)
+        self.has_new_step = True
+        return step
+
+    def _new_step(self, key: _Key, precedent: Precedent | None = None) -> Step:
         assert self._lease
         backoff = self._lease.state.backoff
         backoff.require_none(key.cache)
@@ -345,7 +384,9 @@ class Session:
                 if self._lease.entry is None:
                     memory.make_room(self._device, _ROOM_FOR_A_CACHE * key.cache.nbytes)
                     self._lease.entry = CacheWithSteps(key.cache, self._device)
-                step = Step(key.inputs, self._cache, fuses=self._graphs.fuses)
+                fuses = self._graphs.fuses  # Sparse attention's checks share its choices in Python, layer by layer.
+                precedent = precedent or Precedent(fuses, repeats_layers=fuses and self._graphs.sparse_from == math.inf)
+                step = Step(key.inputs, self._cache, precedent)
         except NotReplayable as failure:
             backoff.note(key, failure)
             raise
@@ -377,9 +418,11 @@ class Session:
             return stock
         finally:
             del failure  # it would be in a cycle with this frame
-        step.saving = max(sum(eager_time) - step.replay_seconds, 0)
+        step.precedent.saving = max(sum(eager_time) - step.replay_seconds, 0)
         self._lease.entry.keep(self._keys[step].inputs, step)
         self.has_new_step |= step.is_trusted
+        if step.is_trusted and step.can_be_followed:
+            graphs.precedents_of(state)[self._keys[step].form] = step.precedent
         self._stock_cache = inputs[keyword]
         self._loaded = {step.inputs.layout.width: step} if step.is_trusted else {}
         if (logits := self._replay(step, repeats_stock=True)) is None:

@@ -1,42 +1,39 @@
-"""One decode step at one size: its graph, and the checks that earn it trust."""
+"""One decode step at one size: its graph, and the order of the checks that earn it trust.
+
+The first step of its form is verified on two steps of real calls, each of which has just run as stock runs it. What
+that shows becomes a precedent. A step of another batch size or capacity follows it: it is captured at once, and gets
+only the checks that bear on what is new about it.
+"""
 
 import contextlib
-import functools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastpatch.compat import caches, experts, four_bit, generation, portable
+from fastpatch.compat import caches, four_bit, generation
 from fastpatch.compat.generation import Inputs, Model
-from fastpatch.generation import kinds
 from fastpatch.generation.inputs import InputLayout, Role, Slot, StaticInputs
-from fastpatch.generation.lengths import StaticLengths
-from fastpatch.generation.state.adapter import Cursor
+from fastpatch.generation.precedent import Precedent
 from fastpatch.generation.state.cache import StaticCache
-from fastpatch.graphs import payoff
+from fastpatch.generation.step_runs import FUSION_DIFFERS, POISON, FusionDiffers, StepRuns
+from fastpatch.graphs import closeness, payoff
 from fastpatch.graphs.cache import ModelState
-from fastpatch.graphs.capture import ConditionFailed, Graph, Mode, reference, trial
-from fastpatch.graphs.closeness import is_close, is_same, precision_of
-from fastpatch.graphs.exact import exact_rows, exact_sums
+from fastpatch.graphs.capture import ConditionFailed, Graph
+from fastpatch.graphs.closeness import is_same
 from fastpatch.graphs.failures import NotNow, NotReplayable
-from fastpatch.graphs.fusion import fused
-from fastpatch.graphs.fusion.launches import Plan, Rules
-from fastpatch.graphs.fusion.quantized import packed_product
+from fastpatch.graphs.fusion.lookahead import order_of
 from fastpatch.graphs.host_reads import Noted
+from fastpatch.graphs.recording import unowned
 from fastpatch.ops.core.operands import plain_parts, storage_of
-from fastpatch.sparse.attention import sharing_selections
-from fastpatch.sparse.rule import plans_of
 
 STEPS_TO_VERIFY = 2
-FUSION_DIFFERS = "its decode kernels gave other logits than the unfused step"
-_POISON = 1e4  # zero times this is zero, and no other weight on it can go unseen
-
-
-class FusionDiffers(NotNow):
-    """The fused step has missed the rule for closeness, against the step that stock's operators compute."""
+_MOST_ROUNDINGS = (
+    16  # by which a deep model's logits move with the order of its sums, unless a router's tie falls otherwise
+)
+_DIFFERS = "a replayed step differs from an eager one"
 
 
 def _quantized_parts(model: Model) -> list[Tensor]:
@@ -44,28 +41,18 @@ def _quantized_parts(model: Model) -> list[Tensor]:
     return [part for x in model.parameters() for part in (*plain_parts(x), *four_bit.state_tensors(x))]
 
 
-def _four_bit_patterns() -> Rules:
-    operator = four_bit.product_operator()
-    return {operator: functools.partial(packed_product, operator, four_bit.described)} if operator else {}
-
-
 class Step:
-    """It is verified on two steps of real calls, each of which has just run as stock runs it.
+    """On a backbone, which has no head, its "logits" are the last hidden states."""
 
-    On a backbone, which has no head, its "logits" are the last hidden states.
-    """
-
-    def __init__(self, layout: InputLayout, cache: StaticCache, *, fuses: bool) -> None:
+    def __init__(self, layout: InputLayout, cache: StaticCache, precedent: Precedent) -> None:
         self.inputs, self._cache = StaticInputs(layout, cache.position.device), cache
-        self._device, self._fuses = cache.position.device, fuses
+        self._device, self.precedent = cache.position.device, precedent
         self.graph: Graph[Tensor] | None = None
         self.is_trusted = self.has_begun_recording = False
-        self.output_class: Any = None
-        self.output_name = ""
-        self.replay_seconds = self.saving = 0.0  # of one replay, and what that saves on an eager step
-        self._weights: frozenset[int] = frozenset()
+        self.can_be_followed = False  # whether its precedent holds for other sizes
+        self.replay_seconds = 0.0
         self._written_in_model: set[int] = set()
-        self._barriers: set[Hashable] = set()
+        self._barriers: set[Any] = set()
 
     @property
     def nbytes(self) -> int:
@@ -89,109 +76,103 @@ class Step:
 
     def verify(self, model: Model, inputs: Inputs, stock: Any, state: ModelState, *, checks_fusion: bool) -> None:
         """`inputs` have a snapshot of the cache, which is loaded, and `stock` is the real result of the step."""
-        self.output_class, self.output_name = type(stock), generation.result_name(stock)
-        expected = stock[self.output_name]
-        if not expected.isfinite().any(-1).all() or expected.isnan().any():
+        precedent, name = self.precedent, generation.result_name(stock)
+        if not stock[name].isfinite().any(-1).all() or stock[name].isnan().any():
             raise NotNow("its logits held NaN or inf")
-        if generation.reads_outputs(model) and (extra := set(stock) - {self.output_name, *caches.KEYWORDS}):
+        if generation.reads_outputs(model) and (extra := set(stock) - {name, *caches.KEYWORDS}):
             raise NotReplayable(f"its steps also return {min(extra)}")
-        model = portable.without_flash_attention(model)
-        like = inputs[keyword := self.inputs.layout.cache_keyword]
-        forward = functools.partial(self._forward, self._on_our_kernels(model), like)
-        self.inputs.load(inputs, self._cache.length, is_new_call=True)
-        self.has_begun_recording = True
+        precedent.output_class, precedent.output_name = type(stock), name
         if self.graph is None:
-            self._compare_static_cache(model, inputs)
-            graph, replayed = self._record(model, forward, state, like, stock[keyword])
-            if self._fuses and checks_fusion:
-                self._compare_fusion(model, inputs, forward, replayed, expected)
-            self.graph = graph
+            precedent.weights = state.guards.parameter_storages | set(map(storage_of, _quantized_parts(model)))
+            precedent.repeats_layers &= not state.runs_user_code
+            self._record_first(model, inputs, stock, state, checks_fusion=checks_fusion)
             return
         # The same kernels run both ways, so anything that the graph froze shows, however little it moves the logits.
+        runs = self._runs(model, inputs)
         try:
             replayed, self.replay_seconds = payoff.replay_seconds(self.graph.trial, self._device)
         except ConditionFailed as failure:
             raise NotReplayable(str(failure)) from None
-        if not is_same(replayed, trial(forward, self._device, functools.partial(fused, self._plan(model)))):
-            raise NotReplayable("a replayed step differs from an eager one")
+        if not is_same(replayed, runs.fused()):
+            raise NotReplayable(_DIFFERS)
         self.is_trusted = True
 
-    def _on_our_kernels(self, model: Model) -> Model:
-        if not self._fuses:
-            return model
-        return kinds.with_limits(experts.reading_in_place(model, lambda module: kinds.allows(module, "mlp")))
+    def follow_precedent(
+        self, model: Model, inputs: Inputs, state: ModelState, watch: Callable[[Callable[[], Any]], None]
+    ) -> None:
+        """`inputs` have the stock cache, which is loaded. `watch` makes a call, and guards the code that runs."""
+        precedent, like = self.precedent, inputs[self.inputs.layout.cache_keyword]
+        if precedent.needs_mask and not self._add_mask(model):
+            raise NotNow("its step is unlike the earlier ones")
+        runs = self._runs(model, inputs)
+        if (noted := precedent.noted) is None:
+            runs.fused(noted := Noted())
+        graph = self._capture(runs, noted, state)
+        if runs.plan.has_unseen_kernels or (graph.has_conditions and noted is precedent.noted):
+            raise NotNow("its step is unlike the earlier ones")
+        is_new_capacity = self._capacities not in precedent.capacities
+        are_new_launches = (launches := tuple(runs.plan.launched)) not in precedent.launches
+        if is_new_capacity or are_new_launches:
+            self._cache.poison(POISON)
+            runs.compare_static_cache()
+        if are_new_launches:
+            watch(lambda: runs.unfused(runs.skips))
+            self._trial_with_poison(graph, like, like)
+            runs.compare_fusion()
+        self._accept(graph, runs, launches, state)
+        self.is_trusted = True
 
-    def _forward(self, model: Model, like: caches.Cache) -> Tensor:
-        """The step on the static cache."""
-        position, layout = self._cache.position, self.inputs.layout
-        cursor = Cursor(position, position + layout.width)
-        inputs = self.inputs.at(cursor)
-        with self._cache.bound(like, cursor) as cache, StaticLengths(cursor, layout.width, self._cache.layout.capacity):
-            logits = model(**inputs, **{layout.cache_keyword: cache})[self.output_name]
-        position.copy_(cursor.end)
-        return logits
+    @property
+    def _capacities(self) -> tuple[int, int]:
+        return self._cache.layout.capacity, self._cache.layout.cross_capacity
 
-    def _unfused(self, model: Model, inputs: Inputs, mode: Mode) -> Tensor:
-        """The step on stock's cache, which is left as it was."""
-        keyword = self.inputs.layout.cache_keyword
+    def _runs(self, model: Model, inputs: Inputs) -> StepRuns:
+        self.inputs.load(inputs, self._cache.length, is_new_call=True)
+        self.has_begun_recording = True
+        runs = StepRuns(model, inputs, self.inputs, self._cache, self.precedent)
+        runs.plan.barriers = self._barriers
+        return runs
 
-        def forward() -> Tensor:
-            return model(**inputs | {keyword: caches.shallow_copy(inputs[keyword])})[self.output_name]
-
-        return reference(forward, self._device, mode)
-
-    def _compare_static_cache(self, model: Model, inputs: Inputs) -> None:
-        forward = functools.partial(self._forward, model, inputs[self.inputs.layout.cache_keyword])
-        selections: list[Tensor] = []
-        with sharing_selections(selections, follows=False):
-            expected = self._unfused(model, inputs, exact_sums)
-
-        def check() -> None:
-            self._cache.poison(_POISON)
-            with sharing_selections(selections, follows=True):
-                if not is_same(trial(forward, self._device, exact_sums), expected):
-                    raise NotReplayable("a static cache changes its logits")
-
+    def _record_first(
+        self, model: Model, inputs: Inputs, stock: Any, state: ModelState, *, checks_fusion: bool
+    ) -> None:
+        precedent, keyword = self.precedent, self.inputs.layout.cache_keyword
         try:
-            check()
+            runs, noted, eager = self._rehearse(model, inputs)
         except NotNow:
             raise
         except NotReplayable:
-            if not self._add_mask(model, inputs):
+            if not self._add_mask(model):
                 raise
-            check()
+            precedent.needs_mask = True
+            runs, noted, eager = self._rehearse(model, inputs)
+        while True:
+            assumed = len(self._barriers), precedent.repeats_layers
+            graph = self._capture(runs, noted, state)
+            precedent.repeats_layers &= not runs.plan.has_unseen_kernels
+            if assumed == (len(self._barriers), precedent.repeats_layers):
+                break
+            eager = runs.fused(noted := Noted(), poisons=True)  # that graph went past a kernel that no operator shows
+        launches = tuple(runs.plan.launched)
+        replayed = self._trial_with_poison(graph, inputs[keyword], stock[keyword])
+        if not (is_same(replayed, eager) and is_same(graph.trial(), replayed)):
+            raise NotReplayable(_DIFFERS)
+        if precedent.fuses and checks_fusion:
+            self._compare_with_stock(runs, replayed, stock[precedent.output_name], closeness.precision_of(model))
+        self._accept(graph, runs, launches, state)
+        precedent.noted = None if graph.has_conditions else noted
+        self.can_be_followed = checks_fusion and not (state.runs_user_code or runs.plan.has_unseen_kernels)
 
-    def _compare_fusion(
-        self, model: Model, inputs: Inputs, forward: Callable[[], Tensor], replayed: Tensor, stock: Tensor
-    ) -> None:
-        """Holds the fused logits to the rule for closeness.
+    def _rehearse(self, model: Model, inputs: Inputs) -> tuple[StepRuns, Noted, Tensor]:
+        """Runs the step's launches eagerly, as a capture needs, and shows that the cache's spare slots are hidden."""
+        runs, noted = self._runs(model, inputs), Noted()
+        self._cache.poison(POISON)
+        eager = runs.fused(noted, poisons=True)
+        self._cache.poison(POISON)
+        runs.compare_static_cache()
+        return runs, noted, eager
 
-        Rounding may tip a choice of experts, or of sparse attention's blocks, which moves the logits far more than
-        rounding does. So a model that makes such choices gets a second comparison, in which all runs choose alike.
-        """
-        precision = precision_of(model)
-        if is_close(replayed, stock, precision, lambda: self._unfused(model, inputs, exact_rows)):
-            return
-        routed = experts.reading_in_place(model, lambda _: False)
-        if routed is model and not plans_of(model):
-            raise FusionDiffers(FUSION_DIFFERS)
-        selections: list[Tensor] = []
-        routes: list[tuple[Tensor, Tensor]] = []
-
-        @contextlib.contextmanager
-        def sharing(*, follows: bool) -> Iterator[None]:
-            with sharing_selections(selections, follows), experts.sharing_routes(routes, follows):
-                yield
-
-        with sharing(follows=False):
-            stock = self._unfused(routed, inputs, contextlib.nullcontext)
-        with sharing(follows=True):
-            ours = trial(forward, self._device, functools.partial(fused, self._plan(model)))
-        with sharing(follows=True):
-            if not is_close(ours, stock, precision, lambda: self._unfused(routed, inputs, exact_rows)):
-                raise FusionDiffers(FUSION_DIFFERS)
-
-    def _add_mask(self, model: Model, inputs: Inputs) -> bool:
+    def _add_mask(self, model: Model) -> bool:
         """Given no mask, some models hide nothing, not even spare slots. Returns whether there was none."""
         layout, names, capacity = self.inputs.layout, generation.names_of(model), self._cache.layout.capacity
         is_unmasked = names.mask not in self.inputs.tensors and names.tokens in self.inputs.tensors
@@ -199,43 +180,48 @@ class Step:
             return False
         mask = Slot(names.mask, Role.MASK, (len(self.inputs.tensors[names.tokens]), capacity), torch.long)
         self.inputs = StaticInputs(replace(layout, slots=(*layout.slots, mask)), self._device)
-        self.inputs.load(inputs, self._cache.length, is_new_call=True)
         return True
 
-    def _plan(self, model: Model) -> Plan:
-        chosen = kinds.kinds_of(model) if self._fuses else frozenset()
-        return Plan(self._weights, self._device, _four_bit_patterns(), barriers=self._barriers, kinds=chosen)
+    def _capture(self, runs: StepRuns, noted: Noted, state: ModelState) -> Graph[Tensor]:
+        """Each launch asks for the next one's weights, so it is captured again if they came in another order."""
+        expected = order_of(runs.plan.reads)
+        for _ in range(2):
+            graph = Graph(runs.whole_step, self._device, noted, mode=runs.fusing(), borrowed=state.guards.storages)
+            if order_of(runs.plan.reads) in (expected, []):
+                break
+        return graph
 
-    def _capture(self, model: Model, forward: Callable[[], Tensor], state: ModelState) -> tuple[Graph[Tensor], Tensor]:
-        """The graph, and the logits of an eager run of its launches.
-
-        A graph in which fusion has gone past a barrier that it did not know is never run.
-        """
-        plan, known, noted = self._plan(model), len(self._barriers), Noted()
-        eager = trial(forward, self._device, functools.partial(fused, plan, poisons=True), noted)
-        graph = Graph(forward, self._device, noted, mode=functools.partial(fused, plan), borrowed=state.guards.storages)
-        return (graph, eager) if len(self._barriers) == known else self._capture(model, forward, state)
-
-    def _record(
-        self, model: Model, forward: Callable[[], Tensor], state: ModelState, before: caches.Cache, after: caches.Cache
-    ) -> tuple[Graph[Tensor], Tensor]:
-        """The graph, and the logits of a replay. `before` and `after` are stock's cache around this step."""
+    def _trial_with_poison(self, graph: Graph[Tensor], before: caches.Cache, after: caches.Cache) -> Tensor:
+        """The logits of a replay, which leaves zeros in the spare slots. The two are stock's cache around this step."""
 
         def require_token_stored() -> None:  # a lost write would show only in the next step's logits
-            if self._cache.has_missed_step(before, after, _POISON):
+            if self._cache.has_missed_step(before, after, POISON):
                 raise NotReplayable("a replayed step does not store its token in the cache")
 
-        guards = state.guards
-        self._weights = guards.parameter_storages | set(map(storage_of, _quantized_parts(model)))
-        graph, eager = self._capture(model, forward, state)
-        self._cache.poison(_POISON)  # the eager run has left its token in a spare slot
-        poisoned = graph.trial(require_token_stored)
+        self._cache.poison(POISON)
+        replayed = graph.trial(require_token_stored)
         self._cache.poison(0)
-        if not (is_same(poisoned, eager) and is_same(graph.trial(), poisoned)):
-            raise NotReplayable("a replayed step differs from an eager one")
+        return replayed
+
+    def _compare_with_stock(self, runs: StepRuns, replayed: Tensor, stock: Tensor, precision: torch.dtype) -> None:
+        """The layers that a comparison leaves out are equal to others. Logits that are far off put that to the test."""
+        error = closeness.error(replayed, stock)
+        if closeness.is_within(error, 0.0, precision := closeness.coarsest(precision, replayed.dtype)):
+            return
+        runs.compare_fusion()
+        is_far_off = not error <= _MOST_ROUNDINGS * torch.finfo(precision).eps
+        if is_far_off and runs.skips and not is_same(runs.fused_layer_by_layer(), replayed):
+            raise FusionDiffers(FUSION_DIFFERS)
+
+    def _accept(self, graph: Graph[Tensor], runs: StepRuns, launches: tuple[Any, ...], state: ModelState) -> None:
+        guards, precedent = state.guards, self.precedent
         state.depend_on(graph.storages)
         written = set(map(storage_of, graph.written))
-        if not written.isdisjoint(self._weights):
+        if not written.isdisjoint(precedent.weights):
             raise NotReplayable("its steps change its weights")
         self._written_in_model = written.intersection([*guards.storages, *guards.loose_storages()])
-        return graph, poisoned
+        self.graph = graph
+        precedent.capacities.add(self._capacities)
+        precedent.launches.add(launches)
+        if runs.plan.reads and order_of(runs.plan.reads) != order_of(precedent.reads):
+            precedent.reads = [[(unowned(x), size) for x, size in reads] for reads in runs.plan.reads]

@@ -125,10 +125,6 @@ class GraphCache:
         self._functions: dict[CodeType, Function] = {}  # that any watched call has run
         self._lock = threading.RLock()
 
-    @property
-    def has_idle_graphs(self) -> bool:
-        return any(slot.entry and not slot.is_leased for state in self.states for slot in state.slots)
-
     def clear(self) -> None:
         """Drops all graphs, the leased ones as they come back."""
         self._drop(self.states)

@@ -20,6 +20,7 @@ from fastpatch.compat.choices import DRAWS
 from fastpatch.graphs.failures import NotReplayable, calling_line, reason_for
 from fastpatch.ops.core.dispatch import Interceptor
 from fastpatch.ops.core.operands import argument, is_lookup, looked_up, storage_of, tensors_in
+from fastpatch.programs import recorder
 
 aten = torch.ops.aten
 _READS: dict[Any, Callable[..., Tensor]] = {
@@ -119,6 +120,7 @@ class NoDraws(Interceptor):
         """Layer drop draws a number on the host even when it is off. A replay draws it too, to keep the stream."""
         if func is not aten.rand.default or args[0] or kwargs["device"].type != "cpu":
             raise _refusal(DRAWS)
+        recorder.spoil()
         self.host_draws.append(lambda: func(*args, **kwargs))
         number = torch.empty((), **kwargs)
         return self._undrawn.setdefault(storage_of(number), number)
@@ -168,6 +170,7 @@ class HostReads(NoDraws):
                 raise _refusal("would copy weights for each token in a graph")
 
     def _read(self, value: Tensor) -> Any:
+        recorder.spoil()
         line = calling_line()
         turn = line, self._turns[line]
         self._turns[line] += 1
@@ -216,8 +219,12 @@ def _check_bounds(func: Any, args: Any) -> None:
     for axis, index in looked_up(func, args):
         size = args[0].shape[axis] if args[0].dim() else 1
         lowest = -size if func.overloadpacket in _INDEXINGS else 0
-        if index.numel() and not lowest <= int(index.min()) <= int(index.max()) < size:
-            raise _refusal("would look past the end of a table")
+        if index.numel():
+            least, most = index.aminmax()
+            with torch._C._DisableTorchDispatch():  # these reads are ours, not the model's
+                is_inside = lowest <= int(least) <= int(most) < size
+            if not is_inside:
+                raise _refusal("would look past the end of a table")
 
 
 def _is_data_dependent(func: Any, kwargs: dict[str, Any]) -> bool:

@@ -33,11 +33,12 @@ class CaptureBudget:
 
     @contextlib.contextmanager
     def spending(self) -> Iterator[None]:
-        start = clock()
+        """Counts the time inside once, also if a part of it is spent in this way too."""
+        start, spent = clock(), self.spent
         try:
             yield
         finally:
-            self.spent += clock() - start
+            self.spent = max(self.spent, spent + clock() - start)
 
 
 class Timing(NamedTuple):

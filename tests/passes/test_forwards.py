@@ -16,7 +16,7 @@ import transformers
 from torch.utils.flop_counter import FlopCounterMode
 from transformers.utils.output_capturing import capture_outputs
 
-from calls import assert_same
+from calls import assert_same, idle_entries
 from fastpatch import patch_model, unpatch_model
 from fastpatch.graphs import memory, payoff, recording
 from fastpatch.ops.core.garbage import without_garbage_collection
@@ -461,12 +461,12 @@ def test_idle_graphs_make_way_for_a_call_that_runs_out_of_memory(device, monkeyp
     graphs, forward = method.graphs["forward"], method.__wrapped__
 
     def needs_the_room(**inputs):
-        if graphs.has_idle_graphs:
+        if idle_entries(graphs):
             raise torch.OutOfMemoryError
         return forward(**inputs)
 
     monkeypatch.setattr(method, "inner", needs_the_room)
-    assert compare(ours, stock, lambda: text(device, rows=5), calls=1) == 0 and not graphs.has_idle_graphs
+    assert compare(ours, stock, lambda: text(device, rows=5), calls=1) == 0 and not idle_entries(graphs)
 
 
 def test_threads(device):

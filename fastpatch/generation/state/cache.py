@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -18,6 +18,7 @@ from fastpatch.generation.state.window import WindowKeys, WindowLayout, window_s
 from fastpatch.graphs.failures import NotNow, NotReplayable
 
 SMALLEST_CAPACITY, LARGEST_GROWTH = 512, 8192
+_SIZES = ("shape", "shapes", "reach")  # the fields of the adapters' layouts that hold them
 
 Index = tuple[int, int]  # a part of the cache, and a layer of that part
 
@@ -42,6 +43,14 @@ class CacheLayout:
     cross_capacity: int
     limit: float  # the most tokens that it may hold: a window that fills up calls for another graph
     widest: float  # the most tokens in one step
+
+    @property
+    def form(self) -> Hashable:
+        """Equal for the layouts that differ only in their batch size and their capacities."""
+        settings = [[x for name, x in vars(layout).items() if name not in _SIZES] for layout, _ in self.groups]
+        return self.kinds, *(
+            (type(layout), indices, *own) for (layout, indices), own in zip(self.groups, settings, strict=True)
+        )
 
     @property
     def shares_cross_keys(self) -> bool:

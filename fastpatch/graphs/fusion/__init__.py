@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 
 from fastpatch.graphs.fusion.launches import Launches, Plan, Rulebook, Rules, first_of
+from fastpatch.programs.recorder import Recorder
 
 _FILES = [importlib.import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__)]
 _MODES = [file.MODE for file in _FILES if hasattr(file, "MODE")]
@@ -37,11 +38,20 @@ def fused(plan: Plan, *, poisons: bool = False) -> Iterator[None]:
 
     With `poisons`, an output holds NaN until it is written, which exposes a reader that bypasses torch's operators.
     """
-    with Launches(_rulebook(plan.kinds), plan, poisons=poisons) as launches, contextlib.ExitStack() as stack:
+    launches = Launches(_rulebook(plan.kinds), plan, poisons=poisons)
+    plan.launched.clear()
+    with Recorder(plan.launched), launches, contextlib.ExitStack() as stack:
         stack.callback(_running.reset, _running.set(launches))
         for mode in _MODES:
             stack.enter_context(mode(launches))
         yield
+
+
+def running() -> Launches:
+    """Those of the fused run that the caller is in."""
+    launches = _running.get()
+    assert launches
+    return launches
 
 
 @contextlib.contextmanager

@@ -3,7 +3,6 @@
 Callers repeat grouped heads for SDPA. That copy is put off, so that our kernel can read the heads where they are.
 """
 
-import weakref
 from typing import Any
 
 import torch
@@ -16,9 +15,7 @@ from fastpatch.ops.attention.decode import MOST_QUERIES, decode_attention, decod
 from fastpatch.ops.attention.new_token import NewToken
 from fastpatch.ops.attention.sdpa import SDPA_FUNCTIONS, Attention
 from fastpatch.ops.core.operands import is_same_view, storage_of
-
-# For each run, by an additive mask's address, layout and version: that mask, and the keys that it shows.
-_key_masks = weakref.WeakKeyDictionary[Launches, dict[Any, tuple[Tensor, Tensor]]]()
+from fastpatch.programs import recorder
 
 
 def _repeated_heads(launches: Launches, x: Tensor, memory_format: torch.memory_format | None = None) -> Tensor | None:
@@ -42,14 +39,10 @@ def unrepeated(launches: Launches, x: Tensor) -> Tensor:
     return x if x.stride(1) else x[:, 0, None]  # a slice would keep the stride of 0, and be copied for it
 
 
-def _shown_by(launches: Launches, bias: Tensor) -> Tensor:
+def _shown_by(bias: Tensor) -> Tensor:
     """Leaves out the keys that lie so far below a row's best that they get no weight. It has no axis of heads."""
-    known = _key_masks.setdefault(launches, {})
-    key = object() if bias.is_inference() else (bias.data_ptr(), bias.shape, bias.stride(), bias._version)
-    if key not in known:
-        shown = ~(bias < bias.amax(-1, keepdim=True) + torch.finfo(bias.dtype).min / 2)
-        known[key] = bias, shown if bias.shape[1] == 1 else shown.any(1, keepdim=True)
-    return known[key][1]
+    shown = ~(bias < bias.amax(-1, keepdim=True) + torch.finfo(bias.dtype).min / 2)
+    return shown if bias.shape[1] == 1 else shown.any(1, keepdim=True)
 
 
 def attend(
@@ -78,7 +71,7 @@ def attend(
     if queries > MOST_QUERIES or not (are_alike or 1 in (batch, queries)):
         return None
     bias = None if mask is None or mask.dtype is torch.bool else mask
-    mask = mask if bias is None else _shown_by(launches, bias)
+    mask = mask if bias is None else launches.derive(bias, _shown_by)
     shape = q.shape
     if are_alike:  # the queries are so many more heads
         q = q.reshape(batch, -1, 1, size)
@@ -135,7 +128,8 @@ def _decode_attention(launches: Launches, q: Tensor, k: Tensor, v: Tensor, *othe
     else:
         token, early = NewToken(), [*early, k, v]
     launches.send()
-    return token.attend(q, k, v, *others, is_settled=token.is_settled and all(map(launches.is_settled, early)))
+    is_settled = token.is_settled and all(map(launches.is_settled, early))
+    return recorder.launch(NewToken.attend, token, q, k, v, *others, is_settled=is_settled)
 
 
 KIND = "attention"

@@ -26,7 +26,7 @@ class Barriers(Interceptor):
         super().__init__()
         self._launches, self._known, self._device = launches, launches.plan.barriers, launches.plan.device
         self._last: Hashable = None  # the last operator, if it left anything unwritten
-        self._nodes = 0
+        self._nodes = captured_nodes(self._device)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self._look_back()
@@ -44,8 +44,9 @@ class Barriers(Interceptor):
             self._look_back()
 
     def _look_back(self) -> None:
-        if self._last and self._nodes != captured_nodes(self._device):
-            self._known.add(self._last)
+        if self._nodes != captured_nodes(self._device):
+            self._launches.plan.has_unseen_kernels = True
+            self._known.update([self._last] if self._last else [])
 
 
 MODE = Barriers

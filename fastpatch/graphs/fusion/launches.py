@@ -5,33 +5,35 @@ so it does not matter what else reads them later. Small pointwise operators are 
 Any other operator but a view sends the launch off first.
 """
 
+import itertools
 import math
 import weakref
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Number
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from fastpatch.graphs.fusion.lookahead import Lookahead, Reads
+from fastpatch.graphs.fusion.lookahead import Launch, Lookahead, Reads
 from fastpatch.graphs.fusion.pending import Pending
 from fastpatch.graphs.fusion.steps import Step
 from fastpatch.ops.attention.cache_write import cache_write, cache_write_reference
-from fastpatch.ops.core.dispatch import Interceptor, is_plain_strided
-from fastpatch.ops.core.operands import storage_of, tensors_in, written_by
+from fastpatch.ops.core.dispatch import Interceptor, hand_over, is_plain_strided
+from fastpatch.ops.core.operands import ALLOCATIONS, byte_span, storage_of, tensors_in, written_by
 from fastpatch.ops.linear import matvec
 from fastpatch.ops.linear.matvec import Layer, Matvec
+from fastpatch.programs import recorder
+from fastpatch.programs.templates import template_of
 
+Result = TypeVar("Result")
 aten = torch.ops.aten
 _READ_NO_DATA = {
     *(aten.view, aten._unsafe_view, aten.t, aten.transpose, aten.permute, aten.squeeze, aten.unsqueeze, aten.expand),
     *(aten.slice, aten.select, aten.split, aten.split_with_sizes, aten.alias, aten.detach, aten.promote_types),
     aten.unbind,
 }
-# Code that allocates is about to launch a kernel that no operator shows.
-_ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
 _KEYWORDS_OF_RULES = {"memory_format", "approximate"}
 # Takes the Launches and the operator's arguments. Gives its result, or None if it must run by itself.
 Rules = dict[Any, Callable[..., Any]]
@@ -61,12 +63,12 @@ def is_all_of(x: Tensor, matrix: Tensor) -> bool:
     return columns(x, matrix) == range(matrix.shape[1])
 
 
-def _overlap(a: Tensor, b: Tensor) -> bool:
-    def end(x: Tensor) -> int:
-        last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-        return x.data_ptr() + (last + 1) * x.element_size()
+def _overlap(a: range, b: range) -> bool:
+    return a.start < b.stop and b.start < a.stop
 
-    return a.data_ptr() < end(b) and b.data_ptr() < end(a)
+
+def _share_memory(a: Tensor, b: Tensor) -> bool:
+    return storage_of(a) == storage_of(b) and _overlap(byte_span(a), byte_span(b))
 
 
 def _carve(layers: list[Layer], views: Sequence[Tensor]) -> list[Layer] | None:
@@ -83,8 +85,17 @@ def _carve(layers: list[Layer], views: Sequence[Tensor]) -> list[Layer] | None:
     return found + rest if len(found + rest) <= matvec.MOST_LAYERS else None
 
 
-class Launch(Protocol):
-    def run(self) -> None: ...
+def _identity_of(x: Tensor) -> Hashable:
+    """Equal for as long as the same memory holds the same values."""
+    return object() if x.is_inference() else (x.data_ptr(), x.shape, x.stride(), x._version)
+
+
+class Unfinished(NamedTuple):
+    """What passes from one layer's launches to the next one's."""
+
+    launch: Matvec | None  # that is open, as when a layer ends with a norm
+    awaited: list[Tensor]  # that it will write
+    derived: list[tuple[Tensor, Tensor]]
 
 
 @dataclass
@@ -97,6 +108,12 @@ class Plan:
     reads: list[Reads] = field(default_factory=list)  # of each launch of linear layers, in the last run
     barriers: set[Hashable] = field(default_factory=set)  # operators after which all must be written
     kinds: frozenset[str] | None = None  # of patch, whose rules apply; None for all
+    launched: list[Hashable] = field(default_factory=list)  # the kind of each launch in the last run
+    has_unseen_kernels: bool = False  # which a capture has found, though no operator showed them
+
+    def for_another_function(self) -> "Plan":
+        """One that knows the same about the model, and whose runs leave this one alone."""
+        return replace(self, reads=[], launched=[])
 
 
 class Rulebook(NamedTuple):
@@ -108,6 +125,12 @@ class Rulebook(NamedTuple):
         return self.kinds is None or kind in self.kinds
 
 
+def between_operators(function: Callable[[], Result]) -> Result:
+    """Lets code inside a fused run work on its launches. No mode but the recorder sees the operators of `function`."""
+    with torch._C.DisableTorchFunction():
+        return hand_over(between_operators, function)
+
+
 class Launches(Interceptor):
     """Sees each operator of one run, and asks the rules whether it can join a launch."""
 
@@ -116,10 +139,14 @@ class Launches(Interceptor):
         self.open: Launch | None = None
         self.pending = Pending(plan.device, poisons=poisons)
         self.rulebook, self.plan, self._poisons = rulebook, plan, poisons
+        self.written: list[Tensor] = []  # the views of older memory that its operators have changed in place
+        self.filled: list[Tensor] = []  # and the caches in which they have filled spare slots, which nobody undoes
+        self._derived: dict[Hashable, tuple[Tensor, Tensor]] = {}  # each with the tensor that it was made from
         self._awaited = weakref.WeakSet[UntypedStorage]()  # what the open launch may write
         self._newest = weakref.WeakSet[UntypedStorage]()  # of this operator, whose rule may be about to open a launch
         self._made = weakref.WeakSet[UntypedStorage]()  # by this run's operators
-        self._changed: dict[int, list[Tensor]] = {}  # by storage, the views that they wrote in place
+        self._blank = weakref.WeakSet[UntypedStorage]()  # that the code has allocated, and no operator has written
+        self._changed: dict[int, list[range]] = {}  # by storage, the bytes of both
         self._lookahead = Lookahead(plan.reads)
 
     @property
@@ -130,7 +157,7 @@ class Launches(Interceptor):
     def switch_to(self, rulebook: Rulebook) -> Rulebook:
         """Ends all open work, so that no launch spans both rulebooks. Returns the one that applied so far."""
         if rulebook is not self.rulebook:
-            torch.empty(0, device=self.plan.device)  # an allocation has all that is open written first
+            between_operators(self.write_all)
         earlier, self.rulebook = self.rulebook, rulebook
         return earlier
 
@@ -140,29 +167,46 @@ class Launches(Interceptor):
             self.write_all()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is between_operators:
+            return args[0]()
         kwargs, packet = kwargs or {}, getattr(func, "overloadpacket", None)
         if packet in _READ_NO_DATA:
             return func(*args, **kwargs)
         self._newest.clear()
         operands = tensors_in((*args, *kwargs.values()))
-        written = written_by(func, args, kwargs) if hasattr(func, "_schema") else operands
-        if packet in _ALLOCATIONS or not all(map(is_plain_strided, operands)):
+        written = list(args[:2]) if func is cache_write else written_by(func, args, kwargs)
+        if self._blank:
+            self._blank.difference_update(x.untyped_storage() for x in filter(is_plain_strided, written))
+            if any(x.untyped_storage() in self._blank for x in filter(is_plain_strided, operands)):
+                recorder.spoil()
+        if packet in ALLOCATIONS:  # the code may be about to launch a kernel that no operator shows
+            self.write_all()
+            result = func(*args, **kwargs)
+            self._blank.update([result.untyped_storage()] if is_plain_strided(result) and result.numel() else [])
+        elif not all(map(is_plain_strided, operands)):
             self.write_all()
             result = func(*args, **kwargs)
         else:
-            result = self._run(func, args, kwargs, operands, written)
+            with torch._C.DisableTorchFunction():  # one of our ops arrives with the modes for those still on
+                result = self._run(func, args, kwargs, operands, written)
         given = {storage_of(x) for x in operands if is_plain_strided(x)}
         self._made.update(
             x.untyped_storage() for x in tensors_in([result]) if is_plain_strided(x) and storage_of(x) not in given
         )
         for x in filter(is_plain_strided, written):
             if x.untyped_storage() not in self._made:
-                self._changed.setdefault(storage_of(x), []).append(x)
+                self._note_change(x)
+                (self.filled if func is cache_write else self.written).append(x)
         return result
+
+    def _note_change(self, x: Tensor) -> None:
+        self._changed.setdefault(storage_of(x), []).append(byte_span(x))
 
     def _run(self, func: Any, args: Any, kwargs: dict[str, Any], operands: list[Tensor], written: list[Tensor]) -> Any:
         if written:
-            self._write(lambda _, step: any(_overlap(source, x) for source in step.sources.values() for x in written))
+            self._write(
+                lambda _, step: any(_share_memory(source, x) for source in step.sources.values() for x in written)
+            )
         self.write(x for x in operands if not self.pending.is_usable(x))
         if (result := self._absorb(func, args, kwargs, operands)) is None:
             self.send()
@@ -221,24 +265,55 @@ class Launches(Interceptor):
     def send(self) -> None:
         launch, self.open = self.open, None
         self._awaited = self._newest.copy()
-        if isinstance(launch, Matvec) and launch.layers:
-            launch.upcoming = self._lookahead.after([layer.weight for layer in launch.layers])
         if launch:
-            launch.run()
+            recorder.launch(self._lookahead.run, launch)
+
+    @property
+    def has_put_off_launches(self) -> bool:
+        """Whether a pending step would need a launch of its own, as attention weights that nobody reads would."""
+        return not all(step.is_pointwise for step in self.pending.steps.values())
+
+    def finish_layer(self, tensors: Sequence[Tensor]) -> Unfinished:
+        """Writes all but what the next layer may join. Of derived tensors, it lists those that come from `tensors`."""
+        if self._blank:
+            recorder.spoil()
+        if not self.matvec or self.matvec.epilogue:
+            self.send()
+        self._write(lambda *_: True)
+        awaited: list[Tensor] = []
+        template_of(self.open, lambda x: awaited.append(x) if x.untyped_storage() in self._awaited else None)
+        storages = set(map(storage_of, tensors)) if self._derived else ()
+        return Unfinished(self.matvec, awaited, [x for x in self._derived.values() if storage_of(x[0]) in storages])
+
+    def resume(self, unfinished: Unfinished, filled: list[Tensor]) -> None:
+        """Goes on after a layer that a program has run."""
+        for cache in filled:
+            self._note_change(cache)
+        self.open, self._awaited = unfinished.launch, weakref.WeakSet(x.untyped_storage() for x in unfinished.awaited)
+        self._derived.update((_identity_of(source), (source, x)) for source, x in unfinished.derived)
+
+    def derive(self, source: Tensor, make: Callable[[Tensor], Tensor]) -> Tensor:
+        """`make(source)`, computed once for all the layers that are given the same tensor."""
+        if (key := _identity_of(source)) not in self._derived:
+            self._derived[key] = source, make(source)
+        return self._derived[key][1]
 
     def is_weight(self, x: Any) -> bool:
         return isinstance(x, Tensor) and storage_of(x) in self.plan.weights
 
     def is_settled(self, x: Tensor) -> bool:
         """Whether no operator of the run has written it so far, so that a launch may read it before its wait."""
-        changed = self._changed.get(storage_of(x), ())
-        return x.untyped_storage() not in self._made and not any(_overlap(x, view) for view in changed)
+        if x.untyped_storage() in self._made:
+            return False
+        changed = self._changed.get(storage_of(x))
+        return not (changed and any(map(_overlap, itertools.repeat(byte_span(x)), changed)))
 
     def unwritten(self, like: Tensor, shape: Sequence[int]) -> Tensor:
         """An output for the open launch, or for the one that the calling rule opens."""
         out = like.new_full(shape, math.nan) if self._poisons else like.new_empty(shape)
         self._awaited.add(out.untyped_storage())
         self._newest.add(out.untyped_storage())
+        self._made.add(out.untyped_storage())
         return out
 
     def add_epilogue(self, epilogue: int, views: Sequence[Tensor], operands: Sequence[Tensor], **settings: Any) -> Any:

@@ -10,6 +10,7 @@ from fastpatch.ops.core.operands import storage_of
 from fastpatch.ops.linear import matvec, weights
 from fastpatch.ops.linear.matvec import Layer, Matvec, Scaling
 from fastpatch.ops.linear.weights import Weight
+from fastpatch.programs import recorder
 
 aten = torch.ops.aten
 
@@ -52,7 +53,7 @@ def _multiply(x: Tensor, weight: Weight, out: Tensor) -> None:
     if isinstance(weight, Tensor) and not matvec.takes_weight(x, weight):
         torch.mm(x, weight.t(), out=out)
     else:
-        Matvec(x, layers=[Layer(weight, None, out)]).run()
+        recorder.launch(Matvec.run, Matvec(x, layers=[Layer(weight, None, out)]))
 
 
 def withdraw(launches: Launches, launch: Matvec) -> bool:

@@ -1,10 +1,12 @@
 """Keeps L2 a fixed number of bytes ahead of a step's linear layers, so that memory is busy between their launches."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Protocol
 
 from torch import Tensor
 
-from fastpatch.ops.linear.matvec import MOST_UPCOMING, ByteRange
+from fastpatch.ops.linear.matvec import MOST_UPCOMING, ByteRange, Matvec
 from fastpatch.ops.linear.weights import Weight, byte_range
 
 # What an H100 reads in the gap between two launches. From 10 MB on, a step is slower than with none. Only Hopper and
@@ -12,6 +14,15 @@ from fastpatch.ops.linear.weights import Weight, byte_range
 BYTES_AHEAD = 5 * 2**20
 
 Reads = list[tuple[Tensor, int]]  # of one launch: where each weight starts, and its bytes
+
+
+class Launch(Protocol):
+    def run(self) -> None: ...
+
+
+def order_of(launches: list[Reads]) -> list[list[tuple[int, int]]]:
+    """Equal for runs that read the same weights in the same launches."""
+    return [[(x.data_ptr(), size) for x, size in reads] for reads in launches]
 
 
 def _size(reads: Reads) -> int:
@@ -25,6 +36,12 @@ class Lookahead:
         self._earlier, self._order = order.copy(), order
         order.clear()
         self._asked = 0  # of the bytes that follow the last launch's
+
+    def run(self, launch: Launch) -> None:
+        """Runs the next launch, which asks for later weights if it is one of linear layers."""
+        if isinstance(launch, Matvec) and launch.layers:
+            launch = replace(launch, upcoming=self.after([layer.weight for layer in launch.layers]))
+        launch.run()
 
     def after(self, weights: Sequence[Weight]) -> list[ByteRange]:
         """What the next launch, which reads these weights, should ask for."""

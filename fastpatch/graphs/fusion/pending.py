@@ -14,6 +14,7 @@ from fastpatch.graphs.fusion.lowering import program_for
 from fastpatch.graphs.fusion.steps import CASTS, Step, View, dense_strides, layout_of
 from fastpatch.ops.core.operands import tensors_in
 from fastpatch.ops.pointwise import program
+from fastpatch.programs import recorder
 
 _DEEPEST = 48
 
@@ -72,6 +73,7 @@ class Pending:
         shape = tuple(shape)
         with torch._C._DisableTorchDispatch():  # a watcher might hold on to it
             x = torch.empty_strided(shape, strides or dense_strides(shape), dtype=dtype, device=device)
+            recorder.note_allocation(x)
             return x.fill_(math.nan if dtype.is_floating_point else 0) if self._poisons else x
 
     def write(self, is_due: Callable[[UntypedStorage, Step], bool], is_ready: Callable[[Step], bool]) -> None:
@@ -88,7 +90,7 @@ class Pending:
                     continue
                 del self.steps[storage]
         for batch in batches.values():
-            program.run(batch)
+            recorder.launch(program.run, batch)
 
 
 def _write_stepwise(step: Step, out: Tensor, made: dict[Step, Tensor]) -> None:
@@ -100,14 +102,14 @@ def _write_stepwise(step: Step, out: Tensor, made: dict[Step, Tensor]) -> None:
         if x.step not in made:
             made[x.step] = result = _allocated(x.step)
             if lowered := program_for(x.step, result):
-                program.run([lowered])
+                recorder.launch(program.run, [lowered])
             else:
                 _write_stepwise(x.step, result, made)
         return made[x.step].as_strided(*x.layout)
 
     args = _mapped(written, step.args)
     if lowered := program_for(replace(step, args=args), out):
-        program.run([lowered])
+        recorder.launch(program.run, [lowered])
     elif step.func in CASTS:
         out.copy_(args[0])
     elif step.into:

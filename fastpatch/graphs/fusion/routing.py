@@ -16,8 +16,9 @@ from fastpatch.graphs.fusion.launches import Launches, Rules
 from fastpatch.graphs.fusion.routing_program import RoutingProgram
 from fastpatch.graphs.fusion.steps import Step, View, layout_of
 from fastpatch.ops.core.dispatch import FLOAT_TYPES
-from fastpatch.ops.linear.routing import MOST_ROWS, MOST_WIDTH, RowOp
+from fastpatch.ops.linear.routing import MOST_ROWS, MOST_WIDTH, Routing, RowOp
 from fastpatch.ops.pointwise import program
+from fastpatch.programs import recorder
 
 aten = torch.ops.aten
 
@@ -32,7 +33,7 @@ def _program(op: RowOp, args: Sequence[Any], out: Tensor) -> RoutingProgram | No
 def _run_alone(op: RowOp, *args: Any, out: Tensor) -> None:
     lowered = _program(op, args, out)
     assert lowered
-    lowered.routing.run()
+    recorder.launch(Routing.run, lowered.routing)
 
 
 def _put_off(launches: Launches, op: RowOp, out: Tensor, *args: Any) -> Tensor:
@@ -135,7 +136,7 @@ def write_choice(launches: Launches, index: Tensor, experts: Tensor) -> None:
             if lowered.add(step, out):
                 written.append(storage)
     launches.send()
-    lowered.routing.run()
+    recorder.launch(Routing.run, lowered.routing)
     for storage in written:
         del pending.steps[storage]
 

@@ -1,12 +1,15 @@
 """Picks tensors and settings out of an operator's arguments."""
 
 import functools
+import operator
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+aten = torch.ops.aten
+ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
 _BY_ONE_INDEX = {"index_select", "gather", "index_copy", "index_add", "index_fill", "scatter", "scatter_add"}
 _LOOKUPS = _BY_ONE_INDEX | {"embedding", "index", "index_put", "index_put_impl"}
 
@@ -39,6 +42,13 @@ def storage_of(x: Tensor) -> int:
     return x.untyped_storage()._cdata
 
 
+def byte_span(x: Tensor) -> range:
+    """The bytes of its storage that lie from the first element of `x` to its last."""
+    start, strides = int(x.storage_offset()), x.stride()
+    count = sum(map(operator.mul, x.shape, strides)) - sum(strides) + 1 if x.numel() else 0
+    return range(start * x.itemsize, (start + count) * x.itemsize)
+
+
 def is_same_view(a: Tensor, b: Tensor) -> bool:
     if (a.data_ptr(), a.shape, a.dtype, a.device) != (b.data_ptr(), b.shape, b.dtype, b.device):
         return False
@@ -55,14 +65,13 @@ def argument(func: Any, args: Any, kwargs: dict[str, Any], name: str, missing: A
 
 def written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     """The tensors that an operator, torch's or ours, changes in place."""
-    names = _written_arguments(func)
+    names = _written_arguments(func) if hasattr(func, "_schema") else []
     return tensors_in(argument(func, args, kwargs, name, None) for name in names) if names else []
 
 
 @functools.cache
 def _written_arguments(func: Any) -> list[str]:
-    arguments = func._schema.arguments if hasattr(func, "_schema") else []
-    return [x.name for x in arguments if x.alias_info and x.alias_info.is_write]
+    return [x.name for x in func._schema.arguments if x.alias_info and x.alias_info.is_write]
 
 
 @functools.cache

@@ -7,6 +7,7 @@ each row, so it can reduce and rank. It computes in fp32, and rounds to its dtyp
 import enum
 import struct
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -41,9 +42,10 @@ class Instruction(NamedTuple):
     )
 
 
+@dataclass(eq=False)
 class Routing:
-    def __init__(self, rows: int) -> None:
-        self.rows, self.instructions = rows, list[Instruction]()
+    rows: int
+    instructions: list[Instruction] = field(default_factory=list)
 
     def emit(self, *fields: Any, **named: Any) -> int:
         """Gives the number of the new instruction."""

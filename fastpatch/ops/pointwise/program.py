@@ -8,6 +8,7 @@ import ctypes
 import enum
 import struct
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -46,11 +47,14 @@ class TooLong(Exception):
     """The program needs more registers than the kernel has."""
 
 
+@dataclass(eq=False)
 class Program:
     """It ends with `store`. `out` is contiguous, and no program of its launch may read it."""
 
-    def __init__(self, out: Tensor) -> None:
-        self.out, self.instructions = out, list[Instruction]()
+    out: Tensor
+    instructions: list[Instruction] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
         self._known: dict[Any, Register] = {}
         self.element = self._append(Op.ELEMENT, torch.int64, (), 0)
 

@@ -1,0 +1,219 @@
+"""Runs the Python of each kind of layer once in a fused run. Equal layers repeat its launches on their own tensors.
+
+Two calls are equal if their layers, arguments and parts of the cache have equal outlines. The first is recorded as a
+program, and that is kept only if the launches, and assignments in those values, are all that the call did. Programs
+last for one run, so every branch on a size has been taken by the model's own code.
+"""
+
+import sys
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from fastpatch.compat import caches, layer_index
+from fastpatch.compat.twins import twin_of
+from fastpatch.graphs import fusion
+from fastpatch.graphs.fusion.launches import Launches, Unfinished, between_operators
+from fastpatch.graphs.outline import Outline
+from fastpatch.ops.core.dispatch import hand_over, is_intercepted
+from fastpatch.ops.core.operands import tensors_in
+from fastpatch.programs import recorder
+from fastpatch.programs.program import Program
+from fastpatch.programs.recorder import Draft
+
+LayerCall = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Any]
+Skips = dict[int, int]  # by its turn, a call that a check may leave out, with the turn of an equal one
+_MOST_UNUSED = 12  # programs in a row that nothing has repeated; after those, the layers are taken to be all unlike
+
+
+def _layers_in(module: nn.Module) -> list[nn.Module]:
+    """The members of the outermost lists that have several."""
+    if isinstance(module, nn.ModuleList) and len(module) > 1:
+        return [x for x in module if x is not None and x._modules and not isinstance(x, nn.ModuleList | nn.ModuleDict)]
+    return [layer for child in module.children() for layer in _layers_in(child)]
+
+
+def _with_layer_calls(model: nn.Module, call: LayerCall) -> Any:
+    """A twin of the model that hands each call of a layer to a function."""
+
+    def stand_in(layer: nn.Module) -> nn.Module:
+        twin = object.__new__(type(layer))
+        vars(twin).update(vars(layer), _compiled_call_impl=lambda *args, **kwargs: call(layer, args, kwargs))
+        return twin
+
+    return twin_of(model, given={layer: stand_in(layer) for layer in _layers_in(model)}, keeps_wrapper=True)
+
+
+def _run(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """What a subclass's own `__call__` adds has been done by the stand-in."""
+    return nn.Module.__call__(layer, *args, **kwargs)
+
+
+def shortened(model: nn.Module, skips: Skips, call: LayerCall = _run) -> Any:
+    """A twin for one run, in which the skipped layers hand their input on. A check then costs the same at any depth."""
+    outputs: list[Any] = []
+
+    def call_or_skip(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if len(outputs) in skips:
+            given, like = tensors_in((*args, *kwargs.values()))[0], outputs[skips[len(outputs)]]
+            outputs.append(given if isinstance(like, Tensor) else (given, *like[1:]))
+        else:
+            outputs.append(call(layer, args, kwargs))
+        return outputs[-1]
+
+    return _with_layer_calls(model, call_or_skip) if skips or call is not _run else model
+
+
+def _can_hand_on(output: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether the layer's first input could stand for its first output."""
+    first, given = output[0] if type(output) is tuple and output else output, tensors_in((*args, *kwargs.values()))
+    return isinstance(first, Tensor) and bool(given) and (first.shape, first.dtype) == (given[0].shape, given[0].dtype)
+
+
+class _ForeignAddresses(TorchFunctionMode):
+    """Code that asks for a tensor's address, as Triton does, launches a kernel that no operator shows."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.data_ptr and not sys._getframe(1).f_globals.get("__name__", "").startswith("fastpatch."):
+            recorder.spoil()
+        return func(*args, **(kwargs or {}))
+
+
+def _repeat(inputs: list[Tensor], written: list[Tensor], program: Program) -> list[Tensor | None]:
+    """Runs a program as one operator, so that the watchers see what it reads and writes."""
+    return hand_over(_repeat, inputs, written, program) if is_intercepted() else program.run(inputs)
+
+
+vars(_repeat)["_schema"] = torch._C.parse_schema("repeat(Tensor[] inputs, Tensor(a!)[] written, Any program) -> Any")
+
+
+class _Result(NamedTuple):
+    """All that a layer's call leaves behind."""
+
+    output: Any
+    changes: Any  # to the objects that it was given, and to its part of the cache
+    unfinished: Unfinished
+    written: list[Tensor]  # older tensors that it has changed in place
+    filled: list[Tensor]  # caches to which it has added tokens
+
+
+_WRITTEN = _Result._fields.index("written")
+
+
+class _Layer(NamedTuple):
+    outline: Outline
+    facts: int  # the number of its outline's facts, among those of all layers
+    cache_index: int | None
+
+
+class _Call:
+    """One call of a layer. Making it ends the fusion's open work, but for what the layer may still join."""
+
+    def __init__(
+        self,
+        layer: nn.Module,
+        described: _Layer,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        launches: Launches,
+        device: torch.device,
+    ) -> None:
+        self._layer, self._args, self._kwargs, self._launches = layer, args, kwargs, launches
+        self._cache, self._index = next(filter(caches.is_known, (*args, *kwargs.values())), None), described.cache_index
+        self._outline = outline = Outline(device)
+        if self._cache is not None:
+            outline.set_aside(self._cache)
+        outline.add((args, *kwargs.items(), *layer_index.cached_for(self._cache, self._index)))
+        unfinished = Outline(device)  # apart, as the layer may change it
+        unfinished.add(launches.finish_layer(outline.tensors))
+        given = [*outline.tensors, *unfinished.tensors]
+        self._inputs = [*given, *described.outline.tensors]
+        places: dict[int, int] = {}
+        aliases = [places.setdefault(x.data_ptr(), len(places)) for x in self._inputs]
+        states = [(launches.is_weight(x), launches.is_settled(x)) for x in given]
+        self.key = described.facts, *outline.facts, *unfinished.facts, *aliases, *states
+
+    def record(self) -> tuple[Any, Program | None]:
+        """Runs the layer as written. There is no program if it has done more than one can."""
+        launches = self._launches
+        written, filled = len(launches.written), len(launches.filled)
+        watching = layer_index.watched(self._layer, self._index, self._cache, recorder.spoil)
+        draft = between_operators(lambda: Draft(self._inputs))
+
+        def finish() -> Program | None:
+            if launches.has_put_off_launches:
+                return None
+            unfinished, changes = launches.finish_layer(self._inputs), self._outline.changes()
+            result = _Result(output, changes, unfinished, launches.written[written:], launches.filled[filled:])
+            return None if changes is None else draft.finish(result)
+
+        with recorder.adding_to(draft):
+            with watching as twin, _ForeignAddresses():
+                output = _run(twin, self._args, self._kwargs)
+            return output, between_operators(finish)
+
+    def repeat(self, program: Program) -> Any:
+        """Runs the program of an equal call, which has the unfinished launch among its instructions."""
+        self._launches.open = None
+        with torch._C.DisableTorchFunction():
+            written = program.build(program.result.members[_WRITTEN], self._inputs)
+            made = _repeat(self._inputs, written, program)
+            output, changes, unfinished, _, filled = program.build(program.result, [*self._inputs, *made])
+            self._outline.apply(changes)
+            self._launches.resume(unfinished, filled)
+        return output
+
+
+class _Recorded(NamedTuple):
+    program: Program | None  # None if calls of this kind must run as written
+    turn: int
+    call: _Call  # which keeps the objects alive that its key names by their ids
+
+
+class EqualLayers:
+    """Serves the fused runs of one model, while that does not change."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._layers: dict[nn.Module, _Layer] = {}
+        self._facts: dict[Hashable, int] = {}
+
+    def for_one_run(self) -> tuple[LayerCall, Skips]:
+        """The function that calls the layers, and the skips that it fills in. Those leave two calls of each kind."""
+        skips: Skips = {}
+        return _Run(skips, self._describe, self._device), skips
+
+    def _describe(self, layer: nn.Module) -> _Layer:
+        if layer not in self._layers:
+            outline, index = Outline(self._device), layer_index.index_of(layer)
+            outline.add_module(layer, ignores_index=index is not None)
+            self._layers[layer] = _Layer(outline, self._facts.setdefault(tuple(outline.facts), len(self._facts)), index)
+        return self._layers[layer]
+
+
+class _Run:
+    def __init__(self, skips: Skips, describe: Callable[[nn.Module], _Layer], device: torch.device) -> None:
+        self._skips, self._describe, self._device = skips, describe, device
+        self._recorded: dict[Hashable, _Recorded] = {}
+        self._repeated: set[int] = set()  # the turns of the calls whose programs have served another
+        self._turn, self._unused = -1, 0
+
+    def __call__(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._turn, launches = self._turn + 1, fusion.running()
+        if self._unused == _MOST_UNUSED or launches.has_put_off_launches:
+            return _run(layer, args, kwargs)
+        call = between_operators(lambda: _Call(layer, self._describe(layer), args, kwargs, launches, self._device))
+        if (recorded := self._recorded.get(call.key)) is None:
+            output, program = call.record()
+            self._recorded[call.key], self._unused = _Recorded(program, self._turn, call), self._unused + 1
+            return output
+        if recorded.program is None:
+            return _run(layer, args, kwargs)
+        output, self._unused = call.repeat(recorded.program), 0
+        if recorded.turn in self._repeated and _can_hand_on(output, args, kwargs):
+            self._skips[self._turn] = recorded.turn
+        self._repeated.add(recorded.turn)
+        return output
