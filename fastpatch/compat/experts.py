@@ -5,7 +5,7 @@ Only the twin of a model that a graph is recorded on names it, and only once it 
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from fastpatch.compat.twins import twin_of
 from fastpatch.ops.core.dispatch import PLAIN_TENSORS
+from fastpatch.ops.core.operands import on_host_if_small
 from fastpatch.ops.linear import experts
 from fastpatch.ops.linear.experts import expert_linear
 
@@ -135,14 +136,25 @@ def _agrees(module: Any) -> bool:
         if (ours := _in_place(*arguments)) is None:
             return False
         expected = _registry()["batched_mm"](*arguments)
+    ours, expected = on_host_if_small(ours, expected)
     allowed = _MOST_ROUNDINGS * max(torch.finfo(up.dtype).eps, 1e-4) * expected.float().norm()
     return (ours.shape, ours.dtype) == (expected.shape, expected.dtype) and bool(
         (ours - expected).float().norm() <= allowed
     )
 
 
-def reading_in_place(model: Any, is_chosen: Callable[[nn.Module], bool]) -> Any:
-    """The model itself, or a twin whose experts run our function, and the chosen ones among them our kernel."""
+def _kind_of(module: nn.Module) -> Hashable:
+    """Equal for experts that run the same code on weights of the same layout."""
+    settings = [item for item in vars(module).items() if isinstance(item[1], bool | int | float | str)]
+    layouts = [(name, type(x), x.shape, x.stride(), x.dtype) for name, x in module.named_parameters()]
+    return *map(type, module.modules()), *settings, *layouts
+
+
+def reading_in_place(model: Any, is_chosen: Callable[[nn.Module], bool], agreements: dict[Hashable, bool]) -> Any:
+    """The model itself, or a twin whose experts run our function, and the chosen ones among them our kernel.
+
+    `agreements` has the kinds of experts that have been compared with transformers' function, and gains the others.
+    """
     if not any(map(is_replaceable, model.modules())):
         return model
     register()
@@ -155,5 +167,7 @@ def reading_in_place(model: Any, is_chosen: Callable[[nn.Module], bool]) -> Any:
     twin = twin_of(model, edit)
     for module in twin.modules():
         if implementation_of(module) == _KEY:
-            vars(module)[_IN_PLACE] = is_chosen(module) and _agrees(module)
+            if is_chosen(module) and (kind := _kind_of(module)) not in agreements:
+                agreements[kind] = _agrees(module)
+            vars(module)[_IN_PLACE] = is_chosen(module) and agreements[kind]
     return twin

@@ -6,6 +6,7 @@ from typing import Any
 
 from fastpatch.graphs.fusion.lookahead import Reads
 from fastpatch.graphs.host_reads import Noted
+from fastpatch.graphs.layers import EqualLayers
 
 
 @dataclass
@@ -17,6 +18,8 @@ class Precedent:
     output_class: Any = None
     output_name: str = ""
     weights: frozenset[int] = frozenset()  # the storages that no step writes
+    layers: EqualLayers = field(default_factory=EqualLayers)
+    agreeing_experts: dict[Hashable, bool] = field(default_factory=dict)  # whether each kind may run on our kernel
     needs_mask: bool = False  # though the call gives none
     noted: Noted | None = None  # None if what the step reads on the host may differ at another size
     reads: list[Reads] = field(default_factory=list)  # the order in which its launches read the weights

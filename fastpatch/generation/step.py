@@ -27,7 +27,7 @@ from fastpatch.graphs.failures import NotNow, NotReplayable
 from fastpatch.graphs.fusion.lookahead import order_of
 from fastpatch.graphs.host_reads import Noted
 from fastpatch.graphs.recording import unowned
-from fastpatch.ops.core.operands import plain_parts, storage_of
+from fastpatch.ops.core.operands import on_host_if_small, plain_parts, storage_of
 
 STEPS_TO_VERIFY = 2
 _MOST_ROUNDINGS = (
@@ -77,7 +77,8 @@ class Step:
     def verify(self, model: Model, inputs: Inputs, stock: Any, state: ModelState, *, checks_fusion: bool) -> None:
         """`inputs` have a snapshot of the cache, which is loaded, and `stock` is the real result of the step."""
         precedent, name = self.precedent, generation.result_name(stock)
-        if not stock[name].isfinite().any(-1).all() or stock[name].isnan().any():
+        (logits,) = on_host_if_small(stock[name])
+        if not logits.isfinite().any(-1).all() or logits.isnan().any():
             raise NotNow("its logits held NaN or inf")
         if generation.reads_outputs(model) and (extra := set(stock) - {name, *caches.KEYWORDS}):
             raise NotReplayable(f"its steps also return {min(extra)}")

@@ -22,7 +22,7 @@ from fastpatch.graphs.fusion import fused
 from fastpatch.graphs.fusion.launches import Plan, Rules
 from fastpatch.graphs.fusion.quantized import packed_product
 from fastpatch.graphs.host_reads import Noted
-from fastpatch.graphs.layers import EqualLayers, Skips, shortened
+from fastpatch.graphs.layers import Skips, shortened
 from fastpatch.sparse.attention import sharing_selections
 from fastpatch.sparse.rule import plans_of
 
@@ -53,11 +53,11 @@ class StepRuns:
         self._device, self._keyword = cache.position.device, static.layout.cache_keyword
         self._stock = self._ours = portable.without_flash_attention(model)
         if precedent.fuses:
-            in_place = experts.reading_in_place(self._stock, lambda module: kinds.allows(module, "mlp"))
+            is_chosen = functools.partial(kinds.allows, kind="mlp")
+            in_place = experts.reading_in_place(self._stock, is_chosen, precedent.agreeing_experts)
             self._ours = kinds.with_limits(in_place)
         chosen = kinds.kinds_of(model) if precedent.fuses else frozenset()
         self.plan = Plan(precedent.weights, self._device, _four_bit_patterns(), [*precedent.reads], kinds=chosen)
-        self._layers = EqualLayers(self._device)
         self.skips: Skips = {}
 
     def _on_static_cache(self, model: Model) -> Tensor:
@@ -74,7 +74,7 @@ class StepRuns:
         if not self._precedent.repeats_layers:
             self.skips = {}
             return self._on_static_cache(self._ours)
-        call, self.skips = self._layers.for_one_run()
+        call, self.skips = self._precedent.layers.for_one_run(self._device)
         return self._on_static_cache(shortened(self._ours, {}, call))
 
     def fusing(self, *, poisons: bool = False) -> Mode:
@@ -86,8 +86,8 @@ class StepRuns:
 
     def _fused_part(self, skips: Skips, *, repeats_layers: bool) -> Tensor:
         """It leaves the plan as the last whole run has left it."""
-        calls = [self._layers.for_one_run()[0]] if repeats_layers else []
-        step = functools.partial(self._on_static_cache, shortened(self._ours, skips, *calls))
+        call = self._precedent.layers.for_one_run(self._device)[0] if repeats_layers else None
+        step = functools.partial(self._on_static_cache, shortened(self._ours, skips, call))
         return trial(step, self._device, functools.partial(fused, self.plan.for_another_function(), poisons=True))
 
     def fused_layer_by_layer(self) -> Tensor:
@@ -132,7 +132,7 @@ class StepRuns:
             ours, stock = self._fused_part(skips, repeats_layers=repeats_layers), self.unfused(skips)
             if is_close(ours, stock, precision, lambda: self.unfused(skips, exact_rows)):
                 return
-            routed = experts.reading_in_place(self._stock, lambda _: False)
+            routed = experts.reading_in_place(self._stock, lambda _: False, {})
             if routed is self._stock and not plans_of(routed):
                 raise FusionDiffers(FUSION_DIFFERS)
             selections: list[Tensor] = []

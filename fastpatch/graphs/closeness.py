@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fastpatch.compat import four_bit
+from fastpatch.ops.core.operands import on_host_if_small
 
 # A single run in fp32 varies by many eps with the order of its sums. This is far less than one eps of a half type.
 _FP32_NOISE = 2e-5
@@ -49,6 +50,7 @@ def _errors(ours: Tensor, reference: Tensor, axis: int | None, floor: float = 0.
 
 def error(ours: Tensor, reference: Tensor, floor: float = 0.0) -> float:
     """The relative L2 error. `floor` is added to the reference's norm."""
+    ours, reference = on_host_if_small(ours, reference)
     return 0.0 if torch.equal(ours, reference) else float(_errors(ours, reference, None, floor))
 
 
@@ -60,6 +62,7 @@ def is_same(ours: Tensor, expected: Tensor) -> bool:
     """For two runs with the same sums: equal bits in half types, and in fp32 no more than noise in any row."""
     if not _are_alike(ours, expected):
         return False
+    ours, expected = on_host_if_small(ours, expected)
     if torch.equal(ours, expected):
         return True
     return ours.is_floating_point() and bool((_errors(ours[None], expected[None], -1) <= _FP32_NOISE).all())

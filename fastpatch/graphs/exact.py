@@ -18,6 +18,7 @@ from fastpatch.ops.attention.decode import decode_attention
 from fastpatch.ops.attention.flash import attention_op
 from fastpatch.ops.attention.sdpa import SDPA_FUNCTIONS, Attention
 from fastpatch.ops.core.dispatch import FLOAT_TYPES, Interceptor
+from fastpatch.ops.core.operands import on_host_if_small
 from fastpatch.ops.sparse.block_attention import block_attention
 
 aten = torch.ops.aten
@@ -36,7 +37,8 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
 
 def _attention(call: Attention) -> Tensor:
     """A few heads at a time."""
-    q, k, v, mask = call.query, call.key, call.value, call.attn_mask
+    q, k, v, *masks = on_host_if_small(*(x for x in call[:4] if x is not None))
+    mask = masks[0] if masks else None
     group, count = q.shape[1] // k.shape[1], max(_MOST_WIDENED // max(len(q) * k.shape[2:].numel(), 1), 1)
     settings: Any = {"is_causal": call.is_causal, "scale": call.scale, "enable_gqa": call.enable_gqa}
     results = []
@@ -46,7 +48,7 @@ def _attention(call: Attention) -> Tensor:
         keys = (x[:, own].repeat_interleave(max(len(q) // len(x), 1), 0) for x in (k, v))  # beams may share them
         operands = map(_widened, (q[:, served], *keys, part))
         results.append(F.scaled_dot_product_attention(*operands, **settings).to(q.dtype))
-    return torch.cat(results, 1)
+    return torch.cat(results, 1).to(call.query.device)
 
 
 class _ExactAttention(TorchFunctionMode):
@@ -54,7 +56,8 @@ class _ExactAttention(TorchFunctionMode):
         if func in SDPA_FUNCTIONS:
             call = Attention(*args, **(kwargs or {})).as_autocast_would()
             if call.query.dim() == 4 and not call.dropout_p:
-                return _attention(call)
+                with torch._C._DisableTorchDispatch():  # its copies to the host are not the model's
+                    return _attention(call)
         return func(*args, **(kwargs or {}))
 
 

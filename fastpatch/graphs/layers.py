@@ -6,6 +6,7 @@ last for one run, so every branch on a size has been taken by the model's own co
 """
 
 import sys
+import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -18,13 +19,13 @@ from fastpatch.compat.twins import twin_of
 from fastpatch.graphs import fusion
 from fastpatch.graphs.fusion.launches import Launches, Unfinished, between_operators
 from fastpatch.graphs.outline import Outline
-from fastpatch.ops.core.dispatch import hand_over, is_intercepted
+from fastpatch.ops.core.dispatch import PLAIN_TENSORS, hand_over, is_intercepted
 from fastpatch.ops.core.operands import tensors_in
 from fastpatch.programs import recorder
 from fastpatch.programs.program import Program
 from fastpatch.programs.recorder import Draft
 
-LayerCall = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Any]
+LayerCall = Callable[[int, nn.Module, tuple[Any, ...], dict[str, Any]], Any]  # takes the layer with its number
 Skips = dict[int, int]  # by its turn, a call that a check may leave out, with the turn of an equal one
 _MOST_UNUSED = 12  # programs in a row that nothing has repeated; after those, the layers are taken to be all unlike
 
@@ -39,12 +40,13 @@ def _layers_in(module: nn.Module) -> list[nn.Module]:
 def _with_layer_calls(model: nn.Module, call: LayerCall) -> Any:
     """A twin of the model that hands each call of a layer to a function."""
 
-    def stand_in(layer: nn.Module) -> nn.Module:
+    def stand_in(number: int, layer: nn.Module) -> nn.Module:
         twin = object.__new__(type(layer))
-        vars(twin).update(vars(layer), _compiled_call_impl=lambda *args, **kwargs: call(layer, args, kwargs))
+        vars(twin).update(vars(layer), _compiled_call_impl=lambda *args, **kwargs: call(number, layer, args, kwargs))
         return twin
 
-    return twin_of(model, given={layer: stand_in(layer) for layer in _layers_in(model)}, keeps_wrapper=True)
+    stand_ins = {layer: stand_in(number, layer) for number, layer in enumerate(_layers_in(model))}
+    return twin_of(model, given=stand_ins, keeps_wrapper=True)
 
 
 def _run(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -52,19 +54,19 @@ def _run(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     return nn.Module.__call__(layer, *args, **kwargs)
 
 
-def shortened(model: nn.Module, skips: Skips, call: LayerCall = _run) -> Any:
+def shortened(model: nn.Module, skips: Skips, call: LayerCall | None = None) -> Any:
     """A twin for one run, in which the skipped layers hand their input on. A check then costs the same at any depth."""
     outputs: list[Any] = []
 
-    def call_or_skip(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call_or_skip(number: int, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if len(outputs) in skips:
             given, like = tensors_in((*args, *kwargs.values()))[0], outputs[skips[len(outputs)]]
             outputs.append(given if isinstance(like, Tensor) else (given, *like[1:]))
         else:
-            outputs.append(call(layer, args, kwargs))
+            outputs.append(call(number, layer, args, kwargs) if call else _run(layer, args, kwargs))
         return outputs[-1]
 
-    return _with_layer_calls(model, call_or_skip) if skips or call is not _run else model
+    return _with_layer_calls(model, call_or_skip) if skips or call else model
 
 
 def _can_hand_on(output: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -104,9 +106,17 @@ _WRITTEN = _Result._fields.index("written")
 
 
 class _Layer(NamedTuple):
-    outline: Outline
-    facts: int  # the number of its outline's facts, among those of all layers
+    """What a layer's outline says. It keeps none of the layer's tensors alive."""
+
+    kind: object  # the same for the layers whose outlines are equal
     cache_index: int | None
+    references: list["weakref.ref[Tensor]"]
+    addresses: list[int]
+
+    def tensors(self) -> list[Tensor] | None:
+        """None if another tensor has taken the place of one."""
+        found = [x for reference in self.references if (x := reference()) is not None]
+        return found if [x.data_ptr() for x in found] == self.addresses else None
 
 
 class _Call:
@@ -130,11 +140,12 @@ class _Call:
         unfinished = Outline(device)  # apart, as the layer may change it
         unfinished.add(launches.finish_layer(outline.tensors))
         given = [*outline.tensors, *unfinished.tensors]
-        self._inputs = [*given, *described.outline.tensors]
+        tensors = (*given, *(described.tensors() or ()))
+        self._inputs = [x if type(x) in PLAIN_TENSORS else x.as_subclass(Tensor) for x in tensors]
         places: dict[int, int] = {}
         aliases = [places.setdefault(x.data_ptr(), len(places)) for x in self._inputs]
         states = [(launches.is_weight(x), launches.is_settled(x)) for x in given]
-        self.key = described.facts, *outline.facts, *unfinished.facts, *aliases, *states
+        self.key = described.kind, *outline.facts, *unfinished.facts, *aliases, *states
 
     def record(self) -> tuple[Any, Program | None]:
         """Runs the layer as written. There is no program if it has done more than one can."""
@@ -174,38 +185,41 @@ class _Recorded(NamedTuple):
 
 
 class EqualLayers:
-    """Serves the fused runs of one model, while that does not change."""
+    """Knows which layers of a model are equal. It serves that model and its twins, while their guards hold."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._layers: dict[nn.Module, _Layer] = {}
-        self._facts: dict[Hashable, int] = {}
+    def __init__(self) -> None:
+        self._layers: dict[int, _Layer] = {}  # by their numbers
 
-    def for_one_run(self) -> tuple[LayerCall, Skips]:
+    def for_one_run(self, device: torch.device) -> tuple[LayerCall, Skips]:
         """The function that calls the layers, and the skips that it fills in. Those leave two calls of each kind."""
         skips: Skips = {}
-        return _Run(skips, self._describe, self._device), skips
-
-    def _describe(self, layer: nn.Module) -> _Layer:
-        if layer not in self._layers:
-            outline, index = Outline(self._device), layer_index.index_of(layer)
-            outline.add_module(layer, ignores_index=index is not None)
-            self._layers[layer] = _Layer(outline, self._facts.setdefault(tuple(outline.facts), len(self._facts)), index)
-        return self._layers[layer]
+        return _Run(skips, self._layers, device), skips
 
 
 class _Run:
-    def __init__(self, skips: Skips, describe: Callable[[nn.Module], _Layer], device: torch.device) -> None:
-        self._skips, self._describe, self._device = skips, describe, device
+    def __init__(self, skips: Skips, layers: dict[int, _Layer], device: torch.device) -> None:
+        self._skips, self._layers, self._device = skips, layers, device
+        self._kinds: dict[Hashable, tuple[object, Outline]] = {}  # an outline keeps alive what its facts name by id
         self._recorded: dict[Hashable, _Recorded] = {}
         self._repeated: set[int] = set()  # the turns of the calls whose programs have served another
         self._turn, self._unused = -1, 0
 
-    def __call__(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _describe(self, number: int, layer: nn.Module) -> _Layer:
+        if number not in self._layers or self._layers[number].tensors() is None:
+            outline, index = Outline(self._device), layer_index.index_of(layer)
+            outline.add_module(layer, ignores_index=index is not None)
+            kind, _ = self._kinds.setdefault(tuple(outline.facts), (object(), outline))
+            references, addresses = [*map(weakref.ref, outline.tensors)], [x.data_ptr() for x in outline.tensors]
+            self._layers[number] = _Layer(kind, index, references, addresses)
+        return self._layers[number]
+
+    def __call__(self, number: int, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._turn, launches = self._turn + 1, fusion.running()
         if self._unused == _MOST_UNUSED or launches.has_put_off_launches:
             return _run(layer, args, kwargs)
-        call = between_operators(lambda: _Call(layer, self._describe(layer), args, kwargs, launches, self._device))
+        call = between_operators(
+            lambda: _Call(layer, self._describe(number, layer), args, kwargs, launches, self._device)
+        )
         if (recorded := self._recorded.get(call.key)) is None:
             output, program = call.record()
             self._recorded[call.key], self._unused = _Recorded(program, self._turn, call), self._unused + 1

@@ -119,7 +119,7 @@ class Outline:
         if hasattr(x, "__tensor_flatten__"):  # its attributes hold its values
             self.facts += x.shape, x.dtype
         else:
-            self._add_tensor(x.as_subclass(Tensor))
+            self._add_tensor(x)
 
     def _add_tensor(self, x: Tensor) -> None:
         if x.layout is torch.strided and x.device == self._device:

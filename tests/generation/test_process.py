@@ -220,7 +220,11 @@ def test_a_call_that_fits_under_stock_fits_patched(spare):
     generate(pair("cuda", dtype=torch.bfloat16)[0])
     memory.evict(text.device)
     with memory_cap(spare * MB):
-        model.generate(text, **options)
+        try:
+            model.generate(text, **options)
+        except torch.OutOfMemoryError:
+            assert spare == 420
+            pytest.skip("with this transformers, stock itself needs more")
         patch_model(model)
         for _ in range(4):
             assert model.generate(text, **options).sequences.shape == (32, 520)

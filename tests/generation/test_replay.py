@@ -381,13 +381,15 @@ def test_pretrained_t5():
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("model_type", "products", "attentions", "others"),
-    [("qwen2", 4, 1, {"interpret": 1}), ("mt5", 6, 2, {"interpret": 3, "cache_write": 1})],
+    [("qwen2", 4, 1, {"interpret": 1}), ("mt5", 6, 2, {"interpret": 3})],
 )
 def test_the_profiler_sees_a_replayed_step_on_the_decode_kernels(model_type, products, attentions, others):
     ours = pair("cuda", model_type, torch.bfloat16)[0]
     generate(ours)
     two_layers_and_a_head = {"matvec": 2 * products + 1, "decode_attention": 2 * attentions}
-    assert Counter(kernels_of_a_step(ours)) == two_layers_and_a_head | others
+    launches = Counter(kernels_of_a_step(ours))
+    assert launches.pop("cache_write", 0) <= (model_type == "mt5")  # its first layer may make its bias after the write
+    assert launches == two_layers_and_a_head | others
 
 
 def test_a_model_with_the_fused_loss_still_replays(device):

@@ -60,7 +60,7 @@ def test_a_block_takes_three_launches(device, model_type, rows, launches):
     model = tiny(model_type, device, torch.half, **BLOCKS[model_type])
     for x in *block_of(model).parameters(), *block_of(model).buffers():
         x.normal_(std=0.15)
-    block, weights = block_of(reading_in_place(model, bool)), set(map(storage_of, model.parameters()))
+    block, weights = block_of(reading_in_place(model, bool, {})), set(map(storage_of, model.parameters()))
     x = torch.randn(rows, 1, model.config.hidden_size).to(device, torch.half)
     launches.clear()
     with fused(Plan(weights), poisons=True):
@@ -99,7 +99,7 @@ def test_experts_stay_stock_if_transformers_computes_something_else(device, monk
     model, stock = tiny("mixtral", device, torch.bfloat16, **FEW), ALL_EXPERTS_FUNCTIONS["batched_mm"]
 
     def count_in_place():
-        return sum(vars(x).get("_fastpatch_reads_in_place", False) for x in reading_in_place(model, bool).modules())
+        return sum(vars(x).get("_fastpatch_reads_in_place", False) for x in reading_in_place(model, bool, {}).modules())
 
     assert count_in_place() == len(model.model.layers)
     monkeypatch.setitem(ALL_EXPERTS_FUNCTIONS._global_mapping, "batched_mm", lambda *args: stock(*args) * 1.1)

@@ -71,7 +71,8 @@ class FullKeys:
         return [view for block in self._blocks for view in block[..., self.held(length), :].unbind()]
 
     def load(self, layers: Sequence[Layer], length: int) -> None:
-        torch._foreach_zero_(self._blocks)  # a mask hides any finite value, but not NaN
+        for block in self._blocks:
+            block.zero_()  # a mask hides any finite value, but not NaN
         sources, beams = [x.keys for x in layers] + [x.values for x in layers], self.layout.beams
         torch._foreach_copy_(self._views(length), sources if beams == 1 else [x[::beams] for x in sources])
 

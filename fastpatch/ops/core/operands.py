@@ -10,6 +10,7 @@ from torch import Tensor
 
 aten = torch.ops.aten
 ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
+_MOST_ON_HOST = 2**19  # values of one tensor
 _BY_ONE_INDEX = {"index_select", "gather", "index_copy", "index_add", "index_fill", "scatter", "scatter_add"}
 _LOOKUPS = _BY_ONE_INDEX | {"embedding", "index", "index_put", "index_put_impl"}
 
@@ -35,6 +36,11 @@ def plain_parts(x: Tensor) -> list[Tensor]:
     if hasattr(x, "__tensor_flatten__"):
         return [part for name in x.__tensor_flatten__()[0] for part in plain_parts(getattr(x, name))]
     return [x] if x.layout is torch.strided else []
+
+
+def on_host_if_small(*tensors: Tensor) -> list[Tensor]:
+    """For a check's arithmetic. On a GPU, the first use of each of torch's kernels takes 10 to 100 ms to load it."""
+    return [x.cpu() for x in tensors] if max(x.numel() for x in tensors) <= _MOST_ON_HOST else list(tensors)
 
 
 def storage_of(x: Tensor) -> int:
