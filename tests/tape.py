@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from fastpatch.graphs import payoff, recording
-from fastpatch.ops.core.operands import storage_of, tensors_in, written_by
+from fastpatch.ops.core.operands import ALLOCATIONS, storage_of, tensors_in, written_by
 
 aten = torch.ops.aten
 _local = threading.local()
@@ -50,6 +50,9 @@ class Tape(TorchDispatchMode):
             raise AssertionError(f"{func} reached a capture")
         if func.overloadpacket is aten.set_:  # like a view, it launches nothing
             return func(*args, **kwargs)
+        if func.overloadpacket in ALLOCATIONS:  # nor does this, and a graph would not keep its result alive
+            self._own.add(storage_of(out := func(*args, **kwargs)))
+            return out
         self.originals += [(x, x.clone()) for x in written_by(func, args, kwargs) if storage_of(x) not in self._own]
         out = func(*args, **kwargs)
         given = set(map(storage_of, tensors_in([*args, *kwargs.values()])))

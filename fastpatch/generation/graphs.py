@@ -3,13 +3,12 @@
 import functools
 import weakref
 from collections import OrderedDict
-from collections.abc import Hashable
 
 import torch
 
 from fastpatch.generation import obstacles
 from fastpatch.generation.inputs import InputLayout
-from fastpatch.generation.precedent import Precedent
+from fastpatch.generation.precedent import Precedents
 from fastpatch.generation.state.cache import CacheLayout, StaticCache
 from fastpatch.generation.step import Step
 from fastpatch.graphs.backoff import Backoff
@@ -47,7 +46,7 @@ class DecodeGraphs(GraphCache):
     def __init__(self) -> None:
         super().__init__(obstacles.check_model)
         self.state_changes = Backoff()  # of steps that leave the model in a new state each time
-        self._precedents = weakref.WeakKeyDictionary[ModelState, dict[Hashable, Precedent]]()
+        self._precedents = weakref.WeakKeyDictionary[ModelState, Precedents]()
         self.eager_seconds = 0.0
         self.sparse_from: float | None = None  # the capacity from which a cache keeps summaries for sparse attention
         self.shares_cross_keys = True  # until the model's attention has been seen not to take that
@@ -59,9 +58,8 @@ class DecodeGraphs(GraphCache):
         """False once the decode kernels have been seen to change this model's logits."""
         return self.fusion_failures < _FAILURES_TO_UNFUSE
 
-    def precedents_of(self, state: ModelState) -> dict[Hashable, Precedent]:
-        """By the form of their steps."""
-        return self._precedents.setdefault(state, {})
+    def precedents_of(self, state: ModelState) -> Precedents:
+        return self._precedents.setdefault(state, Precedents())
 
     @functools.cached_property
     def of_backbone(self) -> "DecodeGraphs":

@@ -78,6 +78,7 @@ class Session:
         self._stock_cache: Any = None  # set while the leased cache holds its state; it then has views of that
         self._loaded: dict[int, Step] = {}  # by width, the steps that hold this call's inputs
         self._keys: dict[Step, _Key] = {}  # of the leased steps that this call has used
+        self._forms: set[Hashable] = set()  # whose precedents it has looked for, under this lease
         self._changing_key: _Key | None = None  # of a step that has changed the model
         self._refusal: tuple[type[NotReplayable], str] | None = None  # why no later step of this call can be replayed
         self._backbone: Session | None = None  # set once the model's own code has been seen to need running
@@ -344,7 +345,8 @@ class Session:
         """Records a step that differs from a trusted one only in its sizes. None if it needs all the checks."""
         assert self._lease
         graphs, state = self._graphs, self._lease.state
-        precedent = graphs.precedents_of(state).get(key.form)
+        self._forms.add(key.form)
+        precedent = graphs.precedents_of(state).find(key.form)
         if precedent is None or precedent.fuses != graphs.fuses:
             return None
 
@@ -363,7 +365,7 @@ class Session:
                         raise NotNow(CHANGED)
             except NotReplayable:
                 del self._keys[step]
-                graphs.precedents_of(state).pop(key.form, None)
+                graphs.precedents_of(state).withdraw(key.form)
                 return None
         graphs.budget.recordings += 1
         self._lease.entry.keep(key.inputs, step)
@@ -421,8 +423,8 @@ class Session:
         step.precedent.saving = max(sum(eager_time) - step.replay_seconds, 0)
         self._lease.entry.keep(self._keys[step].inputs, step)
         self.has_new_step |= step.is_trusted
-        if step.is_trusted and step.can_be_followed:
-            graphs.precedents_of(state)[self._keys[step].form] = step.precedent
+        if step.is_trusted:
+            graphs.precedents_of(state).settle(self._keys[step].form, step.precedent if step.can_be_followed else None)
         self._stock_cache = inputs[keyword]
         self._loaded = {step.inputs.layout.width: step} if step.is_trusted else {}
         if (logits := self._replay(step, repeats_stock=True)) is None:
@@ -472,6 +474,8 @@ class Session:
         lease, keys = self._lease, self._keys
         self._lease, self._keys = None, {}
         if lease:
+            while self._forms:
+                self._graphs.precedents_of(lease.state).settle(self._forms.pop(), None)
             if self._outcome.steps >= _STEPS_TO_RESET_BACKOFF and not self._outcome.reason:
                 for key in keys.values():
                     lease.state.backoff.reset(key)

@@ -85,6 +85,7 @@ class Step:
         precedent.output_class, precedent.output_name = type(stock), name
         if self.graph is None:
             precedent.weights = state.guards.parameter_storages | set(map(storage_of, _quantized_parts(model)))
+            precedent.precision = closeness.precision_of(model)
             precedent.repeats_layers &= not state.runs_user_code
             self._record_first(model, inputs, stock, state, checks_fusion=checks_fusion)
             return
@@ -159,7 +160,7 @@ class Step:
         if not (is_same(replayed, eager) and is_same(graph.trial(), replayed)):
             raise NotReplayable(_DIFFERS)
         if precedent.fuses and checks_fusion:
-            self._compare_with_stock(runs, replayed, stock[precedent.output_name], closeness.precision_of(model))
+            self._compare_with_stock(runs, replayed, stock[precedent.output_name])
         self._accept(graph, runs, launches, state)
         precedent.noted = None if graph.has_conditions else noted
         self.can_be_followed = checks_fusion and not (state.runs_user_code or runs.plan.has_unseen_kernels)
@@ -185,9 +186,11 @@ class Step:
 
     def _capture(self, runs: StepRuns, noted: Noted, state: ModelState) -> Graph[Tensor]:
         """Each launch asks for the next one's weights, so it is captured again if they came in another order."""
-        expected = order_of(runs.plan.reads)
+        expected, borrowed, precision = order_of(runs.plan.reads), state.guards.storages, self.precedent.precision
         for _ in range(2):
-            graph = Graph(runs.whole_step, self._device, noted, mode=runs.fusing(), borrowed=state.guards.storages)
+            graph = Graph(
+                runs.whole_step, self._device, noted, mode=runs.fusing(), borrowed=borrowed, precision=precision
+            )
             if order_of(runs.plan.reads) in (expected, []):
                 break
         return graph
@@ -204,10 +207,10 @@ class Step:
         self._cache.poison(0)
         return replayed
 
-    def _compare_with_stock(self, runs: StepRuns, replayed: Tensor, stock: Tensor, precision: torch.dtype) -> None:
+    def _compare_with_stock(self, runs: StepRuns, replayed: Tensor, stock: Tensor) -> None:
         """The layers that a comparison leaves out are equal to others. Logits that are far off put that to the test."""
         error = closeness.error(replayed, stock)
-        if closeness.is_within(error, 0.0, precision := closeness.coarsest(precision, replayed.dtype)):
+        if closeness.is_within(error, 0.0, precision := closeness.coarsest(self.precedent.precision, replayed.dtype)):
             return
         runs.compare_fusion()
         is_far_off = not error <= _MOST_ROUNDINGS * torch.finfo(precision).eps

@@ -15,7 +15,7 @@ from fastpatch.generation.precedent import Precedent
 from fastpatch.generation.state.adapter import Cursor
 from fastpatch.generation.state.cache import StaticCache
 from fastpatch.graphs.capture import Mode, reference, trial
-from fastpatch.graphs.closeness import is_close, is_same, precision_of
+from fastpatch.graphs.closeness import is_close, is_same
 from fastpatch.graphs.exact import exact_rows, exact_sums
 from fastpatch.graphs.failures import NotNow, NotReplayable
 from fastpatch.graphs.fusion import fused
@@ -126,7 +126,7 @@ class StepRuns:
         Rounding may tip a choice of experts, or of sparse attention's blocks, which moves the logits far more than
         rounding does. So a model that makes such choices gets a second comparison, in which all runs choose alike.
         """
-        precision, repeats_layers = precision_of(self._stock), self._precedent.repeats_layers
+        precision, repeats_layers = self._precedent.precision, self._precedent.repeats_layers
 
         def compare(skips: Skips) -> None:
             ours, stock = self._fused_part(skips, repeats_layers=repeats_layers), self.unfused(skips)

@@ -71,6 +71,7 @@ class Graph(Generic[Result]):
     A trial of the function must come first, as libraries set themselves up on first use, which a capture forbids.
     A caller that has made it gives what it `noted`. With `draws`, the function may draw random numbers on the device.
     Graphs that are given the same `memory` must run one at a time, and each may overwrite the others' results.
+    `precision` is a dtype in which the function computes.
     """
 
     def __init__(
@@ -83,6 +84,7 @@ class Graph(Generic[Result]):
         borrowed: Collection[int] = (),
         draws: bool = False,
         memory: recording.SharedMemory | None = None,
+        precision: torch.dtype = torch.float32,
     ) -> None:
         self._memory = memory or recording.SharedMemory()
         self._noted = noted or Noted()  # its constants are the graph's
@@ -99,7 +101,7 @@ class Graph(Generic[Result]):
                 self._holds = torch.stack([holds for _, holds in reads.conditions])
 
         with capture_context(device):
-            self._recording = recording.record(run, device, draws, self._memory)
+            self._recording = recording.record(run, device, draws, self._memory, precision)
         self._condition_reasons = [reason for reason, _ in reads.conditions]
         self._host_draws = reads.host_draws
         self._kept = [x for key, x in footprint.storages.items() if key not in borrowed and not self._memory.holds(x)]

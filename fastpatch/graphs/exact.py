@@ -32,7 +32,8 @@ def _widened(x: Any) -> Any:
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
     rows = max(_MOST_WIDENED // max(a[:1].numel(), b[:1].numel(), 1), 1)
-    return torch.cat([x.double() @ y.double() for x, y in zip(a.split(rows), b.split(rows), strict=True)])
+    parts = (on_host_if_small(*pair) for pair in zip(a.split(rows), b.split(rows), strict=True))
+    return torch.cat([(x.double() @ y.double()).to(a.dtype) for x, y in parts]).to(a.device)
 
 
 def _attention(call: Attention) -> Tensor:
@@ -92,7 +93,7 @@ class _ExactOperators(Interceptor):
             return func(*args, **kwargs)
         dtype = kwargs.get("dtype") or args[0].dtype
         if func is aten.bmm.default:
-            return _product(*args).to(dtype)
+            return _product(*args)
         if func is aten._softmax.default:
             return func(args[0].double(), args[1], False).to(torch.float32 if args[2] else dtype)
         if func in (aten.baddbmm.default, aten.sum.dim_IntList, aten.logsumexp.default) and "dtype" not in kwargs:

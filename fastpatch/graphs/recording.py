@@ -83,11 +83,14 @@ class _Device:
         self._order = threading.Lock()
         self._last_stream, self._last_replay = self.default_stream, torch.cuda.Event()
 
-    def reserve_workspace(self) -> None:
-        """torch frees cuBLAS's workspaces at will. Taken from a pool that we keep, the memory stays ours."""
-        x, out = torch.empty(2, 16, 16, dtype=torch.float16, device=self.device)
+    def reserve_workspace(self, dtype: torch.dtype) -> None:
+        """torch frees cuBLAS's workspaces at will. Taken from a pool that we keep, the memory stays ours.
+
+        `dtype` is one that the model computes in: cuBLAS takes a tenth of a second to set itself up for another.
+        """
+        x, out = torch.empty(2, 16, 16, dtype=dtype, device=self.device)
         with torch.cuda.use_mem_pool(self._workspaces, self.device), torch.autocast("cuda", enabled=False):
-            torch.mm(x, x, out=out)
+            torch.cuda.current_blas_handle()
             torch.addmm(x[0], x, x, out=out)  # cuBLASLt may have its own
 
     def replay(self, graph: torch.cuda.CUDAGraph) -> None:
@@ -177,7 +180,7 @@ def _end(graph: torch.cuda.CUDAGraph, device: torch.device, pool: tuple[int, int
 
 
 @contextlib.contextmanager
-def using_capture_stream(device: torch.device) -> Iterator[None]:
+def using_capture_stream(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
     """For eager work on the stream of the captures, as autograd does for the nodes that a capture has made."""
     if device.type != "cuda":
         yield
@@ -185,7 +188,7 @@ def using_capture_stream(device: torch.device) -> Iterator[None]:
     with _capturing, torch.cuda.device(device):
         shared = _device(device)
         with torch.cuda.stream(shared.capture_stream):
-            shared.reserve_workspace()
+            shared.reserve_workspace(dtype)
         yield
 
 
@@ -198,7 +201,9 @@ def device_obstacle(device: torch.device) -> str | None:
     return None
 
 
-def record(function: Callable[[], None], device: torch.device, draws: bool, memory: SharedMemory) -> Recording:
+def record(
+    function: Callable[[], None], device: torch.device, draws: bool, memory: SharedMemory, dtype: torch.dtype
+) -> Recording:
     """Captures what `function` launches, and runs none of it. It must have run before, in this thread.
 
     With `draws`, each replay continues the device's random stream, as an eager run would.
@@ -212,7 +217,7 @@ def record(function: Callable[[], None], device: torch.device, draws: bool, memo
         graph, pool, cause = torch.cuda.CUDAGraph(), memory.pool or torch.cuda.graph_pool_handle(), None
         # A collection might destroy someone's graph, which would end the capture.
         with torch.cuda.stream(shared.capture_stream), without_garbage_collection():
-            shared.reserve_workspace()
+            shared.reserve_workspace(dtype)
             spare = torch.Generator(device)
             spare.seed()
             try:

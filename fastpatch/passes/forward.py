@@ -89,7 +89,15 @@ class ForwardPass:
         memory: SharedMemory,
     ) -> Graph[Result]:
         try:
-            graph = Graph(function, device, noted, borrowed=state.guards.storages, draws=self.draws, memory=memory)
+            graph = Graph(
+                function,
+                device,
+                noted,
+                borrowed=state.guards.storages,
+                draws=self.draws,
+                memory=memory,
+                precision=self._precision,
+            )
         finally:
             torch.clear_autocast_cache()  # an autocast inside the model may have cached casts that never ran
         state.depend_on(graph.storages)

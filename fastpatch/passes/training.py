@@ -50,7 +50,7 @@ def eager_gradients(outputs: Sequence[Tensor], leaves: Sequence[Tensor], incomin
     """A backward pass through the autograd graph of a capture, which is kept. In grad mode it makes a graph too."""
     device = outputs[0].device
     with (
-        recording.using_capture_stream(device),
+        recording.using_capture_stream(device, outputs[0].dtype),
         torch.autocast(device.type, enabled=False),
         torch.autograd.set_multithreading_enabled(False),
         fusing_small_calls(),  # a checkpoint's second run must match the one that was captured

@@ -22,7 +22,7 @@ from fastpatch.programs.program import Instruction, Program
 from fastpatch.programs.templates import Operand, UnknownValue, template_of
 
 Result = TypeVar("Result")
-_NEVER_REPEATED = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.inplace_view}
+_NEVER_REPEATED = {torch.Tag.data_dependent_output, torch.Tag.inplace_view}
 _active: "ContextVar[Recorder | None]" = ContextVar("fastpatch_recorder", default=None)
 
 
