@@ -1,5 +1,6 @@
 """patch_report: what was swapped, what was not, and why. Read from the live modules, so it cannot go stale."""
 
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,7 +14,8 @@ from fastpatch.ops.core import library
 from fastpatch.patching.left_stock import left_stock
 from fastpatch.patching.loss import forward as loss_forward
 from fastpatch.patching.loss import rule as loss
-from fastpatch.patching.report import REPLAY_OFF, Entry, PatchReport
+from fastpatch.patching.programs.entry import histories
+from fastpatch.patching.report import REPLAY_OFF, Entry, PatchReport, Programs
 from fastpatch.patching.rules.attention import PatchedAttention
 from fastpatch.patching.swap import ENTRY, Patched, has_foreign_forward
 from fastpatch.sparse.rule import densities
@@ -53,7 +55,14 @@ def patch_report(model: nn.Module) -> PatchReport:
         decode_density=decode_density,
         replays=replays_of(model),
         left_stock=list(left_stock(model)),
+        programs=_programs(model),
     )
+
+
+def _programs(model: nn.Module) -> Programs:
+    found = list(filter(None, map(histories.get, model.modules())))
+    refused = Counter(history.reason for history in found if history.reason)
+    return Programs(sum(history.calls for history in found), sum(history.served for history in found), dict(refused))
 
 
 def _attention_note(module: nn.Module, kind: str) -> str:

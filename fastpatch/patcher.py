@@ -20,7 +20,7 @@ from fastpatch.patching.loss import forward as loss_forward
 from fastpatch.patching.loss import rule as loss
 from fastpatch.patching.probing import probe
 from fastpatch.patching.probing.verdict import Findings, Verdict, is_scripted
-from fastpatch.patching.rules import KINDS, RULES, attention
+from fastpatch.patching.rules import KINDS, RULES, attention, layer
 from fastpatch.patching.swap import DECODE_KINDS, ENTRY, all_or_nothing, has_foreign_forward, restore
 from fastpatch.sparse import rule as sparse
 
@@ -167,6 +167,7 @@ def _examine(model: nn.Module) -> dict[nn.Module, Verdict]:
                 if module not in findings.verdicts and (verdict := rule(module, findings)):
                     findings.verdicts[module] = verdict
         attention.add_to(findings, modules)
+        layer.add_to(findings, modules)
     return findings.verdicts
 
 

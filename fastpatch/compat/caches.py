@@ -1,9 +1,10 @@
 """What we rely on in transformers' caches: the kinds of layer, and the attributes in which each keeps its state."""
 
+import contextlib
 import copy
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -99,6 +100,34 @@ def keeps_history(layer: Layer) -> bool:
 
 def can_crop_anywhere(cache: Cache) -> bool:
     return not oddity(cache) and all(_is_one_of(layer, _WITH_KEYS[:2]) for layer in parts_of(cache)[0].layers)
+
+
+def layout_at(cache: Cache, index: int | None) -> Any:
+    """All that decides the layouts of what one layer's `update` returns. None unless that only joins keys."""
+    if index is None or not _is_one_of(cache, ("DynamicCache",)) or cache.offloading:
+        return None
+    if index >= len(cache.layers):
+        return cache.layer_class_to_replicate if index == len(cache.layers) else None
+    layer = cache.layers[index]
+    if not _is_one_of(layer, _WITH_KEYS[:2]):
+        return None
+    keys = layer.keys
+    held = keys is not None and (keys.shape, keys.stride(), keys.dtype, keys.device, layer.values.shape)
+    return type(layer), held, window_of(layer) and (layer.sliding_window, layer.cumulative_length, keeps_history(layer))
+
+
+@contextlib.contextmanager
+def undone_on_failure(cache: Cache | None, index: int | None) -> Iterator[None]:
+    """For a cache that has a `layout_at` this index. Its `update` changes no tensor in place."""
+    layers = [] if cache is None else cache.layers
+    count, states = len(layers), [(layer, vars(layer).copy()) for layer in layers[index or 0 :][:1]]
+    try:
+        yield
+    except Exception:
+        del layers[count:]
+        for layer, state in states:
+            layer.__dict__ = state
+        raise
 
 
 def set_keys(layer: Layer, keys: Tensor, values: Tensor, length: int) -> None:

@@ -45,6 +45,11 @@ class _Index:
         return int
 
 
+def is_watched_index(value: object) -> bool:
+    """Whether this is the layer's own index, as a twin from `watched` has it."""
+    return type(value) is _Index
+
+
 def _reporting(name: str) -> Callable[..., Any]:
     def use(index: _Index, *others: Any) -> Any:
         # The cache only compares it with its number of layers, and `cached_for` shows what comes of that.

@@ -79,8 +79,12 @@ def is_model(module: object) -> bool:
     return _is_instance(module, "transformers.modeling_utils", "PreTrainedModel")
 
 
+def is_layer_class(cls: type) -> bool:
+    return issubclass(cls, getattr(sys.modules.get("transformers.modeling_layers"), "GradientCheckpointingLayer", ()))
+
+
 def is_layer(module: object) -> bool:
-    return _is_instance(module, "transformers.modeling_layers", "GradientCheckpointingLayer")
+    return is_layer_class(module.__class__)
 
 
 def is_config(value: object) -> bool:

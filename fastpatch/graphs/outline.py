@@ -23,12 +23,18 @@ from fastpatch.programs.templates import CONSTANTS
 
 _ALIGNMENT = 16  # of an address, the most that any choice of kernel goes by
 _MOST_FACTS = 2**16
+_COPIERS = ("__reduce_ex__", "_replicate_for_data_parallel")  # they come with a forward of ours, and no call reads them
 _TABLES = ("_parameters", "_buffers")
 
 Change = tuple[int, Any, Any]  # the number of a dictionary, a key, and its new value
 
 
 _has_hidden_state: Callable[[type], bool] = functools.cache(has_hidden_state)
+
+
+def _only_replays(value: Any) -> bool:
+    """Whether this is a forward of ours that stands for the class's."""
+    return getattr(type(value), "only_replays", False) and value.inner is None
 
 
 def _is_its_attributes(value: Any) -> bool:
@@ -43,10 +49,14 @@ class Outline:
     def __init__(self, device: torch.device | None) -> None:
         self.facts: list[Any] = []
         self.tensors: list[Tensor] = []
+        self.modules: list[nn.Module] = []
+        self.containers: list[
+            tuple[Any, Any]
+        ] = []  # that can change, each with a copy; a module's tables are not listed
+        self.named: list[Any] = []  # the objects that the facts name by their ids
         self._device = device
         self._numbers: dict[int, int] = {}  # by id, of the objects that have been opened or set aside
         self._kept: list[Any] = []  # so that no id is used twice
-        self._containers: list[tuple[Any, Any]] = []  # that can change, each with a copy
 
     def set_aside(self, value: Any) -> None:
         """From now on, this object is not looked into."""
@@ -59,6 +69,7 @@ class Outline:
             self.facts.append(("again", self._numbers[id(module)]))
             return
         self.set_aside(module)
+        self.modules.append(module)
         state, unread = vars(module), modeling.unread_attribute(module)
         self.facts += type(module), *module._modules
         for child in module._modules.values():
@@ -66,7 +77,10 @@ class Outline:
         for name, value in state.items():
             if name == GUARDS:  # they decide whether its patch runs
                 self.facts.append(value.broken(module))
-            elif name in _TABLES or not (name in TORCH_STATE or name == unread):
+            elif name in _TABLES:
+                self.facts.append(tuple(value))
+                self._add_all(value.values())
+            elif not (name in TORCH_STATE or name == unread or name in _COPIERS or _only_replays(value)):
                 self.facts.append(name)
                 self.add(0 if ignores_index and name == modeling.LAYER_INDEX and type(value) is int else value)
 
@@ -98,7 +112,7 @@ class Outline:
                 self._add_subclass(value)
             self._add_container(vars(value))
         else:
-            self._kept.append(value)
+            self.named.append(value)
             facts.append(id(value))
 
     def _add_all(self, values: Any) -> None:
@@ -108,11 +122,11 @@ class Outline:
 
     def _add_container(self, container: Any) -> None:
         if isinstance(container, dict):
-            self._containers.append((container, dict(container)))
+            self.containers.append((container, dict(container)))
             self.facts.append(tuple(container))
             self._add_all(dict.values(container))
         else:
-            self._containers.append((container, list(container)))
+            self.containers.append((container, list(container)))
             self._add_all(container)
 
     def _add_subclass(self, x: Tensor) -> None:
@@ -128,13 +142,13 @@ class Outline:
         elif x.layout is torch.strided and x.is_cpu and x.numel() <= LARGEST_BY_VALUE:  # Python reads these unseen
             self.facts += x.dtype, repr(x.tolist())
         else:
-            self._kept.append(x)
+            self.named.append(x)
             self.facts.append(id(x))
 
     def changes(self) -> list[Change] | None:
         """What has been assigned in its dictionaries and objects since. None if they have changed in another way."""
         found: list[Change] = []
-        for number, (live, old) in enumerate(self._containers):
+        for number, (live, old) in enumerate(self.containers):
             if isinstance(live, dict) and old.keys() <= live.keys():
                 found += [(number, key, x) for key, x in live.items() if key not in old or x is not old[key]]
             elif len(live) != len(old) or isinstance(live, dict) or not all(map(operator.is_, live, old)):
@@ -144,4 +158,4 @@ class Outline:
     def apply(self, changes: list[Change]) -> None:
         """Takes the changes of an equal outline."""
         for number, key, value in changes:
-            self._containers[number][0][key] = value
+            self.containers[number][0][key] = value

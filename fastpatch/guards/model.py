@@ -97,9 +97,18 @@ class _Table:
 
 
 class ModelGuards:
-    """Taken from a walk that descends from one module. `on_freed` is called, in any thread, if a part of it dies."""
+    """Taken from a walk that descends from one module. `on_freed` is called, in any thread, if a part of it dies.
 
-    def __init__(self, walk: Walk, device: torch.device, on_freed: Callable[[], object] = lambda: None) -> None:
+    The caller may watch some of the walk's modules itself, and gives the ids of those to `leave_out`.
+    """
+
+    def __init__(
+        self,
+        walk: Walk,
+        device: torch.device,
+        on_freed: Callable[[], object] = lambda: None,
+        leave_out: Collection[int] = (),
+    ) -> None:
         self._lost = lost = list[object]()
 
         # It is not a method, or each weak reference would make a cycle. Its default outlives the globals at exit.
@@ -111,8 +120,8 @@ class ModelGuards:
         self.followed = frozenset(walk.followed)
         self._loose: list[_LooseTensor] = []
         copy = functools.partial(snapshot, of_tensor=functools.partial(self._add_loose, device=device))
-        self._watch_namespaces(walk, copy)
-        self._watch_modules(walk.modules, note_loss)
+        self._watch_namespaces(walk, copy, leave_out)
+        self._watch_modules([module for module in walk.modules if id(module) not in leave_out], note_loss)
         self._watch_attributes(walk, copy)
         parts, self._facts = self._look()
         self._storages = {storage_of(x): weakref.ref(x.untyped_storage(), note_loss) for x in parts}
@@ -124,10 +133,11 @@ class ModelGuards:
         self._loose.append(_LooseTensor(x, device))
         return self._loose[-1]
 
-    def _watch_namespaces(self, walk: Walk, copy: Callable[[Any], Any]) -> None:
+    def _watch_namespaces(self, walk: Walk, copy: Callable[[Any], Any], leave_out: Collection[int]) -> None:
         # Users and libraries hang all sorts of things on the root, which count only if some code names them.
         root = None if GUARDS in vars(walk.modules[0]) else walk.modules[0]
-        self._tables = [_Table(x, x.is_instance and x.place.value is not root, copy) for x in walk.namespaces]
+        namespaces = (x for x in walk.namespaces if id(x.place.value) not in leave_out)
+        self._tables = [_Table(x, x.is_instance and x.place.value is not root, copy) for x in namespaces]
         self._mutable, self._mutable_copies = _Slots(), list[Any]()
         for table in self._tables:
             for name, copied in zip(table.names, table.copies, strict=True):

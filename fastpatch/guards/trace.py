@@ -51,6 +51,11 @@ class Function:
         return self.on_line
 
 
+def is_tracing_lines() -> bool:
+    """Whether a Trace is active in this thread, so that no Python may be skipped."""
+    return type(getattr(sys.gettrace(), "__self__", None)) is Trace
+
+
 class Trace:
     """A context manager, which may be entered many times. It sets the thread's trace function meanwhile."""
 

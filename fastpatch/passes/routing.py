@@ -77,6 +77,7 @@ class Router:
         else:
             start, output = payoff.clock(), eager()
             timing = Timing(payoff.clock() - start, 0.0)
+        self.graphs.note_eager_call(timing.host)
         for stats in candidates:
             stats.note_eager_call(timing.host)
         for stats in due:

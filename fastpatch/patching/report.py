@@ -26,6 +26,15 @@ class Replay:
     saved_seconds: float = 0.0  # by the replays; an estimate from one eager and one replayed run of each graph
 
 
+@dataclass(frozen=True)
+class Programs:
+    """Of the small calls of layers without gradients, outside any graph, since patching."""
+
+    calls: int = 0
+    served: int = 0  # by a program
+    refused: Mapping[str, int] = field(default_factory=dict)  # the layers that have had to run as written, by reason
+
+
 @dataclass(frozen=True, repr=False)
 class PatchReport:
     patched: list[Entry]
@@ -40,9 +49,10 @@ class PatchReport:
     # For "generate", "forward" and "training". Counting a call does not make two reports unequal.
     replays: Mapping[str, Replay] = field(default_factory=dict, compare=False)
     left_stock: list[Entry] = field(default_factory=list)  # the large parts for which there is no patch
+    programs: Programs = field(default_factory=Programs, compare=False)
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update({"replays": {}, "left_stock": []} | state)  # older pickles have neither
+        vars(self).update({"replays": {}, "left_stock": [], "programs": Programs()} | state)  # older pickles lack these
 
     def __repr__(self) -> str:
         calls = []
@@ -55,6 +65,9 @@ class PatchReport:
                 calls.append(("", f"{replay.recordings} recording{'s' * (replay.recordings > 1)} took {cost}"))
             if use == "generate" and self.replayed:
                 calls.append(("", f"in the last, {self.replay_reason}"))
+        if (programs := self.programs).calls:
+            calls.append(("programs", f"ran {programs.served} of {programs.calls} small calls of layers"))
+            calls += [("", f"not in {count}, as the layer {reason}") for reason, count in programs.refused.items()]
         lines = [f"fastpatch: backend {self.backend} ({self.backend_reason})", *aligned(calls)]
         rows = [*_grouped("patched", self.patched), *_grouped("skipped", self.skipped)]
         lines += [f"modules: {len(self.patched)} patched, {len(self.skipped)} skipped"]

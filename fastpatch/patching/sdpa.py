@@ -34,7 +34,7 @@ _STAND_INS = (F, _FUNCTIONAL), (nn, _NN), (torch, Overlay(torch, nn=_NN)), (geta
 
 def is_full_mask(mask: Any, q: Tensor, k: Tensor) -> bool:
     """Whether it is boolean, with a row for each query."""
-    return _is_plain_mask(mask, q, k) and (len(mask), mask.shape[2]) == (len(q), q.shape[2])
+    return _is_plain_mask(mask, q, k) and (mask.shape[0], mask.shape[2]) == (q.shape[0], q.shape[2])
 
 
 def _is_plain_mask(mask: Any, q: Tensor, k: Tensor) -> bool:
@@ -72,7 +72,7 @@ def _attend_with_one_query(q: Tensor, k: Tensor, v: Tensor, mask: Any, bias: Any
         _reaches_op(q, bias)
         and not (bias.requires_grad and torch.is_grad_enabled())
         and (bias.dtype, bias.shape[1:]) == (q.dtype, (q.shape[1], 1, k.shape[2]))
-        and len(bias) in (1, len(q))
+        and bias.shape[0] in (1, q.shape[0])
     ):
         return None
     return decode_attention(q, k, v, None if mask is None else mask[:, 0, 0], bias, None, scale, 0.0)
@@ -96,7 +96,7 @@ def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: di
         return None
     if queries == 1 and not needs_grad:
         return _attend_with_one_query(*Attention(q, k, v).as_autocast_would()[:3], mask, bias, scale)
-    if bias is not None or batch != key_rows or (queries <= MOST_QUERIES and queries != keys and not needs_grad):
+    if bias is not None or batch != key_rows or (queries != keys and queries <= MOST_QUERIES and not needs_grad):
         return None
     if mask is None:
         is_causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from fastpatch.compat import accelerate, kernels, modeling
 from fastpatch.guards.patches import GUARDS, Guards
 from fastpatch.guards.snapshots import ABSENT, differs, is_plain_data
+from fastpatch.patching.programs.entry import histories, with_programs
 from fastpatch.version import __version__
 
 ENTRY = "_fastpatch_entry"  # (kind, reason or None) on every module that the report lists
@@ -137,7 +138,8 @@ def revive(stock: type[nn.Module], stamp: str, kind: str, patch: bytes, guards: 
 def swapped_class(mixin: type[Patched], stock: type[nn.Module]) -> type:
     # Weight decay, _no_split_modules, FSDP wrapping and output capturing all go by the stock name.
     names = {"__module__": stock.__module__, "__qualname__": stock.__qualname__, "_swapped_bases": (mixin, stock)}
-    cls: Any = type(stock.__name__, (mixin, stock), {**names, "forward": _with_signature(mixin.forward, stock.forward)})
+    forward = with_programs(mixin.forward) if modeling.is_layer_class(stock) else mixin.forward
+    cls: Any = type(stock.__name__, (mixin, stock), {**names, "forward": _with_signature(forward, stock.forward)})
     cls._swapped_forward = cls.forward
     return cls
 
@@ -230,6 +232,7 @@ def restore(module: nn.Module) -> None:
     """Undoes any patch of this one module."""
     if isinstance(module, Patched):
         module._fastpatch_release()
+        histories.pop(module, None)
         _set_class(module, stock_class(module))
         if (hub_forward := kernels.chosen_forward(module)) and not has_foreign_forward(module):
             vars(module)[accelerate.forward_slot(module)] = hub_forward

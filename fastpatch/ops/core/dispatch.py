@@ -146,12 +146,11 @@ def define_op(
     if gradient is not None:
         traceable.register_autograd(backward, setup_context=setup_context)
 
-    def call(*args: Any) -> Any:
+    def choose(*args: Any) -> Callable[..., Any]:
+        """The function that serves these arguments, and any others with their layouts."""
         first, compiling = args[0], is_compiling()
-        if not compiling and is_intercepted():
-            return hand_over(call, *args)
         if not first.is_cuda or first.numel() == 0:
-            return reference(*args)
+            return reference
         traced = compiling or _len_torch_dispatch_stack()
         needs_grad = False
         obstacle = constant_device_problem(first.get_device())
@@ -173,13 +172,18 @@ def define_op(
             obstacle = f"{name} has none for its gradient"
         if obstacle:
             if not (falls_back_by_design and falls_back_by_design(*args)):
-                warn_once(f"fastpatch is using PyTorch instead of a CUDA kernel: {obstacle}", 4)
-            return reference(*args)
+                warn_once(f"fastpatch is using PyTorch instead of a CUDA kernel: {obstacle}", 5)
+            return reference
         if traced:
-            return traceable(*args)
-        return differentiable.apply(*args) if needs_grad else launch(*args)
+            return traceable
+        return differentiable.apply if needs_grad else launch
 
-    vars(call).update(reference=reference, _schema=torch._C.parse_schema(name + schema))
+    def call(*args: Any) -> Any:
+        if not is_compiling() and is_intercepted():
+            return hand_over(call, *args)
+        return choose(*args)(*args)
+
+    vars(call).update(reference=reference, choose=choose, _schema=torch._C.parse_schema(name + schema))
     return call
 
 

@@ -7,6 +7,7 @@ from fastpatch.patching.rules import (
     activation,
     feed_forward,
     gated_norm,
+    layer,
     mlp,
     norm,
     recurrence,
@@ -28,4 +29,4 @@ RULES = (
     residual.examine,
     feed_forward.examine,
 )
-KINDS = ("rms_norm", "layer_norm", "activation", "mlp", "attention", recurrence.KIND, "residual")
+KINDS = ("rms_norm", "layer_norm", "activation", "mlp", "attention", recurrence.KIND, "residual", layer.KIND)

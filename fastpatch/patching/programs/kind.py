@@ -1,0 +1,155 @@
+"""The programs of one kind of layer, and how a new one earns its place.
+
+A call that no program serves runs as written, and is watched. If only the code of known libraries ran, and changed
+nothing that it reads, the call is traced. The program must then give that call's very bits.
+"""
+
+import functools
+from collections.abc import Callable, Collection, Hashable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten
+
+from fastpatch.compat import caches, layer_index
+from fastpatch.graphs.failures import is_interruption, summary
+from fastpatch.guards.model import ModelGuards
+from fastpatch.guards.origins import Origin
+from fastpatch.guards.switches import torch_switches
+from fastpatch.guards.trace import Function, Trace
+from fastpatch.guards.walk import Walk
+from fastpatch.patching.programs.call import LayerCall, autocast_settings
+from fastpatch.programs.symbolic.source import SymbolicProgram
+from fastpatch.programs.symbolic.tracer import Tracer, Untraceable
+
+NO_RESULT = object()
+_INDEX = object()  # stands for the index of whichever layer runs the program
+_MOST_TRACES = 24  # over its whole life, as code that fixes a length, or state that keeps changing, would never end
+_MOST_LAYOUTS = 1024
+
+
+class Subject(NamedTuple):
+    """The layer whose call it is."""
+
+    layer: nn.Module
+    forward: Callable[..., Any]
+    module_ids: Collection[int]  # of the modules that its own state covers
+    cache_index: int | None
+    weights: list[Tensor]
+
+
+class _TracedCache:
+    """Stands for a cache, of which a program may only call `update`."""
+
+    def __init__(self, tracer: Tracer, cache: caches.Cache, index: int | None) -> None:
+        self._tracer, self._cache, self._index = tracer, cache, index
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # for isinstance
+        return type(self._cache)
+
+    def update(self, keys: Tensor, values: Tensor, index: Any, *_: Any, **__: Any) -> Any:
+        """The layers of the caches that a program takes read none of the other arguments."""
+        if not layer_index.is_watched_index(index):
+            self._tracer.refuse("updates another layer's cache")
+
+        def update(keys: Tensor, values: Tensor, _: Any) -> Any:
+            return self._cache.update(keys, values, self._index)
+
+        return self._tracer.call_method(self, "update", update, (keys, values, _INDEX), {})
+
+    def __getattr__(self, name: str) -> Any:
+        self._tracer.refuse(f"reads its cache's {name}")
+
+
+def _are_identical(ours: Any, expected: Any) -> bool:
+    (leaves, structure), (expected_leaves, expected_structure) = tree_flatten(ours), tree_flatten(expected)
+
+    def is_same(x: Any, y: Any) -> bool:
+        if not (isinstance(x, Tensor) and isinstance(y, Tensor)):
+            return type(x) is type(y) and x == y
+        return (x.dtype, x.stride()) == (y.dtype, y.stride()) and torch.equal(x, y)
+
+    return structure == expected_structure and all(map(is_same, leaves, expected_leaves))
+
+
+class LayerKind:
+    def __init__(self, named: list[Any]) -> None:
+        self.refusal: str | None = None  # why its last trace gave no program
+        self.programs: dict[Hashable, list[SymbolicProgram]] = {}  # by the form of their calls
+        self._named = named  # The facts by which it is found hold their ids.
+        self._ready: dict[Hashable, Callable[..., Any]] = {}  # a program with its sizes, by a call's form and layouts
+        self._refused: set[Hashable] = set()  # forms
+        self._guards: ModelGuards | None = None
+        self._functions: dict[Any, Function] = {}  # that any of its programs stands for, by their code
+        self._traces = 0
+
+    def run(self, call: LayerCall, weights: list[Tensor], cache_index: int | None) -> Any:
+        """The result of a program, or NO_RESULT if none serves this call."""
+        if (guards := self._guards) is None:
+            return NO_RESULT
+        if not guards.hold():
+            self.programs, self._ready, self._guards = {}, {}, None
+            return NO_RESULT
+        if ready := self._ready.get(key := (call.form, call.layouts)):
+            return ready(*call.tensors, *weights, call.cache, cache_index)
+        for program in self.programs.get(call.form, ()):
+            try:
+                with caches.undone_on_failure(call.cache, cache_index):
+                    result, sizes = program.check(*call.tensors, *weights, call.cache, cache_index)
+            except Exception as error:  # A guard has failed, or the layer as written will say what is wrong.
+                if is_interruption(error):
+                    raise
+                continue
+            if len(self._ready) == _MOST_LAYOUTS:
+                self._ready = {}
+            self._ready[key] = functools.partial(program.run, sizes)
+            return result
+        return NO_RESULT
+
+    def can_trace(self, call: LayerCall) -> bool:
+        return self._traces < _MOST_TRACES and call.form not in self._refused
+
+    def run_and_trace(self, subject: Subject, call: LayerCall, is_unchanged: Callable[[], bool]) -> Any:
+        """Gives the result of the layer as written, whatever becomes of the trace."""
+        before = None if call.cache is None else caches.shallow_copy(call.cache)
+        with Trace() as lines:
+            result = subject.forward(subject.layer, *call.args, **call.kwargs)
+        self._traces += 1
+        try:
+            self._guard(subject, list(lines.functions.values()), call.tensors[0].device)
+            program = self._trace(subject, call, before)
+            cache = None if before is None else caches.shallow_copy(before)
+            ours, _ = program.check(*call.tensors, *subject.weights, cache, subject.cache_index)
+            if not (is_unchanged() and self._guards and self._guards.hold()):
+                raise Untraceable("keeps state")
+            if _are_identical(ours, result):
+                self.programs.setdefault(call.form, []).append(program)
+            else:  # as with NaN in the inputs, so another call may do
+                self.refusal = "gave other bits as a program"
+        except Exception as error:
+            if is_interruption(error):
+                raise
+            self.refusal = str(error) if isinstance(error, Untraceable) else f"fails in a trace ({summary(error)})"
+            self._refused.add(call.form)
+        return result
+
+    def _guard(self, subject: Subject, ran: list[Function], device: torch.device) -> None:
+        """Watches the classes, globals and shared objects that this code reads, from now on."""
+        if users := [function.code.co_name for function in ran if function.origin is Origin.USER]:
+            raise Untraceable(f"runs code of your own ({users[0]})")
+        if self._guards is None or not all(function.code in self._functions for function in ran):
+            self._functions |= {function.code: Function(function.code, function.scope) for function in ran}
+            walk = Walk([subject.layer], self._functions.values(), descends=True)
+            self._guards = ModelGuards(walk, device, leave_out=subject.module_ids)
+
+    def _trace(self, subject: Subject, call: LayerCall, cache: caches.Cache | None) -> SymbolicProgram:
+        tracer = Tracer(call.tensors, subject.weights, lambda: (torch_switches(), autocast_settings()))
+        traced = _TracedCache(tracer, None if cache is None else caches.shallow_copy(cache), subject.cache_index)
+        tracer.parameter("cache", traced)
+        tracer.parameter("index", _INDEX)
+        args, kwargs = call.with_cache(traced)
+        uses_index = functools.partial(tracer.refuse, "uses its index in the stack")
+        with layer_index.watched(subject.layer, subject.cache_index, None, uses_index) as twin:
+            return tracer.trace(lambda: subject.forward(twin, *args, **kwargs))

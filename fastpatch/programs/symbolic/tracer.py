@@ -1,0 +1,225 @@
+"""Runs a function on real tensors, and writes down each of torch's functions and of our ops that it calls.
+
+The function sees symbolic sizes, so the trace holds wherever its guards do. All that it learns from a tensor is a
+layout: it may not read values, draw random numbers, or change a tensor that it was given.
+"""
+
+import contextlib
+import math
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.overrides import TorchFunctionMode
+
+from fastpatch.ops.core.dispatch import PLAIN_TENSORS, Interceptor
+from fastpatch.ops.core.operands import argument, storage_of, tensors_in, written_by
+from fastpatch.programs.symbolic.sizes import Shape, Size
+from fastpatch.programs.symbolic.source import Source, SymbolicProgram
+
+# What a function may ask of a tensor. The first answers are the same at every size, and a guard repeats the last.
+_FIXED = """dtype device layout dim ndim ndimension is_cuda is_cpu is_meta is_nested is_sparse is_mps is_xpu itemsize
+    element_size get_device is_floating_point is_complex requires_grad is_inference _version promote_types"""
+_FIXED_FACTS = frozenset(_FIXED.split())
+_SIZES = frozenset({"shape", "size", "stride", "numel", "nelement", "nbytes", "storage_offset", "data_ptr"})
+_GUARDED_FACTS = frozenset({"is_contiguous", "dim_order", "__len__"})
+_LITERALS = (bool, int, str, type(None), type(Ellipsis))
+_NAMED = (float, torch.dtype, torch.device, torch.layout, torch.memory_format)
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+class Untraceable(Exception):
+    """The function does something that no program can. The message says what."""
+
+
+def _concrete(value: Any) -> Any:
+    kind = type(value)
+    if kind is Size:
+        return value.number
+    if kind is slice:
+        return slice(*map(_concrete, (value.start, value.stop, value.step)))
+    if kind is dict:
+        return {name: _concrete(item) for name, item in value.items()}
+    if kind in (tuple, list, Shape, torch.Size):
+        return (list if kind is list else tuple)(map(_concrete, value))
+    return value
+
+
+def _depends_on_values(func: OpOverload, args: Any) -> bool:
+    if func is torch.ops.aten.index.Tensor:
+        return any(x.dtype in (torch.bool, torch.uint8) for x in tensors_in(args[1]))
+    return torch.Tag.data_dependent_output in func.tags or torch.Tag.dynamic_output_shape in func.tags
+
+
+class Tracer:
+    """`fixed` tensors keep their layouts, as weights do. `settings` gives all else that decides what an op does."""
+
+    def __init__(self, varying: Sequence[Tensor], fixed: Sequence[Tensor], settings: Callable[[], object]) -> None:
+        self._source, self._settings, self._entry_settings = Source(), settings, settings()
+        self._parameters = [self._source.variable() for _ in (*varying, *fixed)]
+        # Holding each tensor keeps its id its own.
+        self._names = {id(x): (name, x) for name, x in zip(self._parameters, (*varying, *fixed), strict=True)}
+        self._fixed, self._given = set(map(id, fixed)), {storage_of(x) for x in (*varying, *fixed)}
+        self._is_in_a_call = self._has_written = False
+        self._refusal: str | None = None
+        if not self._fixed.isdisjoint(map(id, varying)):
+            self.refuse("is handed one of its own buffers")
+
+    def parameter(self, name: str, stand_in: object) -> None:
+        """Gives the program one more parameter, for which the function is handed this object."""
+        self._parameters.append(name)
+        self._names[id(stand_in)] = name, stand_in  # type: ignore[assignment]
+
+    def refuse(self, what: str) -> NoReturn:
+        self._refusal = self._refusal or what  # in case the function catches this
+        raise Untraceable(what)
+
+    def trace(self, function: Callable[[], Any]) -> SymbolicProgram:
+        with _Operators(self), _Functions(self):
+            result = function()
+        if self._refusal:
+            raise Untraceable(self._refusal)
+        return self._source.finish(self._parameters, self._text_of(result))
+
+    def _text_of(self, value: Any) -> str:
+        kind = type(value)
+        if id(value) in self._names:
+            return self._names[id(value)][0]
+        if kind is Size:
+            return value.name
+        if kind in _LITERALS or (kind is float and math.isfinite(value)):
+            return repr(value)
+        if kind in _NAMED:
+            return self._source.constant(value, str(value).removeprefix("torch."))
+        if kind is slice:
+            return f"slice({', '.join(map(self._text_of, (value.start, value.stop, value.step)))})"
+        if kind in (tuple, Shape, torch.Size, list):
+            items = ", ".join(map(self._text_of, value))
+            return f"[{items}]" if kind is list else f"({items}{',' * (len(value) == 1)})"
+        if kind is dict:
+            return "{" + ", ".join(f"{self._text_of(key)}: {self._text_of(x)}" for key, x in value.items()) + "}"
+        self.refuse(
+            "reads a tensor that is not the layer's" if isinstance(value, Tensor) else f"uses a {kind.__name__}"
+        )
+
+    def _arguments(self, args: Sequence[Any], kwargs: dict[str, Any]) -> str:
+        return ", ".join([*map(self._text_of, args), *(f"{name}={self._text_of(x)}" for name, x in kwargs.items())])
+
+    def _targets(self, result: Any, guards: list[str]) -> str:
+        """Names the tensors in a result. For one that has a name already, it adds to the `guards`."""
+        if type(result) in PLAIN_TENSORS and result.layout is torch.strided:
+            name = self._source.variable()
+            if (known := self._names.setdefault(id(result), (name, result))[0]) != name:
+                guards.append(f"{name} is {known}")
+            return name
+        if isinstance(result, tuple | list) and result:
+            return "(" + "".join(f"{self._targets(x, guards)}, " for x in result).rstrip() + ")"
+        self.refuse(f"gets a {type(result).__name__} from a tensor")
+
+    @contextlib.contextmanager
+    def _in_a_call(self) -> Iterator[None]:
+        self._is_in_a_call, self._has_written = True, False
+        try:
+            with torch._C.DisableTorchFunction():
+                yield
+        finally:
+            self._is_in_a_call = False
+
+    def call(self, text: str, function: Callable[..., Any], args: Any, kwargs: Any, *, has_effect: bool = False) -> Any:
+        """Makes a call that gives tensors, and adds its `text` to the trace."""
+        if self._settings() != self._entry_settings or "out" in kwargs:
+            self.refuse("switches one of torch's settings, or passes `out`")
+        with self._in_a_call():
+            result = function(*_concrete(args), **_concrete(kwargs))
+            has_effect |= self._has_written
+            is_operand = id(result) in self._names
+            if is_operand and not has_effect:  # at another size, `contiguous` may have to copy
+                self._source.guard(f"{text} is {self._text_of(result)}")
+            else:
+                guards: list[str] = []
+                targets = "" if has_effect and (is_operand or result is None) else self._targets(result, guards)
+                self._source.call(targets, text, has_effect=has_effect)
+                for condition in guards:
+                    self._source.guard(condition)
+        return result
+
+    def call_method(self, owner: object, name: str, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Adds a call of a parameter's method, which may change that object.."""
+        text = f"{self._text_of(owner)}.{name}({self._arguments(args, kwargs)})"
+        return self.call(text, method, args, kwargs, has_effect=True)
+
+    def function(self, func: Any, args: Any, kwargs: dict[str, Any], caller: str) -> Any:
+        """Takes one of torch's functions, methods or properties."""
+        is_property = func.__name__ == "__get__"
+        name = func.__self__.__name__ if is_property else func.__name__
+        if name in _FIXED_FACTS or (func is torch._C._set_grad_enabled and not args[0]):
+            return func(*args, **kwargs)
+        if is_property:
+            text = f"{self._text_of(args[0])}.{name}"
+        elif getattr(Tensor, name, None) is func:
+            text = f"{self._text_of(args[0])}.{name}({self._arguments(args[1:], kwargs)})"
+        else:
+            text = f"{self._source.constant(func, name)}({self._arguments(args, kwargs)})"
+        if name not in _SIZES | _GUARDED_FACTS:
+            return self.call(text, func, args, kwargs)
+        if name == "data_ptr" and not caller.startswith("fastpatch."):
+            self.refuse("launches a kernel that no operator shows")
+        with self._in_a_call():
+            answer = func(*_concrete(args), **_concrete(kwargs))
+        if id(args[0]) in self._fixed:
+            return answer
+        if name in _GUARDED_FACTS:
+            self._source.guard(f"{text} == {answer!r}")
+            return answer
+        if type(answer) is int:
+            return Size(self._source, text, answer)
+        whole = self._source.size(text)
+        return Shape(Size(self._source, f"{whole}[{axis}]", number) for axis, number in enumerate(answer))
+
+    def operator(self, mode: Interceptor, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Takes one of our ops, or an operator beneath one of torch's functions."""
+        if func is torch.ops.aten.promote_types.default:
+            return func(*args)
+        if not self._is_in_a_call:
+            if not hasattr(func, "choose"):
+                self.refuse(f"runs {func.__name__}, which none of torch's functions shows")
+            arguments, op = self._arguments(args, {}), self._source.constant(func, func._schema.name)
+            text = f"{self._source.size(f'{op}.choose({arguments})', 'k')}({arguments})"
+            return self.call(text, lambda *values: self.operator(mode, func, values, {}), args, {})
+        written = written_by(func, args, kwargs)
+        self._has_written |= bool(written)
+        if not self._given.isdisjoint(map(storage_of, written)):
+            self.refuse("changes an input or a weight in place")
+        if not isinstance(func, OpOverload):
+            return func(*args)
+        if func.has_kernel_for_dispatch_key(_COMPOSITE):  # inference mode leaves these whole
+            with mode:
+                return func._op_dk(_COMPOSITE, *args, **kwargs)
+        is_random = torch.Tag.nondeterministic_seeded in func.tags and argument(func, args, kwargs, "dropout_p", 1)
+        is_reshaping = torch.Tag.inplace_view in func.tags and func is not torch.ops.aten.detach_.default
+        if is_random or is_reshaping or _depends_on_values(func, args):
+            self.refuse(f"runs {func.overloadpacket.__name__}")
+        return func(*args, **kwargs)
+
+
+class _Functions(TorchFunctionMode):
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__()
+        self._tracer = tracer
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not all(issubclass(cls, Tensor) for cls in types):
+            return NotImplemented  # a result that a patch has put off becomes a tensor, and then comes back here
+        return self._tracer.function(func, args, kwargs or {}, sys._getframe(1).f_globals.get("__name__", ""))
+
+
+class _Operators(Interceptor):
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__()
+        self._tracer = tracer
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._tracer.operator(self, func, args, kwargs or {})

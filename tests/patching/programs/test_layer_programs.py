@@ -1,0 +1,245 @@
+"""From its third call on, a layer runs as a program at any size, and still follows all that can change."""
+
+import copy
+import gc
+import random
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import accelerate
+import peft
+import pytest
+import torch
+import transformers
+from transformers.models.llama import modeling_llama
+
+from fastpatch import patch_model, patch_report, unpatch_model
+from fastpatch.ops.core.garbage import without_garbage_collection
+from fastpatch.patching.programs.entry import CALLS_TO_TRACE, histories
+from pass_cases import assert_same_output, text
+from pass_cases import pair as any_pair
+from support import assert_as_accurate
+from tape import as_torchs
+
+LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 16, "long_factor": [3.0] * 16}
+
+
+@pytest.fixture(autouse=True)
+def without_gradients():
+    with torch.no_grad():
+        yield
+
+
+def pair(device, model_type="llama", head="", dtype=torch.float32, **overrides):
+    return any_pair(device, model_type, head, dtype, {"cuda_graphs": False}, **overrides)
+
+
+def served(ours, stock, calls=1, **options):
+    """Compares some calls, and gives the number of layers that a program ran in the last."""
+    for _ in range(calls):
+        inputs, before = text(stock.device, **options), patch_report(ours).programs.served
+        assert_same_output(ours(**inputs), stock(**inputs))
+    return patch_report(ours).programs.served - before
+
+
+def warm(device, *args, **kwargs):
+    ours, stock = pair(device, *args, **kwargs)
+    assert served(ours, stock, CALLS_TO_TRACE + 1) == 2
+    return ours, stock
+
+
+@pytest.mark.parametrize(
+    ("model_type", "overrides"),
+    [("bert", {}), ("modernbert", {"local_attention": 16}), ("distilbert", {}), ("llama", {}), ("qwen3", {}),
+     ("gpt2", {}), ("gemma3_text", {}), ("mistral", {}), ("phi3", {"original_max_position_embeddings": 40})],
+)  # fmt: skip
+def test_random_shapes_get_stocks_outputs_from_a_few_traces(device, model_type, overrides):
+    ours, stock = pair(device, model_type, **overrides)
+    if model_type == "phi3":
+        stock.config.rope_parameters |= LONG_ROPE | {"original_max_position_embeddings": 40}
+        stock = type(stock)(stock.config).to(device).eval()
+        ours = patch_model(copy.deepcopy(stock), cuda_graphs=False)
+    shapes, calls = random.Random(0), 30
+    for _ in range(calls):
+        served(ours, stock, rows=shapes.randint(1, 4), length=shapes.randint(2, 70), padded=shapes.random() < 0.5)
+    programs = patch_report(ours).programs
+    assert programs.calls == 2 * calls and programs.served >= calls and not programs.refused
+
+
+@pytest.mark.parametrize("model_type", ["bert", "llama", "qwen3"])
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_in_bf16_every_call_has_the_same_bits_and_is_as_accurate_as_stock(device, model_type, padded, mode):
+    (ours, stock), inputs = pair(device, model_type, dtype=torch.bfloat16), text(device, 3, 40, padded)
+    with mode():
+        first, *later = (ours(**inputs)[0] for _ in range(CALLS_TO_TRACE + 2))
+    assert all(torch.equal(x, first) for x in later) and patch_report(ours).programs.served == 5
+    real, exact = inputs["attention_mask"].bool(), copy.deepcopy(stock).float()(**inputs)[0]
+    assert_as_accurate(first[real], stock(**inputs)[0][real], exact[real], torch.bfloat16)
+
+
+def test_a_length_never_seen_needs_no_new_trace(device):
+    ours, stock = warm(device)
+    kind = histories[ours.layers[0]].state.kind
+    assert histories[ours.layers[1]].state.kind is kind
+    assert [served(ours, stock, rows=rows, length=length) for rows, length in ((3, 17), (2, 55))] == [2, 2]
+    assert sum(map(len, kind.programs.values())) == 1
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mistral"])
+def test_a_decode_loop_of_the_users_fills_its_cache_as_stock_does(device, model_type):
+    ours, stock = pair(device, model_type, "ForCausalLM")
+    caches = [transformers.DynamicCache(config=stock.config) for _ in range(2)]
+    for length in (5, 1, 1, 1, 4, 1, 1, 3, 1, 1, 1):
+        tokens = text(device, length=length)["input_ids"]
+        keyword = "cache" if hasattr(stock(tokens), "cache") else "past_key_values"
+        results = [model(tokens, **{keyword: cache}) for model, cache in zip((ours, stock), caches, strict=True)]
+        assert_same_output(*results)
+    assert patch_report(ours).programs.served >= 10
+
+
+def set_global(model, monkeypatch):
+    monkeypatch.setattr(modeling_llama, "rotate_half", as_torchs(lambda x: x))
+
+
+def set_method(model, monkeypatch):
+    monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", as_torchs(lambda self, x: x))
+
+
+def with_a_new_weight(model, _):
+    linear = model.layers[1].mlp.up_proj
+    linear.weight = torch.nn.Parameter(linear.weight.flip(0))
+
+
+def with_other_data(model, _):
+    weight = model.layers[1].mlp.up_proj.weight
+    weight.data = weight.data.flip(0)
+
+
+CHANGES = {
+    "a setting": lambda model, _: setattr(model.layers[1].self_attn, "scaling", 0.5),
+    "a weight in place": lambda model, _: model.layers[1].mlp.up_proj.weight.neg_(),
+    "a new weight": with_a_new_weight,
+    "other data": with_other_data,
+    "a child": lambda model, _: setattr(model.layers[0].mlp, "act_fn", torch.nn.Tanh()),
+    "a class": lambda model, _: setattr(model.layers[1].mlp.act_fn, "__class__", torch.nn.Tanh),
+    "the dtype": lambda model, _: model.double(),
+    "the config": lambda model, _: model.set_attn_implementation("eager"),
+    "a global": set_global,
+    "a method": set_method,
+    "a hook inside": lambda model, _: model.layers[1].mlp.register_forward_hook(lambda *call: -call[2]),
+    "a pre-hook inside": lambda model, _: model.layers[0].mlp.up_proj.register_forward_pre_hook(lambda _, x: -x[0]),
+}
+
+
+@pytest.mark.filterwarnings("ignore:fastpatch.*float64")
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_change_is_followed_by_the_next_call(device, name, monkeypatch):
+    ours, stock = warm(device)
+    for model in ours, stock:
+        CHANGES[name](model, monkeypatch)
+    assert served(ours, stock, 3) == (1 if "hook" in name else 2)
+
+
+def test_adapters_by_turns_find_their_programs(device):
+    stock = pair(device)[1]
+    stock = peft.get_peft_model(stock, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)).eval()
+    ours = patch_model(copy.deepcopy(stock), cuda_graphs=False)
+    counts = []
+    for _ in range(4):
+        counts.append(served(ours, stock))
+        with ours.disable_adapter(), stock.disable_adapter():
+            counts.append(served(ours, stock))
+    assert counts[4:] == [2] * 4
+
+
+def test_hooks_between_layers_and_hidden_states_keep_the_programs(device):
+    ours, stock = warm(device)
+    seen = []
+    for model in ours, stock:
+        model.layers[0].register_forward_hook(lambda module, _, out: (seen.append(module), out * 2)[1])
+    assert served(ours, stock) == 2 and seen == [ours.layers[0], stock.layers[0]]
+    for _ in range(2):
+        inputs, before = text(device) | {"output_hidden_states": True}, patch_report(ours).programs.served
+        assert_same_output(ours(**inputs), stock(**inputs))
+    assert patch_report(ours).programs.served == before + 2
+
+
+def test_attentions_that_are_asked_for_later_are_all_there(device):
+    ours, stock = warm(device, attn_implementation="eager")
+    for asks in (True, False, False, True):
+        inputs = text(device) | {"output_attentions": asks}
+        assert_same_output(ours(**inputs), stock(**inputs))
+    assert served(ours, stock) == 2
+
+
+@pytest.mark.gpu
+def test_a_model_that_is_split_between_the_gpu_and_the_cpu():
+    ours, stock = pair("cpu", num_hidden_layers=4)
+    places = dict.fromkeys(("embed_tokens", "rotary_emb", "layers.0", "layers.1"), 0)
+    places |= dict.fromkeys(("layers.2", "layers.3", "norm"), "cpu")
+    for model in ours, stock:
+        accelerate.dispatch_model(model, places, main_device="cpu")
+    served(ours, stock, CALLS_TO_TRACE + 2)
+    assert histories[ours.layers[0]].served and histories[ours.layers[1]].served
+
+
+def test_code_of_the_users_runs_once_in_each_call(device, monkeypatch):
+    calls, real = [], modeling_llama.LlamaMLP.forward
+    monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", lambda self, x: (calls.append(1), real(self, x))[1])
+    ours, stock = pair(device)
+    calls.clear()
+    assert served(ours, stock, 5) == 0 and len(calls) == 2 * 2 * 5
+    assert "not in 2, as the layer runs code of your own" in str(patch_report(ours))
+
+
+def test_library_code_that_keeps_state_runs_as_written(device, monkeypatch):
+    def counting(self, x):
+        self.count = getattr(self, "count", 0) + 1
+        return x / self.count
+
+    monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", as_torchs(counting))
+    ours, stock = pair(device)
+    vars(ours.layers[0].mlp)["count"] = vars(stock.layers[0].mlp)["count"] = 3
+    assert served(ours, stock, 14) == 0
+
+
+def test_bad_input_gets_stocks_error_and_the_next_call_its_program(device):
+    ours, stock = warm(device, "bert")
+    layer, mask = ours.encoder.layer[0], torch.ones(2, 1, 12, 12, dtype=torch.bool, device=device)
+    for model in ours, stock:
+        with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+            model.encoder.layer[0](torch.randn(2, 12, 100, device=device), mask, None, encoder_attention_mask=None)
+    assert served(ours, stock) == 2 and histories[layer].reason is None
+
+
+def test_threads_share_the_programs(device):
+    ours, stock = pair(device)
+
+    @torch.no_grad()
+    def work(length):
+        for inputs in [text(device, length=length + more) for more in range(6)]:
+            assert_same_output(ours(**inputs), stock(**inputs))
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(work, range(10, 50, 10)))
+    assert served(ours, stock) == 2
+
+
+def test_a_replaced_weight_and_a_deleted_model_are_freed_at_once(device):
+    ours, _ = warm(device)
+    gc.collect()
+    with without_garbage_collection():
+        weight = weakref.ref(ours.layers[0].mlp.up_proj.weight)
+        ours.layers[0].mlp.up_proj.weight = torch.nn.Parameter(weight().clone())
+        assert weight() is None
+        others = [weakref.ref(x) for x in ours.parameters()]
+        del ours
+        assert not any(x() is not None for x in others)
+
+
+@pytest.mark.parametrize("options", [{"kinds": ["rms_norm", "attention"]}, {"exclude": "layers.*"}])
+def test_the_options_and_unpatching_turn_programs_off(device, options):
+    ours, stock = warm(device)
+    assert served(patch_model(ours, cuda_graphs=False, **options), stock, CALLS_TO_TRACE + 1) == 0
+    assert served(unpatch_model(patch_model(ours)), stock, CALLS_TO_TRACE + 1) == 0
