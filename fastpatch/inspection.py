@@ -17,6 +17,7 @@ from fastpatch.patching.loss import rule as loss
 from fastpatch.patching.programs.entry import histories
 from fastpatch.patching.report import REPLAY_OFF, Entry, PatchReport, Programs
 from fastpatch.patching.rules.attention import PatchedAttention
+from fastpatch.patching.rules.layer import PlainLayer
 from fastpatch.patching.swap import ENTRY, Patched, has_foreign_forward
 from fastpatch.sparse.rule import densities
 from fastpatch.verdicts import replays_of
@@ -40,7 +41,7 @@ def patch_report(model: nn.Module) -> PatchReport:
         elif kind == loss.KIND and module not in loss.last_obstacles:
             patched.append(Entry(name, kind, "has not run: no training call with labels has reached it"))
         else:
-            patched.append(Entry(name, kind, f"runs as {module._get_name()}{_attention_note(module, kind)}"))
+            patched.append(Entry(name, kind, f"runs as {module._get_name()}{_note(module, kind)}"))
     generate = next(filter(None, map(installed_on, model.modules())), None)
     last = generate.history.last if generate else Outcome(reason=REPLAY_OFF)
     (backend, backend_reason), (prefill_density, decode_density) = _backend(model), densities(model)
@@ -65,8 +66,10 @@ def _programs(model: nn.Module) -> Programs:
     return Programs(sum(history.calls for history in found), sum(history.served for history in found), dict(refused))
 
 
-def _attention_note(module: nn.Module, kind: str) -> str:
-    """What of an attention stays stock by design, of which the ops give no warning."""
+def _note(module: nn.Module, kind: str) -> str:
+    """What of a patched module stays stock by design, of which the ops give no warning."""
+    if isinstance(module, PlainLayer) and module._fastpatch_plan:
+        return f", with no fusion of its own, as {module._fastpatch_plan}"
     if isinstance(module, PatchedAttention) and module._fastpatch_plan:
         return f", with only SDPA replaced, as {module._fastpatch_plan}"
     weight = next((x for x in module.parameters() if x.is_cuda and x.is_floating_point()), None)

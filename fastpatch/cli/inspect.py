@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 
 import torch
 
-from fastpatch.cli import arguments
+from fastpatch.cli import arguments, programs
 from fastpatch.cli.loading import Checkpoint
 from fastpatch.cli.output import Outcome, note
 from fastpatch.inspection import gpu_problem, patch_report
@@ -17,10 +17,13 @@ _FIELDS = "patched", "skipped", "left_stock", "replays", "backend", "backend_rea
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_for_loading(parser)
     arguments.add_cuda_graphs(parser)
+    parser.add_argument("--program", action="store_true", help="also trace the layers, and print their programs")
     parser.set_defaults(dtype="auto")
 
 
 def run(args: argparse.Namespace) -> Outcome:
+    if args.program and args.load_in_4bit:
+        raise ValueError("--program: expected plain weights, as quantised layers have no program, got --load-in-4bit")
     checkpoint = Checkpoint(args)
     model = checkpoint.random_model("meta")
     if checkpoint.quantization:
@@ -30,4 +33,8 @@ def run(args: argparse.Namespace) -> Outcome:
     patch_model(model, cuda_graphs=args.cuda_graphs)
     report = replace(patch_report(model), backend=backend[0], backend_reason=backend[1])
     data = {name: value for name, value in asdict(report).items() if name in _FIELDS}
-    return Outcome({"architecture": type(checkpoint.skeleton).__name__} | data, f"{checkpoint.title}\n{report}")
+    text = f"{checkpoint.title}\n{report}"
+    if args.program:
+        found = programs.listings(model, torch.device("cpu") if problem else torch.device("cuda", 0))
+        data["programs"], text = [x._asdict() for x in found], f"{text}\n\n{programs.as_text(found)}"
+    return Outcome({"architecture": type(checkpoint.skeleton).__name__} | data, text)

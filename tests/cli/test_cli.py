@@ -84,6 +84,13 @@ def test_inspect_needs_only_the_config(run):
     assert any(entry["kind"] == "mlp" for entry in run("inspect", "t5", "--json")["patched"])
 
 
+def test_inspect_prints_one_program_for_equal_layers_and_says_why_others_have_none(run):
+    (listing,) = run("inspect", "config only", "--program", "--json")["programs"]
+    assert listing["layers"] == ["model.layers.0", "model.layers.1"] and listing["program"].count("= linear_(") == 7
+    assert f"model.layers.0 and 1 more:\n{listing['program']}" in run("inspect", "config only", "--program")
+    assert "no program, as the layer takes a" in run("inspect", "t5", "--program")
+
+
 @pytest.mark.parametrize("name", ["llama", "t5", "classifier"])
 def test_verify_passes(run, device, name):
     result = run("verify", name, "--text", TEXT, "--device", device, "--reference-on-cpu", "--json")

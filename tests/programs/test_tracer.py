@@ -106,4 +106,4 @@ def test_a_program_prints_its_guards_and_launches_and_drops_dead_values():
         return F.linear(x, weight).view(x.shape[0], -1) if x.shape[1] > 5 else x
 
     listing = str(traced(function, torch.randn(3, 6, 8), torch.randn(8, 8)))
-    assert "> 5): raise GuardFailed" in listing and "linear_(t0, t1)" in listing and "exp" not in listing
+    assert "require t0.shape[1] > 5" in listing and "linear_(t0, t1)" in listing and "exp" not in listing

@@ -72,7 +72,7 @@ def test_it_gives_stocks_answers_and_gets_all_that_the_table_expects(device, tas
         assert not any(expected.values()), reason
         pytest.skip(str(reason))
     patched = patch_model(copy.deepcopy(stock), fused_loss=device == "cpu")
-    kinds = {entry.kind for entry in patch_report(patched).patched} - {"loss"}
+    kinds = {entry.kind for entry in patch_report(patched).patched} - {"loss", "layer"}
     assert_accurate_forwards(patched, stock)
     reasons = {"fp32": generate_in_fp32(patched, stock), "bf16": generate_in_bf16(patched, stock)}
     replays = {dtype for dtype, reason in reasons.items() if reason is None}

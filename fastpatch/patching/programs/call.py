@@ -51,13 +51,13 @@ class LayerCall:
 
     def with_cache(self, cache: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The arguments, with another object in the place of the cache."""
+        args, values = self._swapped((self.args, tuple(self.kwargs.values())), cache)
+        return args, dict(zip(self.kwargs, values, strict=True))
 
-        def swapped(value: Any) -> Any:
-            if type(value) is tuple:
-                return tuple(map(swapped, value))
-            return cache if value is self.cache and value is not None else value
-
-        return swapped(self.args), {name: swapped(value) for name, value in self.kwargs.items()}
+    def _swapped(self, value: Any, cache: Any) -> Any:
+        if type(value) is tuple:
+            return tuple(self._swapped(item, cache) for item in value)
+        return cache if value is self.cache and value is not None else value
 
 
 def autocast_settings() -> Hashable:

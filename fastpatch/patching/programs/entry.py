@@ -1,7 +1,9 @@
 """The forward of a patched layer: a program where one serves the call, and otherwise the patch as written."""
 
+import contextlib
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -33,6 +35,17 @@ class LayerHistory:
 
 
 histories: "weakref.WeakKeyDictionary[nn.Module, LayerHistory]" = weakref.WeakKeyDictionary()
+_traces_at_once = ContextVar("fastpatch_traces_at_once", default=False)
+
+
+@contextlib.contextmanager
+def tracing_at_once() -> Iterator[None]:
+    """For a call that is made only to get its programs: it is traced even if it is the first, and on any device."""
+    token = _traces_at_once.set(True)
+    try:
+        yield
+    finally:
+        _traces_at_once.reset(token)
 
 
 def _is_eligible(layer: nn.Module, x: Any) -> bool:
@@ -40,7 +53,7 @@ def _is_eligible(layer: nn.Module, x: Any) -> bool:
     return (
         type(x) is Tensor
         and not (layer.training or _len_torch_dispatch_stack() or _len_torch_function_stack() or is_transformed())
-        and x.device.type in recording.DEVICE_TYPES
+        and (x.is_cuda or x.device.type in recording.DEVICE_TYPES or _traces_at_once.get())
         and not x.is_nested
         and 0 < x.numel() * x.shape[-1:].numel() < small_calls.LEAST_WORK
         and not (is_tracing_lines() or has_global_hooks())
@@ -50,7 +63,7 @@ def _is_eligible(layer: nn.Module, x: Any) -> bool:
 def _described(history: LayerHistory, layer: nn.Module, args: Any, kwargs: Any, device: torch.device) -> Any:
     """The call, the layer's state and its weights. Raises Untraceable for what rules out any program."""
     state = history.state
-    if state and (weights := state.weights()) is not None:
+    if state and (weights := state.weights(layer)) is not None:
         history.changes = 0
     elif history.changes >= _MOST_CHANGES:
         history.changes = (history.changes + 1) % (_MOST_CHANGES + _CALLS_TO_REST)
@@ -58,7 +71,7 @@ def _described(history: LayerHistory, layer: nn.Module, args: Any, kwargs: Any, 
     else:
         history.changes += 1
         state = history.state = LayerState(layer, device, state)
-        weights = state.weights()
+        weights = state.weights(layer)
     if state.obstacle or state.is_watched():
         raise Untraceable(state.obstacle or "has a hook inside")
     return LayerCall(args, kwargs, state.cache_index), state, weights
@@ -80,10 +93,10 @@ def _call_layer(forward: Callable[..., Any], layer: nn.Module, args: Any, kwargs
         history.reason = state.kind.refusal or "has needed too many traces"
         return forward(layer, *args, **kwargs)
     with fusing_small_calls():  # as its program will, so that the bits do not change
-        if history.calls < CALLS_TO_TRACE:
+        if history.calls < CALLS_TO_TRACE and not _traces_at_once.get():
             return forward(layer, *args, **kwargs)
         subject = Subject(layer, forward, state.module_ids, state.cache_index, weights)
-        return state.kind.run_and_trace(subject, call, lambda: state.weights() is not None)
+        return state.kind.run_and_trace(subject, call, lambda: state.weights(layer) is not None)
 
 
 def with_programs(forward: Callable[..., Any]) -> Callable[..., Any]:

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten
 
 from fastpatch.compat import caches, layer_index
 from fastpatch.graphs.failures import is_interruption, summary
@@ -60,18 +59,20 @@ class _TracedCache:
         return self._tracer.call_method(self, "update", update, (keys, values, _INDEX), {})
 
     def __getattr__(self, name: str) -> Any:
+        getattr(self._cache, name)  # It is no read to find that a cache has no such attribute.
         self._tracer.refuse(f"reads its cache's {name}")
 
 
 def _are_identical(ours: Any, expected: Any) -> bool:
-    (leaves, structure), (expected_leaves, expected_structure) = tree_flatten(ours), tree_flatten(expected)
-
-    def is_same(x: Any, y: Any) -> bool:
-        if not (isinstance(x, Tensor) and isinstance(y, Tensor)):
-            return type(x) is type(y) and x == y
-        return (x.dtype, x.stride()) == (y.dtype, y.stride()) and torch.equal(x, y)
-
-    return structure == expected_structure and all(map(is_same, leaves, expected_leaves))
+    if type(ours) is not type(expected):
+        return False
+    if isinstance(ours, Tensor):
+        return (ours.dtype, ours.stride()) == (expected.dtype, expected.stride()) and torch.equal(ours, expected)
+    if isinstance(ours, dict):
+        ours, expected = list(ours.items()), list(expected.items())
+    if isinstance(ours, tuple | list):
+        return len(ours) == len(expected) and all(map(_are_identical, ours, expected))
+    return ours == expected
 
 
 class LayerKind:
@@ -132,7 +133,8 @@ class LayerKind:
             if is_interruption(error):
                 raise
             self.refusal = str(error) if isinstance(error, Untraceable) else f"fails in a trace ({summary(error)})"
-            self._refused.add(call.form)
+            if not isinstance(error, torch.OutOfMemoryError):
+                self._refused.add(call.form)
         return result
 
     def _guard(self, subject: Subject, ran: list[Function], device: torch.device) -> None:

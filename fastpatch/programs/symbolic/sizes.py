@@ -5,7 +5,7 @@ with a float, gets the plain number and guards that it stays the same. torch's o
 second for each layer, as they infer every result's shape. Here a shape is simply read again when the program runs.
 """
 
-import math
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +16,7 @@ from fastpatch.programs.symbolic.source import Source
 
 _ARITHMETIC = {"add": "+", "sub": "-", "mul": "*", "floordiv": "//", "mod": "%"}
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_OPPOSITES = {"==": "!=", "!=": "==", "<": ">=", "<=": ">", ">": "<=", ">=": "<"}
 _ON_THE_NUMBER = """index int float hash repr str format abs round ceil floor trunc bit_length truediv rtruediv pow rpow
     divmod rdivmod lshift rlshift rshift rrshift and rand or ror xor rxor"""
 
@@ -52,12 +53,13 @@ def _binary(name: str, symbol: str, is_reflected: bool) -> Callable[[Size, Any],
     def method(size: Size, other: Any) -> Any:
         if type(other) not in (Size, int, bool, float):
             return NotImplemented
-        if type(other) is float and name in _ARITHMETIC:
+        if type(other) is float:
             return function(other, size.fixed()) if is_reflected else function(size.fixed(), other)
         (left, a), (right, b) = map(_parts, (other, size) if is_reflected else (size, other))
         if name in _ARITHMETIC:
             return Size(size.source, f"{left} {symbol} {right}", function(a, b))
-        size.source.guard(f"{'' if function(a, b) else 'not '}{left} {symbol} {right}")
+        if left != right:
+            size.source.guard(f"{left} {symbol if function(a, b) else _OPPOSITES[symbol]} {right}")
         return function(a, b)
 
     return method
@@ -98,4 +100,4 @@ class Shape(tuple[Any, ...]):
         return Shape((*self, *other))
 
     def numel(self) -> Any:
-        return math.prod(self)
+        return functools.reduce(operator.mul, self) if self else 1

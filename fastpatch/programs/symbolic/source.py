@@ -39,7 +39,7 @@ class _Line(NamedTuple):
 class SymbolicProgram:
     check: Callable[..., tuple[Any, tuple[Any, ...]]]  # takes the inputs, and gives the result and the sizes
     run: Callable[..., Any]  # takes the sizes and then the inputs
-    listing: str  # of `run`, after the sizes and guards that it rests on
+    listing: str  # the lines of `run`, and then the guards, with each size spelled out
 
     def __str__(self) -> str:
         return self.listing
@@ -116,6 +116,16 @@ class Source:
         text = "".join(f"def {head}:\n" + "".join(f"    {x}\n" for x in body) for head, body in functions.items())
         made: dict[str, Any] = {}
         exec(compile(text, "<fastpatch program>", "exec"), self._globals | {"__name__": __name__}, made)
-        shown = [*_needed(self._lines, sizes, checks=True)]
-        listing = [str(x) for x in self._lines if x in launches or (x in shown and x.kind is not _Kind.COMPUTES)]
-        return SymbolicProgram(made["check"], made["run"], "\n".join([*listing, f"return {result}"]))
+        return SymbolicProgram(made["check"], made["run"], self._listing(launches, result))
+
+    def _listing(self, launches: Sequence[_Line], result: str) -> str:
+        spelled: dict[str, str] = {}
+
+        def spell(text: str) -> str:
+            return _VARIABLE.sub(lambda match: spelled.get(match[0], match[0]), text)
+
+        for expression, name in self._derived.items():
+            op, is_kernel, _ = expression.partition(".choose(")
+            spelled[name] = op if is_kernel else spell(f"({expression})" if " " in expression else expression)
+        guards = [f"require {line.expression}" for line in self._lines if line.kind is _Kind.GUARDS]
+        return spell("\n".join([*map(str, launches), f"return {result}", *guards]))

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
 from fastpatch.ops.core.dispatch import PLAIN_TENSORS, Interceptor
 from fastpatch.ops.core.operands import argument, storage_of, tensors_in, written_by
@@ -60,8 +61,9 @@ class Tracer:
     def __init__(self, varying: Sequence[Tensor], fixed: Sequence[Tensor], settings: Callable[[], object]) -> None:
         self._source, self._settings, self._entry_settings = Source(), settings, settings()
         self._parameters = [self._source.variable() for _ in (*varying, *fixed)]
-        # Holding each tensor keeps its id its own.
-        self._names = {id(x): (name, x) for name, x in zip(self._parameters, (*varying, *fixed), strict=True)}
+        self._names = WeakIdKeyDictionary()  # so that a trace needs no more memory than a call
+        self._names.update(zip((*varying, *fixed), self._parameters, strict=True))
+        self._stand_ins: dict[int, str] = {}  # by id
         self._fixed, self._given = set(map(id, fixed)), {storage_of(x) for x in (*varying, *fixed)}
         self._is_in_a_call = self._has_written = False
         self._refusal: str | None = None
@@ -69,9 +71,9 @@ class Tracer:
             self.refuse("is handed one of its own buffers")
 
     def parameter(self, name: str, stand_in: object) -> None:
-        """Gives the program one more parameter, for which the function is handed this object."""
+        """Adds a parameter, for which the function is handed this object. The caller keeps that alive."""
         self._parameters.append(name)
-        self._names[id(stand_in)] = name, stand_in  # type: ignore[assignment]
+        self._stand_ins[id(stand_in)] = name
 
     def refuse(self, what: str) -> NoReturn:
         self._refusal = self._refusal or what  # in case the function catches this
@@ -86,8 +88,6 @@ class Tracer:
 
     def _text_of(self, value: Any) -> str:
         kind = type(value)
-        if id(value) in self._names:
-            return self._names[id(value)][0]
         if kind is Size:
             return value.name
         if kind in _LITERALS or (kind is float and math.isfinite(value)):
@@ -101,6 +101,8 @@ class Tracer:
             return f"[{items}]" if kind is list else f"({items}{',' * (len(value) == 1)})"
         if kind is dict:
             return "{" + ", ".join(f"{self._text_of(key)}: {self._text_of(x)}" for key, x in value.items()) + "}"
+        if name := self._names.get(value) if isinstance(value, Tensor) else self._stand_ins.get(id(value)):
+            return name
         self.refuse(
             "reads a tensor that is not the layer's" if isinstance(value, Tensor) else f"uses a {kind.__name__}"
         )
@@ -112,7 +114,7 @@ class Tracer:
         """Names the tensors in a result. For one that has a name already, it adds to the `guards`."""
         if type(result) in PLAIN_TENSORS and result.layout is torch.strided:
             name = self._source.variable()
-            if (known := self._names.setdefault(id(result), (name, result))[0]) != name:
+            if (known := self._names.setdefault(result, name)) != name:
                 guards.append(f"{name} is {known}")
             return name
         if isinstance(result, tuple | list) and result:
@@ -135,7 +137,7 @@ class Tracer:
         with self._in_a_call():
             result = function(*_concrete(args), **_concrete(kwargs))
             has_effect |= self._has_written
-            is_operand = id(result) in self._names
+            is_operand = isinstance(result, Tensor) and result in self._names
             if is_operand and not has_effect:  # at another size, `contiguous` may have to copy
                 self._source.guard(f"{text} is {self._text_of(result)}")
             else:

@@ -15,6 +15,7 @@ from transformers.models.llama import modeling_llama
 
 from fastpatch import patch_model, patch_report, unpatch_model
 from fastpatch.ops.core.garbage import without_garbage_collection
+from fastpatch.passes.tree import flatten
 from fastpatch.patching.programs.entry import CALLS_TO_TRACE, histories
 from pass_cases import assert_same_output, text
 from pass_cases import pair as any_pair
@@ -173,15 +174,26 @@ def test_attentions_that_are_asked_for_later_are_all_there(device):
     assert served(ours, stock) == 2
 
 
-@pytest.mark.gpu
-def test_a_model_that_is_split_between_the_gpu_and_the_cpu():
+def test_a_model_that_is_split_between_the_gpu_and_the_cpu(device):
+    """Without a GPU, accelerate's hooks are still there."""
     ours, stock = pair("cpu", num_hidden_layers=4)
-    places = dict.fromkeys(("embed_tokens", "rotary_emb", "layers.0", "layers.1"), 0)
+    places = dict.fromkeys(("embed_tokens", "rotary_emb", "layers.0", "layers.1"), 0 if device == "cuda" else "cpu")
     places |= dict.fromkeys(("layers.2", "layers.3", "norm"), "cpu")
     for model in ours, stock:
-        accelerate.dispatch_model(model, places, main_device="cpu")
+        accelerate.dispatch_model(model, places, main_device="cpu", force_hooks=True)
     served(ours, stock, CALLS_TO_TRACE + 2)
-    assert histories[ours.layers[0]].served and histories[ours.layers[1]].served
+    assert histories[ours.layers[0]].served and histories[ours.layers[1]].served, patch_report(ours)
+
+
+def test_a_trace_holds_no_memory_afterwards(device):
+    ours, _ = pair(device)
+    with without_garbage_collection():
+        for _ in range(CALLS_TO_TRACE):
+            output = ours(**text(device))
+            held = [weakref.ref(x.untyped_storage()) for x in flatten(output).leaves if isinstance(x, torch.Tensor)]
+            del output
+            assert held and not any(storage() is not None for storage in held)
+    assert patch_report(ours).programs.served
 
 
 def test_code_of_the_users_runs_once_in_each_call(device, monkeypatch):
@@ -232,6 +244,9 @@ def test_a_replaced_weight_and_a_deleted_model_are_freed_at_once(device):
     with without_garbage_collection():
         weight = weakref.ref(ours.layers[0].mlp.up_proj.weight)
         ours.layers[0].mlp.up_proj.weight = torch.nn.Parameter(weight().clone())
+        assert weight() is None
+        weight = weakref.ref(ours.layers[0].mlp.down_proj.weight)
+        ours.layers[0].mlp.down_proj = torch.nn.Identity()
         assert weight() is None
         others = [weakref.ref(x) for x in ours.parameters()]
         del ours

@@ -124,8 +124,10 @@ def test_training_gives_stocks_gradients_and_dropout(device, model_type, autocas
 
 @pytest.mark.usefixtures("real_threshold")
 @torch.no_grad()
-def test_a_small_call_runs_stocks_code_but_verify_checks_ours(device, monkeypatch):
+def test_a_small_call_that_no_program_serves_runs_stocks_code_but_verify_checks_ours(device, monkeypatch):
     stock = encoder("bert", device, torch.bfloat16)
+    for layer in stock.encoder.layer:
+        layer.attention.register_forward_hook(lambda *_: None)
     ours, sums, real = patch_model(copy.deepcopy(stock), cuda_graphs=False), [], residual.normalize_sum
     monkeypatch.setattr(residual, "normalize_sum", lambda *args: sums.append(1) or real(*args))
     sums.clear()
