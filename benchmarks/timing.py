@@ -14,7 +14,7 @@ Call = Callable[[], Any]
 Row = dict[str, Any]
 Case = Callable[[], Callable[[], Row]]  # sets up and warms up, and returns what measures
 Label = TypeVar("Label")
-WARM_UP = 25  # calls, enough for a pass to have earned its recording, and to have been checked
+WARM_UP = 65  # calls, enough for a pass to have earned its recording, and to have been checked
 _ROTATED_BYTES = 2**29  # ten times the L2 cache
 
 

@@ -9,8 +9,9 @@ from torch import Tensor
 from fastpatch.compat import caches, drafting, generation
 from fastpatch.compat.generation import Inputs, Model
 from fastpatch.generation.loops.call import Call, is_users
-from fastpatch.generation.session import Session, host_turn
+from fastpatch.generation.session import Session
 from fastpatch.generation.step import STEPS_TO_VERIFY
+from fastpatch.generation.turns import host_turn
 
 _DRAFT_WIDTHS = (8, 16, 32)  # a draft's step is padded to one of these, so that few graphs serve all drafts
 

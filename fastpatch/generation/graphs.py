@@ -3,6 +3,8 @@
 import functools
 import weakref
 from collections import OrderedDict
+from collections.abc import Hashable
+from typing import NamedTuple
 
 import torch
 
@@ -18,6 +20,19 @@ from fastpatch.graphs.failures import NotNow
 _MOST_STEPS = 8
 _MOST_DEBT, _SHARE_AT_RISK = 60.0, 0.02  # seconds, and a share of the time of the eager steps beyond that
 _FAILURES_TO_UNFUSE = 2  # A single one may be a router's tie.
+
+
+class StepKey(NamedTuple):
+    """All that one step's graph is for, beside the model."""
+
+    cache: CacheLayout
+    inputs: InputLayout
+    autocast: torch.dtype | None
+
+    @property
+    def form(self) -> Hashable:
+        """Equal for the steps that differ only in their sizes."""
+        return self.cache.form, self.inputs.form, self.autocast
 
 
 class CacheWithSteps:

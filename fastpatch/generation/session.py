@@ -8,9 +8,8 @@ import contextlib
 import functools
 import gc
 import math
-import threading
-from collections.abc import Callable, Hashable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,50 +19,25 @@ from fastpatch.compat.generation import TABLE_OFFSET, Inputs, Model
 from fastpatch.generation import inputs as static_inputs
 from fastpatch.generation import obstacles
 from fastpatch.generation.context import Generating, generating
-from fastpatch.generation.graphs import CacheWithSteps, DecodeGraphs
-from fastpatch.generation.inputs import InputLayout
+from fastpatch.generation.graphs import CacheWithSteps, DecodeGraphs, StepKey
 from fastpatch.generation.loops.transfer import Download
 from fastpatch.generation.precedent import Precedent
 from fastpatch.generation.state import cache as static_cache
 from fastpatch.generation.step import Step
 from fastpatch.generation.step_runs import FusionDiffers
+from fastpatch.generation.turns import host_turn
 from fastpatch.graphs import memory, payoff
 from fastpatch.graphs.cache import CHANGED, GraphLease, KeepsState, ModelState
 from fastpatch.graphs.capture import ConditionFailed, autocast_dtype, capture_context
 from fastpatch.graphs.failures import BEING_CHECKED, NotNow, NotReplayable, OwnCode, explained
 from fastpatch.graphs.outcome import Outcome
+from fastpatch.ops.core.garbage import without_garbage_collection
 from fastpatch.ops.sparse.config import fewest_keys
+from fastpatch.patching.small_calls import fusing_small_calls
 from fastpatch.sparse.rule import plans_of
 
 _ROOM_FOR_A_CACHE = 2.25  # times its size: for itself, for a stock copy to verify it by or hand back, and for scratch
 _STEPS_TO_RESET_BACKOFF, _STEPS_BETWEEN_TRIMS = 64, 32
-
-_turns: "dict[torch.device, threading.RLock]" = {}
-
-
-@contextlib.contextmanager
-def host_turn(device: torch.device) -> Iterator[None]:
-    """For Python-bound work. Threads that do it at once hand the GIL on at each operator, and all run much slower."""
-    turn = _turns.setdefault(device, threading.RLock())  # another GPU's work need not wait for this one's
-    has_turn = turn.acquire(timeout=1)  # a hook may be waiting for another thread
-    try:
-        yield
-    finally:
-        if has_turn:
-            turn.release()
-
-
-class _Key(NamedTuple):
-    """All that one step's graph is for, beside the model."""
-
-    cache: static_cache.CacheLayout
-    inputs: InputLayout
-    autocast: torch.dtype | None
-
-    @property
-    def form(self) -> Hashable:
-        """Equal for the steps that differ only in their sizes."""
-        return self.cache.form, self.inputs.form, self.autocast
 
 
 class Session:
@@ -77,9 +51,9 @@ class Session:
         self._lease: GraphLease | None = None
         self._stock_cache: Any = None  # set while the leased cache holds its state; it then has views of that
         self._loaded: dict[int, Step] = {}  # by width, the steps that hold this call's inputs
-        self._keys: dict[Step, _Key] = {}  # of the leased steps that this call has used
+        self._keys: dict[Step, StepKey] = {}  # of the leased steps that this call has used
         self._forms: set[Hashable] = set()  # whose precedents it has looked for, under this lease
-        self._changing_key: _Key | None = None  # of a step that has changed the model
+        self._changing_key: StepKey | None = None  # of a step that has changed the model
         self._refusal: tuple[type[NotReplayable], str] | None = None  # why no later step of this call can be replayed
         self._backbone: Session | None = None  # set once the model's own code has been seen to need running
         self._is_encoder_checked, self._eager_steps = False, 0
@@ -126,7 +100,7 @@ class Session:
             return self._output(step, logits, inputs)
         self._unload(copies=True)
         if step and not step.is_trusted:
-            with host_turn(self._device):
+            with host_turn(self._device), without_garbage_collection():
                 output = self._forward_and_verify(inputs, step)
             if step not in self._keys:  # it failed, and the failure's frames hold its memory in a cycle
                 had_graph = step.has_begun_recording
@@ -278,7 +252,7 @@ class Session:
         step.inputs.load(inputs, self._cache.length, is_new_call=self._loaded.get(layout.width) is not step)
         self._loaded[layout.width] = step
 
-    def _key_for(self, inputs: Inputs) -> _Key:
+    def _key_for(self, inputs: Inputs) -> StepKey:
         if self._refusal:
             raise self._refusal[0](self._refusal[1])
         if (keyword := caches.keyword_in(inputs)) is None:
@@ -289,7 +263,7 @@ class Session:
         else:
             self._unload(copies=True)
             cache_layout, length = self._cache_layout(inputs, cache, width), static_cache.length_of(cache)
-        return _Key(
+        return StepKey(
             cache=cache_layout,
             inputs=static_inputs.layout_of(self._model, inputs, cache_layout, length),
             autocast=autocast_dtype(self._device),
@@ -324,7 +298,7 @@ class Session:
             raise NotNow("a draft ran across the end of a window")
         return layout
 
-    def _recorded_step(self, key: _Key) -> Step | None:
+    def _recorded_step(self, key: StepKey) -> Step | None:
         """Leases a cache for this key, and looks among its steps."""
         if (state := self._state) is None or state.is_dropped:  # as when another thread has replaced a weight
             self._unload(copies=True)
@@ -341,7 +315,7 @@ class Session:
             return step
         return None
 
-    def _step_by_precedent(self, key: _Key, inputs: Inputs) -> Step | None:
+    def _step_by_precedent(self, key: StepKey, inputs: Inputs) -> Step | None:
         """Records a step that differs from a trusted one only in its sizes. None if it needs all the checks."""
         assert self._lease
         graphs, state = self._graphs, self._lease.state
@@ -358,7 +332,7 @@ class Session:
         with graphs.budget.spending():
             step = self._new_step(key, precedent)
             try:
-                with host_turn(self._device), capture_context(self._device):
+                with host_turn(self._device), without_garbage_collection(), capture_context(self._device):
                     self._cache.load(inputs[key.inputs.cache_keyword], inputs.get(self._names.mask))
                     step.follow_precedent(self._model, inputs, state, watch)
                     if not graphs.holds(state):
@@ -372,7 +346,7 @@ class Session:
         self.has_new_step = True
         return step
 
-    def _new_step(self, key: _Key, precedent: Precedent | None = None) -> Step:
+    def _new_step(self, key: StepKey, precedent: Precedent | None = None) -> Step:
         assert self._lease
         backoff = self._lease.state.backoff
         backoff.require_none(key.cache)
@@ -409,7 +383,10 @@ class Session:
             self._drop(step, error)
             return self._model(**inputs)
         run = functools.partial(payoff.timed, lambda: self._model(**inputs), self._device)
-        (stock, eager_time), failure = graphs.watch(state, self._model, self._device, run, traces=step.graph is None)
+        with fusing_small_calls():  # so that it runs the code that the graph will stand for
+            (stock, eager_time), failure = graphs.watch(
+                state, self._model, self._device, run, traces=step.graph is None
+            )
         try:
             if failure:
                 raise failure

@@ -32,6 +32,7 @@ from fastpatch.guards.model import ModelGuards
 from fastpatch.guards.origins import Origin
 from fastpatch.guards.trace import Function, Trace
 from fastpatch.guards.walk import Walk
+from fastpatch.ops.core.garbage import without_garbage_collection
 
 Result = TypeVar("Result")
 MOST_STATES, MOST_IDLE = 8, 32  # of a cache, and entries of a state
@@ -156,7 +157,7 @@ class GraphCache:
 
     def new_state(self, model: nn.Module, device: torch.device) -> ModelState:
         """Takes the model as it is now, which takes milliseconds."""
-        with self._lock:
+        with self._lock, without_garbage_collection():
             if state := self.find_state():  # another thread's
                 return state
             self._check_model(model, device)

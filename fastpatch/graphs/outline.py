@@ -106,6 +106,8 @@ class Outline:
         elif isinstance(value, dict | list | set):
             self.set_aside(value)
             self._add_container(value)
+            if hasattr(value, "__dict__"):  # as a subclass may have
+                self._add_container(vars(value))
         elif isinstance(value, Tensor) or _is_its_attributes(value):
             self.set_aside(value)
             if isinstance(value, Tensor):

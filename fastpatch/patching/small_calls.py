@@ -36,7 +36,7 @@ def is_cpu_step(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether a forward got a single token on the CPU, where a fusion saves nothing and its bookkeeping shows."""
     x = args[0] if args else next(iter(kwargs.values()), None)
     is_step = type(x) is Tensor and x.is_cpu and x.dim() > 1 and not x.is_nested and x.shape[1] == 1
-    return is_step and not (is_compiling() or is_intercepted())
+    return is_step and not (is_compiling() or runs_as_recorded())
 
 
 @contextlib.contextmanager

@@ -36,6 +36,7 @@ class Patched(nn.Module):
     _swapped_bases: ClassVar[tuple[type, type]]
     _fastpatch_plan: Any  # what the rule learned about this module: immutable plain data
     _fastpatch_guards: Guards
+    _fastpatch_never_skipped: ClassVar[str | None] = None  # why no program may stand for a layer that has this patch
 
     def __init_subclass__(cls, **options: Any) -> None:
         if "_swapped_bases" in vars(cls):  # a hook of the stock class may want arguments, or register the class

@@ -28,6 +28,7 @@ class SparsePlan:
 
 
 class PatchedSparseAttention(Patched):
+    _fastpatch_never_skipped = "has sparse attention"  # which notes the density that it reaches
     label = "FastSparseAttention"
     _fastpatch_plan: SparsePlan
 

@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 import tiny_models
 from calls import assert_same
 from fastpatch import patch_model, patch_report, unpatch_model
+from fastpatch.patching import small_calls
 from fastpatch.patching.swap import has_foreign_forward
 from support import logits, tiny
 from tape import as_torchs
@@ -230,3 +231,14 @@ def test_a_hub_kernel_that_stays_is_replayed(replay_on_cpu):
     for _ in range(2):
         assert_same(ours.train().eval(), stock)
     assert patch_report(ours).replay_reason == "9 steps were replayed" and hub_calls(ours) == {"activation": 2}
+
+
+@pytest.mark.usefixtures("replay_on_cpu")
+def test_a_hub_layer_that_a_patch_stands_for_runs_in_no_check_of_a_step(monkeypatch):
+    """Whatever its code is, it then keeps no later size from following the first."""
+    monkeypatch.setattr(small_calls, "LEAST_WORK", 2**34)
+    ours = patch_model(kernelised())
+    ran.clear()
+    for rows in 2, 3:
+        assert_same(ours, tiny("llama"), rows=rows)
+    assert not ran and patch_report(ours).replays["generate"].recordings == 2

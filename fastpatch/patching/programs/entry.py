@@ -15,6 +15,7 @@ from fastpatch.graphs import recording
 from fastpatch.guards.switches import has_global_hooks
 from fastpatch.guards.trace import is_tracing_lines
 from fastpatch.ops.core.dispatch import is_transformed
+from fastpatch.ops.core.garbage import without_garbage_collection
 from fastpatch.patching import small_calls
 from fastpatch.patching.programs.call import LayerCall
 from fastpatch.patching.programs.kind import NO_RESULT, Subject
@@ -56,7 +57,7 @@ def _is_eligible(layer: nn.Module, x: Any) -> bool:
         and (x.is_cuda or x.device.type in recording.DEVICE_TYPES or _traces_at_once.get())
         and not x.is_nested
         and 0 < x.numel() * x.shape[-1:].numel() < small_calls.LEAST_WORK
-        and not (is_tracing_lines() or has_global_hooks())
+        and not (is_tracing_lines() or has_global_hooks() or (x.is_cuda and torch.cuda.is_current_stream_capturing()))
     )
 
 
@@ -90,13 +91,14 @@ def _call_layer(forward: Callable[..., Any], layer: nn.Module, args: Any, kwargs
         history.served += 1
         return result
     if not state.kind.can_trace(call):
-        history.reason = state.kind.refusal or "has needed too many traces"
+        history.reason = state.kind.refusal or "needs a new trace for too many of its sizes"
         return forward(layer, *args, **kwargs)
     with fusing_small_calls():  # as its program will, so that the bits do not change
         if history.calls < CALLS_TO_TRACE and not _traces_at_once.get():
             return forward(layer, *args, **kwargs)
         subject = Subject(layer, forward, state.module_ids, state.cache_index, weights)
-        return state.kind.run_and_trace(subject, call, lambda: state.weights(layer) is not None)
+        with without_garbage_collection():
+            return state.kind.run_and_trace(subject, call, lambda: state.weights(layer) is not None)
 
 
 def with_programs(forward: Callable[..., Any]) -> Callable[..., Any]:

@@ -24,7 +24,8 @@ from fastpatch.programs.symbolic.tracer import Tracer, Untraceable
 
 NO_RESULT = object()
 _INDEX = object()  # stands for the index of whichever layer runs the program
-_MOST_TRACES = 24  # over its whole life, as code that fixes a length, or state that keeps changing, would never end
+# Code that computes with a length needs a trace for each one. Past the first few, each must have been paid for.
+_FREE_TRACES, _CALLS_FOR_A_TRACE = 8, 512
 _MOST_LAYOUTS = 1024
 
 
@@ -84,7 +85,7 @@ class LayerKind:
         self._refused: set[Hashable] = set()  # forms
         self._guards: ModelGuards | None = None
         self._functions: dict[Any, Function] = {}  # that any of its programs stands for, by their code
-        self._traces = 0
+        self._traces = self._served = 0
 
     def run(self, call: LayerCall, weights: list[Tensor], cache_index: int | None) -> Any:
         """The result of a program, or NO_RESULT if none serves this call."""
@@ -94,6 +95,7 @@ class LayerKind:
             self.programs, self._ready, self._guards = {}, {}, None
             return NO_RESULT
         if ready := self._ready.get(key := (call.form, call.layouts)):
+            self._served += 1
             return ready(*call.tensors, *weights, call.cache, cache_index)
         for program in self.programs.get(call.form, ()):
             try:
@@ -110,7 +112,7 @@ class LayerKind:
         return NO_RESULT
 
     def can_trace(self, call: LayerCall) -> bool:
-        return self._traces < _MOST_TRACES and call.form not in self._refused
+        return self._traces < _FREE_TRACES + self._served // _CALLS_FOR_A_TRACE and call.form not in self._refused
 
     def run_and_trace(self, subject: Subject, call: LayerCall, is_unchanged: Callable[[], bool]) -> Any:
         """Gives the result of the layer as written, whatever becomes of the trace."""

@@ -89,6 +89,8 @@ def _obstacle(outline: Outline, device: torch.device) -> str | None:
     """What rules out any program for the layer of this outline."""
     if any(origin_of(type(module).__module__) is Origin.USER for module in outline.modules):
         return "has a module of your own"
+    if reasons := [x for module in outline.modules if (x := getattr(type(module), "_fastpatch_never_skipped", None))]:
+        return reasons[0]
     own = (x for module in outline.modules for x in chain(module._parameters.values(), module._buffers.values()))
     if not all(x is None or (is_plain_strided(x) and x.device == device) for x in chain(own, outline.tensors)):
         return "has weights that are quantised, sharded or on another device"

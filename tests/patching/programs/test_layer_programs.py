@@ -3,6 +3,7 @@
 import copy
 import gc
 import random
+import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,7 +14,7 @@ import torch
 import transformers
 from transformers.models.llama import modeling_llama
 
-from fastpatch import patch_model, patch_report, unpatch_model
+from fastpatch import SparseAttentionConfig, patch_model, patch_report, unpatch_model
 from fastpatch.ops.core.garbage import without_garbage_collection
 from fastpatch.passes.tree import flatten
 from fastpatch.patching.programs.entry import CALLS_TO_TRACE, histories
@@ -214,6 +215,36 @@ def test_library_code_that_keeps_state_runs_as_written(device, monkeypatch):
     ours, stock = pair(device)
     vars(ours.layers[0].mlp)["count"] = vars(stock.layers[0].mlp)["count"] = 3
     assert served(ours, stock, 14) == 0
+
+
+def test_code_that_computes_with_the_length_stops_being_traced(device, monkeypatch):
+    monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", as_torchs(lambda self, x: x / x.shape[1] ** 0.5))
+    ours, stock = pair(device)
+    counts = [served(ours, stock, length=length) for length in range(5, 25)]
+    assert counts[2:10] == [1] * 8 and not any(counts[10:])
+    assert served(ours, stock, length=8) == 2
+
+
+def test_sparse_attention_runs_as_written_and_so_reports_its_density(device):
+    config = SparseAttentionConfig(threshold=0, min_length=0)
+    ours, stock = any_pair(device, "llama", "ForCausalLM", patch={"sparse_attention": config, "cuda_graphs": False})
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # fp32 has no kernel
+        assert served(ours, stock, CALLS_TO_TRACE + 1, padded=False) == 0
+    assert patch_report(ours).programs.refused == {"has sparse attention": 2}
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_of_the_users_may_hold_the_call_that_would_be_traced():
+    (ours, stock), tokens = pair("cuda", "bert"), text("cuda")["input_ids"]
+    for _ in range(CALLS_TO_TRACE - 1):
+        ours(tokens)
+    hidden = ours.embeddings(tokens)
+    expected = stock.encoder(hidden)[0]
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        output = ours.encoder(hidden)[0]
+    graph.replay()
+    torch.testing.assert_close(output, expected, atol=1e-4, rtol=1e-4)
 
 
 def test_bad_input_gets_stocks_error_and_the_next_call_its_program(device):
