@@ -78,7 +78,8 @@ def summary(error: BaseException) -> str:
 
 def is_interruption(error: BaseException) -> bool:
     """Whether an exception came from outside the running code, as a timeout's does, and so belongs to the caller."""
-    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    # The first frame has caught it. Reading that one's variables would put the two in a cycle, with all its tensors.
+    frames = (frame for frame, _ in itertools.islice(traceback.walk_tb(error.__traceback__), 1, None))
     return isinstance(error, TimeoutError) or any(map(is_signal_handler, frames))
 
 

@@ -197,6 +197,19 @@ def test_a_trace_holds_no_memory_afterwards(device):
     assert patch_report(ours).programs.served
 
 
+def test_a_guard_that_fails_keeps_no_cache(device):
+    """A step's program is tried on each prompt, and a prompt's on each step."""
+    ours, _ = pair(device, "llama", "ForCausalLM")
+    with without_garbage_collection():
+        for length in range(10, 14):
+            inputs = text(device, length=length, padded=False)
+            output = ours.generate(**inputs, max_new_tokens=4, min_new_tokens=4, return_dict_in_generate=True)
+            held = [weakref.ref(x.untyped_storage()) for x in flatten(output).leaves if isinstance(x, torch.Tensor)]
+            del output
+            assert len(held) == 5 and not any(storage() is not None for storage in held)
+    assert sum(map(len, histories[ours.model.layers[0]].state.kind.programs.values())) > 1
+
+
 def test_code_of_the_users_runs_once_in_each_call(device, monkeypatch):
     calls, real = [], modeling_llama.LlamaMLP.forward
     monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", lambda self, x: (calls.append(1), real(self, x))[1])
