@@ -15,9 +15,9 @@ from fastpatch.compat import caches
 from fastpatch.compat.modeling import LAYER_INDEX
 from fastpatch.compat.twins import twin_of
 
-_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
-_OTHER_USES = """index int float bool hash repr format neg abs add radd sub rsub mul rmul truediv rtruediv floordiv
-    rfloordiv mod rmod pow rpow divmod rdivmod lshift rlshift rshift rrshift and rand or ror xor rxor"""
+_COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
+_ARITHMETIC = "add sub mul truediv floordiv mod pow lshift rshift and_ or_ xor"
+_OTHER_USES = (operator.index, operator.neg, abs, int, float, bool, hash, repr, format)
 
 
 def index_of(layer: nn.Module) -> int | None:
@@ -50,21 +50,24 @@ def is_watched_index(value: object) -> bool:
     return type(value) is _Index
 
 
-def _reporting(name: str) -> Callable[..., Any]:
+def _add_use(function: Callable[..., Any], *, is_reflected: bool = False) -> None:
+    """Gives the stand-in the special method behind this function."""
+
     def use(index: _Index, *others: Any) -> Any:
         # The cache only compares it with its number of layers, and `cached_for` shows what comes of that.
-        if name not in _COMPARISONS or sys._getframe(1).f_globals.get("__name__") != caches.HOME:
+        if function not in _COMPARISONS or sys._getframe(1).f_globals.get("__name__") != caches.HOME:
             index.report()
         numbers = [other.number if type(other) is _Index else other for other in others]
-        if hasattr(operator, f"__{name}__"):
-            return getattr(operator, f"__{name}__")(index.number, *numbers)
-        return getattr(index.number, f"__{name}__")(*numbers)
+        return function(*numbers, index.number) if is_reflected else function(index.number, *numbers)
 
-    return use
+    setattr(_Index, f"__{'r' * is_reflected}{function.__name__.rstrip('_')}__", use)
 
 
-for _name in (*_COMPARISONS, *_OTHER_USES.split()):
-    setattr(_Index, f"__{_name}__", _reporting(_name))
+for _function in (*_COMPARISONS, *_OTHER_USES):
+    _add_use(_function)
+for _function in (*(getattr(operator, name) for name in _ARITHMETIC.split()), divmod):
+    _add_use(_function)
+    _add_use(_function, is_reflected=True)
 
 
 class _ByIndex:

@@ -37,7 +37,7 @@ def twin_of(
         twin = twins[module] = object.__new__(type(module))
         state = vars(twin)
         state.update({name: _rebound(value, module, twin) for name, value in vars(module).items()})
-        if getattr(type(state.get("forward")), "only_replays", False):  # it would run the original
+        if hasattr(type(state.get("forward")), "is_stock_in_eval"):  # It is one of ours, and would run the original.
             inner = state.pop("forward").inner
             state.update({} if inner is None else {"forward": _rebound(inner, module, twin)})
         state["_parameters"], state["_buffers"] = dict(module._parameters), dict(module._buffers)

@@ -66,6 +66,12 @@ def test_programs_give_the_bits_of_each_layers_own_python(device, model_type, ki
     torch.testing.assert_close(shared, generate(patch_model(stock), **LOGITS).logits, atol=0, rtol=0)
 
 
+def test_a_model_with_the_fused_loss_shares_programs_too(device, repeats):
+    stock = tiny("llama", device, num_hidden_layers=DEPTH)
+    assert_same(patch_model(copy.deepcopy(stock), fused_loss=True), stock)
+    assert repeats() == {DEPTH - 1}
+
+
 def test_the_python_that_a_first_call_runs_hardly_grows_with_depth(device):
     def layer_calls(depth):
         ours, calls = pair(device, num_hidden_layers=depth)[0], Counter()
@@ -130,6 +136,8 @@ USES_OF_THE_INDEX = {
     "a comparison": lambda attention, cache, rows: 0.5 if attention.layer_idx >= 4 and rows > 2 else 1.0,
     "a subscript": lambda attention, cache, rows: WINDOWS[attention.layer_idx] if rows > 2 else 1.0,
     "a sum": lambda attention, cache, rows: 1 / (1 + attention.layer_idx * (rows > 2)),
+    "a key": lambda attention, cache, rows: {4: 0.5}.get(attention.layer_idx, 1.0) if rows > 2 else 1.0,
+    "a name": lambda attention, cache, rows: 0.5 if rows > 2 and f"{attention.layer_idx}" == "4" else 1.0,
     "another layer's cache": lambda attention, cache, rows: 1 / cache.get_seq_length(0),
 }
 
