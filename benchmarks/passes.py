@@ -11,9 +11,8 @@ import torch
 import transformers
 
 import fastpatch
-from models import sharing_weights
 from tables import report
-from timing import WARM_UP, Call, Case, Row, in_processes, interleaved, main, median_seconds, seconds
+from timing import WARM_UP, Call, Case, Row, in_processes, main, median_seconds, seconds
 from workloads import in_four_bits, make, text, with_lora
 
 REPEATS = 9
@@ -98,22 +97,6 @@ def steps() -> None:
     report(STEPS, in_processes(cases))
 
 
-def unrecorded() -> None:
-    """Every call looks like the first of its shape, as it brings a setting of a new value."""
-    rows = {}
-    for name, head, inputs in ("bert-base", "", text()), ("modernbert-base", "", text()), ("llama-1b", "", text()):
-        models = {"stock": make(name, head)}
-        models["fastpatch"] = fastpatch.patch_model(sharing_weights(models["stock"]), strict=True)
-
-        def call_ms(model: Any, inputs: dict[str, Any] = inputs) -> float:
-            with torch.no_grad():
-                return 1000 * seconds(partial(model, **inputs, num_items_in_batch=random.getrandbits(60)))
-
-        rows[f"{name}, 1 x 128"] = interleaved({label: partial(call_ms, x) for label, x in models.items()}, 31)
-        assert not fastpatch.patch_report(models["fastpatch"]).replays["forward"].replayed
-    report("A forward that never recurs, ms", rows)
-
-
 def word_tokenizer() -> Any:
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{index}": index for index in range(20000)}, "w1"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
@@ -160,4 +143,4 @@ def whole_runs() -> None:
 
 
 if __name__ == "__main__":
-    main(__doc__, [forwards, steps, unrecorded, whole_runs])
+    main(__doc__, [forwards, steps, whole_runs])
