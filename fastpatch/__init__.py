@@ -1,7 +1,6 @@
 """One line that runs a HuggingFace transformers model on compiled CUDA kernels, with the same answers."""
 
-from fastpatch import old_names as old_names
-from fastpatch import ops
+from fastpatch import old_names, ops
 from fastpatch.inspection import patch_report
 from fastpatch.modules.norm import FastLayerNorm, FastRMSNorm, FastT5LayerNorm
 from fastpatch.modules.pool import BlockMeanPool
@@ -22,3 +21,5 @@ __all__ = [
     "unpatch_model",
     "verify",
 ]
+
+old_names.restore_all()

@@ -1,23 +1,33 @@
-"""The places where pickles written by 0.2.0 look for things that have moved since.
-
-Such pickles also name `patching.swap.revive`, `patching.report`, `generation.entry.Generate`, `verification` and
-`modules`, which must stay where they are or be added here.
-"""
+"""The private names in pickles from 0.2.0 and 0.3.0. The list is complete, as later ones name `fastpatch.pickles`."""
 
 import sys
 from types import ModuleType
 
+from fastpatch import pickles
 from fastpatch.ops.sparse.config import SparseAttentionConfig
-from fastpatch.patching.loss.forward import Forward
-from fastpatch.patching.methods import replica_of
-from fastpatch.patching.t5.attention import choose_path
 
-_MOVED: dict[str, dict[str, object]] = {
-    "fastpatch.ops.sparse_config": {"SparseAttentionConfig": SparseAttentionConfig},
-    "fastpatch.patching.loss_forward": {"Forward": Forward, "replica_of": replica_of},
-    "fastpatch.patching.t5_attention": {"go_lean": choose_path},
+_SAME_NAMES = {
+    "generation.entry": "Generate",
+    "passes.entry": "Passes ForwardPasses TrainingPasses",
+    "patching.loss.forward": "Forward",
+    "patching.loss_forward": "Forward replica_of",
+    "patching.methods": "rebuild replica_of",
+    "patching.report": "Entry Replay PatchReport",
+    "patching.swap": "revive",
+    "patching.t5.attention": "choose_path",
+    "verification": "Verification",
 }
 
-for _name, _members in _MOVED.items():
-    sys.modules[_name] = ModuleType(_name)
-    vars(sys.modules[_name]).update(_members)
+
+def _restore(home: str, name: str, definition: object) -> None:
+    """A module that no longer exists gets an empty one in its place."""
+    setattr(sys.modules.setdefault(f"fastpatch.{home}", ModuleType(f"fastpatch.{home}")), name, definition)
+
+
+def restore_all() -> None:
+    """Call it once the whole package has been imported."""
+    for home, names in _SAME_NAMES.items():
+        for name in names.split():
+            _restore(home, name, getattr(pickles, name))
+    _restore("patching.t5_attention", "go_lean", vars(pickles)["choose_path"])
+    _restore("ops.sparse_config", "SparseAttentionConfig", SparseAttentionConfig)

@@ -22,11 +22,13 @@ from fastpatch.ops.core.dispatch import PLAIN_TENSORS
 from fastpatch.patcher import patch_model, unpatch_model
 from fastpatch.patching.small_calls import fusing_small_calls
 from fastpatch.patching.swap import DECODE_KINDS, ENTRY, Patched, restore
+from fastpatch.pickles import pickled_as
 
 FEWEST_VALUES = 4096  # with fewer, chance decides which error is the larger
 _TOKEN_INPUTS = frozenset({"input_ids", "inputs_embeds"})
 
 
+@pickled_as("Verification")
 @dataclass(frozen=True)
 class Verification:
     """Errors are relative L2 errors against a run in higher precision."""

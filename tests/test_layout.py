@@ -7,8 +7,8 @@ from pathlib import Path
 
 import fastpatch
 
-_LAYERS = """version ops modules programs compat guards graphs patching sparse generation passes verdicts inspection
-    patcher verification old_names cli"""
+_LAYERS = """version pickles ops modules programs compat guards graphs patching sparse generation passes verdicts
+    inspection patcher verification old_names cli"""
 LAYERS = _LAYERS.split()
 
 

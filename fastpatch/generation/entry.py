@@ -14,12 +14,14 @@ from fastpatch.graphs.outcome import History, Outcome
 from fastpatch.graphs.recording import device_obstacle
 from fastpatch.patching.cures import cure_for
 from fastpatch.patching.methods import Method
+from fastpatch.pickles import pickled_as
 
 _logger = logging.getLogger("fastpatch")
 
 
+@pickled_as("Generate")
 class Generate(Method):
-    """Pickles name this class: keep its place and its argument. A copy records its own graphs."""
+    """A copy of the model gets one of its own, which records its own graphs."""
 
     name = "generate"
 

@@ -29,6 +29,7 @@ from fastpatch.passes.routing import Router
 from fastpatch.patching.methods import Method
 from fastpatch.patching.small_calls import fusing_small_calls
 from fastpatch.patching.t5.attention import with_path_chosen
+from fastpatch.pickles import pickled_as
 
 FORWARD, TRAINING = "forward", "training"
 
@@ -37,8 +38,9 @@ _installed: "weakref.WeakSet[Passes]" = weakref.WeakSet()
 _outer: ContextVar[tuple[Outcome | None] | None] = ContextVar("fastpatch_outer_pass", default=None)
 
 
+@pickled_as("Passes")
 class Passes(Method):
-    """Pickles name this class and its subclasses: keep their place and arguments. A copy records its own graphs."""
+    """A copy of the model gets one of its own, which records its own graphs."""
 
     name = "forward"
     uses: ClassVar[tuple[str, ...]] = FORWARD, TRAINING
@@ -176,10 +178,12 @@ def _device_of(module: Any) -> torch.device | None:
     return next(filter(None, (_device_of(x) for x in module._modules.values() if x is not None)), None)
 
 
+@pickled_as("ForwardPasses")
 class ForwardPasses(Passes):
     uses = (FORWARD,)
 
 
+@pickled_as("TrainingPasses")
 class TrainingPasses(Passes):
     uses = (TRAINING,)
 

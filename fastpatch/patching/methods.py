@@ -10,6 +10,7 @@ from torch import nn
 from torch.compiler import is_compiling
 
 from fastpatch.compat import accelerate
+from fastpatch.pickles import pickled_as
 
 
 class Method:
@@ -127,8 +128,9 @@ def _reduce(model: nn.Module, protocol: int) -> Any:
     return rebuild, (create, arguments, tuple(own.values())), state, *rest
 
 
+@pickled_as("rebuild")
 def rebuild(create: Callable[..., nn.Module], arguments: tuple[Any, ...], kinds: tuple[type[Method], ...]) -> nn.Module:
-    """Makes an empty model with methods of its own. Pickles name this function."""
+    """Makes an empty model with methods of its own."""
     model = create(*arguments)
     _add_copiers(model)
     for kind in kinds:
@@ -136,8 +138,9 @@ def rebuild(create: Callable[..., nn.Module], arguments: tuple[Any, ...], kinds:
     return model
 
 
+@pickled_as("replica_of")
 def replica_of(model: nn.Module) -> nn.Module:
-    """Makes a DataParallel replica with methods of its own. Pickles name this function."""
+    """Makes a DataParallel replica with methods of its own."""
     replica = type(model)._replicate_for_data_parallel(model)
     for method in detach_all(replica):
         method.install(replica)

@@ -4,9 +4,12 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from fastpatch.pickles import pickled_as
+
 REPLAY_OFF = "cuda_graphs is off, or the model has no stock generate"
 
 
+@pickled_as("Entry")
 @dataclass(frozen=True)
 class Entry:
     name: str
@@ -14,6 +17,7 @@ class Entry:
     reason: str  # why it was skipped, or what it now runs as
 
 
+@pickled_as("Replay")
 @dataclass(frozen=True)
 class Replay:
     """Of one kind of call, since patching."""
@@ -26,6 +30,7 @@ class Replay:
     saved_seconds: float = 0.0  # by the replays; an estimate from one eager and one replayed run of each graph
 
 
+@pickled_as("Programs")
 @dataclass(frozen=True)
 class Programs:
     """Of the small calls of layers without gradients, outside any graph, since patching."""
@@ -35,6 +40,7 @@ class Programs:
     refused: Mapping[str, int] = field(default_factory=dict)  # the layers that have had to run as written, by reason
 
 
+@pickled_as("PatchReport")
 @dataclass(frozen=True, repr=False)
 class PatchReport:
     patched: list[Entry]

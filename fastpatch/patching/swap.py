@@ -15,6 +15,7 @@ from fastpatch.compat import accelerate, kernels, modeling
 from fastpatch.guards.patches import GUARDS, Guards
 from fastpatch.guards.snapshots import ABSENT, differs, is_plain_data
 from fastpatch.patching.programs.entry import histories, with_programs
+from fastpatch.pickles import pickled_as
 from fastpatch.version import __version__
 
 ENTRY = "_fastpatch_entry"  # (kind, reason or None) on every module that the report lists
@@ -122,8 +123,9 @@ def _stamp() -> str:
     return f"fastpatch {__version__} and transformers {importlib.metadata.version('transformers')}"
 
 
+@pickled_as("revive")
 def revive(stock: type[nn.Module], stamp: str, kind: str, patch: bytes, guards: Guards | bytes = b"") -> nn.Module:
-    """Makes an empty module with its patch, unless that was verified against other code. Pickles name this function."""
+    """Makes an empty module with its patch, unless that was verified against other code."""
     module = object.__new__(stock)
     if stamp != _stamp():
         vars(module)[ENTRY] = kind, f"it was pickled with {stamp}; call patch_model again"

@@ -12,10 +12,12 @@ from fastpatch.patching.hooks import is_unhooked
 from fastpatch.patching.loss import rule as loss
 from fastpatch.patching.loss.logits import Logits, Projection
 from fastpatch.patching.methods import Method
+from fastpatch.pickles import pickled_as
 
 
+@pickled_as("Forward")
 class Forward(Method):
-    """Pickles name this class: keep its place and arguments. Once the head is unpatched, it changes nothing."""
+    """Once the head is unpatched, it changes nothing."""
 
     name = "forward"
 

@@ -26,6 +26,7 @@ from fastpatch.patching.overlay import Overlay, with_globals
 from fastpatch.patching.sdpa import DENSE_ATTENTION, TORCH_ATTENTION, redirected
 from fastpatch.patching.small_calls import runs_as_recorded
 from fastpatch.patching.swap import Patched, has_foreign_forward, has_hub_forward, stock_class
+from fastpatch.pickles import pickled_as
 
 FUSED = "fastpatch_fused"
 BIAS_CHILD = "relative_attention_bias"
@@ -219,8 +220,9 @@ def _parameter_names(stack_class: Any) -> list[str]:
     return list(inspect.signature(stack_class.forward).parameters)[1:]
 
 
+@pickled_as("choose_path")
 def choose_path(stack: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The stack's forward pre-hook. Pickles name this function."""
+    """The stack's forward pre-hook."""
     if is_compiling() or getattr(vars(stack).get("forward"), "only_replays", False):
         return None
     return _fused_call(stack, args, kwargs)
