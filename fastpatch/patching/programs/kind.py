@@ -121,6 +121,8 @@ class LayerKind:
             result = subject.forward(subject.layer, *call.args, **call.kwargs)
         self._traces += 1
         try:
+            if not is_unchanged():  # A trace would make the same change again.
+                raise Untraceable("keeps state")
             self._guard(subject, list(lines.functions.values()), call.tensors[0].device)
             program = self._trace(subject, call, before)
             cache = None if before is None else caches.shallow_copy(before)

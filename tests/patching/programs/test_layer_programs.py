@@ -230,6 +230,17 @@ def test_library_code_that_keeps_state_runs_as_written(device, monkeypatch):
     assert served(ours, stock, 14) == 0
 
 
+def test_library_code_that_fills_a_list_is_not_run_again_for_a_trace(device, monkeypatch):
+    monkeypatch.setattr(
+        modeling_llama.LlamaMLP, "forward", as_torchs(lambda self, x: self.seen.append(x.shape[1]) or x)
+    )
+    ours, stock = pair(device)
+    for layer in (*ours.layers, *stock.layers):
+        layer.mlp.seen = []
+    assert served(ours, stock, 5) == 0
+    assert [layer.mlp.seen for layer in ours.layers] == [[12] * 5] * 2
+
+
 def test_code_that_computes_with_the_length_stops_being_traced(device, monkeypatch):
     monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", as_torchs(lambda self, x: x / x.shape[1] ** 0.5))
     ours, stock = pair(device)
