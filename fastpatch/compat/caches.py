@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from torch import Tensor
 
 from fastpatch.compat import modeling
+from fastpatch.compat.replaced import is_replaced
 
 if TYPE_CHECKING:
     from transformers import Cache as Cache
@@ -31,6 +32,10 @@ _WITH_KEYS = (
 )
 _WITHOUT_KEYS = ("LinearAttentionLayer", "DummyLayer")
 _NOT_RECURRENT = ("keys", "values", "_sliding_window_tensor")
+# What a recorded step, or the loop around it, does without calling the cache.
+_SKIPPED_METHODS = frozenset(
+    "update update_conv_state update_recurrent_state get_seq_length get_mask_sizes reorder_cache crop".split()  # noqa: SIM905
+)
 
 
 def _is_one_of(value: object, names: tuple[str, ...]) -> bool:
@@ -66,7 +71,11 @@ def oddity(cache: Cache) -> str | None:
         for layer in part.layers:
             if not _is_one_of(layer, _WITH_KEYS + _WITHOUT_KEYS):
                 return f"has a {type(layer).__name__}"
-    return None
+    owners = [cache, *parts_of(cache), *(layer for part in parts_of(cache) for layer in part.layers)]
+    replaced = {name for owner in owners for name in _SKIPPED_METHODS.intersection(vars(owner))}
+    for cls in set(map(type, owners)):
+        replaced.update(name for name in _SKIPPED_METHODS if is_replaced(getattr(cls, name, None)))
+    return f"has had its {min(replaced)} replaced" if replaced else None
 
 
 def is_known(value: object) -> bool:
@@ -104,12 +113,13 @@ def can_crop_anywhere(cache: Cache) -> bool:
 
 def layout_at(cache: Cache, index: int | None) -> Any:
     """All that decides the layouts of what one layer's `update` returns. None unless that only joins keys."""
-    if index is None or not _is_one_of(cache, ("DynamicCache",)) or cache.offloading:
+    if index is None or not _is_one_of(cache, ("DynamicCache",)) or cache.offloading or is_replaced(cache.update):
         return None
     if index >= len(cache.layers):
-        return cache.layer_class_to_replicate if index == len(cache.layers) else None
+        kind = cache.layer_class_to_replicate
+        return kind if index == len(cache.layers) and kind and not is_replaced(kind.update) else None
     layer = cache.layers[index]
-    if not _is_one_of(layer, _WITH_KEYS[:2]):
+    if not _is_one_of(layer, _WITH_KEYS[:2]) or is_replaced(layer.update):
         return None
     keys = layer.keys
     held = keys is not None and (keys.shape, keys.stride(), keys.dtype, keys.device, layer.values.shape)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fastpatch.compat.replaced import is_replaced
 from fastpatch.compat.twins import twin_of
 from fastpatch.ops.core.dispatch import PLAIN_TENSORS
 from fastpatch.ops.core.operands import on_host_if_small
@@ -33,7 +34,9 @@ def implementation_of(module: nn.Module) -> str | None:
 
 
 def is_replaceable(module: nn.Module) -> bool:
-    return implementation_of(module) in _REPLACED
+    """Whether these experts run one of transformers' own functions, for which ours may stand in."""
+    name = implementation_of(module)
+    return name in _REPLACED and _HOME in sys.modules and not is_replaced(_registry().get(name))
 
 
 def _names(module: Any) -> tuple[str, str]:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 from torch import Tensor, distributed
 
 from fastpatch.compat import caches, modeling
+from fastpatch.compat.replaced import is_replaced
 
 if TYPE_CHECKING:
     from transformers import GenerationConfig, PreTrainedModel
@@ -32,6 +33,16 @@ _MODE_SETTINGS = (
     *("token_healing", "stop_strings", "cache_implementation"),
 )
 _FEEDING = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
+# The methods that each of our loops stands in for, beside transformers' loop itself.
+_PARTS = {
+    SAMPLING: ("_has_unfinished_sequences",),
+    DRAFTS: ("_has_unfinished_sequences",),
+    BEAMS: (
+        *("_has_unfinished_sequences", "_beam_search_has_unfinished_sequences", "_check_early_stop_heuristic"),
+        *("_get_top_k_continuations", "_get_running_beams_for_next_iteration", "_update_finished_beams"),
+    ),
+}
+_ACCEPTANCE = "_speculative_sampling"  # the function that judges a drawn draft
 # Each method that we call, with the parameters that we name.
 _METHODS = {
     "generate": ("custom_generate",),
@@ -66,7 +77,14 @@ def missing_internal() -> str | None:
 
 
 def _is_stock(model: Model, name: str) -> bool:
-    return getattr(getattr(model, name, None), "__func__", None) is getattr(_utils().GenerationMixin, name)
+    found, stock = getattr(model, name, None), getattr(_utils().GenerationMixin, name, None)
+    return getattr(found, "__func__", found) is stock and not is_replaced(stock)
+
+
+def replaced_loop() -> str | None:
+    """The name of a loop that has been replaced in transformers itself, so that we no longer know its arguments."""
+    mixin = _utils().GenerationMixin
+    return next((name for name in _PARTS if is_replaced(getattr(mixin, name))), None)
 
 
 @functools.cache
@@ -90,8 +108,12 @@ def _only_wraps(cls: type) -> bool:
 
 
 def has_own_loop(model: Model, loop: str) -> bool:
-    own = not (_is_stock(model, loop) and _is_stock(model, "_has_unfinished_sequences"))
-    return own or (loop == BEAMS and hasattr(model, "_reorder_cache"))
+    """Whether a subclass, or a replacement in transformers itself, has changed any part of this loop."""
+    return (
+        not all(_is_stock(model, name) for name in (loop, *_PARTS[loop]))
+        or (loop == BEAMS and hasattr(model, "_reorder_cache"))
+        or (loop == DRAFTS and is_replaced(getattr(_utils(), _ACCEPTANCE, None)))
+    )
 
 
 def preview(model: Model, arguments: Inputs) -> Config:
@@ -123,7 +145,9 @@ def check_mode(model: Model, config: Config, helpers: Inputs) -> None:
 
 def run_stock_loop(model: Model, loop: str, input_ids: Tensor, helpers: Inputs, arguments: Inputs) -> Any:
     function = getattr(type(model), loop)
-    taken = inspect.signature(function).parameters
+    taken = {
+        name for x in (function, getattr(_utils().GenerationMixin, loop)) for name in inspect.signature(x).parameters
+    }
     return function(model, input_ids, **{name: x for name, x in helpers.items() if name in taken}, **arguments)
 
 

@@ -15,6 +15,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from fastpatch.compat.replaced import is_replaced
+
 Processor = Callable[[Tensor, Tensor], Tensor]
 
 ALWAYS = range(sys.maxsize)
@@ -116,6 +118,7 @@ def _timestamps(p: Any) -> Description | None:
     return Timestamps(p.begin_index, p.timestamp_begin, p.eos_token_id, p.max_initial_timestamp_index, weighs)
 
 
+_HELPERS = ("_get_ngrams", "_get_generated_ngrams", "_prepare_bias_variables")  # that known processors call
 _BIAS_ATTRIBUTES = "sequence_bias length_1_bias multi_token_biases prepared_bias_variables"
 
 # For each class, the attributes that it may have, and how to read them.
@@ -170,6 +173,8 @@ def describe(processor: object) -> Description | None:
     """What a logits processor does, or None if it is unknown."""
     name = type(processor).__name__
     if name not in _READERS or not _is_stock(processor, _PROCESSORS, name, _READERS[name][0]):
+        return None
+    if any(is_replaced(getattr(owner, x, None)) for owner in (sys.modules[_PROCESSORS], processor) for x in _HELPERS):
         return None
     try:
         return _READERS[name][1](processor)

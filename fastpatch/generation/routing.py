@@ -51,6 +51,8 @@ def _why_stock(model: Model, args: tuple[Any, ...], kwargs: Inputs) -> str | Non
         return obstacle
     if missing := generation.missing_internal():
         return f"this transformers has no {missing}"
+    if replaced := generation.replaced_loop():
+        return f"transformers' {replaced} has been replaced"
     if not generation.takes_a_loop(model.__class__) or kwargs.get("custom_generate") is not None:
         return "the call has a generate function of its own"
     if len(args) > 1:

@@ -9,14 +9,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
 from fastpatch.ops.attention.decode import decode_attention
 from fastpatch.ops.attention.flash import attention_op
-from fastpatch.ops.attention.sdpa import SDPA_FUNCTIONS, Attention
+from fastpatch.ops.attention.sdpa import SDPA_FUNCTIONS, TORCH_SDPA, Attention
 from fastpatch.ops.core.dispatch import FLOAT_TYPES, Interceptor
 from fastpatch.ops.core.operands import on_host_if_small
 from fastpatch.ops.sparse.block_attention import block_attention
@@ -48,7 +47,7 @@ def _attention(call: Attention) -> Tensor:
         part = mask if mask is None or mask.dim() < 3 or mask.shape[-3] == 1 else mask[..., served, :, :]
         keys = (x[:, own].repeat_interleave(max(len(q) // len(x), 1), 0) for x in (k, v))  # beams may share them
         operands = map(_widened, (q[:, served], *keys, part))
-        results.append(F.scaled_dot_product_attention(*operands, **settings).to(q.dtype))
+        results.append(TORCH_SDPA(*operands, **settings).to(q.dtype))
     return torch.cat(results, 1).to(call.query.device)
 
 

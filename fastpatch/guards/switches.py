@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.nn.modules import module as torch_module
 
 _C: Any = torch._C
@@ -42,4 +43,4 @@ def torch_switches() -> list[Any]:
     # torch puts cuDNN first in the order by itself, at its first attention on a GPU, so that place is left out.
     order = [backend for backend in _C._get_sdp_priority_order() if backend != _CUDNN]
     precisions = [_C._get_fp32_precision_getter("cuda", kind) for kind in _PRECISIONS]
-    return [*(getter() for getter in _GETTERS), order, precisions, has_global_hooks()]
+    return [*(getter() for getter in _GETTERS), order, precisions, has_global_hooks(), F.scaled_dot_product_attention]

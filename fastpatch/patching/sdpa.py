@@ -15,9 +15,10 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from fastpatch.compat import modeling
+from fastpatch.compat.replaced import is_replaced
 from fastpatch.ops.attention.decode import MOST_QUERIES, decode_attention, decode_limit
 from fastpatch.ops.attention.flash import MAX_TRAINED_HEAD_SIZE, attention, kernel_limit, launch_attention, runs_wgmma
-from fastpatch.ops.attention.sdpa import Attention, unplanned_sdpa
+from fastpatch.ops.attention.sdpa import TORCH_SDPA, Attention, is_sdpa_replaced, unplanned_sdpa
 from fastpatch.ops.core.dispatch import is_intercepted, is_transformed
 from fastpatch.ops.core.library import device_problem
 from fastpatch.patching.overlay import Overlay, globals_used, with_globals
@@ -29,7 +30,7 @@ _LONG_PROMPT = 2048  # from here on, torch's flash kernel is taken to be faster 
 # Each global through which code may reach SDPA, with a stand-in that leads to ours.
 _FUNCTIONAL = Overlay(F, **{_SDPA: unplanned_sdpa})
 _NN = Overlay(nn, functional=_FUNCTIONAL)
-_STAND_INS = (F, _FUNCTIONAL), (nn, _NN), (torch, Overlay(torch, nn=_NN)), (getattr(F, _SDPA), unplanned_sdpa)
+_STAND_INS = (F, _FUNCTIONAL), (nn, _NN), (torch, Overlay(torch, nn=_NN)), (TORCH_SDPA, unplanned_sdpa)
 
 
 def is_full_mask(mask: Any, q: Tensor, k: Tensor) -> bool:
@@ -126,6 +127,17 @@ def _unplanned(*args: Any, **kwargs: Any) -> Any:
     return redirected(modeling.stock_sdpa())(*args, **kwargs)
 
 
+def _is_original(function: Any) -> bool:
+    """Whether this function from transformers' table is its own for SDPA, and leads to torch's own."""
+    return function is modeling.stock_sdpa() and not (is_sdpa_replaced() or is_replaced(function))
+
+
+def why_not_original() -> str | None:
+    """The reason for which no kernel of ours may stand in for the "sdpa" of transformers' table, if there is one."""
+    is_original = _is_original(modeling.attention_table().get_interface("sdpa", None))
+    return None if is_original else "its SDPA function has been replaced"
+
+
 def sdpa_or_kernel(module: Any, q: Tensor, k: Tensor, v: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     """Takes the place of transformers' SDPA function."""
     if type(q) is Tensor and q.dtype is torch.float32 and _is_a_text_in_full_precision(q):
@@ -151,7 +163,7 @@ class Table:
         return self._ours(modeling.attention_table().get_interface(*args, **kwargs))
 
     def _ours(self, function: Any) -> Any:
-        return self._sdpa if function is modeling.stock_sdpa() else redirected(function)
+        return self._sdpa if _is_original(function) else redirected(function)
 
 
 DENSE_ATTENTION, TORCH_ATTENTION = Table(sdpa_or_kernel), Table(_unplanned)

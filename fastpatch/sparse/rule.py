@@ -14,7 +14,7 @@ from fastpatch.ops.sparse.config import SparseAttentionConfig
 from fastpatch.patching.probing.reads import guards_for
 from fastpatch.patching.probing.verdict import Verdict
 from fastpatch.patching.rules import rope
-from fastpatch.patching.sdpa import redirected, uses_attention_table
+from fastpatch.patching.sdpa import redirected, uses_attention_table, why_not_original
 from fastpatch.patching.small_calls import is_cpu_step
 from fastpatch.patching.swap import Patched, stock_class
 from fastpatch.sparse.attention import SPARSE_ATTENTION, Tally
@@ -34,7 +34,7 @@ class PatchedSparseAttention(Patched):
 
     def obstacle(self) -> str | None:
         met = self._fastpatch_plan.tally.obstacle
-        return _why_dense(self) or (met and f"it is not sparse, as its last call had {met}")
+        return _why_dense(self) or why_not_original() or (met and f"it is not sparse, as its last call had {met}")
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if is_compiling():

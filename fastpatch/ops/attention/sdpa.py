@@ -16,6 +16,7 @@ from torch.overrides import handle_torch_function, has_torch_function
 
 from fastpatch.ops.core.dispatch import FLOAT_TYPES, HALF_TYPES, is_transformed
 
+TORCH_SDPA = torch._C._nn.scaled_dot_product_attention  # Users may put another function in its place in F.
 _ALIGNMENT = 8  # in elements, of a head for the flash kernel and of a bias's rows for the memory-efficient one
 
 
@@ -45,9 +46,13 @@ class Attention(NamedTuple):
         return Attention(*cast)
 
 
+def is_sdpa_replaced() -> bool:
+    return F.scaled_dot_product_attention is not TORCH_SDPA
+
+
 def unplanned_sdpa(*args: Any, **kwargs: Any) -> Tensor:
     """Takes the arguments of F.scaled_dot_product_attention, and gives its result without waiting for cuDNN."""
-    if not is_compiling() and _might_reach_cudnn(call := Attention(*args, **kwargs)):
+    if not (is_compiling() or is_sdpa_replaced()) and _might_reach_cudnn(call := Attention(*args, **kwargs)):
         if has_torch_function(call[:3]):
             return handle_torch_function(unplanned_sdpa, call[:3], *args, **kwargs)
         if (result := _on_another_kernel(call.as_autocast_would())) is not None:
@@ -55,7 +60,7 @@ def unplanned_sdpa(*args: Any, **kwargs: Any) -> Tensor:
     return F.scaled_dot_product_attention(*args, **kwargs)
 
 
-SDPA_FUNCTIONS = (F.scaled_dot_product_attention, unplanned_sdpa)  # as a function mode sees them
+SDPA_FUNCTIONS = (TORCH_SDPA, unplanned_sdpa)  # as a function mode sees them
 
 
 def _might_reach_cudnn(call: Attention) -> bool:

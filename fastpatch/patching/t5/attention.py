@@ -23,7 +23,7 @@ from fastpatch.ops.core.dispatch import HALF_TYPES, is_intercepted, is_transform
 from fastpatch.ops.core.library import has_tensor_cores
 from fastpatch.patching.hooks import is_watched
 from fastpatch.patching.overlay import Overlay, with_globals
-from fastpatch.patching.sdpa import DENSE_ATTENTION, TORCH_ATTENTION, redirected
+from fastpatch.patching.sdpa import DENSE_ATTENTION, TORCH_ATTENTION, redirected, why_not_original
 from fastpatch.patching.small_calls import runs_as_recorded
 from fastpatch.patching.swap import Patched, has_foreign_forward, has_hub_forward, stock_class
 from fastpatch.pickles import pickled_as
@@ -163,12 +163,17 @@ def _is_step_without_kernel(stack: Any, tokens: Any) -> bool:
     return type(tokens) is Tensor and tokens.shape[1:] == (1,) and not (tokens.is_cuda and stack.dtype in HALF_TYPES)
 
 
+def _has_stock_attention(stack: Any) -> bool:
+    name = modeling.attention_implementation(stack)
+    return name == "eager" or (name == "sdpa" and not why_not_original())
+
+
 def _can_fuse(stack: Any, arguments: dict[str, Any]) -> bool:
     given = {name for name, value in arguments.items() if value is not None}
     return (
         given <= modeling.T5_STACK_ARGUMENTS
         and bool(_children_ready(stack))  # first: an unpickled hook may be on a version that was never checked
-        and modeling.attention_implementation(stack) in ("sdpa", "eager")
+        and _has_stock_attention(stack)
         and getattr(stack.config, "is_causal", True)
         and not arguments.get("output_attentions", stack.config.output_attentions)
         and modeling.holds_just_the_past(modeling.cache_among(arguments))
