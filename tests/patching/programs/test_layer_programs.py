@@ -14,6 +14,7 @@ import torch
 import transformers
 from transformers.models.llama import modeling_llama
 
+from calls import forced
 from fastpatch import SparseAttentionConfig, patch_model, patch_report, unpatch_model
 from fastpatch.ops.core.garbage import without_garbage_collection
 from fastpatch.passes.tree import flatten
@@ -98,6 +99,18 @@ def test_a_decode_loop_of_the_users_fills_its_cache_as_stock_does(device, model_
         results = [model(tokens, **{keyword: cache}) for model, cache in zip((ours, stock), caches, strict=True)]
         assert_same_output(*results)
     assert patch_report(ours).programs.served >= 10
+
+
+def test_in_bf16_the_turns_of_a_chat_on_a_kept_cache_are_as_accurate_as_stock(device):
+    ours, stock = any_pair(device, "llama", "ForCausalLM", torch.bfloat16)
+    tokens, logits = text(device, length=200)["input_ids"], []
+    for model in ours, stock, copy.deepcopy(stock).float():
+        cache = transformers.DynamicCache(config=stock.config)
+        turns = [{"input_ids": tokens[:, :end], "past_key_values": cache} for end in (9, 50, 61, 140, 190)]
+        logits.append([forced(model, tokens[:, : x["input_ids"].shape[1] + 8], **x) for x in turns])
+    for turn in zip(*logits, strict=True):
+        assert_as_accurate(*turn, torch.bfloat16)
+    assert patch_report(ours).programs.served and patch_report(ours).replays["generate"].replayed == 5
 
 
 def set_global(model, monkeypatch):
