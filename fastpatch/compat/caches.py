@@ -61,6 +61,12 @@ def parts_of(cache: Cache) -> list[Cache]:
     return [cache.self_attention_cache, cache.cross_attention_cache] if is_paired(cache) else [cache]
 
 
+def objects_in(cache: Cache) -> list[Any]:
+    """The cache itself, its parts if it is paired, and all their layers."""
+    parts = parts_of(cache)
+    return [cache, *(parts if is_paired(cache) else ()), *(layer for part in parts for layer in part.layers)]
+
+
 def oddity(cache: Cache) -> str | None:
     """What about the cache is unknown to us."""
     for part in parts_of(cache):
@@ -71,7 +77,7 @@ def oddity(cache: Cache) -> str | None:
         for layer in part.layers:
             if not _is_one_of(layer, _WITH_KEYS + _WITHOUT_KEYS):
                 return f"has a {type(layer).__name__}"
-    owners = [cache, *parts_of(cache), *(layer for part in parts_of(cache) for layer in part.layers)]
+    owners = objects_in(cache)
     replaced = {name for owner in owners for name in _SKIPPED_METHODS.intersection(vars(owner))}
     for cls in set(map(type, owners)):
         replaced.update(name for name in _SKIPPED_METHODS if is_replaced(getattr(cls, name, None)))

@@ -1,12 +1,15 @@
 """The model as a loop sees it: text in, logits out. It keeps the arguments that transformers threads through a call."""
 
 import contextlib
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from fastpatch.compat import caches, drafting, generation
+from fastpatch.compat.cache_watch import CacheWatch
 from fastpatch.compat.generation import Inputs, Model
 from fastpatch.generation.loops.call import Call, is_users
 from fastpatch.generation.session import Session
@@ -14,6 +17,21 @@ from fastpatch.generation.step import STEPS_TO_VERIFY
 from fastpatch.generation.turns import host_turn
 
 _DRAFT_WIDTHS = (8, 16, 32)  # a draft's step is padded to one of these, so that few graphs serve all drafts
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def _between_callbacks(method: Method) -> Method:
+    """For a method that uses the cache. From its end until the next such method, a use is a callback's."""
+
+    @functools.wraps(method)
+    def unwatched(decoder: "ModelDecoder", *args: Any) -> Any:
+        decoder._stop_watching()
+        result = method(decoder, *args)
+        decoder._watch_cache()
+        return result
+
+    return cast(Method, unwatched)
 
 
 class ModelDecoder(contextlib.AbstractContextManager["ModelDecoder"]):
@@ -34,12 +52,34 @@ class ModelDecoder(contextlib.AbstractContextManager["ModelDecoder"]):
         self._covered = 0  # the length of the text that `model_kwargs` are for
         self._is_on_device, self._padding, self._wide_steps = True, 0, 0
         self._is_ahead = False
+        self._watch: CacheWatch | None = None
+        self._has_callback_used_cache = False
 
     def __exit__(self, *_: object) -> None:
+        self._stop_watching()
         with self._exits:
             self._exits.callback(self._session.close, keeps_cache=self._keeps_cache)
-            if self._is_ahead:  # a callback has raised
-                self.discard()
+            self._undo_step_ahead()  # if a callback has raised
+
+    def _watch_cache(self) -> None:
+        if self._is_cache_users and self._has_callbacks and caches.is_known(self.cache):
+            self._watch = CacheWatch(self.cache, self._hand_back_cache)
+
+    def _stop_watching(self) -> None:
+        if self._watch:
+            self._watch.stop()
+            self._watch = None
+
+    def _hand_back_cache(self) -> None:
+        """A callback is about to use the cache, and must find it as stock would have it."""
+        self._has_callback_used_cache = True
+        self._undo_step_ahead()
+        self._session.hand_back_cache()
+
+    def _undo_step_ahead(self) -> None:
+        if self._is_ahead:
+            self._is_ahead = False
+            self._session.discard()
 
     @property
     def cache(self) -> Any:
@@ -55,29 +95,34 @@ class ModelDecoder(contextlib.AbstractContextManager["ModelDecoder"]):
         # A model that prepares its inputs in its own way may do something for the step that cannot be undone.
         must_undo = self._keeps_cache or self._has_own_streamer
         is_safe = self._is_plain or not (must_undo or generation.reads_outputs(self._model))
-        is_ready = self._is_on_device and not self._padding
+        is_ready = self._is_on_device and not (self._padding or self._has_callback_used_cache)
         can_run = is_safe and is_ready and self._session.can_run_ahead(must_undo=must_undo)
         return can_run and not (self._has_callbacks and self._session.has_model_changed())
 
+    @_between_callbacks
     def prefill(self, input_ids: Tensor) -> Tensor:
         with host_turn(self._model.device):
             outputs = generation.prefill(self._model, input_ids, self._config, self.model_kwargs)
         self._begin(input_ids, outputs)
         return outputs.logits[:, -1].clone()  # a view would keep all the prompt's logits
 
+    @_between_callbacks
     def prepare_step(self, text: Tensor) -> None:
         if self._is_plain and self._session.has_recorded:
             self._session.prepare(self._step_inputs(text, 1))
 
+    @_between_callbacks
     def step(self, text: Tensor) -> Tensor:
         if self._has_callbacks:
             self._session.notice_changes()
         return self._logits(text, 1)[:, -1]
 
+    @_between_callbacks
     def reorder(self, rows: Tensor) -> None:
         if not self._session.reorder(rows) and self.cache is not None:
             self.cache.reorder_cache(rows)
 
+    @_between_callbacks
     def step_ahead(self, text: Tensor) -> Tensor:
         logits, self._is_ahead = self._logits(text, 1)[:, -1], True
         return logits
@@ -85,14 +130,15 @@ class ModelDecoder(contextlib.AbstractContextManager["ModelDecoder"]):
     def keep(self) -> None:
         self._is_ahead = False
 
+    @_between_callbacks
     def discard(self) -> None:
-        self._is_ahead = False
-        self._session.discard()
+        self._undo_step_ahead()
 
     def is_step_outdated(self) -> bool:
         session = self._session
-        return self._has_own_streamer and (
-            session.has_model_changed() or session.weight_versions() != self._versions_ahead
+        return self._has_callback_used_cache or (
+            self._has_own_streamer
+            and (session.has_model_changed() or session.weight_versions() != self._versions_ahead)
         )
 
     def check_draft(self, text: Tensor, drafted: int) -> Tensor:

@@ -194,6 +194,11 @@ class Session:
         if self._stock_cache is not None:
             self._cache.export(self._stock_cache, copies=False)
 
+    def hand_back_cache(self) -> None:
+        """Gives the stock cache tensors of its own, which the user may then change in any way."""
+        self._unload(copies=True)
+        self._first_length = 0
+
     def close(self, *, keeps_cache: bool) -> None:
         try:
             self._unload(copies=keeps_cache)

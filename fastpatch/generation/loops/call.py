@@ -80,7 +80,7 @@ class Decoder(Protocol):
         """Like `step`, if `can_run_ahead`. The step is forgotten when the call ends, unless `keep` follows."""
 
     def is_step_outdated(self) -> bool:
-        """Whether the streamer has changed the model since the step that ran ahead."""
+        """Whether the streamer has changed the model, or used the cache, since the step that ran ahead."""
 
     def keep(self) -> None:
         """Says that the step which ran ahead is wanted."""
