@@ -46,7 +46,7 @@ class CacheWatch:
 
     def __init__(self, cache: caches.Cache, on_use: Callable[[], None]) -> None:
         self.on_use, self.thread = on_use, threading.get_ident()
-        self._classes = [(x, type(x)) for x in caches.objects_in(cache)]
+        self._classes: list[tuple[Any, Any]] = [(x, type(x)) for x in caches.objects_in(cache)]
         for watched, stock in self._classes:
             _watches[id(watched)] = self
             object.__setattr__(watched, "__class__", _watching_class(stock))

@@ -198,15 +198,22 @@ def shallow_copy(cache: Cache) -> Cache:
     return twin
 
 
+def independent_copy(cache: Cache) -> Cache:
+    """A cache on which a step leaves the original alone. It shares the keys, as a step replaces those."""
+    twin = shallow_copy(cache)
+    for layer in parts_of(twin)[0].layers:
+        for place in recurrent_places(layer):
+            place.set(layer, place.get(layer).clone())
+    return twin
+
+
 class Snapshot:
     """A cache as it was before a step. A step appends to full keys, so no second copy of those is held."""
 
     def __init__(self, cache: Cache) -> None:
-        self._cache, self._twin = cache, shallow_copy(cache)
+        self._cache, self._twin = cache, independent_copy(cache)
         self._counts: dict[int, int] = {}
         for number, layer in enumerate(parts_of(self._twin)[0].layers):
-            for place in recurrent_places(layer):
-                place.set(layer, place.get(layer).clone())
             if holds_keys(layer) and not window_of(layer):
                 self._counts[number], layer.keys, layer.values = layer.keys.shape[2], None, None
 

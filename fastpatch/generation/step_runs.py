@@ -96,9 +96,13 @@ class StepRuns:
 
     def unfused(self, skips: Skips, mode: Mode = contextlib.nullcontext, model: Model | None = None) -> Tensor:
         """The step on stock's cache."""
-        short, cache = shortened(model or self._stock, skips), caches.shallow_copy(self._inputs[self._keyword])
-        inputs = self._inputs | {self._keyword: cache}
-        return reference(lambda: short(**inputs)[self._precedent.output_name], self._device, mode)
+        short = shortened(model or self._stock, skips)
+
+        def step() -> Tensor:
+            cache = caches.independent_copy(self._inputs[self._keyword])
+            return short(**self._inputs | {self._keyword: cache})[self._precedent.output_name]
+
+        return reference(step, self._device, mode)
 
     def _on_the_shortest_model(self, compare: Callable[[Skips], None]) -> None:
         if self.skips:

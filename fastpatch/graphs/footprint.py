@@ -1,5 +1,6 @@
 """Notes the older memory that a run reads and writes, so that a graph can keep it alive and a trial can be undone."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -54,4 +55,5 @@ class Footprint(Interceptor):
         super().__exit__(*failure)
         while self._originals:
             x, original = self._originals.pop()
-            x.copy_(original)
+            with torch.inference_mode() if x.is_inference() else contextlib.nullcontext():
+                x.copy_(original)

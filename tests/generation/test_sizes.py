@@ -64,6 +64,15 @@ def test_random_shapes_get_stocks_logits(device, model_type, seed, verified):
     assert replay.replayed >= (3 if model_type == "phi3" else 7) and replay.recordings > len(verified)
 
 
+@pytest.mark.parametrize("model_type", ["qwen3_5_text", "lfm2", "llama"])
+def test_the_checks_of_a_new_size_leave_a_cache_from_inference_mode_alone(device, model_type):
+    ours, stock = pair(device, model_type)
+    with torch.inference_mode():
+        for rows, length in (2, 8), (2, 40), (20, 8):
+            assert_same_on_a_random_batch(ours, stock, rows, length)
+    assert patch_report(ours).replays["generate"].replayed == 3
+
+
 def test_only_the_first_size_is_verified_on_real_steps(device, verified):
     ours, stock = pair(device, num_hidden_layers=4)
     for rows, length in (2, 8), (1, 8), (3, 20), (20, 8), (3, 40):

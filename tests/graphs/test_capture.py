@@ -199,3 +199,15 @@ def test_another_thread_during_a_capture(meanwhile, ends_it):
         assert torch.equal(Graph(function, x.device).replay(), 2 * (x + 1)) and not errors
     torch.cuda.empty_cache()
     assert torch.equal(Graph(lambda: x + 1, x.device).replay(), x + 1) and torch.rand(3, device="cuda").sum() > 0
+
+
+def test_a_trial_undoes_its_writes_to_tensors_from_inference_mode(device):
+    with torch.inference_mode():
+        states = [torch.zeros(2, device=device) for _ in range(3)]
+
+    def step():
+        with torch.inference_mode():
+            return [x.add_(1) for x in states]
+
+    assert all(x.tolist() == [1, 1] for x in trial(step, states[0].device))
+    assert not any(x.any() for x in states)

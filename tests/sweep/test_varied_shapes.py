@@ -94,7 +94,11 @@ def test_generate_on_new_batches_and_then_in_a_chat(stock, task, model_type):
         return found, expected
 
     side = "right" if stock.config.is_encoder_decoder else "left"
-    if not any([compare(random_batch(stock, shapes, shapes.choice([None, side]))) for _ in range(4)]):  # noqa: C419
+    compared = []
+    for turn in range(4):
+        with torch.inference_mode(turn % 2 == 1):
+            compared.append(compare(random_batch(stock, shapes, shapes.choice([None, side]))))
+    if not any(compared):
         pytest.skip("stock generates from none of these batches")
     if "fp32" in expectations.expected(task, model_type)["replays"] and stock.device.type == "cpu":
         assert patch_report(ours).replays["generate"].replayed, patch_report(ours)
