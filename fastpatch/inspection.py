@@ -14,7 +14,7 @@ from fastpatch.ops.core import library
 from fastpatch.patching.left_stock import left_stock
 from fastpatch.patching.loss import forward as loss_forward
 from fastpatch.patching.loss import rule as loss
-from fastpatch.patching.programs.entry import histories
+from fastpatch.patching.programs.entry import LayerHistory, histories
 from fastpatch.patching.report import REPLAY_OFF, Entry, PatchReport, Programs
 from fastpatch.patching.rules.attention import PatchedAttention
 from fastpatch.patching.rules.layer import PlainLayer
@@ -56,12 +56,15 @@ def patch_report(model: nn.Module) -> PatchReport:
         decode_density=decode_density,
         replays=replays_of(model),
         left_stock=list(left_stock(model)),
-        programs=_programs(model),
+        programs=programs_of(layer_histories(model)),
     )
 
 
-def _programs(model: nn.Module) -> Programs:
-    found = list(filter(None, map(histories.get, model.modules())))
+def layer_histories(model: nn.Module) -> list[LayerHistory]:
+    return list(filter(None, map(histories.get, model.modules())))
+
+
+def programs_of(found: list[LayerHistory]) -> Programs:
     refused = Counter(history.reason for history in found if history.reason)
     return Programs(sum(history.calls for history in found), sum(history.served for history in found), dict(refused))
 

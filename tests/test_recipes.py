@@ -11,7 +11,9 @@ from pass_cases import BUCKET_WARM_UP
 from support import tiny, word_tokenizer
 
 PAGE = (Path(__file__).parents[1] / "docs" / "recipes.md").read_text(encoding="utf-8")
-RECIPES = dict(re.findall(r"^## (.+?)\n.*?```python\n(.*?)```", PAGE, re.DOTALL | re.MULTILINE))
+SECTIONS = dict(section.split("\n", 1) for section in PAGE.split("\n## ")[1:])
+# The recipes that are commands are tested with `fastpatch run`.
+RECIPES = {title: code for title, text in SECTIONS.items() for code in re.findall(r"(?s)```python\n(.*?)```", text)}
 TEXTS = [" ".join(f"w{10 + index * length}" for index in range(length)) for length in (5, 9, 4, 12, 8, 7, 6, 11)]
 REPLAYS = {"A threaded server": "generate", "sentence-transformers": "forward", "TRL's GRPO": "generate"}
 

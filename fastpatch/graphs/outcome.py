@@ -2,7 +2,9 @@
 
 import threading
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import ClassVar
 
 NOT_CALLED = "generate has not been called"
 _MOST_REASONS = 64
@@ -24,10 +26,12 @@ class Outcome:
 class History:
     """Of all calls of one model, from any thread."""
 
+    observer: ClassVar[Callable[["History"], None] | None] = None  # is told of each call, under `fastpatch run`
+
     def __init__(self) -> None:
         self.last = Outcome(reason=NOT_CALLED)
         self.replayed_calls = 0
-        self.unreplayed_calls: Counter[str] = Counter()
+        self._reasons: Counter[str] = Counter()
         self._lock = threading.Lock()
 
     def add(self, outcome: Outcome) -> None:
@@ -36,5 +40,12 @@ class History:
             if outcome.steps:
                 self.replayed_calls += 1
             else:
-                is_listed = str(outcome) in self.unreplayed_calls or len(self.unreplayed_calls) < _MOST_REASONS
-                self.unreplayed_calls[str(outcome) if is_listed else "other reasons"] += 1
+                is_listed = str(outcome) in self._reasons or len(self._reasons) < _MOST_REASONS
+                self._reasons[str(outcome) if is_listed else "other reasons"] += 1
+        if History.observer:
+            History.observer(self)
+
+    def unreplayed_calls(self) -> Counter[str]:
+        """The counts by reason. It is a copy, as other threads may be adding to them."""
+        with self._lock:
+            return self._reasons.copy()

@@ -134,13 +134,16 @@ def test_a_portable_wheel_from_pypis_compiler_serves_any_python_and_the_oldest_t
     (wheel,) = tmp_path.glob("fastpatch-*-py3-none-linux_*.whl")
     with zipfile.ZipFile(wheel) as archive:
         packed = {name for name in archive.namelist() if ".dist-info/" not in name}
-    assert packed == {LIBRARY, *(f"fastpatch/{name}" for name in files(project / "fastpatch", "*"))}
+    assert packed == {LIBRARY, *(name for name in files(project, "*") if re.match(r"fastpatch(_launcher)?/", name))}
 
     oldest = re.search(r"apache-tvm-ffi>=([\d.]+)", (project / "pyproject.toml").read_text())[1]
     install(site, wheel, f"apache-tvm-ffi=={oldest}")
     assert {"sm_75", "sm_80", "sm_90a", "compute_90"} <= set(use(site, project)["built for"].split())
     usage = run(site / "bin/fastpatch", "--help", cwd=tmp_path, env={**os.environ, "PYTHONPATH": str(site)})
-    assert "{generate,inspect,verify,bench,doctor}" in usage
+    assert "{run,generate,inspect,verify,bench,doctor}" in usage
+    hook = "import sys; print(type(sys.meta_path[0]).__name__)"
+    command = site / "bin/fastpatch", "run", sys.executable, "-c", hook
+    assert "_ModelingFinder" in run(*command, cwd=tmp_path, env={**os.environ, "PYTHONPATH": str(site)})
 
 
 def test_opting_out_installs_the_pytorch_path_whatever_was_built_before(project, site, monkeypatch, fake_program):
