@@ -6,7 +6,12 @@ from pathlib import Path
 
 import torch
 
-from fastpatch.patcher import USES
+_DTYPES = {
+    "auto": (),
+    "float32": ("fp32", "f32", "float"),
+    "float16": ("fp16", "f16", "half"),
+    "bfloat16": ("bf16",),
+}
 
 
 def at_least(minimum: int) -> Callable[[str], int]:
@@ -19,11 +24,19 @@ def at_least(minimum: int) -> Callable[[str], int]:
 
 
 def utf8(text: str) -> str:
+    """Python keeps the bytes of an argument that its locale cannot decode as lone surrogates."""
     try:
-        text.encode()
-    except UnicodeEncodeError as error:  # Python keeps an argument's stray bytes as lone surrogates
+        return text.encode(errors="surrogateescape").decode()
+    except UnicodeDecodeError as error:
         raise argparse.ArgumentTypeError(f"expected UTF-8 text, got another byte at position {error.start}") from None
-    return text
+
+
+def _dtype(name: str) -> str:
+    spelling = name.lower().removeprefix("torch.")
+    for dtype, others in _DTYPES.items():
+        if spelling in (dtype, *others):
+            return dtype
+    raise argparse.ArgumentTypeError(f"expected auto, fp32, fp16 or bf16, got {name!r}")
 
 
 def _device(name: str) -> torch.device:
@@ -37,26 +50,15 @@ def _device(name: str) -> torch.device:
 
 
 def add_for_loading(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a hub name or a folder, of a model or a PEFT adapter")
+    parser.add_argument("model", metavar="MODEL", help="a model or PEFT adapter: a folder, or a hub name or address")
+    parser.add_argument("--revision", help="a branch, tag or commit on the hub; default: main")
     parser.add_argument("--trust-remote-code", action="store_true", help="run the model's own Python code")
     parser.add_argument("--load-in-4bit", action="store_true", help="quantise to NF4, with bitsandbytes")
 
 
-def add_cuda_graphs(parser: argparse.ArgumentParser) -> None:
-    def uses(text: str) -> list[str]:
-        names = [] if text == "none" else text.split(",")
-        if not set(names) <= set(USES):
-            raise argparse.ArgumentTypeError(f"expected none, or any of {','.join(USES)}, got {text!r}")
-        return names
-
-    description = f"what to replay: any of {','.join(USES)}, or none; default: as patch_model does"
-    parser.add_argument("--cuda-graphs", type=uses, default=True, metavar="CALLS", help=description)
-
-
 def add_for_running(parser: argparse.ArgumentParser) -> None:
     add_for_loading(parser)
-    dtypes = ["auto", "float32", "float16", "bfloat16"]
-    parser.add_argument("--dtype", default="auto", choices=dtypes, help="default: the checkpoint's")
+    parser.add_argument("--dtype", default="auto", type=_dtype, help="fp32, fp16 or bf16; default: the checkpoint's")
     parser.add_argument("--device", default="auto", type=_device, help="default: a GPU, if there is one")
     parser.add_argument("--image", type=Path, help="a picture, for a model that takes one")
     parser.add_argument("--audio", type=Path, help="a WAV file, for a model that takes sound")

@@ -1,6 +1,8 @@
 """Stream text from the patched model."""
 
 import argparse
+import contextlib
+import math
 import sys
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,13 @@ from fastpatch.inspection import patch_report
 from fastpatch.patcher import patch_model, unpatch_model
 
 
+def _temperature(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"expected a number of 0 or more, got {text!r}")
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_for_running(parser)
     parser.add_argument(
@@ -22,6 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--file", type=Path, help="read the prompt from a UTF-8 file")
     parser.add_argument("--max-new-tokens", type=arguments.at_least(1), default=256, help="default: %(default)s")
     parser.add_argument("--sparse", action="store_true", help="approximate attention, for long prompts")
+    parser.add_argument("--temperature", type=_temperature, help="0 is greedy, and more samples; default: the model's")
+    parser.add_argument("--system", type=arguments.utf8, metavar="TEXT", help="a system message, for a chat model")
+    parser.add_argument("--language", help="the language spoken, such as fr or french; default: Whisper detects it")
 
 
 def _prompt(args: argparse.Namespace) -> str:
@@ -52,19 +64,34 @@ def _inputs(checkpoint: Checkpoint, args: argparse.Namespace, tokenizer: Any) ->
     if has_prompt and not capacity.takes_text(model):
         raise ValueError(f"expected no prompt, as {name} takes no text")
     prompt = _prompt(args) if needs_prompt or has_prompt else None
+    if args.system is not None and prompt is None:
+        raise ValueError("--system: expected a prompt to go with it, got none")
     if given:
-        made = inputs.of_media(checkpoint, args, given, prompt, is_whole=True).inputs
+        made = inputs.of_media(checkpoint, args, given, prompt, is_whole=True, system=args.system).inputs
         # Whisper's kind moves through a sound longer than its window, which alone has a mask, by its timestamps.
         is_long = "attention_mask" in made and capacity.takes(model.generate, "return_timestamps")
         return made | {"return_timestamps": True} if is_long else made
+    turns = inputs.chat_turns(tokenizer, prompt, args.system)
     with mistakes.prefixed("the model's tokenizer fails"):
-        if tokenizer.chat_template:
-            turns = [{"role": "user", "content": prompt}]
+        if turns:
             found = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
         else:
             found = tokenizer(prompt, return_tensors="pt", return_token_type_ids=False, verbose=False)
     capacity.check_tokens(model, found["input_ids"])
     return dict(found)
+
+
+def _options(args: argparse.Namespace, model: Any) -> dict[str, Any]:
+    """The arguments of generate that the flags ask for."""
+    options: dict[str, Any] = {}
+    if args.temperature is not None:
+        options |= {"do_sample": True, "temperature": args.temperature} if args.temperature else {"do_sample": False}
+    if args.language is not None:
+        if not capacity.takes(model.generate, "language"):
+            name = type(model).__name__
+            raise ValueError(f"--language: expected a speech model that takes one, as Whisper does, got a {name}")
+        options["language"] = args.language
+    return options
 
 
 def _require_a_writer(model: Any) -> None:
@@ -93,7 +120,7 @@ def run(args: argparse.Namespace) -> Outcome:
     skeleton = checkpoint.skeleton
     _require_a_writer(skeleton)
     tokenizer = checkpoint.tokenizer()
-    prompt = _inputs(checkpoint, args, tokenizer)
+    prompt = _options(args, skeleton) | _inputs(checkpoint, args, tokenizer)
     given = prompt["input_ids"][0].tolist() if "input_ids" in prompt else []
     most = min(args.max_new_tokens, capacity.room_after(skeleton, len(given) or 1) or args.max_new_tokens)
     with mistakes.within_memory(args.device, "try a shorter prompt, a half --dtype or --load-in-4bit"):

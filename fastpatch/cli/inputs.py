@@ -55,8 +55,32 @@ def random_tokens(vocabulary: int | None, rows: int, length: int) -> Tensor:
     return torch.randint(size // 4, size // 2, (rows, length), generator=torch.Generator().manual_seed(0))
 
 
+def chat_turns(templated: Any, request: Any, system: str | None) -> list[dict[str, Any]] | None:
+    """The conversation for a tokenizer's or a processor's chat template, or None if it has no template.
+
+    `request` is a text for a tokenizer, and a list of parts for a processor.
+    """
+    turns = [{"role": "user", "content": request}]
+    if system is None:
+        return turns if templated.chat_template else None
+    if not templated.chat_template:
+        raise ValueError("--system: expected a model with a chat template, got one without")
+    content = system if isinstance(request, str) else [{"type": "text", "text": system}]
+    turns.insert(0, {"role": "system", "content": content})
+    with mistakes.prefixed("--system: the model's chat template refuses it"):
+        if system.strip() not in templated.apply_chat_template(turns, tokenize=False):
+            raise ValueError("it has no place for a system message")
+    return turns
+
+
 def of_media(
-    checkpoint: Checkpoint, args: argparse.Namespace, kinds: list[str], text: str | None, *, is_whole: bool = False
+    checkpoint: Checkpoint,
+    args: argparse.Namespace,
+    kinds: list[str],
+    text: str | None,
+    *,
+    is_whole: bool = False,
+    system: str | None = None,
 ) -> Example:
     """What the model's processor makes of the user's picture or sound, or of a made-up one, and of `text`.
 
@@ -78,17 +102,19 @@ def of_media(
             window = math.inf
         parts.append(f"{min(len(content['audio']), window) / rate:.1f} s of sound")
     with mistakes.prefixed("the model's processor fails"):
-        found = processor(content[kinds[0]], **options) if text is None else _with_text(processor, content, text)
+        if text is None:
+            found = processor(content[kinds[0]], **options)
+        else:
+            found = _with_text(processor, content, text, system)
     if text is not None:
         capacity.check_tokens(checkpoint.skeleton, torch.tensor(processor.tokenizer(text)["input_ids"]))
         parts.append(f"text, {found['input_ids'].shape[-1]} tokens in all")
     return Example(dict(found), " and ".join(parts))
 
 
-def _with_text(processor: Any, content: dict[str, Any], text: str) -> Any:
-    if processor.chat_template:
-        parts = [*({"type": kind, kind: value} for kind, value in content.items()), {"type": "text", "text": text}]
-        turns = [{"role": "user", "content": parts}]
+def _with_text(processor: Any, content: dict[str, Any], text: str, system: str | None) -> Any:
+    parts = [*({"type": kind, kind: value} for kind, value in content.items()), {"type": "text", "text": text}]
+    if turns := chat_turns(processor, parts, system):
         options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
         return processor.apply_chat_template(turns, **options)
     marks = [str(getattr(processor, f"{kind}_token", None) or "") for kind in content]  # where each is to go

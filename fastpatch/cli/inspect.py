@@ -10,13 +10,14 @@ from fastpatch.cli.loading import Checkpoint
 from fastpatch.cli.output import Outcome, note
 from fastpatch.inspection import gpu_problem, patch_report
 from fastpatch.patcher import patch_model
+from fastpatch_launcher import flags
 
 _FIELDS = "patched", "skipped", "left_stock", "replays", "backend", "backend_reason"  # the others are of past calls
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_for_loading(parser)
-    arguments.add_cuda_graphs(parser)
+    flags.add_cuda_graphs(parser)
     parser.add_argument("--program", action="store_true", help="also trace the layers, and print their programs")
     parser.set_defaults(dtype="auto")
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 import argparse
 import contextlib
 import copy
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from fastpatch.cli import mistakes
 from fastpatch.cli.output import progress
+from fastpatch.cli.source import Source
 from fastpatch.compat import checkpoints, four_bit
 
 if TYPE_CHECKING:
@@ -24,21 +24,25 @@ _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 class Checkpoint:
     """A model, or a PEFT adapter with its base. Making one reads no model weights, so mistakes show early."""
 
-    def __init__(self, args: argparse.Namespace) -> None:
+    def __init__(self, args: argparse.Namespace, *, is_trained: bool = False) -> None:
         import transformers
 
         self._args, self._trust = args, {"trust_remote_code": args.trust_remote_code}
-        self.name = self._base = args.model
+        self.name, self._is_trained = args.model, is_trained
         self._adapter: Any = None
-        self._revision: str | None = None  # of the base
         with self._reading("config"):
-            if _is_adapter(self.name):
+            self._source = self._base = Source.parse(args.model, args.revision)
+            if args.revision and self._source.is_local:
+                raise ValueError("--revision is for a model on the hub, and this is a folder")
+            if self._source.is_adapter():
                 self._read_adapter()
-            self.config = transformers.AutoConfig.from_pretrained(self._base, revision=self._revision, **self._trust)
-            if self._adapter and (labels := checkpoints.labels_of(self.name, self._adapter)):
+            self.config = self._load(transformers.AutoConfig, self._base)
+            if self._adapter and (labels := checkpoints.labels_of(*self._source, self._adapter)):
                 self.config.num_labels = labels
         if args.load_in_4bit and self.quantization:
             raise ValueError(f"--load-in-4bit: expected plain weights, got some quantised by {self.quantization}")
+        if is_trained and not self._adapter and (args.load_in_4bit or self.quantization):
+            raise ValueError("--train: expected plain weights or an adapter, as quantised weights cannot be trained")
         with self._reading("model"):
             self._class = checkpoints.model_class(self.config, self._adapter)
             self.skeleton = self._build("meta")  # tells what the model takes, also if its class is remote code
@@ -61,14 +65,15 @@ class Checkpoint:
     def model(self) -> PreTrainedModel:
         progress(f"loading {self.name} on {self._args.device}")
         with self._reading("weights"):
-            model = self._from_pretrained(self._class, self._base, revision=self._revision, **self._trust)
+            model = self._from_pretrained(self._class, self._base.name, revision=self._base.revision, **self._trust)
         if not self._adapter:
             return model
         import peft
 
         self._fit_to_adapter(model)
         with self._reading("adapter"):
-            return peft.PeftModel.from_pretrained(model, self.name, torch_device=str(self._args.device))
+            options = {"revision": self._source.revision, "torch_device": str(self._args.device)}
+            return peft.PeftModel.from_pretrained(model, self._source.name, is_trainable=self._is_trained, **options)
 
     def random_model(self, device: torch.device | str) -> PreTrainedModel:
         with self._reading("model"):
@@ -83,13 +88,14 @@ class Checkpoint:
 
         with self._reading("adapter"):
             self._adapter.base_model_name_or_path = model.name_or_path  # or peft warns of the difference
+            self._adapter.inference_mode = not self._is_trained
             return peft.get_peft_model(model, self._adapter, low_cpu_mem_usage=device == "meta").eval()
 
     def tokenizer(self) -> PreTrainedTokenizerBase:
         import transformers
 
         with self._reading("tokenizer"):
-            found = transformers.AutoTokenizer.from_pretrained(self._holder_of(_TOKENIZER_FILES), **self._trust)
+            found = self._load(transformers.AutoTokenizer, self._holder_of(_TOKENIZER_FILES))
             # Without its files, transformers makes a tokenizer of the special tokens alone.
             if len(found) <= len(found.all_special_ids) + 2:
                 raise ValueError("its files are missing")
@@ -101,11 +107,11 @@ class Checkpoint:
 
         with self._reading("processor"):
             source = self._holder_of(_PROCESSOR_FILES)
-            if not any(checkpoints.has_file(source, name) for name in _PROCESSOR_FILES):
+            if not any(map(source.has, _PROCESSOR_FILES)):
                 raise ValueError(f"it has no {_PROCESSOR_FILES[-1]}")
             if medium == "image" and not transformers.utils.is_vision_available():
                 raise ImportError("it needs Pillow: pip install pillow")  # AutoProcessor would blame the files
-            found = transformers.AutoProcessor.from_pretrained(source, **self._trust)
+            found = self._load(transformers.AutoProcessor, source)
             part = "image_processor" if medium == "image" else "feature_extractor"
             if isinstance(found, transformers.ProcessorMixin):
                 return found if with_text else getattr(found, part)
@@ -113,25 +119,28 @@ class Checkpoint:
                 raise ValueError(f"expected one for both text and {medium}, got a {type(found).__name__}")
             if isinstance(found, transformers.PreTrainedTokenizerBase):  # which AutoProcessor prefers, given both
                 auto = transformers.AutoImageProcessor if medium == "image" else transformers.AutoFeatureExtractor
-                return auto.from_pretrained(source, **self._trust)
+                return self._load(auto, source)
             return found
 
+    def _load(self, auto_class: Any, source: Source) -> Any:
+        return auto_class.from_pretrained(source.name, revision=source.revision, **self._trust)
+
     def _reading(self, what: str) -> contextlib.AbstractContextManager[None]:
-        return mistakes.prefixed(f"cannot load the {what} of {self.name!r}")
+        revision = f" at revision {self._args.revision!r}" if self._args.revision else ""
+        return mistakes.prefixed(f"cannot load the {what} of {self.name!r}{revision}")
 
     def _read_adapter(self) -> None:
         import peft
 
-        self._adapter = peft.PeftConfig.from_pretrained(self.name)
-        self._base, self._revision = self._adapter.base_model_name_or_path, self._adapter.revision
-        if not self._base:
+        self._adapter = peft.PeftConfig.from_pretrained(self._source.name, revision=self._source.revision)
+        if not (base := self._adapter.base_model_name_or_path):
             raise ValueError("its adapter_config.json names no base model")
-        with mistakes.prefixed(f"its base model {self._base!r}"):
-            _require_a_source(self._base)
+        with mistakes.prefixed(f"its base model {base!r}"):
+            self._base = Source.parse(base, self._adapter.revision)
 
-    def _holder_of(self, files: tuple[str, ...]) -> str:
+    def _holder_of(self, files: tuple[str, ...]) -> Source:
         """An adapter may bring its own tokenizer or processor."""
-        return self.name if self._adapter and any(checkpoints.has_file(self.name, x) for x in files) else self._base
+        return self._source if self._adapter and any(map(self._source.has, files)) else self._base
 
     def _fit_to_adapter(self, model: PreTrainedModel) -> None:
         """Makes room for the tokens that an adapter added, as peft's auto classes do."""
@@ -155,28 +164,3 @@ class Checkpoint:
     def _four_bit_settings(self) -> Any:
         replaced = getattr(self._adapter, "modules_to_save", None) or ()  # whole, by the adapter's plain weights
         return four_bit.settings_for(self.skeleton, replaced)
-
-
-def _require_a_source(name: str) -> None:
-    """transformers would complain of the form of a hub name."""
-    from huggingface_hub.utils import HFValidationError, validate_repo_id
-
-    try:
-        if not Path(name).exists():
-            validate_repo_id(name)
-    except HFValidationError:
-        raise FileNotFoundError("there is no such folder") from None
-
-
-def _is_adapter(name: str) -> bool:
-    """Whether this holds an adapter alone. Raises if it holds no model either."""
-    _require_a_source(name)
-    if Path(name).is_file() or checkpoints.has_file(name, "config.json"):
-        return False
-    if checkpoints.has_file(name, "adapter_config.json"):
-        return True
-    if checkpoints.has_file(name, "model_index.json"):
-        raise ValueError("it is a diffusers pipeline; name the folder of a transformers model in it, as text_encoder")
-    if Path(name).is_dir():
-        raise FileNotFoundError("the folder has no config.json or adapter_config.json")
-    return False  # AutoConfig says what is wrong with a hub name

@@ -2,31 +2,29 @@
 
 import argparse
 import contextlib
+import io
 import json
 import os
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
 
 import torch
 
 from fastpatch.cli import bench, doctor, generate, inspect, verify
 from fastpatch.cli.output import first_line
 from fastpatch.version import __version__
+from fastpatch_launcher import run
+from fastpatch_launcher.flags import MISTAKE, Parser
 
 COMMANDS = {"generate": generate, "inspect": inspect, "verify": verify, "bench": bench, "doctor": doctor}
-FAILED, MISTAKE, INTERRUPTED = 1, 2, 130
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        self.exit(MISTAKE, f"{self.prog}: error: {message}\n")
+FAILED, INTERRUPTED = 1, 130
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
-    parser = _Parser(prog="fastpatch", description="Try fastpatch on your own model and machine.", allow_abbrev=False)
+    parser = Parser(prog="fastpatch", description="Try fastpatch on your own model and machine.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"fastpatch {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("run", help=run.__doc__)  # for --help: the launcher runs it without coming here
     for name, module in COMMANDS.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         module.add_arguments(command)
@@ -38,6 +36,8 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parse(sys.argv[1:] if argv is None else argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # As prompts are read in UTF-8, whatever the locale.
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
         with contextlib.redirect_stdout(sys.stderr if args.json else sys.stdout):  # a model's own code may print
             outcome = COMMANDS[args.command].run(args)

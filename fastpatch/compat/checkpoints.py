@@ -14,12 +14,12 @@ _DECODERS = ("AutoModelForCausalLM", "AutoModelForImageTextToText")
 _SEQ2SEQ = ("AutoModelForSeq2SeqLM", "AutoModelForSpeechSeq2Seq", "AutoModelForImageTextToText")
 
 
-def has_file(source: str, name: str) -> bool:
+def has_file(source: str, name: str, revision: str | None) -> bool:
     """Whether a folder or a hub repository has this file."""
     from transformers.utils import cached_file
 
     options = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
-    return not Path(source).is_file() and cached_file(source, name, **options) is not None
+    return not Path(source).is_file() and cached_file(source, name, revision=revision, **options) is not None
 
 
 def model_class(config: Any, adapter: Any = None) -> Any:
@@ -47,10 +47,10 @@ def from_config(cls: Any, config: Any, *, trust_remote_code: bool, **options: An
     return cls._from_config(config, **options)
 
 
-def labels_of(source: str, adapter: Any) -> int | None:
+def labels_of(source: str, revision: str | None, adapter: Any) -> int | None:
     """The width of the classifier that an adapter saved, which its config does not record."""
     import peft
 
     heads = {"classifier", "score"}.intersection(adapter.modules_to_save or ())
-    weights = peft.load_peft_weights(source, device="cpu") if heads else {}
+    weights = peft.load_peft_weights(source, device="cpu", revision=revision) if heads else {}
     return min((len(x) for name, x in weights.items() if heads.intersection(name.split("."))), default=None)

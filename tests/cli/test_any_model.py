@@ -1,6 +1,7 @@
 """The commands on models of pictures and sound, on adapters, and in 4 bits."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import peft
@@ -12,7 +13,7 @@ from scipy.io import wavfile
 
 from fastpatch.cli import main, media
 from fastpatch.ops.norm.variants import torch_like_layer_norm
-from support import tiny, word_tokenizer
+from support import pretrained, tiny, word_tokenizer
 
 SMALL = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
 VISION, TEXT = SMALL | {"image_size": 16, "patch_size": 4}, SMALL | {"vocab_size": 256}
@@ -20,7 +21,8 @@ WHISPER_PART = {"layers": 1, "attention_heads": 2, "ffn_dim": 64}
 SHORT = "--prompt-tokens=8", "--new-tokens=8"
 FOUR = "--max-new-tokens=4", "--device=cpu"
 PROMPT = "w10 w20 w30"
-CHAT_TEMPLATE = "w5 {% for x in messages[0].content %}{{ x.text if x.type == 'text' else 'w255' }} {% endfor %}w6"
+CHAT_TEMPLATE = """{% for turn in messages %}w5 {% for x in turn.content %}{{ x.text if x.type == 'text' else 'w255' }}
+{% endfor %}{% endfor %}w6"""
 
 
 def pictures():
@@ -131,6 +133,43 @@ def test_bench_times_forwards_after_their_recording(run, replay_on_cpu):
     assert result["replayed"] and result["replay_reason"] == "4 of 25 calls replayed"  # the last alone is timed
 
 
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [("llama", []), ("lora", []), ("reranker", ["--random-weights"]), ("vit", []), ("whisper", []), ("clip", [])],
+)
+def test_bench_times_a_training_step(run, device, replay_on_cpu, name, flags):
+    result = run("bench", name, "--train", *flags, "--prompt-tokens=8", "--batch=2", "--device", device, "--json")
+    assert (result["call"], result["new_tokens"], result["stock"]["forward_ms"]) == ("training", None, None)
+    assert result["patched"]["step_ms"] > 0
+    assert result["replayed"] or name == "whisper", result["replay_reason"]  # whose LayerDrop draws on the host
+
+
+def test_a_training_step_has_thrice_a_forwards_products(run):
+    forward, step = (run("bench", "vit", *x, "--device=cpu", "--json")["limit"]["flops"] for x in ([], ["--train"]))
+    assert 2.5 < step / forward <= 3.1
+
+
+@pytest.mark.hub
+def test_generate_in_a_language(run):
+    name, sound = pretrained("openai/whisper-tiny"), Path(__file__).parents[2] / "examples/speech.wav"
+    model, processor = (
+        auto.from_pretrained(name) for auto in (transformers.AutoModelForSpeechSeq2Seq, transformers.AutoProcessor)
+    )
+    inputs = processor(media.sound(sound, 16000), sampling_rate=16000, return_tensors="pt")
+    texts = {
+        x: processor.decode(model.generate(**inputs, language=x, max_new_tokens=4)[0], skip_special_tokens=True)
+        for x in ("en", "japanese")
+    }
+    assert (
+        run("generate", name, "--audio", sound, "--language=japanese", "--temperature=0", *FOUR)
+        == texts["japanese"] + "\n"
+        != texts["en"] + "\n"
+    )
+    assert "Unsupported language: elvish" in run(
+        "generate", name, "--audio", sound, "--language=elvish", *FOUR, status=main.MISTAKE
+    )
+
+
 def text_of(tokens):
     return word_tokenizer().decode(tokens, skip_special_tokens=True)
 
@@ -140,6 +179,8 @@ def test_generate_from_a_picture(run):
     inputs = processor(Image.open("picture.png"), f"w5 w255 {PROMPT} w6", return_tensors="pt")
     expected = text_of(model.generate(**inputs, max_new_tokens=4)[0, -4:])
     assert run("generate", "llava", PROMPT, "--image=picture.png", *FOUR).strip() == expected != ""
+    result = run("generate", "llava", PROMPT, "--image=picture.png", "--system=w7 w8", *FOUR, "--json")
+    assert result["prompt_tokens"] == inputs.input_ids.shape[1] + 3
 
 
 def test_generate_from_a_sound(run):

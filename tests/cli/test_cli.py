@@ -1,5 +1,6 @@
 """The fastpatch command, on small models in folders."""
 
+import io
 import os
 import re
 import subprocess
@@ -13,7 +14,7 @@ import torch
 import transformers
 
 import fastpatch
-from fastpatch.cli import doctor, generate, main, timing
+from fastpatch.cli import bench, doctor, generate, inputs, main, timing
 from fastpatch.cli.mistakes import within_memory
 from fastpatch.ops.core import library
 from fastpatch.ops.norm.variants import normalize
@@ -21,19 +22,25 @@ from support import tiny, word_tokenizer
 
 PROMPT = "w10 w20 w30 w40"
 TEXT = " ".join(f"w{index}" for index in range(10, 60))
-CHAT_TEMPLATE = "w5 {{ messages[0].content }}{% if add_generation_prompt %} w6{% endif %}"
+CHAT_TEMPLATE = """{% for turn in messages %}{{ 'w5' if turn.role == 'user' else 'w4' }} {{ turn.content }} {% endfor %}
+{% if add_generation_prompt %}w6{% endif %}"""
+TEMPLATES = {
+    "chat": CHAT_TEMPLATE,
+    "deaf chat": "{{ messages[-1].content }}",
+    "strict chat": "{{ raise_exception('System role not supported') if messages | length > 1 }}",
+}
 
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
     root = tmp_path_factory.mktemp("models")
-    models = {"llama": tiny("llama"), "chat": tiny("llama"), "t5": tiny("t5"), "beams": tiny("t5")}
+    models = {"llama": tiny("llama"), "t5": tiny("t5"), "beams": tiny("t5")} | dict.fromkeys(TEMPLATES, tiny("llama"))
     models["beams"].generation_config.num_beams = 2
     models["classifier"] = transformers.BertForSequenceClassification(tiny("bert", is_decoder=False).config)
     for name, model in models.items():
         model.save_pretrained(root / name)
         tokenizer = word_tokenizer()
-        tokenizer.chat_template = CHAT_TEMPLATE if name == "chat" else None
+        tokenizer.chat_template = TEMPLATES.get(name)
         tokenizer.save_pretrained(root / name)
     models["llama"].config.save_pretrained(root / "config only")
     word_tokenizer().save_pretrained(root / "cut short")
@@ -41,6 +48,8 @@ def folders(tmp_path_factory):
     os.truncate(root / "cut short/model.safetensors", 1000)
     tiny("llama", vocab_size=220).save_pretrained(root / "small vocabulary")
     word_tokenizer().save_pretrained(root / "small vocabulary")
+    for name in ("trained/checkpoint-500", "trained/checkpoint-1000", "trained/checkpoint-best", "exports/final"):
+        models["llama"].config.save_pretrained(root / name)
     (root / "diffusion").mkdir()
     (root / "diffusion/model_index.json").write_text("{}")
     (root / "own code").mkdir()
@@ -59,6 +68,29 @@ def test_generate_gives_stocks_text(run, device, name):
     assert result["text"] == tokenizer.decode(tokens, skip_special_tokens=True) != ""
     assert (result["prompt_tokens"], result["new_tokens"]) == (ids.shape[1], 6)
     assert run(*arguments) == result["text"] + "\n"
+
+
+@pytest.mark.parametrize("temperature", [0, 0.7, 3])
+def test_generate_at_a_temperature_with_a_system_message(run, temperature):
+    stock, tokenizer = tiny("llama"), word_tokenizer()
+    ids = tokenizer(f"w4 w77 w88 w5 {PROMPT} w6", return_tensors="pt").input_ids
+    options = {"do_sample": True, "temperature": float(temperature)} if temperature else {}
+    torch.manual_seed(1)
+    expected = tokenizer.decode(stock.generate(ids, max_new_tokens=6, **options)[0, -6:], skip_special_tokens=True)
+    torch.manual_seed(1)
+    chosen = f"--temperature={temperature}", "--system", "w77 w88", "--max-new-tokens=6", "--device=cpu"
+    assert run("generate", "chat", PROMPT, *chosen) == f"{expected}\n"
+
+
+def test_text_stays_text_under_an_ascii_locale(tmp_path, monkeypatch):
+    tiny("llama").save_pretrained(tmp_path), word_tokenizer().save_pretrained(tmp_path)
+    saved = tmp_path / "tokenizer.json"
+    saved.write_text(re.sub(r'"w(\d+)"', r'"é\1語"', saved.read_text(encoding="utf-8")), encoding="utf-8")
+    tokens = tiny("llama").generate(torch.tensor([[10, 20]]), max_new_tokens=6)[0, 2:].tolist()
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(written := io.BytesIO(), encoding="ascii"))
+    prompt = "é10語 é20語".encode().decode("ascii", "surrogateescape")  # as Python then decodes its arguments
+    assert main.main(["generate", str(tmp_path), prompt, "--max-new-tokens=6", "--device=cpu"]) == 0
+    assert written.getvalue().decode().split() == [f"é{token}語" for token in tokens]
 
 
 def test_the_prompt_from_a_file_or_a_pipe(run, tmp_path):
@@ -109,7 +141,7 @@ def test_a_wrong_kernel_fails_verify_and_doctor(run, monkeypatch, factor):
     assert re.search(r"PROBLEM +the self-test .* is not accurate, first at", run("doctor", status=1))
 
 
-@pytest.mark.parametrize("arguments", [("t5",), ("config only", "--random-weights", "--dtype=bfloat16")])
+@pytest.mark.parametrize("arguments", [("t5",), ("config only", "--random-weights", "--dtype=BF16")])
 def test_bench(run, device, arguments):
     result = run("bench", *arguments, "--batch=2", "--prompt-tokens=9", "--new-tokens=8", "--device", device, "--json")
     assert result["dtype"] == ("float32" if len(arguments) == 1 else "bfloat16")
@@ -126,6 +158,8 @@ def test_benchs_figures_follow_from_its_times(run, monkeypatch):
     monkeypatch.setattr(timing, "matmul_speed", lambda device, dtype: 1e11)
     result = run("bench", "llama", "--batch=3", "--new-tokens=8", "--device=cpu", "--json")
     assert (result["call"], result["prompt_tokens"], result["limit"]["bound"]) == ("generate", 128, "memory")
+    assert result["new_lengths"] == 4 and result["patched"]["new_lengths_s"] == pytest.approx(4 * 0.024)
+    assert [result[side]["cold_start_s"] for side in ("stock", "patched")] == pytest.approx([0.12, 0.13])
     assert result["patched"]["decode_tokens_per_s"] == pytest.approx(3 / 0.002)
     assert result["patched"]["share_of_limit"] == pytest.approx(result["limit"]["weight_bytes"] / 1e10 / 0.002)
     for tokens, bound, amount, speed in ((1, "memory", "weight_bytes", 1e10), (128, "compute", "flops", 1e11)):
@@ -133,6 +167,16 @@ def test_benchs_figures_follow_from_its_times(run, monkeypatch):
         assert (result["call"], result["new_tokens"], result["limit"]["bound"]) == ("forward", None, bound)
         assert result["stock"]["share_of_limit"] == pytest.approx(result["limit"][amount] / speed / 0.01)
     assert re.search(r"forward, ms +10.00 +10.00\nshare of the limit +[\d.]+%", run("bench", "classifier"))
+
+
+@pytest.mark.parametrize("longest", [1, 2, 3, 9, 128, 500])
+def test_no_length_of_benchs_varied_calls_has_been_seen_by_either_side(longest):
+    work = bench.Workload("forward", None, None, inputs.of_tokens(torch.ones(2, longest)).inputs, None)
+    stock, patched = (
+        [x["input_ids"].shape[1] for x in work.shorter_batches(is_patched=side)] for side in (False, True)
+    )
+    assert patched == [length + 1 for length in stock] and len({*stock, *patched, longest}) == 2 * len(stock) + 1
+    assert len(stock) == {1: 0, 2: 0, 3: 1, 9: 2}.get(longest, 16)
 
 
 @pytest.mark.parametrize("arguments", [("generate", "llama", PROMPT), ("verify", "llama"), ("bench", "llama")])
@@ -211,6 +255,16 @@ def test_loading_asks_for_no_hub_kernels(run, monkeypatch):
         (["inspect", "./missing"], "cannot load the config of './missing': there is no such folder"),
         (["inspect", "llama", "--cuda-graphs=forward,all"], "expected none, or any of generate,forward,training"),
         (["inspect", "."], "the folder has no config.json"),
+        (["inspect", "trained"], "name one of its checkpoints, such as the latest, 'trained/checkpoint-1000'"),
+        (["inspect", "exports"], "name a model in it, such as 'exports/final'"),
+        (["inspect", "llama", "--revision=v2"], "--revision is for a model on the hub, and this is a folder"),
+        (["verify", "llama", "--dtype=int8"], "expected auto, fp32, fp16 or bf16, got 'int8'"),
+        (["generate", "llama", "w1", "--temperature=-1"], "expected a number of 0 or more, got '-1'"),
+        (["generate", "llama", "w1", "--temperature=nan"], "expected a number of 0 or more, got 'nan'"),
+        (["generate", "llama", "w1", "--language=fr"], "--language: expected a speech model that takes one"),
+        (["generate", "llama", "w1", "--system=w2"], "--system: expected a model with a chat template"),
+        (["generate", "deaf chat", "w1", "--system=w2"], "it has no place for a system message"),
+        (["generate", "strict chat", "w1", "--system=w2"], "chat template refuses it: TemplateError: System role"),
         (["inspect", "diffusion"], "it is a diffusers pipeline"),
         (["generate", "llama", "caf\udce9"], "PROMPT: expected UTF-8 text, got another byte at position 3"),
         (["verify", "llama", "--text=\udcff"], "--text: expected UTF-8 text"),
@@ -232,6 +286,7 @@ def test_loading_asks_for_no_hub_kernels(run, monkeypatch):
         (["generate", "config only", "w1"], "cannot load the tokenizer of 'config only'"),
         (["verify", "llama", "--text="], "the tokenizer finds a token, got none"),
         (["verify", "cut short"], "cannot load the weights of 'cut short'"),
+        (["bench", "llama", "--train", "--load-in-4bit"], "--train: expected plain weights or an adapter"),
         (["bench", "config only"], "cannot load the weights of 'config only'"),
         (["bench", "llama", "--new-tokens=400"], "at most the 384 positions that are left, got 400"),
     ],
