@@ -8,13 +8,14 @@ import torch.nn.functional as F
 import transformers
 from transformers import GenerationMixin, cache_utils
 from transformers.generation import logits_process, utils
-from transformers.integrations import moe
+from transformers.integrations import moe, sdpa_attention
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from calls import LOGITS, Listener, generate, pair
 from fastpatch import SparseAttentionConfig, patch_model, patch_report
 from fastpatch.compat import modeling
 from pass_cases import WARM_UP, assert_same_output, counts, text
+from tiny_models import VOCAB
 
 pytestmark = pytest.mark.usefixtures("replay_on_cpu")
 
@@ -56,6 +57,11 @@ def with_reversed_candidates(real, *args, accumulated_log_probs, **kwargs):
     return real(*args, accumulated_log_probs=accumulated_log_probs.flip(-1), **kwargs)
 
 
+def on_reversed_scores(real, scores, *args, **kwargs):
+    is_vocabulary = scores.shape[-1] == VOCAB
+    return real(scores.flip(-1) if is_vocabulary else scores, *args, **kwargs)
+
+
 def with_other_tokens(real, *args, **kwargs):
     inputs = real(*args, **kwargs)
     return inputs | {"input_ids": inputs["input_ids"] // 2}
@@ -66,6 +72,11 @@ def transformers_sdpa_before_we_look(monkeypatch):
     monkeypatch.setattr(modeling, "stock_sdpa", functools.partial(ALL_ATTENTION_FUNCTIONS.get, "sdpa"))
 
 
+def replacing_gather_of_beams(monkeypatch):
+    real = GenerationMixin._gather_beams
+    monkeypatch.setattr(GenerationMixin, "_gather_beams", staticmethod(lambda x, indices: real(x, indices.flip(1))))
+
+
 def every_experts_function(monkeypatch):
     for name in moe.ALL_EXPERTS_FUNCTIONS._global_mapping.keys() - {"fastpatch", "batched_mm"}:
         replacing(moe.ALL_EXPERTS_FUNCTIONS._global_mapping, name, halved)(monkeypatch)
@@ -73,6 +84,7 @@ def every_experts_function(monkeypatch):
 
 TORCH_SDPA = replacing(F, "scaled_dot_product_attention", halved)
 TABLE_SDPA = replacing(ALL_ATTENTION_FUNCTIONS._global_mapping, "sdpa", halved)
+BIAS_HELPER = replacing(sdpa_attention, "create_position_bias_mask", halved)
 LAYER_UPDATE = replacing(cache_utils.DynamicLayer, "update", halved)
 BEAMS, UNPADDED = {"num_beams": 2}, {"attention_mask": None}
 IN_GENERATE = {
@@ -90,6 +102,12 @@ IN_GENERATE = {
     "the sampling loop": ("llama", replacing(GenerationMixin, "_sample", with_reversed_scores), {}),
     "the beam loop": ("llama", replacing(GenerationMixin, "_beam_search", with_reversed_scores), BEAMS),
     "a part of it": ("llama", replacing(GenerationMixin, "_get_top_k_continuations", with_reversed_candidates), BEAMS),
+    "a gather of beams": ("llama", replacing_gather_of_beams, BEAMS),
+    "the draw": ("llama", replacing(torch, "multinomial", on_reversed_scores), {"do_sample": True}),
+    "its softmax": ("llama", replacing(F, "softmax", on_reversed_scores), {"do_sample": True}),
+    "the greedy choice": ("llama", replacing(torch, "argmax", on_reversed_scores), {}),
+    "the beams' softmax": ("llama", replacing(F, "log_softmax", on_reversed_scores), BEAMS),
+    "a helper of SDPA": ("t5", BIAS_HELPER, {}),
     "a processor's helper": (
         "t5",
         replacing(logits_process, "_get_generated_ngrams", lambda *_: list(range(250))),
@@ -100,6 +118,7 @@ IN_GENERATE = {
 
 
 def results(model, options):
+    torch.manual_seed(0)
     output = generate(model, **LOGITS, **options)
     return output.sequences, torch.stack(output.logits)
 
@@ -134,6 +153,18 @@ def test_a_replayed_forward_follows_a_replaced_function(device, model_type, inst
         before = ours(**inputs)
     assert counts(ours).replayed
     install(monkeypatch)
+    expected = stock(**inputs)
+    assert not torch.allclose(expected.logits, before.logits, atol=1e-2)
+    assert_same_output(ours(**inputs), expected, 1e-3)
+
+
+@torch.no_grad()
+def test_a_replayed_forward_follows_a_replaced_repeat_kv(device, monkeypatch):
+    (ours, stock), inputs = pair(device), text(device)
+    for _ in range(WARM_UP + 1):
+        before = ours(**inputs)
+    assert counts(ours).replayed
+    replacing(sdpa_attention, "repeat_kv", halved)(monkeypatch)
     expected = stock(**inputs)
     assert not torch.allclose(expected.logits, before.logits, atol=1e-2)
     assert_same_output(ours(**inputs), expected, 1e-3)

@@ -7,6 +7,8 @@ import inspect
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, distributed
 
 from fastpatch.compat import caches, modeling
@@ -40,9 +42,12 @@ _PARTS = {
     BEAMS: (
         *("_has_unfinished_sequences", "_beam_search_has_unfinished_sequences", "_check_early_stop_heuristic"),
         *("_get_top_k_continuations", "_get_running_beams_for_next_iteration", "_update_finished_beams"),
+        *("_gather_beams", "_flatten_beam_dim", "_unflatten_beam_dim"),
     ),
 }
 _ACCEPTANCE = "_speculative_sampling"  # the function that judges a drawn draft
+# torch's functions with which transformers' loops pick a token. Ours pick it with kernels of their own.
+_PICKERS = (torch, "multinomial"), (torch, "argmax"), (torch, "topk"), (F, "softmax"), (F, "log_softmax")
 # Each method that we call, with the parameters that we name.
 _METHODS = {
     "generate": ("custom_generate",),
@@ -113,7 +118,13 @@ def has_own_loop(model: Model, loop: str) -> bool:
         not all(_is_stock(model, name) for name in (loop, *_PARTS[loop]))
         or (loop == BEAMS and hasattr(model, "_reorder_cache"))
         or (loop == DRAFTS and is_replaced(getattr(_utils(), _ACCEPTANCE, None)))
+        or (loop == SAMPLING and hasattr(_utils(), "StopCheck") and is_replaced(_utils().StopCheck.__call__))
     )
+
+
+def replaced_picker() -> str | None:
+    """The name of a function of torch's that picks tokens, if one has been replaced."""
+    return next((f"{home.__name__}.{name}" for home, name in _PICKERS if is_replaced(getattr(home, name))), None)
 
 
 def preview(model: Model, arguments: Inputs) -> Config:

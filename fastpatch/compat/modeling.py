@@ -18,7 +18,8 @@ ATTENTION_TABLE, EAGER_ATTENTION = "ALL_ATTENTION_FUNCTIONS", "eager_attention_f
 
 # Internals, as "module:attribute".
 _TABLE = f"transformers.modeling_utils:{ATTENTION_TABLE}"
-_SDPA = "transformers.integrations.sdpa_attention:sdpa_attention_forward"
+_SDPA_HOME = "transformers.integrations.sdpa_attention"
+_SDPA, _SDPA_HELPERS = f"{_SDPA_HOME}:sdpa_attention_forward", ("repeat_kv", "pack_gqa", "create_position_bias_mask")
 _COLLECTOR = "transformers.utils.output_capturing:_active_collector"
 _CACHES = tuple(f"transformers.cache_utils:{x}" for x in ("DynamicCache", "DynamicLayer", "EncoderDecoderCache"))
 ATTENTION_INTERFACE = (f"{_TABLE}.get_interface", _SDPA, "transformers:PreTrainedConfig._attn_implementation")
@@ -117,6 +118,12 @@ def attention_table() -> Any:
 
 def stock_sdpa() -> Callable[..., Any]:
     return _find(_SDPA)
+
+
+def sdpa_helpers() -> list[Any]:
+    """The functions with which transformers' SDPA function prepares its operands, as they are now."""
+    home = sys.modules.get(_SDPA_HOME)
+    return [] if home is None else list(map(vars(home).get, _SDPA_HELPERS))
 
 
 def attention_implementation(module: nn.Module) -> str | None:

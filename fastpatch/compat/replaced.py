@@ -1,6 +1,6 @@
-"""Users replace transformers' functions in place. Our code may stand in for one only while it is the original."""
+"""Users replace the functions of transformers and torch in place. Our code may stand in only for an original."""
 
-from types import FunctionType
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 _AUTHORS = ("transformers.", "torch.", "kernels.", "contextlib")  # of its functions, and of their decorators
@@ -14,4 +14,4 @@ def is_replaced(function: Any) -> bool:
     function = getattr(function, "__func__", function)
     while type(function) is FunctionType and function.__globals__.get("__name__", "").startswith(_AUTHORS):
         function = getattr(function, "__wrapped__", None)
-    return function is not None
+    return function is not None and type(function) is not BuiltinFunctionType

@@ -144,6 +144,8 @@ class _Loop:
         config, keyword = call.config, caches.keyword_in(model_kwargs)
         if model is not self._model or generation.has_own_loop(model, loop):
             return "the model has a decoding loop of its own"
+        if picker := generation.replaced_picker():
+            return f"{picker} has been replaced"
         if config.output_attentions or config.output_hidden_states:
             return f"{'word timestamps' if self._times_words else 'attentions or hidden states'} were asked for"
         if keyword and (oddity := caches.oddity(model_kwargs[keyword])):

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch.nn.modules import module as torch_module
 
+from fastpatch.compat import modeling
+
 _C: Any = torch._C
 # torch's own getters, as its properties for them take many times as long.
 _GETTERS = (
@@ -43,4 +45,5 @@ def torch_switches() -> list[Any]:
     # torch puts cuDNN first in the order by itself, at its first attention on a GPU, so that place is left out.
     order = [backend for backend in _C._get_sdp_priority_order() if backend != _CUDNN]
     precisions = [_C._get_fp32_precision_getter("cuda", kind) for kind in _PRECISIONS]
-    return [*(getter() for getter in _GETTERS), order, precisions, has_global_hooks(), F.scaled_dot_product_attention]
+    attention = F.scaled_dot_product_attention, *modeling.sdpa_helpers()  # Our kernel runs in their place.
+    return [*(getter() for getter in _GETTERS), order, precisions, has_global_hooks(), attention]

@@ -129,7 +129,9 @@ def _unplanned(*args: Any, **kwargs: Any) -> Any:
 
 def _is_original(function: Any) -> bool:
     """Whether this function from transformers' table is its own for SDPA, and leads to torch's own."""
-    return function is modeling.stock_sdpa() and not (is_sdpa_replaced() or is_replaced(function))
+    if function is not modeling.stock_sdpa() or is_sdpa_replaced():
+        return False
+    return not any(map(is_replaced, (function, *modeling.sdpa_helpers())))
 
 
 def why_not_original() -> str | None:
