@@ -11,7 +11,7 @@ from setuptools.command.editable_wheel import editable_wheel
 ROOT = Path(__file__).resolve().parent
 sys.path.insert(0, str(ROOT))
 
-from buildtools import toolkit  # noqa: E402
+from buildtools import description, toolkit  # noqa: E402
 from buildtools.compile import build_library  # noqa: E402
 
 
@@ -35,12 +35,18 @@ class EditableWithoutLibrary(editable_wheel):
         super().run()
 
 
+README = {
+    "long_description": description.for_an_index((ROOT / "README.md").read_text(encoding="utf-8")),
+    "long_description_content_type": "text/markdown",
+}
+
 if reason := toolkit.reason_to_skip_cuda():
     print(f"fastpatch: installing the PyTorch path only, without CUDA kernels: {reason}", file=sys.stderr)
-    setup(cmdclass={"editable_wheel": EditableWithoutLibrary})
+    setup(cmdclass={"editable_wheel": EditableWithoutLibrary}, **README)
 else:
     setup(
         ext_modules=[Extension("fastpatch.ops.libfastpatch", sources=[])],
         cmdclass={"build_ext": BuildLibrary, "bdist_wheel": WheelForAnyPython},
         setup_requires=[] if toolkit.system_nvcc() else [toolkit.PYPI_COMPILER],
+        **README,
     )

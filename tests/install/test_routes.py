@@ -110,6 +110,9 @@ def test_a_folder_builds_without_torch_and_other_copies_reuse_its_objects(projec
     (sdist,) = tmp_path.glob("fastpatch-*.tar.gz")
     with tarfile.open(sdist) as archive:
         packed = {name.partition("/")[2].removesuffix(UNUSED) for name in archive.getnames()}
+        description = archive.extractfile(f"{sdist.name.removesuffix('.tar.gz')}/PKG-INFO").read().decode()
+    named = set(re.findall(r"\(`(\S+\.md)`\)", description))
+    assert "docs/install.md" in named and named <= packed and not re.search(r"\]\((?!https:)", description)
     assert {f"csrc/{name}" for name in files(ROOT / "csrc", "*")} <= packed
     assert LIBRARY not in packed
 
