@@ -26,10 +26,11 @@ import transformers
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from calls import generate
+from calls import LOGITS, generate
 from fastpatch import patch_model, patch_report
 from fastpatch.graphs import recording
 from pass_cases import WARM_UP, compare, counts, pair, text
+from support import tiny
 from tape import as_torchs
 
 pytestmark = pytest.mark.usefixtures("replay_on_cpu")
@@ -457,3 +458,34 @@ def test_patching_leaves_another_threads_random_numbers_alone():
     Drawing.forward, states = as_torchs(Drawing.forward), []
     patch_model(Drawing(8))
     assert states and all(torch.equal(state, torch.get_rng_state()) for state in states)
+
+
+class LouderWithoutAMask(transformers.models.llama.modeling_llama.LlamaDecoderLayer):
+    """transformers drops a mask that hides nothing. On 5.17, Doge's attention then stops being causal."""
+
+    def forward(self, hidden_states, attention_mask=None, **kwargs):
+        output = super().forward(hidden_states, attention_mask=attention_mask, **kwargs)
+        return output + 1 if attention_mask is None else output
+
+
+@pytest.mark.parametrize("model_type", ["llama", "doge"])
+def test_a_graph_from_padded_calls_gives_stocks_result_without_padding(device, model_type):
+    stock = tiny(model_type, device)
+    if model_type == "llama":
+        stock.model.layers[0].__class__ = LouderWithoutAMask
+    ours = patch_model(copy.deepcopy(stock))
+    compare(ours, stock, lambda: text(device))
+    compare(ours, stock, lambda: text(device, padded=False), calls=2)
+    assert counts(ours).recordings
+
+
+@pytest.mark.parametrize("is_padded_first", [True, False])
+def test_a_decode_step_from_padded_calls_does_not_serve_those_without(device, is_padded_first):
+    stock = tiny("llama", device)
+    stock.model.layers[0].__class__ = LouderWithoutAMask
+    ours = patch_model(copy.deepcopy(stock))
+    for is_padded in is_padded_first, is_padded_first, not is_padded_first, is_padded_first:
+        inputs = {name: x.flip(1) for name, x in text(device, padded=is_padded).items()}
+        logits = [generate(model, **inputs, **LOGITS).logits for model in (ours, stock)]
+        torch.testing.assert_close(*logits, atol=1e-3, rtol=1e-3)
+        assert patch_report(ours).replayed or not (is_padded and is_padded_first)

@@ -42,6 +42,7 @@ class InputLayout:
     slots: tuple[Slot, ...]
     settings: tuple[tuple[str, Any], ...]
     encoded_class: Any  # of the encoder's outputs, if there are any
+    padded_masks: frozenset[str] | None = None  # the masks that hide something, where the graph may depend on that
 
     @property
     def form(self) -> "InputLayout":
@@ -55,6 +56,12 @@ def width_of(model: Model, inputs: Inputs) -> int:
     if not isinstance(tokens, Tensor) or tokens.dim() < 2:
         raise NotReplayable("its steps take no tokens")
     return tokens.shape[1]
+
+
+def padded_masks(model: Model, inputs: Inputs) -> frozenset[str]:
+    """The names of the masks that hide something. It waits for the GPU."""
+    masks = {name: inputs.get(name) for name in (names_of(model).mask, ENCODER_MASK)}
+    return frozenset(name for name, x in masks.items() if isinstance(x, Tensor) and not x.all())
 
 
 def can_pad_encoder(model: Model, inputs: Inputs) -> bool:

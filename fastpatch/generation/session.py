@@ -9,6 +9,7 @@ import functools
 import gc
 import math
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -59,6 +60,7 @@ class Session:
         self._is_encoder_checked, self._eager_steps = False, 0
         self._first_length: int | None = None  # of the cache: up to here, the beams of an input are alike
         self._first_positions: Download | None = None
+        self._padded_masks: frozenset[str] | None = None  # read at most once in a call
         self._ready: Step | None = None  # that was replayed last, or prepared
         self.has_new_step = False  # whether one has earned trust in this call
 
@@ -268,11 +270,23 @@ class Session:
         else:
             self._unload(copies=True)
             cache_layout, length = self._cache_layout(inputs, cache, width), static_cache.length_of(cache)
-        return StepKey(
-            cache=cache_layout,
-            inputs=static_inputs.layout_of(self._model, inputs, cache_layout, length),
-            autocast=autocast_dtype(self._device),
-        )
+        layout = static_inputs.layout_of(self._model, inputs, cache_layout, length)
+        if (padding := self._other_padding(inputs)) is not None:
+            layout = replace(layout, padded_masks=padding)
+        return StepKey(cache_layout, layout, autocast_dtype(self._device))
+
+    def _other_padding(self, inputs: Inputs) -> frozenset[str] | None:
+        """The masks that hide something, if the user's code runs and they are not those of the state's first call.
+
+        A graph always gives the layers a mask, but stock drops one that hides nothing. The user's code may tell the
+        two apart, so a graph that was checked on one kind of call does not serve the other.
+        """
+        state, first = self._state, self._graphs.first_padding
+        if state is None or (state in first and not state.runs_user_code):
+            return None
+        if self._padded_masks is None:
+            self._padded_masks = static_inputs.padded_masks(self._model, inputs)
+        return None if first.setdefault(state, self._padded_masks) == self._padded_masks else self._padded_masks
 
     def _cache_layout(self, inputs: Inputs, cache: caches.Cache, width: int) -> static_cache.CacheLayout:
         model, graphs = self._model, self._graphs

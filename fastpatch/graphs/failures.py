@@ -14,6 +14,7 @@ from torch import nn
 from fastpatch.compat import choices
 from fastpatch.guards.origins import Origin, origin_of
 from fastpatch.guards.trace import is_signal_handler
+from fastpatch.programs.recorder import Recorder
 
 BEING_CHECKED = "its graph was being checked"
 _OURS, _TORCH = (str(folder) + os.sep for folder in (Path(__file__).parents[1], Path(torch.__file__).parent))
@@ -37,7 +38,7 @@ class OwnCode(NotReplayable):
 
 def _is_library(frame: FrameType) -> bool:
     code = frame.f_code
-    return code.co_filename.startswith(_TORCH) or code.co_name in _RELAYS or code.co_filename.startswith("<")
+    return code.co_filename.startswith((_TORCH, "<")) or code.co_name in _RELAYS or code is Recorder.launch.__code__
 
 
 def _in_the_model(frames: Frames) -> list[tuple[FrameType, int]]:

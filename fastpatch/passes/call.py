@@ -105,6 +105,11 @@ class Call:
             return None
         return self.with_leaves([moved.get(at, x) for at, x in enumerate(self.leaves)])
 
+    def unmasked(self) -> "Call | None":
+        """The call with masks that hide nothing. None if its own are such."""
+        full = {at: torch.ones_like(x) for at, x in self.masks.items() if x.dim() == 2 and not x.all()}
+        return self.with_leaves([full.get(at, x) for at, x in enumerate(self.leaves)]) if full else None
+
     def copy(self) -> "Call":
         return self.with_leaves(cloned(self.leaves))
 

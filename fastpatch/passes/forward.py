@@ -141,7 +141,7 @@ class ForwardPass:
         with self._as_in_the_eager_call():
             return self._handed_out(self.graph.trial(), call)
 
-    def check(self, call: Call, eager: Flat) -> float:
+    def check(self, call: Call, eager: Flat, *, may_round: bool = False) -> float:
         """Gives the time of a replay. A router's tie may fail this, so it is a passing failure."""
 
         def exact() -> Flat:
@@ -149,23 +149,29 @@ class ForwardPass:
                 return reference(call.run, call.device, exact_rows, self.draws)
 
         replayed, seconds = payoff.replay_seconds(lambda: self.trial(call), call.device)
-        if self._is_exact and not are_equal(replayed, eager):
+        is_exact = self._is_exact and not may_round
+        if is_exact and not are_equal(replayed, eager):
             raise RoundsOtherwise("a replayed prompt would round otherwise than an eager one")
-        if not (self._is_exact or are_close(replayed, eager, self._precision, exact)):
+        if not (is_exact or are_close(replayed, eager, self._precision, exact)):
             raise NotNow("a replayed pass differs from an eager one")
         return seconds
 
     def check_on_other_inputs(self, call: Call) -> float | None:
-        """Shows what the graph has frozen, without waiting for another call. None if it cannot."""
-        if (other := call.shifted()) is None:
+        """Shows what the graph has frozen, without waiting for another call. None if it cannot.
+
+        A graph always takes the path for padding. An eager call drops a mask that hides nothing, and a model may then
+        compute something else. So if this call has padding, the other one has none.
+        """
+        if (shifted := call.shifted()) is None:
             return None
+        other = shifted.unmasked() or shifted
         try:
             with explained():
                 eager = trial(other.run, call.device)
         except NotReplayable:  # the model cares where its tokens are
             return None
         with contextlib.suppress(ConditionFailed):
-            return self.check(other, eager)
+            return self.check(other, eager, may_round=other is not shifted)
         return None
 
     def _as_in_the_eager_call(self) -> AbstractContextManager[None]:

@@ -101,3 +101,11 @@ def test_beams_share_their_encoders_keys(device, model_type, attention):
     (entry,) = idle_entries(ours.generate.graphs)
     rows = [len(adapter.keys[0]) for adapter, _ in entry.cache.adapters]
     assert rows == [12, 3 if attention == "sdpa" else 12]
+
+
+def test_an_attention_that_cannot_take_shared_keys_replays_on_its_own(device):
+    """T5Gemma 2 joins its own keys to the encoder's, which needs a row of those for each beam."""
+    ours, stock = pair(device, "t5gemma2")
+    generate(ours, num_beams=2)
+    assert "fault" not in str(patch_report(ours))
+    assert_same(ours, stock, num_beams=2)

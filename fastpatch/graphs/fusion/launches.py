@@ -188,7 +188,7 @@ class Launches(Interceptor):
             result = func(*args, **kwargs)
         else:
             with torch._C.DisableTorchFunction():  # one of our ops arrives with the modes for those still on
-                result = self._run(func, args, kwargs, operands, written)
+                result = self._relay(func, args, kwargs, operands, written)
         given = {storage_of(x) for x in operands if is_plain_strided(x)}
         self._made.update(
             x.untyped_storage() for x in tensors_in([result]) if is_plain_strided(x) and storage_of(x) not in given
@@ -202,7 +202,10 @@ class Launches(Interceptor):
     def _note_change(self, x: Tensor) -> None:
         self._changed.setdefault(storage_of(x), []).append(byte_span(x))
 
-    def _run(self, func: Any, args: Any, kwargs: dict[str, Any], operands: list[Tensor], written: list[Tensor]) -> Any:
+    def _relay(
+        self, func: Any, args: Any, kwargs: dict[str, Any], operands: list[Tensor], written: list[Tensor]
+    ) -> Any:
+        """Passes an operator on to torch, unless a fused launch absorbs it."""
         if written:
             self._write(
                 lambda _, step: any(_share_memory(source, x) for source in step.sources.values() for x in written)
