@@ -71,6 +71,18 @@ class Call:
         """By their places in `leaves`."""
         return {at: self.leaves[at] for name, at in self.names.items() if name.endswith("attention_mask")}
 
+    def packing(self, keywords: dict[str, Any]) -> Hashable:
+        """Tells apart the calls for which stock would build its mask in another way. It may wait for the GPU.
+
+        Given positions but no mask or cache, transformers looks for texts that are packed in one row. A capture always
+        takes the path for those, and whether that suits unpacked rows can depend on the positions at which they start.
+        """
+        positions = self.inputs.get("position_ids")
+        if positions is None or positions.dim() != 2 or "attention_mask" in self.names or caches.keyword_in(keywords):
+            return None
+        is_packed, *starts = torch.cat([(positions.diff() != 1).any()[None], positions[:, :1].flatten()]).tolist()
+        return "packed" if is_packed else tuple(starts)
+
     def is_unchanged(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Whether the arguments that it was made from still hold what they did, apart from a cache."""
         keyword = caches.keyword_in(kwargs)

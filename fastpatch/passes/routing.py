@@ -88,7 +88,7 @@ class Router:
         """The call's own shape, and then its bucket if it has one."""
         call, graphs = self.call, self.graphs
         inputs = differentiable(call.leaves) if self.is_training else ()
-        shape = graphs.stats((call.key, self.decoding is None, *inputs))
+        shape = graphs.stats((call.key, self.decoding is None, call.packing(self.arguments[1]), *inputs))
         if shape.is_new and (bucket := padding.bucket_for(call, self.arguments[1], self.longest)):
             shape.in_bucket = graphs.stats(bucket.key(call))
             shape.in_bucket.bucket = bucket

@@ -597,3 +597,20 @@ def test_no_call_keeps_its_output_until_a_garbage_collection(device):
             storage = weakref.ref(ours(**text(device)).logits.untyped_storage())
             assert storage() is None
     assert counts(ours).replayed
+
+
+@pytest.mark.parametrize("first", ["packed", "plain"])
+@pytest.mark.parametrize("model_type", ["llama4_text", "doge"])
+def test_a_graph_of_packed_texts_gives_stocks_result_for_other_positions(device, model_type, first):
+    """Llama 4 counts its chunks by position only in packed rows. On 5.17, Doge is causal only in those."""
+    stock = tiny(model_type, device)
+    ours, plain = patch_model(copy.deepcopy(stock)), torch.arange(10, device=device).repeat(2, 1)
+    positions = {"plain": plain, "packed": plain % 4, "packed otherwise": plain % 7, "late": plain + 5}
+
+    def inputs(kind):
+        tokens = text(device, length=10)["input_ids"]
+        return lambda: {"input_ids": tokens, "position_ids": positions[kind], "use_cache": False}
+
+    compare(ours, stock, inputs(first))
+    replayed = {kind: compare(ours, stock, inputs(kind), calls=1) for kind in positions}
+    assert first != "packed" or replayed["packed otherwise"]
