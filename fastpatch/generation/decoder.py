@@ -15,6 +15,7 @@ from fastpatch.generation.loops.call import Call, is_users
 from fastpatch.generation.session import Session
 from fastpatch.generation.step import STEPS_TO_VERIFY
 from fastpatch.generation.turns import host_turn
+from fastpatch.graphs.closeness import is_same
 
 _DRAFT_WIDTHS = (8, 16, 32)  # a draft's step is padded to one of these, so that few graphs serve all drafts
 
@@ -52,6 +53,7 @@ class ModelDecoder(contextlib.AbstractContextManager["ModelDecoder"]):
         self._covered = 0  # the length of the text that `model_kwargs` are for
         self._is_on_device, self._padding, self._wide_steps = True, 0, 0
         self._is_ahead = False
+        self._is_causal: bool | None = None  # None until this call has had to find out
         self._watch: CacheWatch | None = None
         self._has_callback_used_cache = False
 
@@ -153,8 +155,23 @@ class ModelDecoder(contextlib.AbstractContextManager["ModelDecoder"]):
             return outputs.logits[0, -drafted - 1 :]
         if self._has_callbacks:
             self._session.notice_changes()
-        if padding := self._padding_for(drafted, text.shape[1]):
-            text = torch.cat([text, text[:, -1:].expand(1, padding)], 1)
+        padding = self._padding_for(drafted, text.shape[1])
+        logits = self._padded_step(text, drafted, text[:, -1:], padding)
+        if padding and not (self._is_causal or self._session.is_known_causal):
+            # A model whose tokens see later ones would see the padding, so the step runs again with another token.
+            first = logits.clone()
+            self.roll_back(drafted + 1)
+            logits = self._padded_step(text, drafted, (text[:, -1:] - 1).abs(), padding)
+            self._is_causal = is_same(logits, first)
+            if self._is_causal:
+                self._session.note_causal()
+            else:
+                self.roll_back(drafted + 1)
+                logits = self._padded_step(text, drafted, text[:, -1:], 0)
+        return logits
+
+    def _padded_step(self, text: Tensor, drafted: int, filler: Tensor, padding: int) -> Tensor:
+        text = torch.cat([text, filler.expand(1, padding)], 1) if padding else text
         logits = self._logits(text, drafted + 1 + padding)[0, : drafted + 1]
         self._padding = padding
         return logits
@@ -168,7 +185,7 @@ class ModelDecoder(contextlib.AbstractContextManager["ModelDecoder"]):
     def _padding_for(self, drafted: int, length: int) -> int:
         """A call that records the plain step records a wide one too, or a later call would stall at its first draft."""
         is_wide = drafted > 0 or (self._session.has_new_step and self._wide_steps < STEPS_TO_VERIFY)
-        if not is_wide:
+        if not is_wide or self._is_causal is False:
             return 0
         self._wide_steps += 1
         padding = next((width for width in _DRAFT_WIDTHS if width > drafted), drafted + 1) - drafted - 1

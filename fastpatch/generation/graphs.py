@@ -63,6 +63,7 @@ class DecodeGraphs(GraphCache):
         self.state_changes = Backoff()  # of steps that leave the model in a new state each time
         self._precedents = weakref.WeakKeyDictionary[ModelState, Precedents]()
         self.first_padding = weakref.WeakKeyDictionary[ModelState, frozenset[str]]()  # of each state's first call
+        self.causal_states = weakref.WeakSet[ModelState]()
         self.eager_seconds = 0.0
         self.sparse_from: float | None = None  # the capacity from which a cache keeps summaries for sparse attention
         self.shares_cross_keys = True  # until the model's attention has been seen not to take that

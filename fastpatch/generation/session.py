@@ -74,6 +74,15 @@ class Session:
         """Whether the model has had a graph, so that a step may be ready without running as stock first."""
         return self._graphs.budget.recordings > 0
 
+    @property
+    def is_known_causal(self) -> bool:
+        """Whether, in the model's present state, a step's tokens have been shown not to see later ones."""
+        return self._state in self._graphs.causal_states
+
+    def note_causal(self) -> None:
+        if self._state:
+            self._graphs.causal_states.add(self._state)
+
     def advance(self, tokens: Tensor) -> Tensor | None:
         """Replays a step whose other inputs follow from the cache's length. None if `forward` must run it."""
         step = self._loaded.get(tokens.shape[1])

@@ -115,3 +115,15 @@ def test_recurrent_state_leaves_drafts_to_transformers(device):
     ours, stock = pair(device, "lfm2")
     torch.testing.assert_close(*(run(model, prompt_lookup_num_tokens=3)[0].sequences for model in (ours, stock)))
     assert "cannot be rolled back" in patch_report(ours).replay_reason
+
+
+@pytest.mark.parametrize("model_type", ["llama", "roformer"])
+def test_a_model_whose_tokens_see_later_ones_does_not_see_a_drafts_padding(device, model_type, monkeypatch):
+    """RoFormer is one on transformers 5.17."""
+    ours, stock = pair(device, model_type)
+    if model_type == "llama":
+        ours.config.is_causal = stock.config.is_causal = False
+    always_draft(monkeypatch, 3)
+    for _ in range(2):
+        assert_same_run(ours, stock, prompt_lookup_num_tokens=3, max_new_tokens=12)
+    assert patch_report(ours).replayed
