@@ -42,6 +42,7 @@ class ForwardPass:
     def __init__(self, bucket: Bucket | None = None, *, is_exact: bool = False) -> None:
         self._bucket, self._is_exact = bucket, is_exact
         self._crops: padding.Crops = []
+        self.hazards: frozenset[str] = frozenset()  # of the call on which padding was shown to be harmless
         self._inputs: list[Any] = []
         self._precision = torch.float32
         self.graph: Graph[Flat] | None = None
@@ -164,14 +165,14 @@ class ForwardPass:
         """
         if (shifted := call.shifted()) is None:
             return None
-        other = shifted.unmasked() or shifted
-        try:
-            with explained():
-                eager = trial(other.run, call.device)
-        except NotReplayable:  # the model cares where its tokens are
-            return None
-        with contextlib.suppress(ConditionFailed):
-            return self.check(other, eager, may_round=other is not shifted)
+        for other in filter(None, (shifted.unmasked(), shifted)):
+            try:
+                with explained():
+                    eager = trial(other.run, call.device)
+            except NotReplayable:  # the model cares where its tokens are
+                continue
+            with contextlib.suppress(ConditionFailed):  # then the graph itself refuses such a call
+                return self.check(other, eager, may_round=other is not shifted)
         return None
 
     def _as_in_the_eager_call(self) -> AbstractContextManager[None]:

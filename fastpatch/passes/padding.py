@@ -93,9 +93,21 @@ def bucket_for(call: Call, keywords: dict[str, Any], longest: float) -> Bucket |
     return Bucket(shortest, size, type(kept) is int and kept > 0)  # the last tokens must stay last
 
 
-def can_pad(call: Call) -> bool:
-    """A row that is all padding may depend on its length."""
-    return bool(call.inputs[_MASK].any(1).all())
+def hazards_of(call: Call) -> frozenset[str] | None:
+    """What may make padding matter to this call though it did not to a plainer one. None if it must not be padded.
+
+    A row that is all padding may depend on its length. So may a hidden first token, which a classifier still reads,
+    and positions of the caller's own, by which some models cut a text into blocks.
+    """
+    shown, positions = call.inputs[_MASK].cpu().bool(), call.inputs.get("position_ids")
+    if not shown.any(1).all():
+        return None
+    hazards = set() if shown[:, 0].all() else {"hidden first token"}
+    if positions is not None and (
+        positions.dim() != 2 or (positions.cpu() != torch.arange(shown.shape[1], device="cpu")).any()
+    ):
+        hazards.add("own positions")
+    return frozenset(hazards)
 
 
 def prove_harmless(bucket: Bucket, call: Call, model: nn.Module) -> Crops:
@@ -110,7 +122,10 @@ def prove_harmless(bucket: Bucket, call: Call, model: nn.Module) -> Crops:
 
     twin = _with_generic_weights(twin_of(model))
     call, guards = call.on(twin), ModelGuards(Walk([twin], (), descends=True), call.device)
-    short = _shortest_cut(bucket, call)
+    if length_of(call) == bucket.size and hazards_of(shorter := _cut(bucket, call, bucket.size - 1)) is not None:
+        call = shorter  # which leaves room for some padding
+    short = _cut(bucket, call, bucket.shortest)
+    short.inputs[_MASK].fill_(1)
     # First, with its lookups checked: a longer text may run past a table.
     poisoned = trial(_poisoned(bucket, short).run, call.device, exact_rows)
     expected = exact(short)
@@ -161,10 +176,8 @@ def _may_hide_a_path(x: Any, *, is_buffer: bool) -> bool:
     return x.numel() <= _LARGEST_GATE or bool(torch.linalg.vector_norm(x) < _NEXT_TO_ZERO * x.numel() ** 0.5)
 
 
-def _shortest_cut(bucket: Bucket, call: Call) -> Call:
-    cut = call.with_inputs({name: bucket.window(x, bucket.shortest) for name, x in call.inputs.items()}).copy()
-    cut.inputs[_MASK].fill_(1)
-    return cut
+def _cut(bucket: Bucket, call: Call, length: int) -> Call:
+    return call.with_inputs({name: bucket.window(x, length) for name, x in call.inputs.items()}).copy()
 
 
 def _poisoned(bucket: Bucket, call: Call) -> Call:

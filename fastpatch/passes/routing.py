@@ -102,7 +102,7 @@ class Router:
         """A pass that exists, or else a new one that has been paid for. Raises if there is neither."""
         graphs = self.graphs
         usable = [stats for stats in candidates if stats.has_graph or graphs.is_paid_for(stats, self.decoding)]
-        usable = [stats for stats in usable if not stats.bucket or padding.can_pad(self.call)]
+        usable = [stats for stats in usable if not stats.bucket or self._hazards is not None]
         if usable and (state := graphs.find_state()):
             for stats in usable:
                 if stats.has_graph and (choice := self._lease(state, stats, may_record=False)):
@@ -119,6 +119,10 @@ class Router:
                 raise
         raise NotNow(next((stats.failure for stats in candidates if stats.failure), NOT_PAID_FOR))
 
+    @functools.cached_property
+    def _hazards(self) -> frozenset[str] | None:
+        return padding.hazards_of(self.call)
+
     def _lease(self, state: ModelState, stats: ShapeStats, *, may_record: bool) -> _Choice | None:
         key, trained = (stats,), list[Tensor]()
         if self.is_training:
@@ -133,12 +137,15 @@ class Router:
             state.backoff.require_none(key)
         # The shapes of a training step share one pool for their activations.
         lease = self.graphs.lease(state, None if self.is_training else key, self.call.device, has_recurred=True)
-        if (step := lease.entry and lease.entry.passes.get(key)) is None:
+        hazards = (stats.bucket and self._hazards) or frozenset()
+        if (step := lease.entry and lease.entry.passes.get(key)) is None or not hazards <= step.hazards:
             if not may_record:
                 lease.release()
                 return None
-            lease.entry = lease.entry or Workspace()
+            if step or not lease.entry:  # A bucket's graph that is replaced takes its memory with it.
+                lease.entry = Workspace()
             step = TrainingPass() if self.is_training else ForwardPass(stats.bucket, is_exact=bool(self.decoding))
+            step.hazards = hazards
         return _Choice(stats, lease, key, step, trained)
 
     def _replay(self, choice: _Choice) -> Flat:

@@ -614,3 +614,30 @@ def test_a_graph_of_packed_texts_gives_stocks_result_for_other_positions(device,
     compare(ours, stock, inputs(first))
     replayed = {kind: compare(ours, stock, inputs(kind), calls=1) for kind in positions}
     assert first != "packed" or replayed["packed otherwise"]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "head", "hazard"),
+    [
+        ("deberta-v2", "ForSequenceClassification", "mask"),
+        ("deepseek_v4", "ForCausalLM", "positions"),
+        ("bert", "", "mask"),
+    ],
+)
+def test_a_bucket_takes_a_less_plain_batch_only_after_a_proof_on_one(device, model_type, head, hazard):
+    """DeBERTa's classifier reads a hidden first token, which attends to all others alike, the padding too."""
+    ours, stock = pair(device, model_type, head)
+    lengths = itertools.cycle(range(8, 32))
+
+    def inputs(is_plain):
+        batch = text(device, length=(length := next(lengths)))
+        if hazard == "mask":
+            return batch if is_plain else {name: x.flip(1) for name, x in batch.items()}
+        positions = torch.arange(length, device=device).repeat(2, 1) + (0 if is_plain else 5)
+        return batch | {"position_ids": positions, "use_cache": False, "logits_to_keep": 1}
+
+    compare(ours, stock, lambda: inputs(True), BUCKET_WARM_UP + 2)
+    assert compare(ours, stock, lambda: inputs(False), 8) == 0
+    if model_type == "bert":
+        compare(ours, stock, lambda: inputs(False), 2 * BUCKET_WARM_UP)
+        assert compare(ours, stock, lambda: inputs(False), 4) == compare(ours, stock, lambda: inputs(True), 4) == 4
