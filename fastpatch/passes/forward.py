@@ -161,7 +161,8 @@ class ForwardPass:
         """Shows what the graph has frozen, without waiting for another call. None if it cannot.
 
         A graph always takes the path for padding. An eager call drops a mask that hides nothing, and a model may then
-        compute something else. So if this call has padding, the other one has none.
+        compute something else. So if this call has padding, the other one has none. That one may round otherwise,
+        so a pass that must be exact is then checked with the padding too.
         """
         if (shifted := call.shifted()) is None:
             return None
@@ -172,7 +173,9 @@ class ForwardPass:
             except NotReplayable:  # the model cares where its tokens are
                 continue
             with contextlib.suppress(ConditionFailed):  # then the graph itself refuses such a call
-                return self.check(other, eager, may_round=other is not shifted)
+                seconds = self.check(other, eager, may_round=other is not shifted)
+                if other is shifted or not self._is_exact:
+                    return seconds
         return None
 
     def _as_in_the_eager_call(self) -> AbstractContextManager[None]:
