@@ -26,8 +26,7 @@ from fastpatch.sparse import rule as sparse
 
 Model = TypeVar("Model", bound=nn.Module)
 Names = str | Iterable[str] | None
-_GENERATE = "generate"
-USES = _GENERATE, passes.FORWARD, passes.TRAINING
+USES = entry.GENERATE, passes.FORWARD, passes.TRAINING
 
 
 def patch_model(
@@ -76,7 +75,7 @@ def patch_model(
         for module, verdict in verdicts.items():
             _apply(verdict, module)
         for module in model.modules():
-            if _GENERATE in uses:
+            if entry.GENERATE in uses:
                 entry.install(module)
                 if module not in selected or set(chosen_kinds) != set(KINDS):
                     vars(module)[DECODE_KINDS] = frozenset(chosen_kinds if module in selected else ())
@@ -146,14 +145,18 @@ def _strings(name: str, value: Any) -> list[str]:
     return values
 
 
+def modules_named(model: nn.Module, glob: str) -> list[nn.Module]:
+    """The modules whose names match a glob of `include` or `exclude`."""
+    return [module for name, module in model.named_modules(remove_duplicate=False) if fnmatchcase(name, glob)]
+
+
 def _matching(model: nn.Module, argument: str, globs: Names) -> set[nn.Module]:
-    named = list(model.named_modules(remove_duplicate=False))
     matched: set[nn.Module] = set()
     for glob in _strings(argument, globs):
-        roots = [module for name, module in named if fnmatchcase(name, glob)]
-        if not roots:
+        if not (roots := modules_named(model, glob)):
+            *_, (example, _) = model.named_modules(remove_duplicate=False)
             raise ValueError(
-                f"{argument}: expected a glob that matches a module name such as {named[-1][0]!r}, got {glob!r}"
+                f"{argument}: expected a glob that matches a module name such as {example!r}, got {glob!r}"
             )
         matched.update(module for root in roots for module in root.modules())
     return matched

@@ -23,7 +23,6 @@ from fastpatch.patching.cures import with_cure
 from fastpatch.patching.report import Replay
 
 Check = Callable[[nn.Module, torch.device], None]
-_GENERATE = "generate"
 
 
 class Tally(NamedTuple):
@@ -61,7 +60,7 @@ def _methods(model: nn.Module) -> dict[str, list[Any]]:
     found: dict[str, list[Any]] = {}
     modules = list(model.modules())
     if any(map(generate_entry.can_replay, modules)):
-        found[_GENERATE] = list(filter(None, map(generate_entry.installed_on, modules)))[:1]
+        found[generate_entry.GENERATE] = list(filter(None, map(generate_entry.installed_on, modules)))[:1]
     if any(map(modeling.is_model, modules)):
         installed = pass_entry.installed_in(model)
         for use in pass_entry.FORWARD, pass_entry.TRAINING:
@@ -70,7 +69,7 @@ def _methods(model: nn.Module) -> dict[str, list[Any]]:
 
 
 def _tally(use: str, methods: list[Any]) -> Tally:
-    if use == _GENERATE:
+    if use == generate_entry.GENERATE:
         return Tally([method.history for method in methods], [method.graphs.budget for method in methods])
     return Tally([method.histories[use] for method in methods], [method.graphs[use].budget for method in methods])
 
@@ -88,9 +87,9 @@ def replays_of(model: nn.Module) -> dict[str, Replay]:
 def _replay(use: str, methods: list[Any]) -> Replay:
     if not methods:
         return Replay(f'not replayed: cuda_graphs leaves out "{use}"')
-    check = obstacles.check_model if use == _GENERATE else pass_eligibility.check_model
+    check = obstacles.check_model if use == generate_entry.GENERATE else pass_eligibility.check_model
     replay = _tally(use, methods).replay(lambda: _obstacle_to_all([method.model for method in methods], check))
-    is_unfused = use == _GENERATE and not all(method.graphs.fuses for method in methods)
+    is_unfused = use == generate_entry.GENERATE and not all(method.graphs.fuses for method in methods)
     return replace(replay, verdict=replay.verdict + f", unfused, as {FUSION_DIFFERS}" * is_unfused)
 
 

@@ -5,13 +5,12 @@ import functools
 import os
 import sys
 from contextvars import ContextVar
-from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import nn
 
 from fastpatch.cli.job_report import JobReport
-from fastpatch.patcher import patch_model
+from fastpatch.patcher import modules_named, patch_model
 from fastpatch_launcher.job import Job
 
 _OPT_INS = "sparse_attention", "fused_loss"  # patch_model refuses these for a model that cannot use them
@@ -47,10 +46,9 @@ def install(base_class: Any) -> None:
 def _patch_with_what_applies(model: nn.Module, options: dict[str, Any]) -> list[str]:
     """Returns a sentence for each flag that does not fit this model. It may be meant for another one of the job."""
     options, left_out = dict(options), []
-    names = [name for name, _ in model.named_modules(remove_duplicate=False)]
     for option in "include", "exclude":
         if globs := options[option]:
-            options[option] = [glob for glob in globs if any(fnmatchcase(name, glob) for name in names)]
+            options[option] = [glob for glob in globs if modules_named(model, glob)]
             left_out += [f"--{option} {glob!r} matches no module" for glob in globs if glob not in options[option]]
     while True:
         try:

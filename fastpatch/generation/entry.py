@@ -16,6 +16,7 @@ from fastpatch.patching.cures import cure_for
 from fastpatch.patching.methods import Method
 from fastpatch.pickles import pickled_as
 
+GENERATE = "generate"
 _logger = logging.getLogger("fastpatch")
 
 
@@ -23,7 +24,7 @@ _logger = logging.getLogger("fastpatch")
 class Generate(Method):
     """A copy of the model gets one of its own, which records its own graphs."""
 
-    name = "generate"
+    name = GENERATE
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
