@@ -20,8 +20,9 @@ from fastpatch.patching.loss import forward as loss_forward
 from fastpatch.patching.loss import rule as loss
 from fastpatch.patching.probing import probe
 from fastpatch.patching.probing.verdict import Findings, Verdict, is_scripted
+from fastpatch.patching.programs.state import LIMITED_KINDS
 from fastpatch.patching.rules import KINDS, RULES, attention, layer
-from fastpatch.patching.swap import DECODE_KINDS, ENTRY, all_or_nothing, has_foreign_forward, restore
+from fastpatch.patching.swap import ENTRY, all_or_nothing, has_foreign_forward, restore
 from fastpatch.sparse import rule as sparse
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -77,8 +78,8 @@ def patch_model(
         for module in model.modules():
             if entry.GENERATE in uses:
                 entry.install(module)
-                if module not in selected or set(chosen_kinds) != set(KINDS):
-                    vars(module)[DECODE_KINDS] = frozenset(chosen_kinds if module in selected else ())
+            if module not in selected or set(chosen_kinds) != set(KINDS):
+                vars(module)[LIMITED_KINDS] = frozenset(chosen_kinds if module in selected else ())
             if fused_loss:
                 loss_forward.install(module)
         passes.install(model, uses)
@@ -112,7 +113,7 @@ def _undo(model: nn.Module) -> list[methods.Method]:
     detached: list[methods.Method] = [*passes.installed_in(model)]  # which another's wrapper may cover
     for module in model.modules():
         restore(module)
-        vars(module).pop(DECODE_KINDS, None)
+        vars(module).pop(LIMITED_KINDS, None)
         detached += methods.detach_all(module)
     return detached
 

@@ -20,8 +20,9 @@ from fastpatch.inspection import check_module
 from fastpatch.ops.core.checks import REAL_TYPES
 from fastpatch.ops.core.dispatch import PLAIN_TENSORS
 from fastpatch.patcher import patch_model, unpatch_model
+from fastpatch.patching.programs.state import LIMITED_KINDS
 from fastpatch.patching.small_calls import fusing_small_calls
-from fastpatch.patching.swap import DECODE_KINDS, ENTRY, Patched, restore
+from fastpatch.patching.swap import ENTRY, Patched, restore
 from fastpatch.pickles import pickled_as
 
 FEWEST_VALUES = 4096  # with fewer, chance decides which error is the larger
@@ -139,7 +140,7 @@ def _first_difference(patched: nn.Module, is_wrong: Callable[[nn.Module], bool],
 
 
 def _without_decode_kernels(module: nn.Module) -> None:
-    vars(module)[DECODE_KINDS] = frozenset()
+    vars(module)[LIMITED_KINDS] = frozenset()
 
 
 def count_values(model: nn.Module, inputs: Mapping[str, Any]) -> int:

@@ -13,10 +13,22 @@ inline __device__ void open_cluster() {
           : "memory");
 }
 
+// Waits for all the cluster's threads, and makes what they have written visible.
+inline __device__ void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
 inline __device__ uint32_t address_in_block(int rank, const void* own) {
   uint32_t address;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(own)), "r"(rank));
   return address;
+}
+
+// Reads 16 bytes from the place in that block's shared memory which `own` has in this one's.
+inline __device__ Floats<4> load_from_block(int rank, const float* own) {
+  Floats<4> x;
+  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(x[0]), "=f"(x[1]), "=f"(x[2]), "=f"(x[3])
+               : "r"(address_in_block(rank, own)));
+  return x;
 }
 
 // Stores 16 bytes at that block's `target`, and counts them at its `barrier`, for which the block must wait.

@@ -67,6 +67,14 @@ inline __device__ void copy_box(void* target, const CUtensorMap& map, Transactio
       : "memory");
 }
 
+// Asks L2 for the box of a matrix at these coordinates.
+inline __device__ void prefetch_box(const CUtensorMap& map, int x, int y) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %3}];" ::"l"(&map), "r"(x), "r"(y),
+               "r"(0));
+}
+
+inline __device__ void prefetch_map(const CUtensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+
 // The inverse of load_matrices().
 inline __device__ void store_matrices(void* row, const uint32_t (&words)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),

@@ -146,6 +146,12 @@ def undone_on_failure(cache: Cache | None, index: int | None) -> Iterator[None]:
         raise
 
 
+def take_layer(cache: Cache, other: Cache, index: int | None) -> None:
+    """Gives one layer the state that it has in a `shallow_copy`, if the copy has that layer."""
+    for layer, source in zip(cache.layers[index or 0 :][:1], other.layers[index or 0 :], strict=False):
+        vars(layer).update(vars(source))
+
+
 def set_keys(layer: Layer, keys: Tensor, values: Tensor, length: int) -> None:
     """`length` also counts the tokens that a window has dropped."""
     layer.keys, layer.values = keys, values

@@ -7,14 +7,14 @@ from torch import nn
 
 from fastpatch.compat.twins import twin_of
 from fastpatch.graphs import fusion
-from fastpatch.patching.swap import DECODE_KINDS
+from fastpatch.patching.programs.state import LIMITED_KINDS
 
 Kinds = frozenset[str] | None  # None stands for all
 
 
 def kinds_of(module: nn.Module) -> Kinds:
     """The kinds of kernel that the operators of this module's own forward may run on."""
-    return vars(module).get(DECODE_KINDS)
+    return vars(module).get(LIMITED_KINDS)
 
 
 def allows(module: nn.Module, kind: str) -> bool:

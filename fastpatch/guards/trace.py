@@ -1,8 +1,9 @@
 """Records which functions and lines of a model run."""
 
+import contextlib
 import gc
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any
@@ -51,9 +52,10 @@ class Function:
         return self.on_line
 
 
-def is_tracing_lines() -> bool:
-    """Whether a Trace is active in this thread, so that no Python may be skipped."""
-    return type(getattr(sys.gettrace(), "__self__", None)) is Trace
+def active_trace() -> "Trace | None":
+    """The one that watches this thread. Python that is skipped meanwhile must be added to it."""
+    found = getattr(sys.gettrace(), "__self__", None)
+    return found if type(found) is Trace else None
 
 
 class Trace:
@@ -74,6 +76,19 @@ class Trace:
     def __exit__(self, *_: object) -> None:
         sys.settrace(self._outer)
         del self._entered_from
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        sys.settrace(self._outer)
+        try:
+            yield
+        finally:
+            sys.settrace(self._on_call)
+
+    def add(self, functions: Iterable[Function]) -> None:
+        """Takes functions of libraries that a program has stood for."""
+        for function in functions:
+            self.functions.setdefault((function.code, id(function.scope)), Function(function.code, function.scope))
 
     def names(self) -> set[str]:
         return {name for function in self for name in names_in(function.code)}

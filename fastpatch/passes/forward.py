@@ -1,6 +1,7 @@
 """A forward pass at one shape, or for one bucket of lengths: its graph, and the checks that earn it trust."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
@@ -23,8 +24,10 @@ from fastpatch.passes.call import Call
 from fastpatch.passes.checks import are_close, are_equal
 from fastpatch.passes.padding import Bucket
 from fastpatch.passes.tree import Flat, cloned
+from fastpatch.patching.programs.watchers import Programs, programs
 
 Result = TypeVar("Result")
+_with_programs = functools.partial(programs, Programs.WATCHED)  # so that a graph holds the launches of an eager call
 
 
 class RoundsOtherwise(NotReplayable):
@@ -78,7 +81,7 @@ class ForwardPass:
             for variant in (static, holed) if full else (static,):
                 run(variant)
 
-        trial(warm_up, static.device, noted=(noted := Noted()), draws=self.draws)
+        trial(warm_up, static.device, _with_programs, noted=(noted := Noted()), draws=self.draws)
         return noted
 
     def _captured(
@@ -94,6 +97,7 @@ class ForwardPass:
                 function,
                 device,
                 noted,
+                mode=_with_programs,
                 borrowed=state.guards.storages,
                 draws=self.draws,
                 memory=memory,
@@ -169,7 +173,7 @@ class ForwardPass:
         for other in filter(None, (shifted.unmasked(), shifted)):
             try:
                 with explained():
-                    eager = trial(other.run, call.device)
+                    eager = trial(other.run, call.device, _with_programs)
             except NotReplayable:  # the model cares where its tokens are
                 continue
             with contextlib.suppress(ConditionFailed):  # then the graph itself refuses such a call

@@ -13,12 +13,10 @@ from fastpatch.graphs.payoff import CaptureBudget, Timing
 from fastpatch.graphs.recording import SharedMemory
 from fastpatch.passes import eligibility
 from fastpatch.passes.padding import Bucket
-from fastpatch.patching.programs.entry import CALLS_TO_TRACE
 
 # What a recording costs with its checks, in eager calls. A bucket's also shows that padding is harmless.
 CALLS_TO_RECORD, CALLS_TO_RECORD_A_BUCKET = 20, 120
 _CALLS_TO_RECORD_A_PROMPT, _ROUNDS_BETWEEN_WAITS = 3, 10
-_CALLS_WITHOUT_PROGRAMS, _MOST_GAIN_OF_PROGRAMS = CALLS_TO_TRACE - 1, 3
 _MOST_SHAPES, _MOST_SHARING = 4096, 32
 
 
@@ -80,7 +78,6 @@ class PassGraphs(GraphCache):
     def __init__(self, *, is_training: bool) -> None:
         super().__init__(eligibility.check_model, skips_backward=is_training)
         self.has_refused = False  # if so, the parts inside get their turn
-        self._first_calls: list[float] = [0.0] * is_training  # the host's seconds for those before any layer's trace
         self._shapes: OrderedDict[Hashable, ShapeStats] = OrderedDict()
         self._shapes_lock = threading.Lock()
 
@@ -95,15 +92,6 @@ class PassGraphs(GraphCache):
                 self._shapes.move_to_end(key)
             return found
 
-    def note_eager_call(self, seconds: float) -> None:
-        if len(self._first_calls) < _CALLS_WITHOUT_PROGRAMS:
-            self._first_calls.append(seconds)
-
-    def _price(self, stats: ShapeStats) -> float:
-        """The seconds that a recording is expected to take. It runs the Python that the layers' programs skip."""
-        as_written = min([*self._first_calls, _MOST_GAIN_OF_PROGRAMS * stats.fastest])
-        return stats.calls_to_record * max(stats.fastest, as_written)
-
     def is_paid_for(self, stats: ShapeStats, decoding: CaptureBudget | None) -> bool:
         """Whether the time lost to eager calls covers a recording, and what earlier ones have yet to win back.
 
@@ -111,6 +99,7 @@ class PassGraphs(GraphCache):
         """
         if stats.eager_calls < _CALLS_TO_RECORD_A_PROMPT - 1:
             return False
-        if decoding and not self.budget.debt and decoding.saved - decoding.spent >= self._price(stats):
+        price = stats.calls_to_record * stats.fastest
+        if decoding and not self.budget.debt and decoding.saved - decoding.spent >= price:
             return True
-        return stats.eager_calls * stats.fastest >= self._price(stats) + self.budget.debt
+        return stats.eager_calls * stats.fastest >= price + self.budget.debt

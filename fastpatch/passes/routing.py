@@ -21,6 +21,7 @@ from fastpatch.passes.forward import ForwardPass, RoundsOtherwise
 from fastpatch.passes.graphs import PassGraphs, ShapeStats, Workspace
 from fastpatch.passes.training import TrainingPass, root_of
 from fastpatch.passes.tree import Flat
+from fastpatch.patching.programs.watchers import Programs, programs
 from fastpatch.patching.small_calls import fusing_small_calls
 
 NOT_PAID_FOR = "its shape had not yet lost the time that a recording takes"
@@ -77,7 +78,6 @@ class Router:
         else:
             start, output = payoff.clock(), eager()
             timing = Timing(payoff.clock() - start, 0.0)
-        self.graphs.note_eager_call(timing.host)
         for stats in candidates:
             stats.note_eager_call(timing.host)
         for stats in due:
@@ -174,7 +174,7 @@ class Router:
 
         def eager() -> tuple[Any, Timing]:
             # A forward fuses as its graph will. A checkpoint's second run would not, and must match its first.
-            with contextlib.nullcontext() if self.is_training else fusing_small_calls():
+            with contextlib.nullcontext() if self.is_training else fusing_small_calls(), programs(Programs.WATCHED):
                 return payoff.timed(lambda: self.eager(False), device)
 
         try:

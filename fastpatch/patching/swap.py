@@ -20,7 +20,6 @@ from fastpatch.version import __version__
 
 ENTRY = "_fastpatch_entry"  # (kind, reason or None) on every module that the report lists
 PLAN = "_fastpatch_plan"
-DECODE_KINDS = "_fastpatch_decode_kinds"  # on a module whose operators get only some kinds of decode kernel, or none
 SWITCHES = ("training", "gradient_checkpointing")  # probes run with either value
 _PLAIN_VALUES = (bool, int, float, str, tuple, type(None))
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from fastpatch.ops.activation.gated_activation import gated_activation
-from fastpatch.programs.symbolic.source import GuardFailed
+from fastpatch.programs.symbolic.functions import GuardFailed, program_of
 from fastpatch.programs.symbolic.tracer import Tracer, Untraceable
 
 pytestmark = pytest.mark.usefixtures("without_gradients")
@@ -21,7 +21,8 @@ def without_gradients(request):
 
 
 def traced(function, x, weight):
-    return Tracer([x], [weight], torch._C._is_any_autocast_enabled).trace(lambda: function(x, weight))
+    source = Tracer([x], [weight], torch._C._is_any_autocast_enabled).trace(lambda: function(x, weight))
+    return program_of(source, source.lines)
 
 
 def in_place(x, weight):

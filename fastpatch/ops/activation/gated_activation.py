@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fastpatch.ops.activation.activations import ACTIVATIONS
 from fastpatch.ops.core.dispatch import Gradients, define_op, gradients_of, launches_directly
+from fastpatch.ops.core.launch_list import launch, new_empty
 from fastpatch.ops.core.layout import as_rows
 from fastpatch.ops.core.library import kernels
 
@@ -17,12 +18,12 @@ def _reference(gate: Tensor, up: Tensor | None, activation: int) -> Tensor:
 
 
 def _allocate(gate: Tensor, up: Tensor | None, activation: int) -> Tensor:
-    return gate.new_empty(gate.shape)
+    return new_empty(gate, gate.shape)
 
 
 def _launch(gate: Tensor, up: Tensor | None, activation: int) -> Tensor:
-    out = gate.new_empty(gate.shape)
-    kernels.gated_activation(as_rows(gate), None if up is None else as_rows(up), out, activation)
+    out = _allocate(gate, up, activation)
+    launch(kernels.gated_activation, as_rows(gate), None if up is None else as_rows(up), out, activation)
     return out
 
 
@@ -68,6 +69,7 @@ gated_activation = define_op(
     launch=_launch,
     allocate=_allocate,
     gradient=_gradient,
+    is_listed=True,
 )
 # Returns the gradients of `gate` and `up`. With `recomputes`, which needs `up`, it also returns the forward result.
 backward = define_op(

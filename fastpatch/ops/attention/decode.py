@@ -17,6 +17,7 @@ from torch import Tensor
 from fastpatch.ops.attention.flash import MAX_HEAD_SIZE, portable_is_forced
 from fastpatch.ops.attention.sdpa import unplanned_sdpa
 from fastpatch.ops.core.dispatch import FLOAT_TYPES, define_op
+from fastpatch.ops.core.launch_list import launch, new_empty
 from fastpatch.ops.core.layout import aligned, contiguous, with_dense_rows
 from fastpatch.ops.core.library import has_tensor_cores, kernels
 
@@ -57,7 +58,7 @@ def _reference(
 
 
 def _allocate(q: Tensor, *_: object) -> Tensor:
-    return q.new_empty(len(q), 1, q.shape[1], q.shape[3])
+    return new_empty(q, (len(q), 1, q.shape[1], q.shape[3]))
 
 
 def _aligned_keys(x: Tensor) -> Tensor:
@@ -83,15 +84,14 @@ def launch_decode_attention(
     """`is_settled` says that no running kernel writes k, v, the sinks or the norms' weights, so they are read early."""
     is_portable = portable_is_forced()
     out, size = _allocate(q), kernels.decode_attention_scratch_bytes(q, k, is_portable)
-    scratch = q.new_empty(size, dtype=torch.uint8) if size else None
+    scratch = new_empty(q, (size,), torch.uint8) if size else None
     early = _aligned_keys(k), _aligned_keys(v), contiguous(sinks)
     pairs = zip((k, v, sinks), early, strict=True)
     is_settled = is_settled and all(x is None or y is None or x.data_ptr() == y.data_ptr() for x, y in pairs)
     scores = (None if x is None else with_dense_rows(x) for x in (key_mask, bias))
     settings = scale, softcap, is_settled, is_portable
-    kernels.decode_attention(
-        aligned(q), *early[:2], *scores, early[2], lists, scratch, out, *settings, *token, *rotation
-    )
+    operands = aligned(q), *early[:2], *scores, early[2], lists, scratch, out
+    launch(kernels.decode_attention, *operands, *settings, *token, *rotation)
     return out
 
 
@@ -105,4 +105,5 @@ decode_attention = define_op(
     dtypes=FLOAT_TYPES | {torch.bool},
     limit=lambda q, k, v, *_: decode_limit(q, k, v),
     falls_back_by_design=lambda q, k, v, *_: decode_limit(q, k, v) is not None,
+    is_listed=True,
 )

@@ -24,6 +24,7 @@ from fastpatch.ops.core.dispatch import (
     gradients_of,
     launches_directly,
 )
+from fastpatch.ops.core.launch_list import launch, new_empty
 from fastpatch.ops.core.layout import aligned, contiguous, with_dense_rows
 from fastpatch.ops.core.library import has_tensor_cores, has_wgmma, kernels
 
@@ -96,7 +97,7 @@ def kernel_limit(
 
 def _allocate(q: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     batch, heads, queries, head_size = q.shape
-    return q.new_empty(batch, queries, heads, head_size), q.new_empty(batch, heads, queries, dtype=torch.float32)
+    return new_empty(q, (batch, queries, heads, head_size)), new_empty(q, (batch, heads, queries), torch.float32)
 
 
 def _kernel_operands(
@@ -105,7 +106,7 @@ def _kernel_operands(
     packed = None
     if key_mask is not None:
         key_mask, rows = with_dense_rows(key_mask), 1 if key_mask.dim() == 2 else q.shape[2]
-        packed = q.new_empty(q.shape[0], kernels.attention_mask_words(rows, k.shape[2]), dtype=torch.int32)
+        packed = new_empty(q, (q.shape[0], kernels.attention_mask_words(rows, k.shape[2])), torch.int32)
     return aligned(q), aligned(k), aligned(v), key_mask, packed, contiguous(bias), seed
 
 
@@ -123,9 +124,10 @@ def launch_attention(
     lists: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The kernel always writes the log-sum-exp. `lists` limits each tile of queries to some blocks of keys."""
-    outputs, tile_counter = _allocate(q), q.new_empty(1, dtype=torch.int32) if causal else None
+    outputs, tile_counter = _allocate(q), new_empty(q, (1,), torch.int32) if causal else None
     operands = _kernel_operands(q, k, v, key_mask, bias, seed)
-    kernels.attention(*operands, *outputs, scale, causal, dropped_levels, lists, tile_counter, portable_is_forced())
+    settings = scale, causal, dropped_levels, lists, tile_counter, portable_is_forced()
+    launch(kernels.attention, *operands, *outputs, *settings)
     return outputs
 
 
@@ -229,6 +231,7 @@ attention_op = define_op(
     save=lambda arguments, outputs: (*arguments[:6], *outputs),
     limit=_limit,
     falls_back_by_design=falls_back_by_design,
+    is_listed=True,
 )
 _backward = define_op(
     "attention_backward",

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fastpatch.ops.core.dispatch import Gradients, define_op
+from fastpatch.ops.core.launch_list import launch, new_empty
 from fastpatch.ops.core.layout import aligned
 from fastpatch.ops.core.library import kernels
 from fastpatch.ops.norm.norm_kernel import ALONE, TO_INPUT, UNROUNDED, norm_backward
@@ -79,7 +80,7 @@ def _reference(
 
 
 def _allocate(q: Tensor, k: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
-    return q.new_empty(q.shape, dtype=others[4]), k.new_empty(k.shape, dtype=others[4])
+    return new_empty(q, q.shape, others[4]), new_empty(k, k.shape, others[4])
 
 
 def _as_tokens(x: Tensor) -> Tensor:
@@ -107,7 +108,7 @@ def launch_rope(
     operands = [_as_tokens(q), _as_tokens(k), cos.contiguous(), sin.contiguous(), q_weight, k_weight]
     if span:
         operands = [None if tensor is None else aligned(tensor) for tensor in operands]
-    kernels.rope(*operands, *outputs, *settings[1:])
+    launch(kernels.rope, *operands, *outputs, *settings[1:])
     return outputs
 
 
@@ -140,4 +141,5 @@ rope_op = define_op(
     gradient=_gradient,
     # Without a norm the gradient needs only the tables.
     save=lambda inputs, outputs: inputs[:6] if inputs[9] else (None, None, *inputs[2:6]),
+    is_listed=True,
 )

@@ -114,6 +114,7 @@ def define_op(
     save: Callable[[Sequence[Any], Any], Sequence[Tensor | None]] | None = None,
     limit: Callable[..., str | None] | None = None,
     falls_back_by_design: Callable[..., bool] | None = None,
+    is_listed: bool = False,
 ) -> Callable[..., Any]:
     """Returns the op as a function of its tensors (the first is never None), then its settings.
 
@@ -122,6 +123,7 @@ def define_op(
     default, the tensors. An op without a gradient uses its reference whenever one is needed.
 
     A CUDA tensor that misses the kernel gives one warning, unless `falls_back_by_design(*arguments)` is true.
+    An op `is_listed` if it allocates and launches as `launch_list.py` asks.
     """
     count = schema.partition("->")[0].count("Tensor")
 
@@ -175,7 +177,7 @@ def define_op(
                 warn_once(f"fastpatch is using PyTorch instead of a CUDA kernel: {obstacle}", 5)
             return reference
         if traced:
-            return traceable
+            return call if not compiling and is_intercepted() else traceable
         return differentiable.apply if needs_grad else launch
 
     def call(*args: Any) -> Any:
@@ -183,7 +185,8 @@ def define_op(
             return hand_over(call, *args)
         return choose(*args)(*args)
 
-    vars(call).update(reference=reference, choose=choose, _schema=torch._C.parse_schema(name + schema))
+    vars(call).update(reference=reference, choose=choose, is_listed=is_listed)
+    vars(call)["_schema"] = torch._C.parse_schema(name + schema)
     return call
 
 

@@ -16,6 +16,10 @@ def is_packed(x: Tensor) -> bool:
     return x.is_contiguous() and x.data_ptr() % 16 == 0
 
 
+def packed(x: Tensor) -> Tensor:
+    return x if is_packed(x) else x.clone(memory_format=torch.contiguous_format)
+
+
 def with_dense_rows(x: Tensor) -> Tensor:
     return x if x.stride(-1) == 1 else x.contiguous()
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from fastpatch.ops.activation.activations import ACTIVATIONS
 from fastpatch.ops.axis.reduction import reduce_into
 from fastpatch.ops.core.dispatch import HALF_TYPES, Gradients, define_op, gradients_of
+from fastpatch.ops.core.launch_list import launch, new_empty
 from fastpatch.ops.core.layout import as_rows, contiguous
 from fastpatch.ops.core.library import kernels
 
@@ -56,8 +57,8 @@ def _reference(
 def _allocate(
     x: Tensor, other: Tensor | None, weight: Tensor | None, bias: Tensor | None, dtype: torch.dtype, *settings: Any
 ) -> Any:
-    out = x.new_empty(x.shape, dtype=dtype)
-    return (out, x.new_empty(x.shape)) if settings[-2] == ADD_BEFORE else out
+    out = new_empty(x, x.shape, dtype)
+    return (out, new_empty(x, x.shape)) if settings[-2] == ADD_BEFORE else out
 
 
 def _launch(
@@ -68,7 +69,7 @@ def _launch(
     other = None if other is None else as_rows(other)
     if settings[-2] == OF_SUM:
         settings = *settings[:-2], ADD_BEFORE, 0
-    kernels.norm(as_rows(x), other, contiguous(weight), contiguous(bias), *outputs, *settings)
+    launch(kernels.norm, as_rows(x), other, contiguous(weight), contiguous(bias), *outputs, *settings)
     return result
 
 
@@ -146,6 +147,7 @@ def _gradient(
 
 
 _FORWARD: dict[str, Any] = {"reference": _reference, "launch": _launch, "allocate": _allocate, "gradient": _gradient}
+_FORWARD["is_listed"] = True
 
 # `other` has the shape and dtype of `x`. add_then_norm also returns the sum. No gradient needs an addend saved.
 norm = define_op("norm", f"{_ARGUMENTS} -> Tensor", **_FORWARD)

@@ -1,11 +1,13 @@
 """The programs of one kind of layer, and how a new one earns its place.
 
 A call that no program serves runs as written, and is watched. If only the code of known libraries ran, and changed
-nothing that it reads, the call is traced. The program must then give that call's very bits.
+nothing that it reads, the call is traced. The trace must then give that call's very bits, and each
+launch that the patterns fuse must be close to the operators that it replaces. The caller gets the program's result, as
+all later callers will.
 """
 
 import functools
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -19,13 +21,18 @@ from fastpatch.guards.switches import torch_switches
 from fastpatch.guards.trace import Function, Trace
 from fastpatch.guards.walk import Walk
 from fastpatch.patching.programs.call import LayerCall, autocast_settings
-from fastpatch.programs.symbolic.source import SymbolicProgram
+from fastpatch.patching.programs.checks import ProgramDiffers, require_close, require_identical
+from fastpatch.patching.programs.watchers import without_modes
+from fastpatch.programs.patterns.rewrite import rewritten
+from fastpatch.programs.symbolic.functions import SymbolicProgram, function_of, program_of
+from fastpatch.programs.symbolic.source import Source
 from fastpatch.programs.symbolic.tracer import Tracer, Untraceable
 
 NO_RESULT = object()
 _INDEX = object()  # stands for the index of whichever layer runs the program
 # Code that computes with a length needs a trace for each one. Past the first few, each must have been paid for.
 _FREE_TRACES, _CALLS_FOR_A_TRACE = 8, 512
+_COST_OF_A_BRANCH = 1 / 8  # of one of those traces, for one that serves any size
 _MOST_LAYOUTS = 1024
 
 
@@ -64,82 +71,92 @@ class _TracedCache:
         self._tracer.refuse(f"reads its cache's {name}")
 
 
-def _are_identical(ours: Any, expected: Any) -> bool:
-    if type(ours) is not type(expected):
-        return False
-    if isinstance(ours, Tensor):
-        return (ours.dtype, ours.stride()) == (expected.dtype, expected.stride()) and torch.equal(ours, expected)
-    if isinstance(ours, dict):
-        ours, expected = list(ours.items()), list(expected.items())
-    if isinstance(ours, tuple | list):
-        return len(ours) == len(expected) and all(map(_are_identical, ours, expected))
-    return ours == expected
-
-
 class LayerKind:
-    def __init__(self, named: list[Any]) -> None:
+    def __init__(self, named: list[Any], *, fuses_linears: bool) -> None:
+        self._fuses_linears = fuses_linears
         self.refusal: str | None = None  # why its last trace gave no program
         self.programs: dict[Hashable, list[SymbolicProgram]] = {}  # by the form of their calls
         self._named = named  # The facts by which it is found hold their ids.
-        self._ready: dict[Hashable, Callable[..., Any]] = {}  # a program with its sizes, by a call's form and layouts
+        self._ready: dict[Hashable, Callable[..., Any]] = {}  # a program with its plan, by a call's form and layouts
         self._refused: set[Hashable] = set()  # forms
         self._guards: ModelGuards | None = None
         self._functions: dict[Any, Function] = {}  # that any of its programs stands for, by their code
-        self._traces = self._served = 0
+        self._traces, self._served = 0.0, 0
+
+    @property
+    def functions(self) -> Iterable[Function]:
+        """That its programs stand for."""
+        return list(self._functions.values())
+
+    def drop_outdated_programs(self) -> None:
+        if (guards := self._guards) and not guards.hold():
+            self.programs, self._ready, self._guards = {}, {}, None
 
     def run(self, call: LayerCall, weights: list[Tensor], cache_index: int | None) -> Any:
         """The result of a program, or NO_RESULT if none serves this call."""
-        if (guards := self._guards) is None:
-            return NO_RESULT
-        if not guards.hold():
-            self.programs, self._ready, self._guards = {}, {}, None
-            return NO_RESULT
-        if ready := self._ready.get(key := (call.form, call.layouts)):
+        key, has_modes = (call.form, call.layouts), torch._C._len_torch_dispatch_stack()
+        if not has_modes and (ready := self._ready.get(key)):  # A plan launches kernels that no mode would see.
             self._served += 1
             return ready(*call.tensors, *weights, call.cache, cache_index)
-        for program in self.programs.get(call.form, ()):
+        for program in (programs := self.programs.get(call.form, [])):
             try:
                 with caches.undone_on_failure(call.cache, cache_index):
-                    result, sizes = program.check(*call.tensors, *weights, call.cache, cache_index)
+                    result, plan = program.check(*call.tensors, *weights, call.cache, cache_index)
             except Exception as error:  # A guard has failed, or the layer as written will say what is wrong.
                 if is_interruption(error):
                     raise
                 continue
-            if len(self._ready) == _MOST_LAYOUTS:
-                self._ready = {}
-            self._ready[key] = functools.partial(program.run, sizes)
+            if program is not programs[0]:
+                self.programs[call.form] = sorted(programs, key=lambda other: other is not program)
+            if not has_modes:
+                self._ready = self._ready if len(self._ready) < _MOST_LAYOUTS else {}
+                self._ready[key] = functools.partial(program.run, plan)
             return result
         return NO_RESULT
 
     def can_trace(self, call: LayerCall) -> bool:
         return self._traces < _FREE_TRACES + self._served // _CALLS_FOR_A_TRACE and call.form not in self._refused
 
-    def run_and_trace(self, subject: Subject, call: LayerCall, is_unchanged: Callable[[], bool]) -> Any:
-        """Gives the result of the layer as written, whatever becomes of the trace."""
+    def run_and_trace(self, subject: Subject, call: LayerCall, is_unchanged: Callable[[], bool]) -> tuple[Any, bool]:
+        """Gives the call's result, and whether that is a new program's. If not, it is that of the layer as written."""
         before = None if call.cache is None else caches.shallow_copy(call.cache)
         with Trace() as lines:
-            result = subject.forward(subject.layer, *call.args, **call.kwargs)
+            as_written = subject.forward(subject.layer, *call.args, **call.kwargs)
         self._traces += 1
         try:
-            if not is_unchanged():  # A trace would make the same change again.
-                raise Untraceable("keeps state")
-            self._guard(subject, list(lines.functions.values()), call.tensors[0].device)
-            program = self._trace(subject, call, before)
-            cache = None if before is None else caches.shallow_copy(before)
-            ours, _ = program.check(*call.tensors, *subject.weights, cache, subject.cache_index)
-            if not (is_unchanged() and self._guards and self._guards.hold()):
-                raise Untraceable("keeps state")
-            if _are_identical(ours, result):
-                self.programs.setdefault(call.form, []).append(program)
-            else:  # as with NaN in the inputs, so another call may do
-                self.refusal = "gave other bits as a program"
+            with without_modes():
+                if not is_unchanged():  # A trace would make the same change again.
+                    raise Untraceable("keeps state")
+                self._guard(subject, list(lines.functions.values()), call.tensors[0].device)
+                program = self._checked_program(subject, call, before, as_written)
+                if not (is_unchanged() and self._guards and self._guards.hold()):
+                    raise Untraceable("keeps state")
+            result, _ = program.check(*call.tensors, *subject.weights, before, subject.cache_index)
         except Exception as error:
             if is_interruption(error):
                 raise
-            self.refusal = str(error) if isinstance(error, Untraceable) else f"fails in a trace ({summary(error)})"
-            if not isinstance(error, torch.OutOfMemoryError):
+            is_explained = isinstance(error, Untraceable | ProgramDiffers)
+            self.refusal = str(error) if is_explained else f"fails in a trace ({summary(error)})"
+            if not isinstance(error, torch.OutOfMemoryError | ProgramDiffers):
                 self._refused.add(call.form)
-        return result
+            return as_written, False
+        self.programs.setdefault(call.form, []).append(program)
+        if before is not None:
+            caches.take_layer(call.cache, before, subject.cache_index)
+        return result, True
+
+    def _checked_program(
+        self, subject: Subject, call: LayerCall, cache: caches.Cache | None, as_written: Any
+    ) -> SymbolicProgram:
+        source = self._trace(subject, call, cache)
+        # Lengths that get no trace run as written. Those that get one must then round the same.
+        fused = rewritten(source, require_close) if self._fuses_linears and not source.fixes_a_length else None
+        program = program_of(source, fused.lines if fused else source.lines)
+        audit = function_of(source, fused.audit if fused else source.lines)
+        spare = None if cache is None else caches.shallow_copy(cache)
+        require_identical(audit(*call.tensors, *subject.weights, spare, subject.cache_index), as_written)
+        self._traces -= 0 if source.fixes_a_length else 1 - _COST_OF_A_BRANCH
+        return program
 
     def _guard(self, subject: Subject, ran: list[Function], device: torch.device) -> None:
         """Watches the classes, globals and shared objects that this code reads, from now on."""
@@ -150,7 +167,7 @@ class LayerKind:
             walk = Walk([subject.layer], self._functions.values(), descends=True)
             self._guards = ModelGuards(walk, device, leave_out=subject.module_ids)
 
-    def _trace(self, subject: Subject, call: LayerCall, cache: caches.Cache | None) -> SymbolicProgram:
+    def _trace(self, subject: Subject, call: LayerCall, cache: caches.Cache | None) -> Source:
         tracer = Tracer(call.tensors, subject.weights, lambda: (torch_switches(), autocast_settings()))
         traced = _TracedCache(tracer, None if cache is None else caches.shallow_copy(cache), subject.cache_index)
         tracer.parameter("cache", traced)

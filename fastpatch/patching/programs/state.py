@@ -19,6 +19,9 @@ from fastpatch.ops.core.dispatch import is_plain_strided
 from fastpatch.ops.core.operands import distinct
 from fastpatch.patching.programs.kind import LayerKind
 
+# On a module that the options limit: the kinds of kernel that the operators of its own forward may get, if any.
+LIMITED_KINDS = "_fastpatch_limited_kinds"
+
 _tables_of = operator.itemgetter("_parameters", "_buffers", "_modules")
 _hooks_of = operator.itemgetter("_forward_pre_hooks", "_forward_hooks")
 _KINDS_KEPT = 4  # so that a setting which returns to an earlier value finds its programs
@@ -44,7 +47,8 @@ class LayerState:
         weights, inner = distinct(outline.tensors), outline.modules[1:]
         places = {id(x): at for at, x in enumerate(weights)}
         ties = [places[id(x)] for x in outline.tensors]
-        self.kind = _kinds.setdefault((device, *outline.facts, *ties), LayerKind(outline.named))
+        kind = LayerKind(outline.named, fuses_linears=not any(LIMITED_KINDS in vars(x) for x in outline.modules))
+        self.kind = _kinds.setdefault((device, *outline.facts, *ties), kind)
         self.recent_kinds: deque[LayerKind] = earlier.recent_kinds if earlier else deque(maxlen=_KINDS_KEPT)
         self.recent_kinds.extend([self.kind] * (self.kind not in self.recent_kinds))
         self.module_ids, self.obstacle = set(map(id, outline.modules)), _obstacle(outline, device)

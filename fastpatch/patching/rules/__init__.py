@@ -5,7 +5,6 @@ Each rule sees the whole model before the next does, so a later rule can build o
 
 from fastpatch.patching.rules import (
     activation,
-    feed_forward,
     gated_norm,
     layer,
     mlp,
@@ -27,6 +26,5 @@ RULES = (
     rope.examine,
     recurrence.examine,
     residual.examine,
-    feed_forward.examine,
 )
 KINDS = ("rms_norm", "layer_norm", "activation", "mlp", "attention", recurrence.KIND, "residual", layer.KIND)

@@ -20,12 +20,11 @@ from fastpatch.patching.probing.reads import guards_for
 from fastpatch.patching.probing.stand_in import noise, stand_in
 from fastpatch.patching.probing.twin import BATCH, LENGTH, Escaped, Twin, has_only_small_tensors, input_width
 from fastpatch.patching.probing.verdict import Findings, Unrecognised, Verdict
-from fastpatch.patching.rules import activation, feed_forward
+from fastpatch.patching.rules import activation
 from fastpatch.patching.small_calls import is_small_call
 from fastpatch.patching.swap import Patched, stock_class
 
 RECOMPUTING_DEVICES = ("cuda",)  # where making the product again costs little
-_NO_GATE = "it has no gate, and no nn.Linear whose result only its activation reads"
 
 
 class MlpPlan(NamedTuple):
@@ -145,7 +144,7 @@ def _judge(module: nn.Module, findings: Findings) -> Verdict | None:
 
     try:
         if name not in stepped_over(plan):
-            return feed_forward.examine(module, findings) or Verdict("mlp", reason=_NO_GATE)
+            return None  # It has no gate. A layer's program fuses such an activation with its linear layer.
         require_safe_to_defer(module)
         guards = guards_for(module, kind.trace, stepped_over=[name])
     except Unrecognised as error:

@@ -21,7 +21,6 @@ from fastpatch.patching.probing.reads import guards_for
 from fastpatch.patching.probing.stand_in import noise, stand_in
 from fastpatch.patching.probing.twin import BATCH, LENGTH, Twin, has_only_small_tensors, required_arguments
 from fastpatch.patching.probing.verdict import Findings, Unrecognised, Verdict
-from fastpatch.patching.rules import feed_forward
 from fastpatch.patching.rules.norm import (
     DeferredNorm,
     fusable_layer_norm,
@@ -45,7 +44,6 @@ class ResidualPlan(NamedTuple):
     position: int = 0  # and its place among the arguments
     is_post_norm: bool = False  # the norms' results are the stream, and no one else reads the sums
     has_layer_norms: bool = False
-    pair: feed_forward.Pair | None = None  # if the layer spells out its MLP, as BART's do
 
     def takes(self, x: Tensor) -> bool:
         """After a convolution, as in Whisper, stock's stream stays transposed, and each layer norm copies it."""
@@ -127,8 +125,6 @@ def _overlay(module: nn.Module, plan: ResidualPlan, prefix: str = "") -> Shield:
         elif child is not None:
             call = _call_before_add if path in plan.added else after_add if path in plan.norms else call_with_tensors
             children[name] = Shield(child, call)
-    if plan.pair and not prefix:
-        children |= plan.pair.shields(module)
     return Shield(module, **children)
 
 
@@ -219,7 +215,7 @@ class _Trial:
 
         widths = [len(weight) for path in sorted(norms) for weight in reach[path].parameters()]
         self.plan = ResidualPlan(norms, keyword=parameters[position].name, position=position)
-        self._module, self._findings, self._twin = module, findings, Twin(module, make_child)
+        self._module, self._twin = module, Twin(module, make_child)
         self._x = noise(BATCH, LENGTH, widths[0] if widths else 64)
         self._arguments: dict[str, Any] = dict(required_arguments(module))
         if position:
@@ -241,10 +237,7 @@ class _Trial:
     def verdict(self, plan: ResidualPlan) -> Verdict:
         for path in sorted({"", *(path.rpartition(".")[0] for path in plan.norms)}):
             require_safe_to_defer(self._module.get_submodule(path))
-        if not (found := feed_forward.find_pair(self._module, self._findings, self._x.shape[-1])):
-            return Verdict("residual", PatchedLayer, plan, guards=guards_for(self._module))
-        pair, guards = found
-        return Verdict("residual", PatchedLayer, plan._replace(pair=pair), steps_over=(pair.activation,), guards=guards)
+        return Verdict("residual", PatchedLayer, plan, guards=guards_for(self._module))
 
 
 def _judge_rms_norms(module: nn.Module, findings: Findings) -> Verdict:

@@ -24,8 +24,9 @@ _ON_THE_NUMBER = """index int float hash repr str format abs round ceil floor tr
 class Size(torch.SymInt):
     """torch's functions take a SymInt in the place of an int, and hand it to the tracer untouched."""
 
-    def __init__(self, source: Source, expression: str, number: int) -> None:
+    def __init__(self, source: Source, expression: str, number: int, *, is_width: bool = False) -> None:
         self.source, self.name, self.number = source, source.size(expression), number
+        self.is_width = is_width  # It counts features, which are the same in every call.
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:  # for isinstance
@@ -34,13 +35,14 @@ class Size(torch.SymInt):
     def fixed(self) -> int:
         """The number, which the program then requires."""
         self.source.guard(f"{self.name} == {self.number}")
+        self.source.fixes_a_length |= not self.is_width
         return self.number
 
     def __bool__(self) -> bool:
         return self != 0  # type: ignore[return-value]
 
     def __neg__(self) -> "Size":
-        return Size(self.source, f"-{self.name}", -self.number)
+        return Size(self.source, f"-{self.name}", -self.number, is_width=self.is_width)
 
 
 def _parts(x: Any) -> tuple[str, int]:
@@ -57,7 +59,8 @@ def _binary(name: str, symbol: str, is_reflected: bool) -> Callable[[Size, Any],
             return function(other, size.fixed()) if is_reflected else function(size.fixed(), other)
         (left, a), (right, b) = map(_parts, (other, size) if is_reflected else (size, other))
         if name in _ARITHMETIC:
-            return Size(size.source, f"{left} {symbol} {right}", function(a, b))
+            is_width = size.is_width and (type(other) is not Size or other.is_width)
+            return Size(size.source, f"{left} {symbol} {right}", function(a, b), is_width=is_width)
         if left != right:
             size.source.guard(f"{left} {symbol if function(a, b) else _OPPOSITES[symbol]} {right}")
         return function(a, b)

@@ -17,9 +17,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fastpatch.ops.core.dispatch import PLAIN_TENSORS, Interceptor
+from fastpatch.ops.core.layout import is_packed
 from fastpatch.ops.core.operands import argument, storage_of, tensors_in, written_by
+from fastpatch.programs.symbolic.lines import Call, Kind, Line, Value
 from fastpatch.programs.symbolic.sizes import Shape, Size
-from fastpatch.programs.symbolic.source import Source, SymbolicProgram
+from fastpatch.programs.symbolic.source import Source
 
 # What a function may ask of a tensor. The first answers are the same at every size, and a guard repeats the last.
 _FIXED = """dtype device layout dim ndim ndimension is_cuda is_cpu is_meta is_nested is_sparse is_mps is_xpu itemsize
@@ -55,14 +57,19 @@ def _depends_on_values(func: OpOverload, args: Any) -> bool:
     return torch.Tag.data_dependent_output in func.tags or torch.Tag.dynamic_output_shape in func.tags
 
 
+def _are_views(result: Any, args: Any) -> bool:
+    given = set(map(storage_of, tensors_in(args)))
+    return all(x.layout is torch.strided and storage_of(x) in given for x in tensors_in([result]))
+
+
 class Tracer:
     """`fixed` tensors keep their layouts, as weights do. `settings` gives all else that decides what an op does."""
 
     def __init__(self, varying: Sequence[Tensor], fixed: Sequence[Tensor], settings: Callable[[], object]) -> None:
         self._source, self._settings, self._entry_settings = Source(), settings, settings()
-        self._parameters = [self._source.variable() for _ in (*varying, *fixed)]
+        self._source.parameters += [self._source.variable() for _ in (*varying, *fixed)]
         self._names = WeakIdKeyDictionary()  # so that a trace needs no more memory than a call
-        self._names.update(zip((*varying, *fixed), self._parameters, strict=True))
+        self._names.update(zip((*varying, *fixed), self._source.parameters, strict=True))
         self._stand_ins: dict[int, str] = {}  # by id
         self._fixed, self._given = set(map(id, fixed)), {storage_of(x) for x in (*varying, *fixed)}
         self._is_in_a_call = self._has_written = False
@@ -72,19 +79,20 @@ class Tracer:
 
     def parameter(self, name: str, stand_in: object) -> None:
         """Adds a parameter, for which the function is handed this object. The caller keeps that alive."""
-        self._parameters.append(name)
+        self._source.parameters.append(name)
         self._stand_ins[id(stand_in)] = name
 
     def refuse(self, what: str) -> NoReturn:
         self._refusal = self._refusal or what  # in case the function catches this
         raise Untraceable(what)
 
-    def trace(self, function: Callable[[], Any]) -> SymbolicProgram:
+    def trace(self, function: Callable[[], Any]) -> Source:
         with _Operators(self), _Functions(self):
             result = function()
         if self._refusal:
             raise Untraceable(self._refusal)
-        return self._source.finish(self._parameters, self._text_of(result))
+        self._source.result = self._text_of(result)
+        return self._source
 
     def _text_of(self, value: Any) -> str:
         kind = type(value)
@@ -130,28 +138,46 @@ class Tracer:
         finally:
             self._is_in_a_call = False
 
-    def call(self, text: str, function: Callable[..., Any], args: Any, kwargs: Any, *, has_effect: bool = False) -> Any:
+    def _value_of(self, x: Any) -> Any:
+        if not isinstance(x, Tensor):
+            return x
+        is_weight = id(x) in self._fixed
+        is_contiguous = is_packed(x) if is_weight else x.is_contiguous()
+        return Value(self._names[x], x.dtype, x.device, tuple(x.shape), is_contiguous, is_weight)
+
+    def _described(self, function: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Call | None:
+        if not isinstance(result, Tensor):
+            return None
+        keywords = {name: self._value_of(x) for name, x in kwargs.items()}
+        return Call(function, tuple(map(self._value_of, args)), keywords, self._value_of(result))
+
+    def call(self, text: str, function: Callable[..., Any], args: Any, kwargs: Any, kind: Kind = Kind.COMPUTES) -> Any:
         """Makes a call that gives tensors, and adds its `text` to the trace."""
         if self._settings() != self._entry_settings or "out" in kwargs:
             self.refuse("switches one of torch's settings, or passes `out`")
         with self._in_a_call():
+            self._note_writes(function, args, kwargs)
             result = function(*_concrete(args), **_concrete(kwargs))
-            has_effect |= self._has_written
+            if self._has_written:
+                kind = Kind.CHANGES
+            elif kind is Kind.COMPUTES and _are_views(result, args):
+                kind = Kind.VIEWS
             is_operand = isinstance(result, Tensor) and result in self._names
-            if is_operand and not has_effect:  # at another size, `contiguous` may have to copy
+            if is_operand and not kind.has_effect:  # at another size, `contiguous` may have to copy
                 self._source.guard(f"{text} is {self._text_of(result)}")
-            else:
-                guards: list[str] = []
-                targets = "" if has_effect and (is_operand or result is None) else self._targets(result, guards)
-                self._source.call(targets, text, has_effect=has_effect)
-                for condition in guards:
-                    self._source.guard(condition)
+                return result
+            guards: list[str] = []
+            targets = "" if kind.has_effect and (is_operand or result is None) else self._targets(result, guards)
+            call = None if kind.has_effect else self._described(function, args, kwargs, result)
+            self._source.lines.append(Line(kind, targets, text, call))
+            for condition in guards:
+                self._source.guard(condition)
         return result
 
     def call_method(self, owner: object, name: str, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Adds a call of a parameter's method, which may change that object.."""
+        """Adds a call of a parameter's method, which may change that object."""
         text = f"{self._text_of(owner)}.{name}({self._arguments(args, kwargs)})"
-        return self.call(text, method, args, kwargs, has_effect=True)
+        return self.call(text, method, args, kwargs, Kind.UPDATES)
 
     def function(self, func: Any, args: Any, kwargs: dict[str, Any], caller: str) -> Any:
         """Takes one of torch's functions, methods or properties."""
@@ -175,11 +201,19 @@ class Tracer:
             return answer
         if name in _GUARDED_FACTS:
             self._source.guard(f"{text} == {answer!r}")
+            self._source.fixes_a_length |= name == "__len__"
             return answer
+        widths = (args[0].dim() - 1, -1) if name in ("shape", "size") and args[0].is_floating_point() else ()
         if type(answer) is int:
-            return Size(self._source, text, answer)
+            return Size(self._source, text, answer, is_width=len(args) == 2 and args[1] in widths)
         whole = self._source.size(text)
-        return Shape(Size(self._source, f"{whole}[{axis}]", number) for axis, number in enumerate(answer))
+        return Shape(Size(self._source, f"{whole}[{at}]", x, is_width=at in widths) for at, x in enumerate(answer))
+
+    def _note_writes(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        written = written_by(func, args, kwargs)
+        self._has_written |= bool(written)
+        if not self._given.isdisjoint(map(storage_of, written)):
+            self.refuse("changes an input or a weight in place")
 
     def operator(self, mode: Interceptor, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Takes one of our ops, or an operator beneath one of torch's functions."""
@@ -190,11 +224,8 @@ class Tracer:
                 self.refuse(f"runs {func.__name__}, which none of torch's functions shows")
             arguments, op = self._arguments(args, {}), self._source.constant(func, func._schema.name)
             text = f"{self._source.size(f'{op}.choose({arguments})', 'k')}({arguments})"
-            return self.call(text, lambda *values: self.operator(mode, func, values, {}), args, {})
-        written = written_by(func, args, kwargs)
-        self._has_written |= bool(written)
-        if not self._given.isdisjoint(map(storage_of, written)):
-            self.refuse("changes an input or a weight in place")
+            return self.call(text, func, args, {}, Kind.LAUNCHES if func.is_listed else Kind.COMPUTES)
+        self._note_writes(func, args, kwargs)
         if not isinstance(func, OpOverload):
             return func(*args)
         if func.has_kernel_for_dispatch_key(_COMPOSITE):  # inference mode leaves these whole

@@ -1,4 +1,4 @@
-"""From its third call on, a layer runs as a program at any size, and still follows all that can change."""
+"""From its first call on, a layer runs as a program at any size, and still follows all that can change."""
 
 import copy
 import gc
@@ -18,7 +18,7 @@ from calls import forced
 from fastpatch import SparseAttentionConfig, patch_model, patch_report, unpatch_model
 from fastpatch.ops.core.garbage import without_garbage_collection
 from fastpatch.passes.tree import flatten
-from fastpatch.patching.programs.entry import CALLS_TO_TRACE, histories
+from fastpatch.patching.programs.entry import histories
 from pass_cases import assert_same_output, text
 from pass_cases import pair as any_pair
 from support import assert_as_accurate
@@ -47,7 +47,7 @@ def served(ours, stock, calls=1, **options):
 
 def warm(device, *args, **kwargs):
     ours, stock = pair(device, *args, **kwargs)
-    assert served(ours, stock, CALLS_TO_TRACE + 1) == 2
+    assert served(ours, stock, 2) == 2
     return ours, stock
 
 
@@ -75,8 +75,8 @@ def test_random_shapes_get_stocks_outputs_from_a_few_traces(device, model_type, 
 def test_in_bf16_every_call_has_the_same_bits_and_is_as_accurate_as_stock(device, model_type, padded, mode):
     (ours, stock), inputs = pair(device, model_type, dtype=torch.bfloat16), text(device, 3, 40, padded)
     with mode():
-        first, *later = (ours(**inputs)[0] for _ in range(CALLS_TO_TRACE + 2))
-    assert all(torch.equal(x, first) for x in later) and patch_report(ours).programs.served == 5
+        first, *later = (ours(**inputs)[0] for _ in range(3))
+    assert all(torch.equal(x, first) for x in later) and patch_report(ours).programs.served == 6
     real, exact = inputs["attention_mask"].bool(), copy.deepcopy(stock).float()(**inputs)[0]
     assert_as_accurate(first[real], stock(**inputs)[0][real], exact[real], torch.bfloat16)
 
@@ -195,14 +195,14 @@ def test_a_model_that_is_split_between_the_gpu_and_the_cpu(device):
     places |= dict.fromkeys(("layers.2", "layers.3", "norm"), "cpu")
     for model in ours, stock:
         accelerate.dispatch_model(model, places, main_device="cpu", force_hooks=True)
-    served(ours, stock, CALLS_TO_TRACE + 2)
+    served(ours, stock, 3)
     assert histories[ours.layers[0]].served and histories[ours.layers[1]].served, patch_report(ours)
 
 
 def test_a_trace_holds_no_memory_afterwards(device):
     ours, _ = pair(device)
     with without_garbage_collection():
-        for _ in range(CALLS_TO_TRACE):
+        for _ in range(2):
             output = ours(**text(device))
             held = [weakref.ref(x.untyped_storage()) for x in flatten(output).leaves if isinstance(x, torch.Tensor)]
             del output
@@ -258,7 +258,7 @@ def test_code_that_computes_with_the_length_stops_being_traced(device, monkeypat
     monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", as_torchs(lambda self, x: x / x.shape[1] ** 0.5))
     ours, stock = pair(device)
     counts = [served(ours, stock, length=length) for length in range(5, 25)]
-    assert counts[2:10] == [1] * 8 and not any(counts[10:])
+    assert counts[:8] == [2] * 8 and not any(counts[8:])
     assert served(ours, stock, length=8) == 2
 
 
@@ -267,17 +267,19 @@ def test_sparse_attention_runs_as_written_and_so_reports_its_density(device):
     ours, stock = any_pair(device, "llama", "ForCausalLM", patch={"sparse_attention": config, "cuda_graphs": False})
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # fp32 has no kernel
-        assert served(ours, stock, CALLS_TO_TRACE + 1, padded=False) == 0
+        assert served(ours, stock, 2, padded=False) == 0
     assert patch_report(ours).programs.refused == {"has sparse attention": 2}
 
 
 @pytest.mark.gpu
-def test_a_cuda_graph_of_the_users_may_hold_the_call_that_would_be_traced():
+@pytest.mark.parametrize("earlier_calls", [0, 2])
+def test_a_cuda_graph_of_the_users_may_hold_a_program_or_the_call_that_would_be_traced(earlier_calls):
     (ours, stock), tokens = pair("cuda", "bert"), text("cuda")["input_ids"]
-    for _ in range(CALLS_TO_TRACE - 1):
+    for _ in range(earlier_calls):
         ours(tokens)
     hidden = ours.embeddings(tokens)
     expected = stock.encoder(hidden)[0]
+    ours.encoder.layer[0].output.LayerNorm(hidden)  # which loads the library
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         output = ours.encoder(hidden)[0]
     graph.replay()
@@ -324,5 +326,5 @@ def test_a_replaced_weight_and_a_deleted_model_are_freed_at_once(device):
 @pytest.mark.parametrize("options", [{"kinds": ["rms_norm", "attention"]}, {"exclude": "layers.*"}])
 def test_the_options_and_unpatching_turn_programs_off(device, options):
     ours, stock = warm(device)
-    assert served(patch_model(ours, cuda_graphs=False, **options), stock, CALLS_TO_TRACE + 1) == 0
-    assert served(unpatch_model(patch_model(ours)), stock, CALLS_TO_TRACE + 1) == 0
+    assert served(patch_model(ours, cuda_graphs=False, **options), stock, 2) == 0
+    assert served(unpatch_model(patch_model(ours)), stock, 2) == 0

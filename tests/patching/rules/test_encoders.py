@@ -15,7 +15,6 @@ from fastpatch import patch_model, patch_report, verify
 from fastpatch.compat import modeling
 from fastpatch.ops.attention.flash import attention_op
 from fastpatch.ops.core.dispatch import Interceptor
-from fastpatch.ops.linear.activated_linear import activated_linear
 from fastpatch.ops.norm import norm_kernel
 from fastpatch.patching import sdpa, small_calls
 from fastpatch.patching.rules import residual
@@ -31,19 +30,16 @@ PAIRED = {"d_model": 128, "vocab_size": 99, "pad_token_id": 1} | {
     for side in ("encoder", "decoder")
     for name, size in (("layers", 2), ("attention_heads", 2), ("ffn_dim", 64))
 }
-POST_NORM = {"norm of sum": 4, "attention": 2, "mlp": 2}
+POST_NORM = {"norm of sum": 4, "attention": 2}
 ENCODERS = {  # with the fusions in two layers
     "bert": (TEXT, POST_NORM),
     "roberta": (TEXT, POST_NORM),
-    "distilbert": (
-        {"dim": 128, "n_layers": 2, "n_heads": 2, "hidden_dim": 64, "vocab_size": 99},
-        POST_NORM | {"mlp": 0},
-    ),
-    "mpnet": (TEXT, {"norm of sum": 4, "mlp": 2}),
+    "distilbert": ({"dim": 128, "n_layers": 2, "n_heads": 2, "hidden_dim": 64, "vocab_size": 99}, POST_NORM),
+    "mpnet": (TEXT, {"norm of sum": 4}),
     "bart": (PAIRED, POST_NORM),
     "modernbert": (TEXT | {"local_attention": 16}, {"add, norm": 2, "attention": 2}),
-    "vit": (SIZES | {"image_size": 28, "patch_size": 4}, {"add, norm": 2, "mlp": 2}),
-    "whisper": (PAIRED | {"max_source_positions": 50}, {"add, norm": 2, "mlp": 2}),
+    "vit": (SIZES | {"image_size": 28, "patch_size": 4}, {"add, norm": 2}),
+    "whisper": (PAIRED | {"max_source_positions": 50}, {"add, norm": 2}),
 }
 
 
@@ -83,8 +79,6 @@ class Recording(Interceptor):
             self.counts["norm of sum"] += 1
         elif func is attention_op and args[3] is not None:
             self.counts["attention"] += 1
-        elif func is activated_linear:
-            self.counts["mlp"] += 1
         return func(*args, **(kwargs or {}))
 
 
@@ -181,7 +175,7 @@ def test_a_hooked_norm_sees_its_sum_and_eager_attention_stays(device):
         model.encoder.layer[0].output.LayerNorm.register_forward_pre_hook(lambda _, args: seen.append(args[0]))
     with Recording() as recording:
         result = states(ours)
-    assert recording.counts == {"norm of sum": 3} | ({"mlp": 2} if device == "cpu" else {})
+    assert recording.counts == {"norm of sum": 3}
     assert "it uses eager, not sdpa" in str(patch_report(ours))
     torch.testing.assert_close(result, states(stock), atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(*seen, atol=1e-4, rtol=1e-4)

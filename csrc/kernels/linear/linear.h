@@ -1,0 +1,41 @@
+// Linear layers that read the same rows, each with its bias, and an activation, a gate or a residual. Hopper only.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "common/activation.h"
+#include "common/dtype.h"
+
+namespace fastpatch {
+
+constexpr int kMostProjections = 3;
+
+struct Projection {
+  void *weight, *bias;  // [columns, depth], and optional [columns]
+  void* out;            // [rows, columns]
+  int columns;
+};
+
+// kGated writes activation(first projection) * (second projection) to the first one's `out`.
+enum class LinearEpilogue : int { kPlain, kActivated, kGated };
+
+// All are contiguous, in one half type, and start on 16 bytes. `depth` and all `columns` are multiples of 8.
+struct LinearParams {
+  void* x;         // [rows, depth]
+  void* residual;  // optional [rows, columns], which is added to a single plain projection
+  Projection projections[kMostProjections];
+  int outputs;  // the projections that have an `out`
+  DType dtype;
+  int rows, depth;
+  LinearEpilogue epilogue;
+  Activation activation;
+};
+
+// Gives each tile of the outputs to a cluster of `splits` blocks, which share its depth. A side is 64 or 128.
+cudaError_t linear_split(const LinearParams& params, int tile_rows, int tile_columns, int stages, int splits,
+                         cudaStream_t stream);
+
+// For products with at least a tile of 128 by 128 for each multiprocessor.
+cudaError_t linear_persistent(const LinearParams& params, cudaStream_t stream);
+
+}  // namespace fastpatch

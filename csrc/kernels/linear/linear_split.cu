@@ -1,0 +1,232 @@
+// A block for each tile, and for each share of the depth. One warp feeds it through the copy engine. The blocks of a
+// cluster then leave their sums in shared memory, and each adds up some of the tile's rows, always in the same order.
+//
+// Two blocks fit on a multiprocessor, so the next launch can start and ask L2 for its weights while this one runs.
+#include "kernels/linear/linear_tiles.cuh"
+
+namespace fastpatch {
+namespace {
+
+template <int kRowsOf, int kColumnsOf, int kStagesOf>
+struct Tiling {
+  static constexpr int kRows = kRowsOf, kColumns = kColumnsOf, kStages = kStagesOf;
+  static constexpr int kConsumers = kRows / 64 * kWarpgroupSize, kThreads = kConsumers + kWarpSize;
+  static constexpr int kPrefetchedSteps = 768 / kColumns;
+
+  struct Stage {
+    char x[kRows * kSlabRowBytes], weight[kColumns * kSlabRowBytes];
+  };
+  struct Shared {
+    union {
+      Stage stages[kStages];
+      float sums[kRows][kColumns + 8];  // The spare columns put neighbouring rows in other banks.
+    };
+    Ring<kStages> ring;
+  };
+
+  // Rows go fastest, so that the blocks which read the same weights run together.
+  struct Work {
+    int rank, splits, row, first_step, steps;
+    ColumnTile<kColumns> columns;
+
+    __device__ Work(const LinearParams& p, int splits, int row_tiles)
+        : rank(blockIdx.x % splits),
+          splits(splits),
+          row(blockIdx.x / splits % row_tiles * kRows),
+          columns(p, blockIdx.x / splits / row_tiles) {
+      const int all_steps = (p.depth + kSlabColumns - 1) / kSlabColumns;
+      first_step = all_steps * rank / splits, steps = all_steps * (rank + 1) / splits - first_step;
+    }
+  };
+};
+
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL)
+
+// L2 is coherent, so this is safe even while an earlier kernel still writes the weights.
+template <class Shape>
+__device__ void prefetch_weights(const LinearParams& p, const LinearMaps& maps, const typename Shape::Work& work) {
+  const int lane = threadIdx.x % kWarpSize, step = lane / 2;
+  if (work.row == 0 && step < min(work.steps, Shape::kPrefetchedSteps)) {
+    const auto half = work.columns.half(p, lane % 2);
+    prefetch_box(maps.weights[half.projection], (work.first_step + step) * kSlabColumns, half.column);
+  }
+}
+
+template <class Shape>
+__device__ void feed(const LinearParams& p, const LinearMaps& maps, const typename Shape::Work& work,
+                     typename Shape::Shared& shared) {
+  const auto low = work.columns.half(p, 0), high = work.columns.half(p, 1);
+  for (int step = 0; step < work.steps; ++step) {
+    const int feature = (work.first_step + step) * kSlabColumns;
+    TransactionBarrier& full = shared.ring.claim(step);
+    auto& stage = shared.stages[step % Shape::kStages];
+    full.arrive_expecting(sizeof(stage));
+    copy_box(stage.weight, maps.weights[low.projection], full, feature, low.column, 0, 0);
+    copy_box(stage.weight + sizeof(stage.weight) / 2, maps.weights[high.projection], full, feature, high.column, 0, 0);
+    copy_box(stage.x, maps.x, full, feature, work.row, 0, 0);
+  }
+}
+
+// Leaves this block's share of the product in `shared.sums`.
+template <class T, class Shape>
+__device__ void multiply(const typename Shape::Work& work, typename Shape::Shared& shared) {
+  const int warp = __shfl_sync(~0u, threadIdx.x / kWarpSize, 0), lane = threadIdx.x % kWarpSize;
+  float sums[Shape::kColumns / 2];
+  for (int step = 0; step < work.steps; ++step) {
+    const auto& stage = shared.stages[step % Shape::kStages];
+    const SlabDescriptor x(stage.x + warp / 4 * 64 * kSlabRowBytes, 16), weight(stage.weight, 16);
+    shared.ring.await(step);
+    wgmma_begin();
+#pragma unroll
+    for (int byte = 0; byte < kSlabRowBytes; byte += 32)
+      wgmma_shared<T, Shape::kColumns>(sums, x.at(byte), weight.at(byte), step || byte);
+    wgmma_commit();
+    wgmma_wait<1>();
+    if (step && lane == 0) shared.ring.release(step - 1);
+  }
+  wgmma_wait<0>();
+  pin(sums);
+  barrier_sync(1, Shape::kConsumers);  // The sums overwrite stages that other warps have been reading.
+#pragma unroll
+  for (int i = 0; i < Shape::kColumns / 4; ++i) {
+    float* pair = &shared.sums[16 * warp + lane / 4 + i % 2 * 8][i / 2 * 8 + lane % 4 * 2];
+    store(pair, Floats<2>{sums[2 * i], sums[2 * i + 1]});
+  }
+}
+
+// One thread's part of the epilogue: eight columns, in some of the rows that fall to its block.
+template <class T, class Shape>
+struct Writer {
+  const typename Shape::Work& work;
+  typename Shape::Shared& shared;
+  const Projection& projection;
+  int row, row_step, end_row, column;  // within the tile
+
+  __device__ Writer(const LinearParams& p, const typename Shape::Work& work, typename Shape::Shared& shared)
+      : work(work), shared(shared), projection(p.projections[work.columns.output]) {
+    const int across = p.epilogue == LinearEpilogue::kGated ? Shape::kColumns / 16 : Shape::kColumns / 8;
+    row = threadIdx.x / across * work.splits + work.rank, row_step = Shape::kConsumers / across * work.splits;
+    column = threadIdx.x % across * 8;
+    end_row = work.columns.column + column < projection.columns ? min(Shape::kRows, p.rows - work.row) : 0;
+  }
+
+  __device__ int64_t offset(int row) const {
+    return int64_t(work.row + row) * projection.columns + work.columns.column + column;
+  }
+
+  __device__ Floats<8> total(int row, int half, const Pack<T, 8>& bias) const {
+    const float* own = &shared.sums[row][half * Shape::kColumns / 2 + column];
+    if (work.splits == 1) return load<8>(own) + widen(bias);
+    Floats<8> sum = widen(bias);
+#pragma unroll 2
+    for (int rank = 0; rank < work.splits; ++rank)
+      sum = sum + bit_cast<Floats<8>>(Pack<Floats<4>, 2>{load_from_block(rank, own), load_from_block(rank, own + 4)});
+    return sum;
+  }
+
+  __device__ void write(int row, const Floats<8>& values) const {
+    store(static_cast<T*>(projection.out) + offset(row), narrow<T>(values));
+  }
+};
+
+// Makes the sums of all the cluster's blocks visible to all its threads.
+__device__ void share_sums(int splits) { splits > 1 ? sync_cluster() : __syncthreads(); }
+
+template <class T, class Shape>
+__device__ void consume(const LinearParams& p, const typename Shape::Work& work, typename Shape::Shared& shared) {
+  constexpr int kMostRows = Shape::kColumns / 16;  // of one thread
+  const Writer<T, Shape> writer(p, work, shared);
+  const int column = work.columns.column + writer.column;
+  const bool is_gated = p.epilogue == LinearEpilogue::kGated;
+  const Pack<T, 8> bias = bias_at<T, 8>(writer.projection, column);
+  const Pack<T, 8> up_bias = is_gated ? bias_at<T, 8>(p.projections[1], column) : Pack<T, 8>{};
+  multiply<T, Shape>(work, shared);
+
+  Pack<T, 8> residuals[kMostRows];
+#pragma unroll
+  for (int i = 0; i < kMostRows; ++i) {
+    const int row = writer.row + i * writer.row_step;
+    residuals[i] = load_if<8>(p.residual && row < writer.end_row, static_cast<T*>(p.residual) + writer.offset(row));
+  }
+  share_sums(work.splits);
+  if (p.epilogue == LinearEpilogue::kPlain) {
+#pragma unroll
+    for (int i = 0; i < kMostRows; ++i) {
+      const int row = writer.row + i * writer.row_step;
+      if (row < writer.end_row) writer.write(row, writer.total(row, 0, bias) + widen(residuals[i]));
+    }
+    return;
+  }
+  with_activation(p.activation, [&](auto activated) {
+#pragma unroll 1
+    for (int row = writer.row; row < writer.end_row; row += writer.row_step) {
+      const Floats<8> values = activated(writer.total(row, 0, bias));
+      writer.write(row, is_gated ? values * writer.total(row, 1, up_bias) : values);
+    }
+  });
+}
+
+#endif
+
+template <class T, class Shape>
+__global__ void __launch_bounds__(Shape::kThreads, 2)
+    linear_split_kernel(const __grid_constant__ LinearParams p, const __grid_constant__ LinearMaps maps, int splits,
+                        int row_tiles) {
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL)
+  extern __shared__ char memory[];
+  auto& shared = *reinterpret_cast<typename Shape::Shared*>(memory + -shared_address(memory) % kSlabAlignment);
+  const typename Shape::Work work(p, splits, row_tiles);
+  const bool is_feeder = __shfl_sync(~0u, threadIdx.x / kWarpSize, 0) == Shape::kConsumers / kWarpSize;
+  if (threadIdx.x == 0) {
+    shared.ring.init(1, Shape::kConsumers / kWarpSize);
+    fence_barrier_init();
+    prefetch_map(maps.x);
+  }
+  if (is_feeder) prefetch_weights<Shape>(p, maps, work);
+  __syncthreads();
+  await_earlier_kernels();
+
+  if (is_feeder) {
+    if (threadIdx.x == Shape::kConsumers) feed<Shape>(p, maps, work, shared);
+    __syncwarp();
+    share_sums(splits);
+  } else {
+    consume<T, Shape>(p, work, shared);
+  }
+  if (splits > 1) sync_cluster();  // The other blocks may still be reading this one's sums.
+#else
+  __trap();
+#endif
+}
+
+template <class Shape>
+cudaError_t launch(const LinearParams& p, int splits, cudaStream_t stream) {
+  LinearMaps maps;
+  if (splits > ceil_div(p.depth, kSlabColumns) || !describe(maps, p, Shape::kRows, Shape::kColumns))
+    return cudaErrorInvalidValue;
+  const int row_tiles = ceil_div(p.rows, Shape::kRows);
+  const unsigned blocks = grid_of(int64_t(splits) * row_tiles * ColumnTile<Shape::kColumns>::count(p));
+  return dispatch_half(p.dtype, [&](auto tag) {
+    return launch_clusters_early(linear_split_kernel<typename decltype(tag)::type, Shape>, blocks, splits,
+                                 Shape::kThreads, kSlabAlignment + sizeof(typename Shape::Shared), stream, p, maps,
+                                 splits, row_tiles);
+  });
+}
+
+}  // namespace
+
+cudaError_t linear_split(const LinearParams& p, int tile_rows, int tile_columns, int stages, int splits,
+                         cudaStream_t stream) {
+  if (stages) {
+    if (tile_columns == 64) return launch<Tiling<128, 64, 8>>(p, splits, stream);
+    return launch<Tiling<128, 128, 6>>(p, splits, stream);
+  }
+  if (tile_rows == 64) {
+    return tile_columns == 64 ? launch<Tiling<64, 64, 6>>(p, splits, stream)
+                              : launch<Tiling<64, 128, 4>>(p, splits, stream);
+  }
+  return tile_columns == 64 ? launch<Tiling<128, 64, 4>>(p, splits, stream)
+                            : launch<Tiling<128, 128, 3>>(p, splits, stream);
+}
+
+}  // namespace fastpatch

@@ -1,0 +1,84 @@
+"""Up to three linear layers that read the same rows, in one launch. Only Hopper has a kernel; elsewhere cuBLAS serves.
+
+There is a result for each weight. With an `activation` there is one: the activated first projection, times the second
+if there is one. A `residual` goes with a single weight and no activation, and has the shape of the result.
+"""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastpatch.ops.activation.activations import ACTIVATIONS
+from fastpatch.ops.activation.gated_activation import gated_activation
+from fastpatch.ops.core.dispatch import HALF_TYPES, define_op
+from fastpatch.ops.core.launch_list import launch, new_empty
+from fastpatch.ops.core.layout import packed
+from fastpatch.ops.core.library import has_wgmma, kernels
+from fastpatch.ops.linear.tiling import tiling_for
+
+MOST_WEIGHTS, NO_ACTIVATION = 3, -1
+_MOST_ROWS = 2**30
+
+Maybe = Tensor | None
+
+
+def weight_limit(device: torch.device, dtype: torch.dtype, shape: Sequence[int]) -> str | None:
+    """Names what keeps the kernel from taking such a weight on a GPU, or returns None."""
+    if not has_wgmma(device.index):
+        return "GPUs, or builds, other than Hopper's"
+    if dtype not in HALF_TYPES:
+        return str(dtype)
+    return f"a weight of shape {tuple(shape)}" if any(not size or size % 8 for size in shape) else None
+
+
+def _limit(x: Tensor, *others: Maybe) -> str | None:
+    *tensors, residual, _ = others
+    weights = [weight for weight in tensors[:MOST_WEIGHTS] if weight is not None]
+    if any(t is not None and (t.dtype, t.device) != (x.dtype, x.device) for t in (*tensors, residual)):
+        return "mixed dtypes or devices"
+    if any(weight.shape[1] != x.shape[-1] for weight in weights) or x.numel() >= _MOST_ROWS * x.shape[-1]:
+        return f"an input of shape {tuple(x.shape)}"
+    if residual is not None and residual.shape != (*x.shape[:-1], len(weights[0])):
+        return "a residual that is broadcast"
+    return next(filter(None, (weight_limit(x.device, x.dtype, weight.shape) for weight in weights)), None)
+
+
+def _reference(x: Tensor, *others: Maybe) -> list[Tensor]:
+    *tensors, residual, activation = others
+    pairs = zip(tensors[:MOST_WEIGHTS], tensors[MOST_WEIGHTS:], strict=True)
+    results = [F.linear(x, weight, bias) for weight, bias in pairs if weight is not None]
+    if activation == NO_ACTIVATION:
+        return results if residual is None else [residual + results[0]]
+    return [gated_activation(*results, activation) if len(results) > 1 else ACTIVATIONS[activation](results[0])]
+
+
+def _allocate(x: Tensor, *others: Maybe) -> list[Tensor]:
+    weights, leading = others[: MOST_WEIGHTS if others[-1] == NO_ACTIVATION else 1], x.shape[:-1]
+    return [new_empty(x, (*leading, weight.shape[0])) for weight in weights if weight is not None]
+
+
+def _launch(x: Tensor, *others: Maybe) -> list[Tensor]:
+    *tensors, activation = others
+    widths = tuple(weight.shape[0] for weight in tensors[:MOST_WEIGHTS] if weight is not None)
+    depth = x.shape[-1]
+    if (tiling := tiling_for(x.numel() // depth, widths, depth, activation != NO_ACTIVATION, x.get_device())) is None:
+        return _reference(x, *others)
+    results = _allocate(x, *others)
+    operands = [None if tensor is None else packed(tensor) for tensor in (x, *tensors)]
+    launch(kernels.linear, *operands, *[*results, None, None][:MOST_WEIGHTS], activation, *tiling)
+    return results
+
+
+linear = define_op(
+    "linear",
+    "(Tensor x, Tensor weight0, Tensor? weight1, Tensor? weight2, Tensor? bias0, Tensor? bias1, Tensor? bias2, "
+    "Tensor? residual, int activation) -> Tensor[]",
+    reference=_reference,
+    launch=_launch,
+    allocate=_allocate,
+    limit=_limit,
+    falls_back_by_design=lambda *_: True,
+    is_listed=True,
+)

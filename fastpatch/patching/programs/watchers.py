@@ -1,0 +1,39 @@
+"""Whether a layer may run as a program while something watches its operators or its Python."""
+
+import contextlib
+import enum
+from collections.abc import Iterator
+from contextvars import ContextVar
+
+from torch import overrides
+from torch._C import _len_torch_function_stack
+from torch.utils._python_dispatch import _disable_current_modes
+
+
+class Programs(enum.Enum):
+    UNWATCHED = enum.auto()  # They run unless something watches, which is the default.
+    WATCHED = enum.auto()  # The watchers are a graph's, which must hold the launches of an eager call.
+    ANYWHERE = enum.auto()  # They are wanted for their own sake, even on a device where they gain nothing.
+    OFF = enum.auto()  # The call is the reference for something else.
+
+
+setting = ContextVar("fastpatch_programs", default=Programs.UNWATCHED)
+
+
+@contextlib.contextmanager
+def programs(value: Programs) -> Iterator[None]:
+    token = setting.set(value)
+    try:
+        yield
+    finally:
+        setting.reset(token)
+
+
+@contextlib.contextmanager
+def without_modes() -> Iterator[None]:
+    """For guards and traces, which are no part of the call that torch's modes are watching."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_disable_current_modes())
+        while _len_torch_function_stack():
+            stack.enter_context(overrides._pop_mode_temporarily())
+        yield

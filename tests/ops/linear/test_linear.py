@@ -1,0 +1,88 @@
+"""Linear layers that share a launch with each other and with their neighbours, against fp64."""
+
+import pytest
+import torch
+
+from fastpatch.ops.activation.activations import GELU, GELU_TANH, RELU, SILU
+from fastpatch.ops.core.library import has_wgmma
+from fastpatch.ops.linear import linear as op
+from fastpatch.ops.linear.linear import NO_ACTIVATION, linear
+from fastpatch.ops.linear.tiling import Tiling
+from support import HALVES, LAYOUTS, assert_rounded, doubled, laid_out, launched_kernels
+
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:fastpatch.*float64")]
+
+SHAPES = [(1, 8, 520), (17, 72, 584), (197, 3072, 768), (385, 1000, 1032), (4100, 776, 768), (40001, 264, 520)]
+SPLIT = [Tiling(rows, columns, 0, splits) for rows in (64, 128) for columns in (64, 128) for splits in (1, 3, 8)]
+
+
+@pytest.fixture(autouse=True)
+def hopper():
+    if not has_wgmma(0):
+        pytest.skip("only Hopper has this kernel")
+
+
+def operands(rows, widths, depth, dtype, has_biases=True):
+    def noise(*shape, scale=1.0):
+        return (scale * torch.randn(shape, device="cuda")).to(dtype)
+
+    spare = [None] * (3 - len(widths))
+    weights = [noise(width, depth, scale=2 * depth**-0.5) for width in widths]
+    return noise(rows, depth), *weights, *spare, *(noise(width) if has_biases else None for width in widths), *spare
+
+
+def check(tensors, residual=None, activation=NO_ACTIVATION):
+    exact = linear.reference(*doubled([*tensors, residual]), activation)
+    for ours, expected in zip(linear(*tensors, residual, activation), exact, strict=True):
+        assert_rounded(ours, expected)
+
+
+def check_all_forms(rows, columns, depth, dtype):
+    for has_biases in (True, False):
+        check(operands(rows, (columns, 40, columns + 64), depth, dtype, has_biases))
+        check(operands(rows, (136, columns), depth, dtype, has_biases))
+        single = operands(rows, (columns,), depth, dtype, has_biases)
+        check(single)
+        check(single, torch.randn(rows, columns, device="cuda", dtype=dtype))
+        for activation in GELU, GELU_TANH, RELU, SILU:
+            check(single, None, activation)
+            check(operands(rows, (columns, columns), depth, dtype, has_biases), None, activation)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("shape", [*SHAPES, (3, 8, 8), (130, 72, 40), (6000, 2048, 2048)])
+def test_values(shape, dtype):
+    check_all_forms(*shape, dtype)
+
+
+@pytest.mark.parametrize("tiling", [*SPLIT, Tiling(128, 128, 0, 0)], ids=str)
+def test_each_tiling_at_any_shape(tiling, monkeypatch):
+    monkeypatch.setattr(op, "tiling_for", lambda *_: tiling)
+    for shape in SHAPES:
+        check_all_forms(*shape, torch.bfloat16)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_any_layout_reaches_the_kernel(layout):
+    x, weight, _, _, bias, _, _ = operands(300, (136,), 72, torch.bfloat16)
+    tensors = laid_out(x.view(3, 100, 72), layout), laid_out(weight, layout), None, None, laid_out(bias, "offset")
+    with launched_kernels() as names:
+        check((*tensors, None, None), laid_out(torch.randn(3, 100, 136).to(x), layout))
+    assert names == ["linear_split"]
+
+
+def test_a_residual_that_is_broadcast_and_rows_that_are_missing_take_the_reference():
+    tensors = operands(30, (136,), 72, torch.bfloat16)
+    check(tensors, torch.randn(136).to(tensors[0]))
+    assert linear(tensors[0][:0], *tensors[1:], None, GELU)[0].shape == (0, 136)
+
+
+@pytest.mark.parametrize("rows", [130, 20000])
+def test_a_nan_stays_in_its_row_and_runs_repeat(rows):
+    x, *others = operands(rows, (1536,), 1032, torch.float16)
+    (clean,) = linear(x, *others, None, RELU)
+    x[77, 1031] = torch.nan
+    (out,) = linear(x, *others, None, RELU)
+    assert out[77].isnan().all()
+    out[77] = clean[77]
+    assert torch.equal(out, clean)
