@@ -27,7 +27,7 @@ void forward(Tensor x, Tensor weight0, OptionalTensor weight1, OptionalTensor we
                                      : LinearEpilogue::kActivated;
   p.activation = Activation(activation);
   launch_on_device_of(x, "linear", [&](cudaStream_t stream) {
-    return splits ? linear_split(p, tile_rows, tile_columns, stages, splits, stream) : linear_persistent(p, stream);
+    return splits ? linear_split(p, {tile_rows, tile_columns, stages}, splits, stream) : linear_persistent(p, stream);
   });
 }
 

@@ -54,8 +54,8 @@ struct Ring {
   __device__ void release(unsigned use) { empty[use % kStages].arrive(); }
 };
 
-// Makes initialised barriers visible to the copy engine.
-inline __device__ void fence_barrier_init() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Makes this thread's writes to shared memory, such as initialised barriers, visible to the copy engine and to wgmma.
+inline __device__ void fence_shared_writes() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Copies the box at these coordinates, innermost first. What lies outside the tensor arrives as zeros.
 inline __device__ void copy_box(void* target, const CUtensorMap& map, TransactionBarrier& done, int x, int y, int z,
@@ -139,11 +139,11 @@ __device__ void pin(Word (&words)[N]) {
 #define FASTPATCH_BIND32(d, i) FASTPATCH_BIND16(d, i), FASTPATCH_BIND16(d, i + 16)
 #define FASTPATCH_TEN(t) ",%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9"
 #define FASTPATCH_FIRST30 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9" FASTPATCH_TEN(1) FASTPATCH_TEN(2)
-#define FASTPATCH_N64(type) "wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type " {" FASTPATCH_FIRST30 ",%30,%31}, "
-#define FASTPATCH_N128(type) "wgmma.mma_async.sync.aligned.m64n128k16.f32." type "." type " {" FASTPATCH_FIRST30 \
+#define FASTPATCH_N64(types) "wgmma.mma_async.sync.aligned.m64n64" types " {" FASTPATCH_FIRST30 ",%30,%31}, "
+#define FASTPATCH_N128(types) "wgmma.mma_async.sync.aligned.m64n128" types " {" FASTPATCH_FIRST30 \
     FASTPATCH_TEN(3) FASTPATCH_TEN(4) FASTPATCH_TEN(5) ",%60,%61,%62,%63}, "
 #define FASTPATCH_FOR_TYPE(T, instruction) \
-  if constexpr (std::is_same_v<T, __half>) { instruction("f16"); } else { instruction("bf16"); }
+  if constexpr (std::is_same_v<T, __half>) { instruction("k16.f32.f16.f16"); } else { instruction("k16.f32.bf16.bf16"); }
 
 // d[64 x kColumns] (+)= a[64 x 16] b^T, with b[kColumns x 16] and both operands in shared memory.
 template <class T, int kColumns>
@@ -167,6 +167,12 @@ __device__ void wgmma_registers(float* d, const uint32_t* a, uint64_t b) {
   if constexpr (kColumns == 64) { FASTPATCH_FOR_TYPE(T, FASTPATCH_NARROW) } else { FASTPATCH_FOR_TYPE(T, FASTPATCH_WIDE) }
 #undef FASTPATCH_NARROW
 #undef FASTPATCH_WIDE
+}
+
+// d[64 x 64] (+)= a[64 x 8] b^T in TF32, with a in registers and b[64 x 8] in shared memory.
+inline __device__ void wgmma_tf32(float* d, const uint32_t* a, uint64_t b, bool accumulate) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %37, 0;\n" FASTPATCH_N64("k8.f32.tf32.tf32") "{%32,%33,%34,%35}, %36, p, 1, 1; }"
+      : FASTPATCH_BIND32(d, 0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int(accumulate)));
 }
 // clang-format on
 

@@ -45,7 +45,21 @@ inline __device__ uint32_t transpose_matrix(uint32_t word) {
   return word;
 }
 
-// c[16 x 8] += a[16 x 16] b[16 x 8]
+// Tensor cores read only the top 19 bits of an fp32 value, which is TF32. Two such values hold all its precision, so
+// high * high + high * low + low * high is as accurate as an fp32 product.
+constexpr uint32_t kTf32Bits = 0xffffe000, kHalfTf32Unit = 0x1000;
+
+struct Tf32Pair {
+  uint32_t high, low;
+
+  // The rounding may carry out of a NaN's bits, but `low` is then NaN.
+  __device__ explicit Tf32Pair(uint32_t fp32_bits) {
+    high = (fp32_bits + kHalfTf32Unit) & kTf32Bits;
+    low = __float_as_uint(__uint_as_float(fp32_bits) - __uint_as_float(high));
+  }
+};
+
+// c[16 x 8] += a[16 x 16] b[16 x 8], or half as deep in fp32.
 template <class T>
 __device__ void mma(float* c, const uint32_t* a, const uint32_t* b) {
 #define FASTPATCH_MMA(type)                                                  \
@@ -59,6 +73,22 @@ __device__ void mma(float* c, const uint32_t* a, const uint32_t* b) {
     FASTPATCH_MMA("bf16");
   }
 #undef FASTPATCH_MMA
+}
+
+// Tensor cores round their sums toward zero, and that would add up. So each product starts from nothing.
+template <>
+inline __device__ void mma<float>(float* c, const uint32_t* a, const uint32_t* b) {
+  const Tf32Pair a0(a[0]), a1(a[1]), a2(a[2]), a3(a[3]), b0(b[0]), b1(b[1]);
+  float product[4] = {};
+  const auto add = [&](uint32_t Tf32Pair::* left, uint32_t Tf32Pair::* right) {
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+        "{%0, %1, %2, %3};"
+        : "+f"(product[0]), "+f"(product[1]), "+f"(product[2]), "+f"(product[3])
+        : "r"(a0.*left), "r"(a1.*left), "r"(a2.*left), "r"(a3.*left), "r"(b0.*right), "r"(b1.*right));
+  };
+  add(&Tf32Pair::low, &Tf32Pair::high), add(&Tf32Pair::high, &Tf32Pair::low), add(&Tf32Pair::high, &Tf32Pair::high);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) c[i] += product[i];
 }
 
 }  // namespace fastpatch

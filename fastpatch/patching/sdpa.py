@@ -111,16 +111,16 @@ def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: di
         return None
     if torch.is_autocast_enabled("cuda" if q.is_cuda else "cpu"):
         q, k, v = Attention(q, k, v).as_autocast_would()[:3]
-    if q.is_cuda and kernel_limit(q, k, v, None, None, scale):
+    if q.is_cuda and kernel_limit(q, k, v, None, scale, takes_fp32=not needs_grad):
         return None
     if not (needs_grad or is_compiling() or is_intercepted()):  # All that the op would check is known by now.
         return launch_attention(q, k, v, mask, None, None, scale, bool(is_causal), 0)[0]
     return attention(q, k, v, scale, bool(is_causal), mask)
 
 
-def _is_a_text_in_full_precision(q: Tensor) -> bool:
+def _trains_in_full_precision(q: Tensor) -> bool:
     """Neither our kernel nor cuDNN takes such fp32 queries, and a short call would feel the time to find that out."""
-    return q.is_cuda and q.shape[-2] > 1 and not torch.is_autocast_enabled("cuda")
+    return q.is_cuda and q.requires_grad and not torch.is_autocast_enabled("cuda")
 
 
 def _unplanned(*args: Any, **kwargs: Any) -> Any:
@@ -142,7 +142,7 @@ def why_not_original() -> str | None:
 
 def sdpa_or_kernel(module: Any, q: Tensor, k: Tensor, v: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     """Takes the place of transformers' SDPA function."""
-    if type(q) is Tensor and q.dtype is torch.float32 and _is_a_text_in_full_precision(q):
+    if type(q) is Tensor and q.dtype is torch.float32 and _trains_in_full_precision(q):
         return modeling.stock_sdpa()(module, q, k, v, *args, **kwargs)
     if len(args) == 1 and (out := _attend(module, q, k, v, args[0], kwargs)) is not None:
         return out, None

@@ -113,12 +113,12 @@ def test_inspect_needs_only_the_config(run):
     default, asked = (run("inspect", "t5", *x, "--json")["replays"] for x in ([], ["--cuda-graphs=generate"]))
     assert default["generate"] == asked["generate"] and default["forward"] != asked["forward"]
     assert run("inspect", "t5").startswith("T5ForConditionalGeneration\n")
-    assert any(entry["kind"] == "mlp" for entry in run("inspect", "t5", "--json")["patched"])
+    assert any(entry["kind"] == "attention" for entry in run("inspect", "t5", "--json")["patched"])
 
 
 def test_inspect_prints_one_program_for_equal_layers_and_says_why_others_have_none(run):
     (listing,) = run("inspect", "config only", "--program", "--json")["programs"]
-    assert listing["layers"] == ["model.layers.0", "model.layers.1"] and listing["program"].count("= linear_(") == 7
+    assert listing["layers"] == ["model.layers.0", "model.layers.1"] and listing["program"].count("fused_linear") == 4
     assert f"model.layers.0 and 1 more:\n{listing['program']}" in run("inspect", "config only", "--program")
     assert "no program, as the layer takes a" in run("inspect", "t5", "--program")
 

@@ -32,7 +32,7 @@ def test_t5s_attention(remove, name):
     remove(name)
     report = patched_like_stock("t5")
     attentions = [entry for entry in (*report.patched, *report.skipped) if entry.kind == "attention"]
-    assert {entry.kind for entry in report.patched} >= {"rms_norm", "mlp", "residual"}
+    assert {entry.kind for entry in report.patched} >= {"rms_norm", "residual"}
     assert [entry.reason.endswith(name) and "T5" not in entry.reason for entry in attentions] == [True] * 6
 
 

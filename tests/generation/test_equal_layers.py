@@ -83,7 +83,7 @@ def test_the_python_that_a_first_call_runs_hardly_grows_with_depth(device):
         assert patch_report(ours).replayed
         return calls[modeling_llama.LlamaMLP.forward.__code__]
 
-    real_steps = 3  # the prompt, and the two steps that verify the graph
+    real_steps = 2  # those that verify the graph, as the prompt runs on a program
     assert layer_calls(12) - layer_calls(4) == real_steps * 8
 
 

@@ -28,6 +28,9 @@ def attentions():
             rows = mask[:, None] & (noise(3, queries, 333) > 0)
             attention(noise(3, 2, queries, size), noise(3, 1, 333, size), noise(3, 1, 333, size), 0.1, causal, rows)
     os.environ["FASTPATCH_PORTABLE_ATTENTION"] = "0"
+    for size, causal in itertools.product([24, 64, 128], [False, True]):
+        q, k, v = (noise(3, 2, tokens, size).float() for tokens in (201, 333, 333))
+        attention(q, k, v, 0.1, causal, mask, noise(2, 41))
     # More tiles than multiprocessors, so that each block takes several: fixed ones, then by the counter.
     attention(*noise(3, 1, 420, 130, 64), 0.1, False, None, noise(420, 41))
     attention(*noise(3, 1, 700, 130, 128), 0.1, True, None, noise(700, 41))

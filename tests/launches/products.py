@@ -1,3 +1,5 @@
+import itertools
+
 import torch
 
 from fastpatch.ops.activation.activations import GELU, SILU
@@ -7,14 +9,16 @@ from launches import noise
 
 # Ragged edges, split depths, and enough tiles for each warpgroup of the persistent kernel to take several.
 SHAPES = [(17, 72, 40), (33, 200, 2056), (197, 520, 904), (700, 1032, 520), (4100, 1800, 136)]
+DTYPES = torch.bfloat16, torch.float32
 
 
 @torch.no_grad()
 def products():
-    for rows, columns, depth in SHAPES if has_wgmma(0) else []:
-        x, weight, bias, narrow = noise(rows, depth), noise(columns, depth), noise(columns), noise(24, depth)
+    for (rows, columns, depth), dtype in itertools.product(SHAPES, DTYPES) if has_wgmma(0) else []:
+        shapes = (rows, depth), (columns, depth), (columns,), (24, depth), (rows, columns)
+        x, weight, bias, narrow, residual = (noise(*shape).to(dtype) for shape in shapes)
         linear(x, weight, narrow, weight, bias, None, None, None, NO_ACTIVATION)
-        linear(x, weight, None, None, bias, None, None, noise(rows, columns), NO_ACTIVATION)
+        linear(x, weight, None, None, bias, None, None, residual, NO_ACTIVATION)
         linear(x, weight, None, None, bias, None, None, None, GELU)
         linear(x, weight, weight, None, None, bias, None, None, SILU)
 

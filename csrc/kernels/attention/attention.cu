@@ -52,14 +52,15 @@ cudaError_t pack_mask(const BoolMask& mask, uint32_t* packed, cudaStream_t strea
 }
 
 cudaError_t attention(AttentionParams params, bool portable, cudaStream_t stream) {
-  const int64_t head_bytes = int64_t(params.keys) * params.head_size * 4;
+  const int64_t head_bytes = int64_t(params.keys) * params.head_size * 2 * size_of(params.dtype);
   const int64_t cached = std::max<int64_t>(device_attribute(cudaDevAttrL2CacheSize) * 3 / 4 / head_bytes, 1);
   // Of equal size: a small last one would start its longest tiles too late.
   const int64_t kv_heads = int64_t(params.kv_heads) * params.batch,
                 each = ceil_div(kv_heads, ceil_div(kv_heads, cached));
   params.section_heads = params.causal ? each * (params.heads / params.kv_heads) : 1;
 #ifdef FASTPATCH_HAS_SM90A
-  if (!portable && !params.seed && device_attribute(cudaDevAttrComputeCapabilityMajor) == 9)
+  const bool is_half = params.dtype != DType::kFloat32;
+  if (!portable && !params.seed && is_half && device_attribute(cudaDevAttrComputeCapabilityMajor) == 9)
     return attention_wgmma(params, stream);
 #endif
   return attention_mma(params, stream);

@@ -30,7 +30,7 @@ constexpr int kDropoutLevels = 1 << 15;
 
 struct AttentionParams {
   HeadArray q, k, v, out;
-  DType dtype;         // fp16 or bf16
+  DType dtype;         // fp32 only with heads of up to 128, and no lists, dropout or backward pass
   float* log_sum_exp;  // [batch, heads, queries]; -inf, beside an output of zeros, for a query that sees no key
   int batch, heads, kv_heads, queries, keys;
   int head_size;  // a multiple of 8, up to 256
@@ -49,7 +49,7 @@ struct AttentionParams {
   int section_heads;       // set by attention()
 };
 
-// Takes the wgmma path on Hopper, unless `portable` or with dropout.
+// Takes the wgmma path on Hopper, unless `portable`, in fp32 or with dropout.
 cudaError_t attention(AttentionParams params, bool portable, cudaStream_t stream);
 
 cudaError_t attention_mma(const AttentionParams& params, cudaStream_t stream);

@@ -8,16 +8,17 @@ namespace {
 // Sized to fit the 99 KB of shared memory that sm_86, sm_89 and sm_120 have.
 template <class T, int kHeadSize>
 struct Tiles {
-  static constexpr int kQueries = kHeadSize == 64 ? 128 : 64;
-  static constexpr int kKeys = kHeadSize == 256 ? 32 : 64;
+  static constexpr int kQueries = kHeadSize == 64 && sizeof(T) == 2 ? 128 : 64;
+  static constexpr int kKeys = kHeadSize * sizeof(T) == 512 ? 32 : 64;
   static constexpr int kThreads = kQueries / 16 * kWarpSize;
+  static constexpr int kResidentBlocks = sizeof(T) == 4 && kHeadSize < 128 ? 3 : 2;
 
   TokenTile<T, kHeadSize, kQueries> q;
   TokenTile<T, kHeadSize, kKeys> k, v;
 };
 
 template <class T, int kHeadSize, bool kListed>
-__global__ void __launch_bounds__(Tiles<T, kHeadSize>::kThreads, 2)
+__global__ void __launch_bounds__(Tiles<T, kHeadSize>::kThreads, Tiles<T, kHeadSize>::kResidentBlocks)
     attention_mma_kernel(const __grid_constant__ AttentionParams p) {
 #if __CUDA_ARCH__ >= 800
   using Shared = Tiles<T, kHeadSize>;
@@ -53,20 +54,24 @@ __global__ void __launch_bounds__(Tiles<T, kHeadSize>::kThreads, 2)
     __syncthreads();
     if (step + 1 < blocks.count) fetch(shared.k, p.k, blocks.span(step + 1).first);
 
-    uint32_t weights[kKeys / 4];
     softmax.update(scores, span, key_bits);
     softmax.correct(out);
-    to_operand<T>(scores, weights);
-    if (!kListed && p.seed) {
-      const Dropout dropout(p, tile.batch, tile.head);
+    if constexpr (std::is_same_v<T, float>) {
+      shared.v.add_weighted(out, scores);
+    } else {
+      uint32_t weights[kKeys / 4];
+      to_operand<T>(scores, weights);
+      if (!kListed && p.seed) {
+        const Dropout dropout(p, tile.batch, tile.head);
 #pragma unroll
-      for (int key = 0; key < kKeys; key += 16) {
-        const auto kept = dropout.kept<false>(softmax.first_query, span.first + key);
+        for (int key = 0; key < kKeys; key += 16) {
+          const auto kept = dropout.kept<false>(softmax.first_query, span.first + key);
 #pragma unroll
-        for (int i = 0; i < 4; ++i) weights[key / 4 + i] &= kept[i];
+          for (int i = 0; i < 4; ++i) weights[key / 4 + i] &= kept[i];
+        }
       }
+      shared.v.add_weighted(out, weights);
     }
-    shared.v.add_weighted(out, weights);
   }
   softmax.template write<T>(out, tile.batch, tile.head, kListed ? 1.f : Dropout(p, tile.batch, tile.head).scale);
 #else
@@ -74,17 +79,26 @@ __global__ void __launch_bounds__(Tiles<T, kHeadSize>::kThreads, 2)
 #endif
 }
 
+template <class T, int kHeadSize, bool kListed>
+cudaError_t launch(const AttentionParams& p, cudaStream_t stream) {
+  using Shared = Tiles<T, kHeadSize>;
+  return launch_with_shared(attention_mma_kernel<T, kHeadSize, kListed>, QueryTile<Shared::kQueries>::count(p),
+                            Shared::kThreads, sizeof(Shared) + BiasTable<Shared::kKeys>::bytes(p), stream, p);
+}
+
 }  // namespace
 
 cudaError_t attention_mma(const AttentionParams& p, cudaStream_t stream) {
+  if (p.dtype == DType::kFloat32) {
+    if (p.seed || p.lists.data) return cudaErrorInvalidValue;
+    return dispatch_value<32, 64, 128>(std::max(power_of_two_for(p.head_size, 512), 32), [&](auto head_size) {
+      return launch<float, decltype(head_size)::value, false>(p, stream);
+    });
+  }
   return dispatch_attention(p, [&](auto tag, auto head_size) {
     using T = typename decltype(tag)::type;
     constexpr int kHeadSize = decltype(head_size)::value;
-    using Shared = Tiles<T, kHeadSize>;
-    return launch_with_shared(
-        p.lists.data ? attention_mma_kernel<T, kHeadSize, true> : attention_mma_kernel<T, kHeadSize, false>,
-        QueryTile<Shared::kQueries>::count(p), Shared::kThreads, sizeof(Shared) + BiasTable<Shared::kKeys>::bytes(p),
-        stream, p);
+    return p.lists.data ? launch<T, kHeadSize, true>(p, stream) : launch<T, kHeadSize, false>(p, stream);
   });
 }
 

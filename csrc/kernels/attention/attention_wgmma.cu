@@ -195,7 +195,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
     shared.job_ring.init(1, kWarps * kWarpSize + 2 + (biased ? kWarpSize : 0));  // all that take_job()
     shared.q_ring.init(1, kWarps), shared.k_ring.init(1, kWarps), shared.v_ring.init(1, kWarps);
     shared.bias_ring.init(kWarpSize, kWarps * kWarpSize);
-    fence_barrier_init();
+    fence_shared_writes();
   }
   __syncthreads();
   await_earlier_kernels();

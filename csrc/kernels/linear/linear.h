@@ -19,7 +19,7 @@ struct Projection {
 // kGated writes activation(first projection) * (second projection) to the first one's `out`.
 enum class LinearEpilogue : int { kPlain, kActivated, kGated };
 
-// All are contiguous, in one half type, and start on 16 bytes. `depth` and all `columns` are multiples of 8.
+// All are contiguous, of one dtype, and start on 16 bytes. `depth` and all `columns` are multiples of 8.
 struct LinearParams {
   void* x;         // [rows, depth]
   void* residual;  // optional [rows, columns], which is added to a single plain projection
@@ -31,11 +31,15 @@ struct LinearParams {
   Activation activation;
 };
 
-// Gives each tile of the outputs to a cluster of `splits` blocks, which share its depth. A side is 64 or 128.
-cudaError_t linear_split(const LinearParams& params, int tile_rows, int tile_columns, int stages, int splits,
-                         cudaStream_t stream);
+struct SplitTile {
+  int rows, columns;
+  int stages;  // the steps of the depth that a block holds at once
+};
 
-// For products with at least a tile of 128 by 128 for each multiprocessor.
+// Gives each tile of the outputs to a cluster of `splits` blocks, which share its depth. Only some tiles have a kernel.
+cudaError_t linear_split(const LinearParams& params, SplitTile tile, int splits, cudaStream_t stream);
+
+// For products in a half type, with at least a tile of 128 by 128 for each multiprocessor.
 cudaError_t linear_persistent(const LinearParams& params, cudaStream_t stream);
 
 }  // namespace fastpatch

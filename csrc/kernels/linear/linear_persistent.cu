@@ -37,7 +37,7 @@ __device__ Tile tile_of(const LinearParams& p, Grid grid, unsigned round) {
   const unsigned index = (round * gridDim.x + blockIdx.x) / kCluster;
   const unsigned top = index / (kBand * grid.across) * kBand, in_band = index % (kBand * grid.across);
   const unsigned height = min(kBand, grid.down - top);
-  return {int((top + in_band % height) * kCluster + blockIdx.x % kCluster) * kSide, {p, int(in_band / height)}};
+  return {first_row(p, (top + in_band % height) * kCluster + blockIdx.x % kCluster, kSide), {p, int(in_band / height)}};
 }
 
 __device__ void arrive_in_block(TransactionBarrier& barrier, int rank) {
@@ -61,7 +61,7 @@ __device__ void feed(const LinearParams& p, const LinearMaps& maps, Grid grid, S
     for (int feature = 0; feature < p.depth; feature += kSlabColumns, ++use) {
       TransactionBarrier& full = shared.ring.claim(use);
       Stage& stage = shared.stages[use % kStages];
-      full.arrive_expecting(sizeof(stage));
+      full.arrive_expecting(sizeof(stage.weight) + box_rows(p, kSide) * kSlabRowBytes);
       copy_box(stage.x, maps.x, full, feature, tile.row, 0, 0);
       broadcast_box(stage.weight + rank * sizeof(stage.weight) / 2, maps.weights[half.projection], full, feature,
                     half.column);
@@ -127,7 +127,7 @@ __device__ __forceinline__ void write_tile(const LinearParams& p, const Tile& ti
 
 template <class T, LinearEpilogue kEpilogue>
 __device__ void consume(const LinearParams& p, Grid grid, Shared& shared, unsigned rounds, int consumer) {
-  const int lane = threadIdx.x % kWarpSize, steps = (p.depth + kSlabColumns - 1) / kSlabColumns;
+  const int lane = threadIdx.x % kWarpSize, steps = steps_of(p);
   char* outgoing = shared.outgoing[threadIdx.x / kWarpSize - kWarps];
   const auto release = [&](unsigned use) {
     if (lane < kCluster) arrive_in_block(shared.ring.empty[use % kStages], lane);
@@ -171,7 +171,7 @@ __device__ void consume(const LinearParams& p, Grid grid, Shared& shared, unsign
     if constexpr (kEpilogue == LinearEpilogue::kPlain) {
       write([](const Floats<2>& pair) { return pair; });
     } else {
-      with_activation(p.activation, write);
+      with_activation<T>(p.activation, write);
     }
   }
 }
@@ -187,7 +187,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   Shared& shared = *reinterpret_cast<Shared*>(memory + -shared_address(memory) % kSlabAlignment);
   if (threadIdx.x == 0) {
     shared.ring.init(1, kWarps * kCluster);
-    fence_barrier_init();
+    fence_shared_writes();
   }
   sync_cluster();
   await_earlier_kernels();

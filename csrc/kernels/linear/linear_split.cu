@@ -1,44 +1,12 @@
 // A block for each tile, and for each share of the depth. One warp feeds it through the copy engine. The blocks of a
 // cluster then leave their sums in shared memory, and each adds up some of the tile's rows, always in the same order.
 //
-// Two blocks fit on a multiprocessor, so the next launch can start and ask L2 for its weights while this one runs.
-#include "kernels/linear/linear_tiles.cuh"
+// With few stages, two blocks fit on a multiprocessor, so the next launch can start and ask L2 for its weights while
+// this one runs.
+#include "kernels/linear/linear_block.cuh"
 
 namespace fastpatch {
 namespace {
-
-template <int kRowsOf, int kColumnsOf, int kStagesOf>
-struct Tiling {
-  static constexpr int kRows = kRowsOf, kColumns = kColumnsOf, kStages = kStagesOf;
-  static constexpr int kConsumers = kRows / 64 * kWarpgroupSize, kThreads = kConsumers + kWarpSize;
-  static constexpr int kPrefetchedSteps = 768 / kColumns;
-
-  struct Stage {
-    char x[kRows * kSlabRowBytes], weight[kColumns * kSlabRowBytes];
-  };
-  struct Shared {
-    union {
-      Stage stages[kStages];
-      float sums[kRows][kColumns + 8];  // The spare columns put neighbouring rows in other banks.
-    };
-    Ring<kStages> ring;
-  };
-
-  // Rows go fastest, so that the blocks which read the same weights run together.
-  struct Work {
-    int rank, splits, row, first_step, steps;
-    ColumnTile<kColumns> columns;
-
-    __device__ Work(const LinearParams& p, int splits, int row_tiles)
-        : rank(blockIdx.x % splits),
-          splits(splits),
-          row(blockIdx.x / splits % row_tiles * kRows),
-          columns(p, blockIdx.x / splits / row_tiles) {
-      const int all_steps = (p.depth + kSlabColumns - 1) / kSlabColumns;
-      first_step = all_steps * rank / splits, steps = all_steps * (rank + 1) / splits - first_step;
-    }
-  };
-};
 
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL)
 
@@ -60,37 +28,10 @@ __device__ void feed(const LinearParams& p, const LinearMaps& maps, const typena
     const int feature = (work.first_step + step) * kSlabColumns;
     TransactionBarrier& full = shared.ring.claim(step);
     auto& stage = shared.stages[step % Shape::kStages];
-    full.arrive_expecting(sizeof(stage));
+    full.arrive_expecting(sizeof(stage.weight) + box_rows(p, Shape::kRows) * kSlabRowBytes);
     copy_box(stage.weight, maps.weights[low.projection], full, feature, low.column, 0, 0);
     copy_box(stage.weight + sizeof(stage.weight) / 2, maps.weights[high.projection], full, feature, high.column, 0, 0);
     copy_box(stage.x, maps.x, full, feature, work.row, 0, 0);
-  }
-}
-
-// Leaves this block's share of the product in `shared.sums`.
-template <class T, class Shape>
-__device__ void multiply(const typename Shape::Work& work, typename Shape::Shared& shared) {
-  const int warp = __shfl_sync(~0u, threadIdx.x / kWarpSize, 0), lane = threadIdx.x % kWarpSize;
-  float sums[Shape::kColumns / 2];
-  for (int step = 0; step < work.steps; ++step) {
-    const auto& stage = shared.stages[step % Shape::kStages];
-    const SlabDescriptor x(stage.x + warp / 4 * 64 * kSlabRowBytes, 16), weight(stage.weight, 16);
-    shared.ring.await(step);
-    wgmma_begin();
-#pragma unroll
-    for (int byte = 0; byte < kSlabRowBytes; byte += 32)
-      wgmma_shared<T, Shape::kColumns>(sums, x.at(byte), weight.at(byte), step || byte);
-    wgmma_commit();
-    wgmma_wait<1>();
-    if (step && lane == 0) shared.ring.release(step - 1);
-  }
-  wgmma_wait<0>();
-  pin(sums);
-  barrier_sync(1, Shape::kConsumers);  // The sums overwrite stages that other warps have been reading.
-#pragma unroll
-  for (int i = 0; i < Shape::kColumns / 4; ++i) {
-    float* pair = &shared.sums[16 * warp + lane / 4 + i % 2 * 8][i / 2 * 8 + lane % 4 * 2];
-    store(pair, Floats<2>{sums[2 * i], sums[2 * i + 1]});
   }
 }
 
@@ -140,7 +81,7 @@ __device__ void consume(const LinearParams& p, const typename Shape::Work& work,
   const bool is_gated = p.epilogue == LinearEpilogue::kGated;
   const Pack<T, 8> bias = bias_at<T, 8>(writer.projection, column);
   const Pack<T, 8> up_bias = is_gated ? bias_at<T, 8>(p.projections[1], column) : Pack<T, 8>{};
-  multiply<T, Shape>(work, shared);
+  multiply<Shape>(work.steps, shared);
 
   Pack<T, 8> residuals[kMostRows];
 #pragma unroll
@@ -157,7 +98,7 @@ __device__ void consume(const LinearParams& p, const typename Shape::Work& work,
     }
     return;
   }
-  with_activation(p.activation, [&](auto activated) {
+  with_activation<T>(p.activation, [&](auto activated) {
 #pragma unroll 1
     for (int row = writer.row; row < writer.end_row; row += writer.row_step) {
       const Floats<8> values = activated(writer.total(row, 0, bias));
@@ -169,7 +110,7 @@ __device__ void consume(const LinearParams& p, const typename Shape::Work& work,
 #endif
 
 template <class T, class Shape>
-__global__ void __launch_bounds__(Shape::kThreads, 2)
+__global__ void __launch_bounds__(Shape::kThreads, Shape::kResidentBlocks)
     linear_split_kernel(const __grid_constant__ LinearParams p, const __grid_constant__ LinearMaps maps, int splits,
                         int row_tiles) {
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL)
@@ -179,7 +120,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 2)
   const bool is_feeder = __shfl_sync(~0u, threadIdx.x / kWarpSize, 0) == Shape::kConsumers / kWarpSize;
   if (threadIdx.x == 0) {
     shared.ring.init(1, Shape::kConsumers / kWarpSize);
-    fence_barrier_init();
+    fence_shared_writes();
     prefetch_map(maps.x);
   }
   if (is_feeder) prefetch_weights<Shape>(p, maps, work);
@@ -199,34 +140,36 @@ __global__ void __launch_bounds__(Shape::kThreads, 2)
 #endif
 }
 
-template <class Shape>
-cudaError_t launch(const LinearParams& p, int splits, cudaStream_t stream) {
+// Launches the kernel of the one among `Shapes` that has this tile.
+template <class... Shapes>
+cudaError_t launch(const LinearParams& p, SplitTile tile, int splits, cudaStream_t stream) {
   LinearMaps maps;
-  if (splits > ceil_div(p.depth, kSlabColumns) || !describe(maps, p, Shape::kRows, Shape::kColumns))
-    return cudaErrorInvalidValue;
-  const int row_tiles = ceil_div(p.rows, Shape::kRows);
-  const unsigned blocks = grid_of(int64_t(splits) * row_tiles * ColumnTile<Shape::kColumns>::count(p));
-  return dispatch_half(p.dtype, [&](auto tag) {
-    return launch_clusters_early(linear_split_kernel<typename decltype(tag)::type, Shape>, blocks, splits,
-                                 Shape::kThreads, kSlabAlignment + sizeof(typename Shape::Shared), stream, p, maps,
-                                 splits, row_tiles);
-  });
+  if (splits > steps_of(p) || !describe(maps, p, tile.rows, tile.columns)) return cudaErrorInvalidValue;
+  const int row_tiles = ceil_div(p.rows, tile.rows);
+  cudaError_t status = cudaErrorInvalidValue;
+  const auto launch_if_chosen = [&](auto shape) {
+    using Shape = decltype(shape);
+    if (tile.rows != Shape::kRows || tile.columns != Shape::kColumns || tile.stages != Shape::kStages) return;
+    const unsigned blocks = grid_of(int64_t(splits) * row_tiles * ColumnTile<Shape::kColumns>::count(p));
+    status = launch_clusters_early(linear_split_kernel<typename Shape::Element, Shape>, blocks, splits, Shape::kThreads,
+                                   kSlabAlignment + sizeof(typename Shape::Shared), stream, p, maps, splits, row_tiles);
+  };
+  (launch_if_chosen(Shapes{}), ...);
+  return status;
 }
 
 }  // namespace
 
-cudaError_t linear_split(const LinearParams& p, int tile_rows, int tile_columns, int stages, int splits,
-                         cudaStream_t stream) {
-  if (stages) {
-    if (tile_columns == 64) return launch<Tiling<128, 64, 8>>(p, splits, stream);
-    return launch<Tiling<128, 128, 6>>(p, splits, stream);
+cudaError_t linear_split(const LinearParams& p, SplitTile tile, int splits, cudaStream_t stream) {
+  if (p.dtype == DType::kFloat32) {
+    return launch<Tiling<float, 64, 64, 5>, Tiling<float, 64, 128, 3>, Tiling<float, 128, 128, 5>>(p, tile, splits,
+                                                                                                   stream);
   }
-  if (tile_rows == 64) {
-    return tile_columns == 64 ? launch<Tiling<64, 64, 6>>(p, splits, stream)
-                              : launch<Tiling<64, 128, 4>>(p, splits, stream);
-  }
-  return tile_columns == 64 ? launch<Tiling<128, 64, 4>>(p, splits, stream)
-                            : launch<Tiling<128, 128, 3>>(p, splits, stream);
+  return dispatch_half(p.dtype, [&](auto tag) {
+    using T = typename decltype(tag)::type;
+    return launch<Tiling<T, 64, 64, 6>, Tiling<T, 64, 128, 4>, Tiling<T, 128, 64, 4>, Tiling<T, 128, 64, 8>,
+                  Tiling<T, 128, 128, 6>>(p, tile, splits, stream);
+  });
 }
 
 }  // namespace fastpatch

@@ -17,6 +17,7 @@ from fastpatch.ops.attention import dropout as attention_dropout
 from fastpatch.ops.attention.reference import reference
 from fastpatch.ops.axis.reduction import reduce_into
 from fastpatch.ops.core.dispatch import (
+    FLOAT_TYPES,
     HALF_TYPES,
     Gradients,
     constant_device_problem,
@@ -30,6 +31,7 @@ from fastpatch.ops.core.library import has_tensor_cores, has_wgmma, kernels
 
 MAX_HEAD_SIZE = 256
 MAX_BIAS_RADIUS = 1024  # the table must fit in shared memory
+MAX_FP32_HEAD_SIZE = 128
 MAX_TRAINED_HEAD_SIZE = 128  # the gradients of a key and a value must fit in registers
 _BACKWARD_TILE = 64  # the kernel's kBackwardTile
 _OPERANDS = "Tensor q, Tensor k, Tensor v, Tensor? key_mask, Tensor? bias, Tensor? seed"
@@ -60,15 +62,19 @@ def runs_wgmma(index: int) -> bool:
     return has_wgmma(index) and not portable_is_forced()
 
 
+def _largest_head(dtype: torch.dtype) -> int:
+    return MAX_HEAD_SIZE if dtype in HALF_TYPES else MAX_FP32_HEAD_SIZE
+
+
 def attention_fallback(dtype: torch.dtype, device: torch.device, head_size: int) -> str | None:
     """Why such attention has no kernel, by design. The ops do not warn of this: it is for a report.
 
     None says nothing of a device that gets no kernels at all, such as the CPU.
     """
-    if dtype not in HALF_TYPES:
-        return f"the attention kernels need float16 or bfloat16, not {str(dtype).removeprefix('torch.')}"
-    if head_size % 8 or head_size > MAX_HEAD_SIZE:
-        return f"the attention kernels need a head size that is a multiple of 8 up to {MAX_HEAD_SIZE}, not {head_size}"
+    if dtype not in FLOAT_TYPES:
+        return f"the attention kernels need float16, bfloat16 or float32, not {str(dtype).removeprefix('torch.')}"
+    if head_size > (most := _largest_head(dtype)) or head_size % 8:
+        return f"the attention kernels need a head size that is a multiple of 8 up to {most}, not {head_size}"
     if device.type == "cuda":
         index = torch.cuda.current_device() if device.index is None else device.index
         if not has_tensor_cores(index) and not constant_device_problem(index):
@@ -77,16 +83,18 @@ def attention_fallback(dtype: torch.dtype, device: torch.device, head_size: int)
 
 
 def falls_back_by_design(q: Tensor, *_: object) -> bool:
-    return attention_fallback(q.dtype, q.device, q.shape[3]) is not None
+    """fp32 has a kernel for dense inference alone."""
+    return q.dtype is torch.float32 or attention_fallback(q.dtype, q.device, q.shape[3]) is not None
 
 
 def kernel_limit(
-    q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, bias: Tensor | None, scale: float
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, *, takes_fp32: bool = False
 ) -> str | None:
     """Names what keeps the kernel from taking these CUDA tensors, or returns None."""
-    if q.dtype not in HALF_TYPES or not q.dtype == k.dtype == v.dtype:
-        return str(next((x.dtype for x in (q, k, v) if x.dtype not in HALF_TYPES), "mixed dtypes"))
-    if q.shape[3] % 8 or q.shape[3] > MAX_HEAD_SIZE or v.shape[3] != q.shape[3]:
+    dtypes = FLOAT_TYPES if takes_fp32 else HALF_TYPES
+    if q.dtype not in dtypes or not q.dtype == k.dtype == v.dtype:
+        return str(next((x.dtype for x in (q, k, v) if x.dtype not in dtypes), "mixed dtypes"))
+    if q.shape[3] % 8 or q.shape[3] > _largest_head(q.dtype) or v.shape[3] != q.shape[3]:
         return f"head sizes {q.shape[3]} and {v.shape[3]}"
     if not scale > 0 or not k.shape[2]:
         return "a scale that is not positive, or no keys"
@@ -191,16 +199,18 @@ def _limit(
     v: Tensor,
     key_mask: Tensor | None,
     bias: Tensor | None,
-    _: Tensor | None,
+    seed: Tensor | None,
     scale: float,
-    *__: object,
+    *_: object,
 ) -> str | None:
-    return kernel_limit(q, k, v, key_mask, bias, scale)
+    needs_grad = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, k, v, bias))
+    return kernel_limit(q, k, v, bias, scale, takes_fp32=seed is None and not needs_grad)
 
 
 def _backward_limit(*arguments: Any) -> str | None:
-    size = arguments[0].shape[3]
-    return f"head size {size}" if size > MAX_TRAINED_HEAD_SIZE else _limit(*arguments[:6], arguments[10])
+    q, k, v, _, bias = arguments[:5]
+    size = q.shape[3]
+    return f"head size {size}" if size > MAX_TRAINED_HEAD_SIZE else kernel_limit(q, k, v, bias, arguments[10])
 
 
 def attention_backward_into(targets: Sequence[Tensor], *arguments: Any) -> Tensor | None:

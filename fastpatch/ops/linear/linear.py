@@ -2,9 +2,12 @@
 
 There is a result for each weight. With an `activation` there is one: the activated first projection, times the second
 if there is one. A `residual` goes with a single weight and no activation, and has the shape of the result.
+
+fp32 runs on the tensor cores too, as three TF32 products, which together are as accurate as cuBLAS's in fp32.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,28 +15,29 @@ from torch import Tensor
 
 from fastpatch.ops.activation.activations import ACTIVATIONS
 from fastpatch.ops.activation.gated_activation import gated_activation
-from fastpatch.ops.core.dispatch import HALF_TYPES, define_op
+from fastpatch.ops.core.dispatch import FLOAT_TYPES, define_op
 from fastpatch.ops.core.launch_list import launch, new_empty
 from fastpatch.ops.core.layout import packed
 from fastpatch.ops.core.library import has_wgmma, kernels
-from fastpatch.ops.linear.tiling import tiling_for
+from fastpatch.ops.linear.tiling import Product, tiling_for
 
 MOST_WEIGHTS, NO_ACTIVATION = 3, -1
 _MOST_ROWS = 2**30
-
-Maybe = Tensor | None
 
 
 def weight_limit(device: torch.device, dtype: torch.dtype, shape: Sequence[int]) -> str | None:
     """Names what keeps the kernel from taking such a weight on a GPU, or returns None."""
     if not has_wgmma(device.index):
         return "GPUs, or builds, other than Hopper's"
-    if dtype not in HALF_TYPES:
+    if dtype not in FLOAT_TYPES:
         return str(dtype)
+    if dtype is torch.float32 and torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32":
+        return "TF32, which cuBLAS has a third of the work for"
     return f"a weight of shape {tuple(shape)}" if any(not size or size % 8 for size in shape) else None
 
 
-def _limit(x: Tensor, *others: Maybe) -> str | None:
+def _limit(x: Tensor, *others: Any) -> str | None:
+    """Here and below, the `others` are three weights, three biases, the residual and the activation."""
     *tensors, residual, _ = others
     weights = [weight for weight in tensors[:MOST_WEIGHTS] if weight is not None]
     if any(t is not None and (t.dtype, t.device) != (x.dtype, x.device) for t in (*tensors, residual)):
@@ -45,7 +49,7 @@ def _limit(x: Tensor, *others: Maybe) -> str | None:
     return next(filter(None, (weight_limit(x.device, x.dtype, weight.shape) for weight in weights)), None)
 
 
-def _reference(x: Tensor, *others: Maybe) -> list[Tensor]:
+def _reference(x: Tensor, *others: Any) -> list[Tensor]:
     *tensors, residual, activation = others
     pairs = zip(tensors[:MOST_WEIGHTS], tensors[MOST_WEIGHTS:], strict=True)
     results = [F.linear(x, weight, bias) for weight, bias in pairs if weight is not None]
@@ -54,20 +58,21 @@ def _reference(x: Tensor, *others: Maybe) -> list[Tensor]:
     return [gated_activation(*results, activation) if len(results) > 1 else ACTIVATIONS[activation](results[0])]
 
 
-def _allocate(x: Tensor, *others: Maybe) -> list[Tensor]:
+def _allocate(x: Tensor, *others: Any) -> list[Tensor]:
     weights, leading = others[: MOST_WEIGHTS if others[-1] == NO_ACTIVATION else 1], x.shape[:-1]
     return [new_empty(x, (*leading, weight.shape[0])) for weight in weights if weight is not None]
 
 
-def _launch(x: Tensor, *others: Maybe) -> list[Tensor]:
+def _launch(x: Tensor, *others: Any) -> list[Tensor]:
     *tensors, activation = others
     widths = tuple(weight.shape[0] for weight in tensors[:MOST_WEIGHTS] if weight is not None)
-    depth = x.shape[-1]
-    if (tiling := tiling_for(x.numel() // depth, widths, depth, activation != NO_ACTIVATION, x.get_device())) is None:
+    depth, has_epilogue = x.shape[-1], activation != NO_ACTIVATION or tensors[-1] is not None
+    product = Product(x.numel() // depth, widths, depth, x.element_size(), has_epilogue)
+    if (tiling := tiling_for(product, x.get_device())) is None:
         return _reference(x, *others)
     results = _allocate(x, *others)
     operands = [None if tensor is None else packed(tensor) for tensor in (x, *tensors)]
-    launch(kernels.linear, *operands, *[*results, None, None][:MOST_WEIGHTS], activation, *tiling)
+    launch(kernels.linear, *operands, *[*results, None, None][:MOST_WEIGHTS], activation, *tiling.tile, tiling.splits)
     return results
 
 

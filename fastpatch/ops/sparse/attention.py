@@ -47,7 +47,7 @@ def sparse_attention(
         warn_once("fastpatch is using dense attention: sparse attention has no gradient; try torch.no_grad()", 3)
     if mask is None and q.shape[2] in (1, k.shape[2]):
         return unplanned_sdpa(q, k, v, is_causal=q.shape[2] != 1, scale=scale, enable_gqa=True)
-    has_kernel = q.is_cuda and not _needs_gradient(q, k, v) and not kernel_limit(q, k, v, None, None, scale)
+    has_kernel = q.is_cuda and not _needs_gradient(q, k, v) and not kernel_limit(q, k, v, None, scale)
     if has_kernel:
         return attention(q, k, v, scale, True, mask).transpose(1, 2)
     seen = q.new_ones(q.shape[2], k.shape[2], dtype=torch.bool).tril(k.shape[2] - q.shape[2])

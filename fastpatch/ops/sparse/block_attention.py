@@ -49,6 +49,6 @@ block_attention = define_op(
     launch=_launch,
     allocate=_allocate,
     dtypes=FLOAT_TYPES | {torch.bool, torch.int32},
-    limit=lambda q, k, v, _, __, scale: kernel_limit(q, k, v, None, None, scale),
+    limit=lambda q, k, v, _, __, scale: kernel_limit(q, k, v, None, scale),
     falls_back_by_design=falls_back_by_design,
 )

@@ -124,7 +124,7 @@ _select_for_prefill = define_op(
     launch=_launch_prefill,
     allocate=_allocate_prefill,
     dtypes=_DTYPES,
-    limit=lambda q_means, summaries, *rest: kernel_limit(q_means, summaries, summaries, None, None, rest[4]),
+    limit=lambda q_means, summaries, *rest: kernel_limit(q_means, summaries, summaries, None, rest[4]),
     falls_back_by_design=falls_back_by_design,
 )
 
@@ -183,6 +183,6 @@ select_for_decode = define_op(
     launch=_launch_decode,
     allocate=_allocate_decode,
     dtypes=_DTYPES,
-    limit=lambda q, k, *rest: kernel_limit(q, k, k, None, None, rest[6]),
+    limit=lambda q, k, *rest: kernel_limit(q, k, k, None, rest[6]),
     falls_back_by_design=falls_back_by_design,
 )

@@ -97,6 +97,7 @@ def _call_layer(
     with fusing_small_calls(), without_garbage_collection():
         result, is_served = state.kind.run_and_trace(subject, call, lambda: state.weights(layer) is not None)
     history.served += is_served
+    history.reason = None if is_served else state.kind.refusal
     return result
 
 

@@ -72,8 +72,9 @@ class _TracedCache:
 
 
 class LayerKind:
-    def __init__(self, named: list[Any], *, fuses_linears: bool) -> None:
-        self._fuses_linears = fuses_linears
+    def __init__(self, named: list[Any], limits: Collection[frozenset[str]]) -> None:
+        """`limits` has the kinds of kernel that patch_model's options allow, for each module that they limit."""
+        self._fuses_linears, self._fuses_residuals = (all(x in kinds for kinds in limits) for x in ("mlp", "residual"))
         self.refusal: str | None = None  # why its last trace gave no program
         self.programs: dict[Hashable, list[SymbolicProgram]] = {}  # by the form of their calls
         self._named = named  # The facts by which it is found hold their ids.
@@ -150,7 +151,8 @@ class LayerKind:
     ) -> SymbolicProgram:
         source = self._trace(subject, call, cache)
         # Lengths that get no trace run as written. Those that get one must then round the same.
-        fused = rewritten(source, require_close) if self._fuses_linears and not source.fixes_a_length else None
+        may_fuse = self._fuses_linears and not source.fixes_a_length
+        fused = rewritten(source, require_close, fuses_residuals=self._fuses_residuals) if may_fuse else None
         program = program_of(source, fused.lines if fused else source.lines)
         audit = function_of(source, fused.audit if fused else source.lines)
         spare = None if cache is None else caches.shallow_copy(cache)

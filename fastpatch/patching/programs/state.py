@@ -47,7 +47,7 @@ class LayerState:
         weights, inner = distinct(outline.tensors), outline.modules[1:]
         places = {id(x): at for at, x in enumerate(weights)}
         ties = [places[id(x)] for x in outline.tensors]
-        kind = LayerKind(outline.named, fuses_linears=not any(LIMITED_KINDS in vars(x) for x in outline.modules))
+        kind = LayerKind(outline.named, {vars(x)[LIMITED_KINDS] for x in outline.modules if LIMITED_KINDS in vars(x)})
         self.kind = _kinds.setdefault((device, *outline.facts, *ties), kind)
         self.recent_kinds: deque[LayerKind] = earlier.recent_kinds if earlier else deque(maxlen=_KINDS_KEPT)
         self.recent_kinds.extend([self.kind] * (self.kind not in self.recent_kinds))

@@ -8,8 +8,8 @@ from fastpatch.ops.activation.gated_activation import gated_activation
 from fastpatch.programs.patterns.products import Products
 from fastpatch.programs.symbolic.lines import Call
 
-# torch's functions, each with the keyword arguments that it gets from its module or from transformers.
-_SPELLINGS = (
+# torch's functions, each with the keyword arguments that its module or transformers gives it.
+_SPELLINGS: tuple[tuple[object, dict[str, object], int], ...] = (
     (F.gelu, {}, GELU),
     (F.gelu, {"approximate": "none"}, GELU),
     (F.gelu, {"approximate": "tanh"}, GELU_TANH),

@@ -50,7 +50,8 @@ def _product_of(line: Line) -> Product | None:
     """On a GPU, only for weights that the kernel takes. The op's reference stands for the kernel on the CPU."""
     if not line.call or line.call.function is not F.linear or line.call.kwargs:
         return None
-    (x, weight, bias), result = (*line.call.args, None)[:3], line.call.result
+    (x, weight, *rest), result = line.call.args, line.call.result
+    bias = rest[0] if rest else None
     held = [weight] if bias is None else [weight, bias]
     if not all(t.is_weight and t.is_contiguous for t in held) or any(t.dtype is not result.dtype for t in (x, *held)):
         return None

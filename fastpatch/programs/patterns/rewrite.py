@@ -39,11 +39,12 @@ def _comparison_line(source: Source, product: Product, compare: Comparison) -> L
     return Line(Kind.UPDATES, "", f"{source.constant(compare, 'compare')}({arguments})")
 
 
-def rewritten(source: Source, compare: Comparison) -> Rewritten | None:
+def rewritten(source: Source, compare: Comparison, *, fuses_residuals: bool = True) -> Rewritten | None:
     """None if the trace has no linear layer that the op takes."""
     products = Products(source)
     for pattern in PATTERNS:
-        pattern(products)
+        if fuses_residuals or pattern is not residual.apply:
+            pattern(products)
     if not products.found:
         return None
     firsts = {min(product.replaced, key=products.place_of): product for product in products.found}

@@ -8,7 +8,15 @@ import torch
 from attention_cases import formula, operands
 from fastpatch.ops.attention import reference as attention_reference
 from fastpatch.ops.attention.flash import MAX_BIAS_RADIUS, attention
-from support import HALVES, LAYOUTS, assert_rounded, attention_with_log_sum_exp, laid_out, launched_kernels
+from support import (
+    HALVES,
+    LAYOUTS,
+    assert_as_accurate,
+    assert_rounded,
+    attention_with_log_sum_exp,
+    laid_out,
+    launched_kernels,
+)
 
 
 @pytest.fixture(params=["cpu", *(pytest.param(path, marks=pytest.mark.gpu) for path in ("best", "portable"))])
@@ -87,6 +95,24 @@ def test_keys_that_beams_share_by_broadcasting(device):
 def test_the_reference_takes_long_inputs_in_runs(monkeypatch):
     monkeypatch.setattr(attention_reference, "_MOST_SCORES", 1)
     check(*operands("cpu", torch.float16, 70, 90), True, torch.rand(2, 90) < 0.8, torch.randn(4, 21).half())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(40))
+def test_fp32_is_as_accurate_as_the_formula_in_fp32(seed):
+    draw = random.Random(seed)
+    queries, keys = (draw.choice([32, 64, 65, 128, 193, draw.randint(20, 1500)]) for _ in range(2))
+    tensors = operands("cuda", torch.float32, queries, keys, draw.choice([8, 32, 32, 40, 64, 96, 128]), 3, 4, 2)
+    q, k, v = (laid_out(x, draw.choice(["as it is", "offset", "padded rows"])) for x in tensors)
+    padding = torch.arange(keys, device="cuda") >= torch.tensor([[0], [draw.randrange(keys)], [keys]], device="cuda")
+    mask = draw.choice([None, padding, torch.rand(3, queries, keys, device="cuda") < 0.5])
+    bias = draw.choice([None, torch.randn(4, 2 * draw.randint(0, 200) + 1, device="cuda")])
+    scale, causal = q.shape[3] ** -0.5, draw.random() < 0.5
+    with launched_kernels() as kernels:
+        out = attention(q, k, v, scale, causal, mask, bias)
+    assert kernels[-1] == "attention_mma"
+    stock = attention_reference.reference(q, k, v, mask, bias, None, scale, causal, 0, True)[0]
+    assert_as_accurate(out, stock, formula(q, k, v, scale, causal, mask, bias)[0])
 
 
 @pytest.mark.gpu

@@ -12,7 +12,7 @@ from fastpatch.ops.attention.decode import decode_attention
 from fastpatch.ops.attention.flash import attention, attention_fallback
 from support import assert_rounded
 
-CASES = [(torch.float32, 64, "not float32"), (torch.float16, 20, "not 20"), (torch.bfloat16, 264, "not 264")]
+CASES = [(torch.float32, 136, "up to 128, not 136"), (torch.float16, 20, "not 20"), (torch.bfloat16, 264, "not 264")]
 
 
 @pytest.mark.parametrize(("dtype", "head_size", "reason"), CASES)

@@ -7,13 +7,18 @@ from fastpatch.ops.activation.activations import GELU, GELU_TANH, RELU, SILU
 from fastpatch.ops.core.library import has_wgmma
 from fastpatch.ops.linear import linear as op
 from fastpatch.ops.linear.linear import NO_ACTIVATION, linear
-from fastpatch.ops.linear.tiling import Tiling
-from support import HALVES, LAYOUTS, assert_rounded, doubled, laid_out, launched_kernels
+from fastpatch.ops.linear.tiling import PERSISTENT, SPLIT_TILES, Tiling
+from support import HALVES, LAYOUTS, assert_as_accurate, assert_rounded, doubled, laid_out, launched_kernels
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:fastpatch.*float64")]
 
 SHAPES = [(1, 8, 520), (17, 72, 584), (197, 3072, 768), (385, 1000, 1032), (4100, 776, 768), (40001, 264, 520)]
-SPLIT = [Tiling(rows, columns, 0, splits) for rows in (64, 128) for columns in (64, 128) for splits in (1, 3, 8)]
+TILINGS = [(torch.bfloat16, PERSISTENT)] + [
+    (dtype, Tiling(tile, splits))
+    for dtype in (torch.bfloat16, torch.float32)
+    for tile in SPLIT_TILES[dtype.itemsize]
+    for splits in (1, 3, 6)
+]
 
 
 @pytest.fixture(autouse=True)
@@ -34,7 +39,7 @@ def operands(rows, widths, depth, dtype, has_biases=True):
 def check(tensors, residual=None, activation=NO_ACTIVATION):
     exact = linear.reference(*doubled([*tensors, residual]), activation)
     for ours, expected in zip(linear(*tensors, residual, activation), exact, strict=True):
-        assert_rounded(ours, expected)
+        assert_rounded(ours, expected, roundings=4 if ours.dtype is torch.float32 else 2)
 
 
 def check_all_forms(rows, columns, depth, dtype):
@@ -49,17 +54,39 @@ def check_all_forms(rows, columns, depth, dtype):
             check(operands(rows, (columns, columns), depth, dtype, has_biases), None, activation)
 
 
-@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("dtype", [*HALVES, torch.float32])
 @pytest.mark.parametrize("shape", [*SHAPES, (3, 8, 8), (130, 72, 40), (6000, 2048, 2048)])
 def test_values(shape, dtype):
     check_all_forms(*shape, dtype)
 
 
-@pytest.mark.parametrize("tiling", [*SPLIT, Tiling(128, 128, 0, 0)], ids=str)
-def test_each_tiling_at_any_shape(tiling, monkeypatch):
+@pytest.mark.parametrize(("dtype", "tiling"), TILINGS, ids=str)
+def test_each_tiling_at_any_shape(dtype, tiling, monkeypatch):
     monkeypatch.setattr(op, "tiling_for", lambda *_: tiling)
     for shape in SHAPES:
-        check_all_forms(*shape, torch.bfloat16)
+        check_all_forms(*shape, dtype)
+
+
+@pytest.mark.parametrize("rows", [1, 32, 5000])
+@pytest.mark.parametrize("depth", [64, 384, 14336])
+@pytest.mark.parametrize("spread", ["normal", "positive", "wide"])
+def test_fp32_is_as_accurate_as_cublas(rows, depth, spread):
+    """Terms of one sign show a rounding toward zero, which would otherwise cancel."""
+    x, weight, *others = operands(rows, (4096,), depth, torch.float32, has_biases=False)
+    if spread == "positive":
+        x, weight = x.abs(), weight.abs()
+    elif spread == "wide":
+        x, weight = 1e20 * x * torch.randn_like(x).mul(3).exp(), 1e-25 * weight
+    with launched_kernels() as names:
+        (ours,) = linear(x, weight, *others, None, NO_ACTIVATION)
+    assert names == ["linear_split"]
+    assert_as_accurate(ours, x @ weight.T, x.double() @ weight.double().T)
+
+
+def test_whoever_allows_tf32_keeps_its_speed(monkeypatch):
+    tensors = operands(300, (136,), 72, torch.float32)
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    assert linear.choose(*tensors, None, NO_ACTIVATION) is linear.reference
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -77,11 +104,12 @@ def test_a_residual_that_is_broadcast_and_rows_that_are_missing_take_the_referen
     assert linear(tensors[0][:0], *tensors[1:], None, GELU)[0].shape == (0, 136)
 
 
-@pytest.mark.parametrize("rows", [130, 20000])
-def test_a_nan_stays_in_its_row_and_runs_repeat(rows):
-    x, *others = operands(rows, (1536,), 1032, torch.float16)
+@pytest.mark.parametrize("rows", [100, 130, 20000])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_a_nan_stays_in_its_row_and_runs_repeat(rows, dtype):
+    x, *others = operands(rows, (1536,), 1032, dtype)
     (clean,) = linear(x, *others, None, RELU)
-    x[77, 1031] = torch.nan
+    x[77, 1031] = x.new_zeros(()) / 0  # The GPU's own NaN has all its bits set.
     (out,) = linear(x, *others, None, RELU)
     assert out[77].isnan().all()
     out[77] = clean[77]

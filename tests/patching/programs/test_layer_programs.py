@@ -17,8 +17,12 @@ from transformers.models.llama import modeling_llama
 from calls import forced
 from fastpatch import SparseAttentionConfig, patch_model, patch_report, unpatch_model
 from fastpatch.ops.core.garbage import without_garbage_collection
+from fastpatch.ops.core.launch_list import LaunchList
+from fastpatch.ops.core.library import has_wgmma
+from fastpatch.ops.linear.linear import linear
 from fastpatch.passes.tree import flatten
 from fastpatch.patching.programs.entry import histories
+from fastpatch.programs.patterns import rewrite
 from pass_cases import assert_same_output, text
 from pass_cases import pair as any_pair
 from support import assert_as_accurate
@@ -79,6 +83,65 @@ def test_in_bf16_every_call_has_the_same_bits_and_is_as_accurate_as_stock(device
     assert all(torch.equal(x, first) for x in later) and patch_report(ours).programs.served == 6
     real, exact = inputs["attention_mask"].bool(), copy.deepcopy(stock).float()(**inputs)[0]
     assert_as_accurate(first[real], stock(**inputs)[0][real], exact[real], torch.bfloat16)
+
+
+@pytest.fixture
+def with_a_linear_kernel(device):
+    if device == "cuda" and not has_wgmma(0):
+        pytest.skip("only Hopper has the linear kernel")
+
+
+def listing_of(layer):
+    (programs,) = histories[layer].state.kind.programs.values()
+    return str(programs[0])
+
+
+@pytest.mark.usefixtures("with_a_linear_kernel")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_fused_launch_that_is_wrong_is_caught_before_a_caller_sees_it(device, dtype, monkeypatch):
+    def wrong(*args):
+        return [1.1 * x for x in linear(*args)]
+
+    wrong.choose = lambda *_: wrong
+    monkeypatch.setattr(rewrite, "linear", wrong)
+    (ours, stock), inputs = pair(device, "bert", dtype=dtype), text(device, 3, 40, padded=False)
+    exact = copy.deepcopy(stock).double()(**inputs)[0]
+    for _ in range(2):
+        assert_as_accurate(ours(**inputs)[0], stock(**inputs)[0], exact)
+    programs = patch_report(ours).programs
+    assert not programs.served and "differs from its operators" in str(programs.refused)
+
+
+@pytest.mark.usefixtures("with_a_linear_kernel")
+@pytest.mark.parametrize(
+    ("options", "products", "adds"),
+    [({}, 4, 0), ({"kinds": ["layer", "mlp"]}, 4, 2), ({"kinds": ["layer", "layer_norm"]}, 0, 2),
+     ({"exclude": "*.intermediate"}, 0, 2)],
+)  # fmt: skip
+def test_the_options_govern_the_patterns(device, options, products, adds):
+    others = warm(device, "bert")  # Their programs must not be taken over.
+    ours, stock = pair(device, "bert")
+    assert served(patch_model(ours, cuda_graphs=False, **options), stock, 2) == served(*others) == 2
+    listing = listing_of(ours.encoder.layer[0])
+    assert (listing.count("fused_linear"), listing.count(".add(")) == (products, adds)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("model_type", ["bert", "llama"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_later_layers_launch_from_the_first_ones_lists_and_a_graph_gives_the_same_bits(model_type, dtype, monkeypatch):
+    if not has_wgmma(0):
+        pytest.skip("only Hopper has the linear kernel")
+    ours, _ = any_pair("cuda", model_type, "", dtype)
+    results, run = [], LaunchList.run
+    monkeypatch.setattr(LaunchList, "run", as_torchs(lambda *args: results.append(run(*args)) or results[-1]))
+    ours(**text("cuda", 3, 20))
+    results.clear()
+    first = ours(**(inputs := text("cuda", 3, 40)))[0]
+    assert len(results) == (1 if model_type == "bert" else 2) and all(results)
+    monkeypatch.undo()
+    assert all(torch.equal(ours(**inputs)[0], first) for _ in range(30))
+    assert patch_report(ours).replays["forward"].replayed
 
 
 def test_a_length_never_seen_needs_no_new_trace(device):
