@@ -162,8 +162,7 @@ cudaError_t launch(const LinearParams& p, SplitTile tile, int splits, cudaStream
 
 cudaError_t linear_split(const LinearParams& p, SplitTile tile, int splits, cudaStream_t stream) {
   if (p.dtype == DType::kFloat32) {
-    return launch<Tiling<float, 64, 64, 5>, Tiling<float, 64, 128, 3>, Tiling<float, 128, 128, 5>>(p, tile, splits,
-                                                                                                   stream);
+    return launch<Tiling<float, 64, 64, 5>, Tiling<float, 64, 128, 3>>(p, tile, splits, stream);
   }
   return dispatch_half(p.dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;

@@ -1,6 +1,7 @@
 """Chooses how the linear kernels cut a product up. It goes by sizes alone, so a call always gives the same bits.
 
-Each way gets an estimate of its time, and the least wins. All times are in microseconds, fitted to an H100's.
+Each way gets an estimate of its time, and the least wins. All times are in microseconds, fitted to an H100 and
+an H200 on the layers of six models, from MiniLM to Llama 8B, with 4 to 20,000 rows.
 """
 
 import functools
@@ -25,7 +26,7 @@ class Tiling(NamedTuple):
 class Product(NamedTuple):
     """The sizes of one launch."""
 
-    rows: int
+    rows: int  # rounded up to ROW_STEP, so that many calls share a choice
     widths: tuple[int, ...]  # of its weights
     depth: int
     itemsize: int
@@ -40,47 +41,66 @@ class Product(NamedTuple):
 
 
 class _Cost(NamedTuple):
+    """Blocks run in rounds, of one on each multiprocessor."""
+
     launch: float
-    round: float  # for each further block that a multiprocessor takes, beside its steps
-    step: float  # of a block that has its multiprocessor to itself
-    shared_step: float  # of one among others
+    further_round: float
+    step: float  # however many blocks there are
+    step_of_a_round: float
+    step_of_a_full_gpu: float  # The blocks share L2, so this grows with each one.
     split: float  # for each block of a cluster
 
 
+ROW_STEP = 64
 PERSISTENT = Tiling(Tile(128, 128, 6), 0)
 SPLIT_TILES = {  # that have a kernel, by the bytes of an element
     2: {
-        Tile(64, 64, 6): _Cost(2.0, 0.4, 0.17, 0.17, 0.3),
-        Tile(64, 128, 4): _Cost(2.0, 0.4, 0.25, 0.25, 0.3),
-        Tile(128, 64, 4): _Cost(2.0, 0.4, 0.25, 0.25, 0.3),
-        Tile(128, 64, 8): _Cost(2.0, 0.4, 0.2, 0.2, 0.3),
-        Tile(128, 128, 6): _Cost(3.0, 2.0, 0.33, 0.33, 0.5),
+        Tile(64, 64, 6): _Cost(1.6, 1.0, 0.076, 0.075, 0.074, 0.52),
+        Tile(64, 128, 4): _Cost(1.8, 1.3, 0.126, 0.097, 0.137, 0.7),
+        Tile(128, 64, 4): _Cost(1.75, 1.3, 0.084, 0.11, 0.142, 0.79),
+        Tile(128, 64, 8): _Cost(2.2, 2.3, 0.0, 0.136, 0.138, 0.79),
+        Tile(128, 128, 6): _Cost(3.4, 2.9, 0.0, 0.242, 0.168, 1.09),
     },
     4: {
-        Tile(64, 64, 5): _Cost(2.0, 0.4, 0.42, 0.32, 0.3),
-        Tile(64, 128, 3): _Cost(2.5, 0.6, 0.75, 0.55, 0.4),
-        Tile(128, 128, 5): _Cost(3.0, 2.5, 1.1, 1.1, 0.6),
+        Tile(64, 64, 5): _Cost(2.8, 0.96, 0.179, 0.235, 0.108, 0.26),
+        Tile(64, 128, 3): _Cost(3.9, 1.2, 0.327, 0.342, 0.293, 0.49),
     },
 }
 _STEP_BYTES, _SPLITS = 128, (1, 2, 3, 4, 6)
+_SHARE_IN_LARGE_CLUSTERS = 0.88  # A cluster lies within one group of multiprocessors, so some of those stay idle.
+_LEAST_GAIN_OF_CUBLAS = 5.0  # Its launches cannot be listed, and so cost the host more.
 
 
-def _estimates(product: Product, processors: int) -> Iterator[tuple[float, Tiling | None]]:
-    if product.itemsize == 2:
-        rounds = math.ceil(product.tiles(256, 128) / (processors // 2))
-        yield 4.5 + rounds * product.steps * 0.32, PERSISTENT
+def _split_estimates(product: Product, processors: int) -> Iterator[tuple[float, Tiling]]:
     for tile, cost in SPLIT_TILES[product.itemsize].items():
-        tiles = product.tiles(tile.rows, tile.columns)
         for splits in _SPLITS:
-            if splits > 1 and (tiles * splits > processors or splits > product.steps):
+            blocks, steps = product.tiles(tile.rows, tile.columns) * splits, math.ceil(product.steps / splits)
+            if splits > 1 and (blocks > 2 * processors or 2 * splits > product.steps):
                 break
-            rounds, steps = math.ceil(tiles * splits / processors), math.ceil(product.steps / splits)
-            work = rounds * steps * (cost.shared_step if rounds > 1 else cost.step) + (rounds - 1) * cost.round
-            yield cost.launch + work + (splits > 1) * splits * cost.split, Tiling(tile, splits)
+            rounds = math.ceil(blocks / (processors if splits < 3 else processors * _SHARE_IN_LARGE_CLUSTERS))
+            step = cost.step + rounds * cost.step_of_a_round + blocks / processors * cost.step_of_a_full_gpu
+            fixed = cost.launch + (rounds - 1) * cost.further_round + (splits * cost.split if splits > 1 else 0)
+            yield fixed + steps * step, Tiling(tile, splits)
+
+
+def _persistent_estimate(product: Product, processors: int) -> float:
+    """Its blocks come in pairs, one above the other."""
+    return 3.9 + 0.376 * product.steps * math.ceil(product.tiles(256, 128) / (processors // 2))
+
+
+def _cublas_estimate(product: Product) -> float:
+    """In a half type: its launches, the slower of its products and its reading of weights, and the epilogue."""
+    weights, results = sum(product.widths) * product.depth, sum(product.widths) * product.rows
+    products = max(weights * product.rows / 3.66e8, weights / 1.35e6)
+    return 2.7 * len(product.widths) + products + (2.7 + results / 1.35e6 if product.has_epilogue else 0)
 
 
 @functools.lru_cache(maxsize=4096)
 def tiling_for(product: Product, index: int) -> Tiling | None:
-    """For the GPU with this index. None if cuBLAS is faster."""
+    """For the GPU with this index. None if cuBLAS is faster, which in fp32 it is not."""
     processors = torch.cuda.get_device_properties(index).multi_processor_count
-    return min(_estimates(product, processors), key=lambda estimate: estimate[0])[1]
+    ways: list[tuple[float, Tiling | None]] = [*_split_estimates(product, processors)]
+    if product.itemsize == 2:
+        ways.append((_persistent_estimate(product, processors), PERSISTENT))
+        ways.append((_cublas_estimate(product) + _LEAST_GAIN_OF_CUBLAS, None))
+    return min(ways, key=lambda way: way[0])[1]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fastpatch.graphs import closeness
+from fastpatch.ops.core.operands import on_host_if_small
 
 _ROWS_COMPARED = 16  # at each end of a result
 
@@ -19,7 +20,9 @@ def _are_identical(ours: Any, expected: Any) -> bool:
     if type(ours) is not type(expected):
         return False
     if isinstance(ours, Tensor):
-        return (ours.dtype, ours.stride()) == (expected.dtype, expected.stride()) and torch.equal(ours, expected)
+        return (ours.dtype, ours.stride()) == (expected.dtype, expected.stride()) and torch.equal(
+            *on_host_if_small(ours, expected)
+        )
     if isinstance(ours, dict):
         ours, expected = list(ours.items()), list(expected.items())
     if isinstance(ours, tuple | list):

@@ -3,6 +3,7 @@
 import itertools
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -36,9 +37,11 @@ class PatchedNorm(Patched):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         plan = self._fastpatch_plan
-        if plan.is_one_step and is_small_call(args, kwargs):
-            return super().forward(*args, **kwargs)
         x: Any = kwargs.get(plan.keyword) if kwargs else args[0] if args else None
+        # Inference on a GPU always takes the kernel, so that it gives the bits that its graph will.
+        may_stand_down = plan.is_one_step and (torch.is_grad_enabled() or not getattr(x, "is_cuda", False))
+        if may_stand_down and is_small_call(args, kwargs):
+            return super().forward(*args, **kwargs)
         weight = plan.weight and tensor_of(self, plan.weight)
         if len(args) + len(kwargs) != 1 or not self.takes(x, weight) or (x.is_cpu and is_cpu_step(args, kwargs)):
             return super().forward(*args, **kwargs)

@@ -38,8 +38,12 @@ def operands(rows, widths, depth, dtype, has_biases=True):
 
 def check(tensors, residual=None, activation=NO_ACTIVATION):
     exact = linear.reference(*doubled([*tensors, residual]), activation)
-    for ours, expected in zip(linear(*tensors, residual, activation), exact, strict=True):
-        assert_rounded(ours, expected, roundings=4 if ours.dtype is torch.float32 else 2)
+    results = linear(*tensors, residual, activation), linear.reference(*tensors, residual, activation), exact
+    for ours, stock, expected in zip(*results, strict=True):
+        # In fp32 the sums' own roundings show, as they do in stock's.
+        assert_rounded(ours, expected, roundings=8 if ours.dtype is torch.float32 else 2)
+        if ours.numel() >= 4096:
+            assert_as_accurate(ours, stock, expected)
 
 
 def check_all_forms(rows, columns, depth, dtype):
