@@ -33,7 +33,7 @@ class Replay:
 @pickled_as("Programs")
 @dataclass(frozen=True)
 class Programs:
-    """Of the small calls of layers without gradients, outside any graph, since patching."""
+    """Of the calls of layers without gradients, outside any graph, since patching."""
 
     calls: int = 0
     served: int = 0  # by a program
@@ -72,7 +72,7 @@ class PatchReport:
             if use == "generate" and self.replayed:
                 calls.append(("", f"in the last, {self.replay_reason}"))
         if (programs := self.programs).calls:
-            calls.append(("programs", f"ran {programs.served} of {programs.calls} small calls of layers"))
+            calls.append(("programs", f"ran {programs.served} of {programs.calls} calls of layers"))
             calls += [("", f"not in {count}, as the layer {reason}") for reason, count in programs.refused.items()]
         lines = [f"fastpatch: backend {self.backend} ({self.backend_reason})", *aligned(calls)]
         rows = [*_grouped("patched", self.patched), *_grouped("skipped", self.skipped)]
