@@ -137,6 +137,7 @@ def test_a_large_call_launches_the_kernels():
     stock = encoder("bert", "cuda", torch.bfloat16)
     ours, tokens = patch_model(copy.deepcopy(stock), cuda_graphs=False), torch.randint(5, 99, (4096, 256)).cuda()
     inputs = {"input_ids": tokens, "attention_mask": tokens > 20}
+    states(ours, **inputs)  # A first call runs one layer several times, to trace it.
     with launched_kernels() as names:
         result = states(ours, **inputs)
     assert (names.count("norm"), names.count("pack_mask")) == (5, 2)

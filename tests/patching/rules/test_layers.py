@@ -373,6 +373,8 @@ def test_long_padded_prompts_leave_sdpa(model_type, overrides):
     ours, exact = patch_model(copy.deepcopy(stock)), copy.deepcopy(stock).double()
     mask = torch.arange(600, device="cuda") >= torch.tensor([[0], [333]], device="cuda")
     inputs = {"input_ids": torch.randint(10, 90, (2, 600), device="cuda"), "attention_mask": mask}
+    with torch.no_grad():
+        ours(**inputs)  # A first call runs one layer several times, to trace it.
     with torch.no_grad(), launched_kernels() as names:
         results = [model(**inputs).logits[mask] for model in (ours, stock, exact)]
     assert sum(name.startswith("attention") for name in names) == 2
@@ -388,6 +390,8 @@ def test_unpadded_prompts_leave_sdpa_on_hopper(shape, causal, head_size):
     stock = tiny("llama", "cuda", torch.bfloat16, head_dim=head_size, num_attention_heads=4)
     ours, exact = patch_model(copy.deepcopy(stock)), copy.deepcopy(stock).double()
     tokens = torch.randint(10, 90, shape, device="cuda")
+    with torch.no_grad():
+        ours(tokens, is_causal=causal)  # A first call runs one layer several times, to trace it.
     with torch.no_grad(), launched_kernels() as names:
         results = [model(tokens, is_causal=causal).logits for model in (ours, stock, exact)]
     assert names.count("attention_wgmma") == 2 * (torch.cuda.get_device_capability()[0] == 9)

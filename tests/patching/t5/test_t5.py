@@ -260,6 +260,7 @@ class LargestTensor(TorchDispatchMode):
 @torch.no_grad()
 def test_neither_the_bias_nor_a_mask_is_built():
     model, inputs = patch_model(tiny("t5", "cuda", torch.bfloat16)), long_inputs("cuda", 4096, 4096)
+    model(**inputs)  # A first call runs one layer several times, to trace it.
     with launched_kernels() as names:
         model(**inputs)
     assert sum(name.startswith("attention") for name in names) == 6
