@@ -8,7 +8,7 @@ from fastpatch.ops.linear.linear import NO_ACTIVATION, linear
 from launches import noise
 
 # Ragged edges, split depths, and enough tiles for each warpgroup of the persistent kernel to take several.
-SHAPES = [(17, 72, 40), (33, 200, 2056), (197, 520, 904), (700, 1032, 520), (4100, 1800, 136)]
+SHAPES = [(17, 72, 40), (33, 200, 2056), (197, 520, 904), (700, 1032, 520), (4100, 1800, 136), (4000, 760, 2056)]
 DTYPES = torch.bfloat16, torch.float32
 
 

@@ -45,14 +45,19 @@ struct Tiling {
 template <class Shape>
 __device__ void multiply_halves(float (&sums)[Shape::kColumns / 2], int steps, typename Shape::Shared& shared,
                                 int warp) {
+  using T = typename Shape::Element;
+  constexpr int kFirst = Shape::kColumns < 128 ? Shape::kColumns : 128, kRest = Shape::kColumns - kFirst;
   for (int step = 0; step < steps; ++step) {
     const auto& stage = shared.stages[step % Shape::kStages];
     const SlabDescriptor x(stage.x + warp / 4 * 64 * kSlabRowBytes, 16), weight(stage.weight, 16);
     shared.ring.await(step);
     wgmma_begin();
 #pragma unroll
-    for (int byte = 0; byte < kSlabRowBytes; byte += 32)
-      wgmma_shared<typename Shape::Element, Shape::kColumns>(sums, x.at(byte), weight.at(byte), step || byte);
+    for (int byte = 0; byte < kSlabRowBytes; byte += 32) {
+      wgmma_shared<T, kFirst>(sums, x.at(byte), weight.at(byte), step || byte);
+      if constexpr (kRest > 0)
+        wgmma_shared<T, kRest>(sums + kFirst / 2, x.at(byte), weight.at(kFirst * kSlabRowBytes + byte), step || byte);
+    }
     wgmma_commit();
     wgmma_wait<1>();
     if (step && threadIdx.x % kWarpSize == 0) shared.ring.release(step - 1);

@@ -48,7 +48,9 @@ struct Writer {
     const int across = p.epilogue == LinearEpilogue::kGated ? Shape::kColumns / 16 : Shape::kColumns / 8;
     row = threadIdx.x / across * work.splits + work.rank, row_step = Shape::kConsumers / across * work.splits;
     column = threadIdx.x % across * 8;
-    end_row = work.columns.column + column < projection.columns ? min(Shape::kRows, p.rows - work.row) : 0;
+    const bool has_work =
+        threadIdx.x < Shape::kConsumers / across * across && work.columns.column + column < projection.columns;
+    end_row = has_work ? min(Shape::kRows, p.rows - work.row) : 0;
   }
 
   __device__ int64_t offset(int row) const {
@@ -75,7 +77,7 @@ __device__ void share_sums(int splits) { splits > 1 ? sync_cluster() : __syncthr
 
 template <class T, class Shape>
 __device__ void consume(const LinearParams& p, const typename Shape::Work& work, typename Shape::Shared& shared) {
-  constexpr int kMostRows = Shape::kColumns / 16;  // of one thread
+  constexpr int kMostRows = ceil_div(Shape::kRows, Shape::kConsumers / (Shape::kColumns / 8));  // of one thread
   const Writer<T, Shape> writer(p, work, shared);
   const int column = work.columns.column + writer.column;
   const bool is_gated = p.epilogue == LinearEpilogue::kGated;
@@ -167,7 +169,7 @@ cudaError_t linear_split(const LinearParams& p, SplitTile tile, int splits, cuda
   return dispatch_half(p.dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;
     return launch<Tiling<T, 64, 64, 6>, Tiling<T, 64, 128, 4>, Tiling<T, 128, 64, 4>, Tiling<T, 128, 64, 8>,
-                  Tiling<T, 128, 128, 6>>(p, tile, splits, stream);
+                  Tiling<T, 128, 128, 6>, Tiling<T, 128, 192, 5>>(p, tile, splits, stream);
   });
 }
 

@@ -60,6 +60,7 @@ SPLIT_TILES = {  # that have a kernel, by the bytes of an element
         Tile(128, 64, 4): _Cost(1.75, 1.3, 0.084, 0.11, 0.142, 0.79),
         Tile(128, 64, 8): _Cost(2.2, 2.3, 0.0, 0.136, 0.138, 0.79),
         Tile(128, 128, 6): _Cost(3.4, 2.9, 0.0, 0.242, 0.168, 1.09),
+        Tile(128, 192, 5): _Cost(4.2, 4.0, 0.0, 0.36, 0.21, 1.6),
     },
     4: {
         Tile(64, 64, 5): _Cost(2.8, 0.96, 0.179, 0.235, 0.108, 0.26),
@@ -68,7 +69,7 @@ SPLIT_TILES = {  # that have a kernel, by the bytes of an element
 }
 _STEP_BYTES, _SPLITS = 128, (1, 2, 3, 4, 6)
 _SHARE_IN_LARGE_CLUSTERS = 0.88  # A cluster lies within one group of multiprocessors, so some of those stay idle.
-_LEAST_GAIN_OF_CUBLAS = 5.0  # Its launches cannot be listed, and so cost the host more.
+_LEAST_GAIN_OF_CUBLAS = 12.0  # With a launch of cuBLAS's in it, a layer has no launch list, which costs the host more.
 
 
 def _split_estimates(product: Product, processors: int) -> Iterator[tuple[float, Tiling]]:
