@@ -85,8 +85,9 @@ def _split_estimates(product: Product, processors: int) -> Iterator[tuple[float,
 
 
 def _persistent_estimate(product: Product, processors: int) -> float:
-    """Its blocks come in pairs, one above the other."""
-    return 3.9 + 0.376 * product.steps * math.ceil(product.tiles(256, 128) / (processors // 2))
+    """Its blocks come in pairs, one above the other. The steps of a deep product are slower."""
+    step = 0.376 if product.steps <= 32 else 0.41
+    return 3.9 + step * product.steps * math.ceil(product.tiles(256, 128) / (processors // 2))
 
 
 def _cublas_estimate(product: Product) -> float:
