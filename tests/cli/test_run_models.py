@@ -132,7 +132,7 @@ def test_a_model_is_freed_at_once_and_its_calls_are_all_counted(join_a_job, monk
         gc.enable()
     join_a_job.at_exit[0]()
     (report,) = job.reports()
-    assert expected.programs.served and f"ran {expected.programs.served} of 14 small calls" in report
+    assert expected.programs.served and f"ran {expected.programs.served} of 14 calls" in report
     assert expected.replays["forward"].verdict in report and "training" not in report
 
 
