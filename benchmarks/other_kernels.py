@@ -42,8 +42,9 @@ def _elementwise_cases() -> Iterator[tuple[str, Callable[..., Any], Shapes]]:
 
     weight, recipe = noise(hidden[1]), norm.Recipe(1e-6, 0.0, norm_kernel.TO_INPUT)
     yield "layer norm", lambda x: ops.layer_norm(x, weight, weight), [hidden]
-    yield "add, then norm", lambda *x: norm.add_then_normalize(*x, weight, recipe), [hidden] * 2
-    yield "norm, then add", lambda *x: norm.normalize_then_add(*x, weight, recipe), [hidden] * 2
+    added = weight, None, torch.bfloat16, *recipe
+    yield "add, then norm", lambda *x: norm_kernel.add_then_norm(*x, *added, norm_kernel.ADD_BEFORE, 0), [hidden] * 2
+    yield "norm, then add", lambda *x: norm_kernel.norm_then_add(*x, *added, norm_kernel.ADD_AFTER, 0), [hidden] * 2
     gates = [("gate, then norm", norm_kernel.GATE_BEFORE), ("norm, then gate", norm_kernel.GATE_AFTER)]
     for name, fusion in gates:
         settings = weight, torch.bfloat16, recipe, fusion, activations.SILU
@@ -62,9 +63,9 @@ def _elementwise_cases() -> Iterator[tuple[str, Callable[..., Any], Shapes]]:
         ("RoPE after a norm of all heads", 128, 128, False, rope.ALL_HEADS),
     ]:
         weights = [noise(size * (n if span == rope.ALL_HEADS else 1)) if span else None for n in (32, 8)]
-        settings = torch.bfloat16, interleaved, span, weights, recipe
+        settings = *weights, torch.bfloat16, interleaved, False, span, recipe.eps, recipe.offset, True
         shapes = [(1, 32768, 32, size), (1, 32768, 8, size), *[(1, 32768, rotated)] * 2]
-        yield name, lambda *x, settings=settings: rope.rope(*x, *settings), shapes
+        yield name, lambda *x, settings=settings: rope.rope_op(*x, *settings), shapes
 
 
 @torch.no_grad()

@@ -14,10 +14,11 @@ from fastpatch.ops.core import library
 from fastpatch.patching.left_stock import left_stock
 from fastpatch.patching.loss import forward as loss_forward
 from fastpatch.patching.loss import rule as loss
-from fastpatch.patching.programs.entry import LayerHistory, histories
+from fastpatch.patching.programs.entry import histories
+from fastpatch.patching.programs.history import LayerHistory
 from fastpatch.patching.report import REPLAY_OFF, Entry, PatchReport, Programs
 from fastpatch.patching.rules.attention import PatchedAttention
-from fastpatch.patching.rules.layer import PlainLayer
+from fastpatch.patching.rules.mlp import ActivationOfMlp
 from fastpatch.patching.swap import ENTRY, Patched, has_foreign_forward
 from fastpatch.sparse.rule import PatchedSparseAttention, densities
 from fastpatch.verdicts import replays_of
@@ -28,7 +29,7 @@ def patch_report(model: nn.Module) -> PatchReport:
     check_module(model)
     patched, skipped, bypassed = [], [], loss_forward.bypassed_heads(model)
     for name, module in model.named_modules():
-        if ENTRY not in vars(module):
+        if ENTRY not in vars(module) or isinstance(module, ActivationOfMlp):
             continue
         kind, reason = vars(module)[ENTRY]
         if isinstance(module, Patched):
@@ -61,7 +62,10 @@ def patch_report(model: nn.Module) -> PatchReport:
 
 
 def layer_histories(model: nn.Module) -> list[LayerHistory]:
-    return list(filter(None, map(histories.get, model.modules())))
+    """Those of the outermost modules that have one. A layer's parts get programs only if the layer has none."""
+    if history := histories.get(model):
+        return [history]
+    return list(dict.fromkeys(history for child in model.children() for history in layer_histories(child)))
 
 
 def programs_of(found: list[LayerHistory]) -> Programs:
@@ -71,8 +75,6 @@ def programs_of(found: list[LayerHistory]) -> Programs:
 
 def _note(module: nn.Module, kind: str) -> str:
     """What of a patched module stays stock by design, of which the ops give no warning."""
-    if isinstance(module, PlainLayer) and module._fastpatch_plan:
-        return f", with no fusion of its own, as {module._fastpatch_plan}"
     if isinstance(module, PatchedAttention) and module._fastpatch_plan:
         return f", with only SDPA replaced, as {module._fastpatch_plan}"
     weight = next((x for x in module.parameters() if x.is_cuda and x.is_floating_point()), None)

@@ -16,13 +16,13 @@ from fastpatch.ops.core.garbage import without_garbage_collection
 from fastpatch.ops.sparse.config import SparseAttentionConfig, as_config
 from fastpatch.passes import entry as passes
 from fastpatch.patching import methods
+from fastpatch.patching.limits import LIMITED_KINDS
 from fastpatch.patching.loss import forward as loss_forward
 from fastpatch.patching.loss import rule as loss
 from fastpatch.patching.probing import probe
 from fastpatch.patching.probing.verdict import Findings, Verdict, is_scripted
-from fastpatch.patching.programs.state import LIMITED_KINDS
 from fastpatch.patching.rules import KINDS, RULES, attention, layer
-from fastpatch.patching.swap import ENTRY, all_or_nothing, has_foreign_forward, restore
+from fastpatch.patching.swap import ENTRY, all_or_nothing, can_swap, has_foreign_forward, restore
 from fastpatch.sparse import rule as sparse
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -171,7 +171,7 @@ def _examine(model: nn.Module) -> dict[nn.Module, Verdict]:
                 if module not in findings.verdicts and (verdict := rule(module, findings)):
                     findings.verdicts[module] = verdict
         attention.add_to(findings, modules)
-        layer.add_to(findings, modules)
+        layer.add_to(findings, model)
     return findings.verdicts
 
 
@@ -186,11 +186,13 @@ def _narrow(
             reason = "its kind was not asked for"
         elif verdict.pre_hook:  # it serves the modules inside
             reason = "left out by include or exclude" if selected.isdisjoint(module.modules()) else None
-        elif not selected.issuperset([module, *map(module.get_submodule, verdict.steps_over)]):
+        elif module not in selected:
             reason = "left out by include or exclude"
         elif has_foreign_forward(module):
             reason = "its forward was replaced on the instance"
         elif parametrize.is_parametrized(module):
             reason = "it is parametrized"
+        elif verdict.mixin and not can_swap(module):
+            reason = "its class has another base before nn.Module, which Python cannot swap"
         narrowed[module] = replace(verdict, reason=reason)
     return narrowed

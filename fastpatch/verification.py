@@ -20,8 +20,7 @@ from fastpatch.inspection import check_module
 from fastpatch.ops.core.checks import REAL_TYPES
 from fastpatch.ops.core.dispatch import PLAIN_TENSORS
 from fastpatch.patcher import patch_model, unpatch_model
-from fastpatch.patching.programs.state import LIMITED_KINDS
-from fastpatch.patching.small_calls import fusing_small_calls
+from fastpatch.patching.limits import LIMITED_KINDS
 from fastpatch.patching.swap import ENTRY, Patched, restore
 from fastpatch.pickles import pickled_as
 
@@ -128,7 +127,7 @@ def _first_difference(patched: nn.Module, is_wrong: Callable[[nn.Module], bool],
     """
     names = list(_names_from_inside(patched))
     changes = [(name, restore) for name in names if isinstance(patched.get_submodule(name), Patched)]
-    changes += [(name, _without_decode_kernels) for name in names if in_steps]
+    changes += [(name, _without_fusions) for name in names if in_steps]
 
     def is_wrong_with(count: int) -> bool:
         partial = _twin(patched)
@@ -139,7 +138,7 @@ def _first_difference(patched: nn.Module, is_wrong: Callable[[nn.Module], bool],
     return changes[bisect.bisect_left(range(1, len(changes)), True, key=is_wrong_with)][0] if changes else None
 
 
-def _without_decode_kernels(module: nn.Module) -> None:
+def _without_fusions(module: nn.Module) -> None:
     vars(module)[LIMITED_KINDS] = frozenset()
 
 
@@ -204,7 +203,7 @@ def _run_stock(model: nn.Module, inputs: Mapping[str, Any]) -> tuple[_Output, li
 def _run(model: nn.Module, inputs: Mapping[str, Any], backbones: Sequence[str] = ()) -> _Output:
     """The logits, or else the first output, at the real tokens. With `backbones`, their first outputs too."""
     inner: list[Any] = []
-    with contextlib.ExitStack() as stack, torch.no_grad(), fusing_small_calls():
+    with contextlib.ExitStack() as stack, torch.no_grad():
         # Each run gets the same draws, for a model that masks at random even in eval mode.
         stack.enter_context(torch.random.fork_rng({weight.device for weight in model.parameters() if weight.is_cuda}))
         for backbone in map(model.get_submodule, backbones):

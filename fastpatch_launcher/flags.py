@@ -6,7 +6,7 @@ from typing import NoReturn
 
 MISTAKE = 2  # the exit status
 # These are patch_model's names, which cannot be imported without torch. A test keeps them equal.
-KINDS = "rms_norm", "layer_norm", "activation", "mlp", "attention", "recurrent", "residual", "layer"
+KINDS = "rms_norm", "layer_norm", "activation", "mlp", "attention", "recurrent", "residual"
 USES = "generate", "forward", "training"
 
 

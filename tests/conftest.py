@@ -4,10 +4,10 @@ import os
 import pytest
 import torch
 import tvm_ffi  # noqa: F401 (imported later, it would replace pytest's handler, and a segfault would show no traceback)
+from fusions import fused  # noqa: F401 (a fixture)
 
 import tape
 from fastpatch.ops.core import dispatch, library
-from fastpatch.patching import small_calls
 
 pytest.register_assert_rewrite("calls", "steps", "support")
 
@@ -58,12 +58,6 @@ def device(request):
 def replay_on_cpu():
     with tape.installed():
         yield
-
-
-@pytest.fixture
-def large_calls(monkeypatch):
-    """For tests of the fusions that a small eager call skips: tiny models then stand for large ones."""
-    monkeypatch.setattr(small_calls, "LEAST_WORK", 0)
 
 
 @pytest.fixture(autouse=True)

@@ -8,12 +8,11 @@ import transformers
 
 import tiny_models
 from fastpatch import patch_model, patch_report
-from fastpatch.passes.graphs import CALLS_TO_RECORD, CALLS_TO_RECORD_A_BUCKET
+from fastpatch.passes.graphs import CALLS_TO_RECORD
 from fastpatch.passes.tree import flatten
 
 WARM_UP = CALLS_TO_RECORD + 1  # calls of one shape: they pay for its recording, and the last makes it
 TRAINING_WARM_UP = WARM_UP + 1  # another step checks it again
-BUCKET_WARM_UP = CALLS_TO_RECORD_A_BUCKET + 1
 
 
 @functools.cache

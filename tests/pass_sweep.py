@@ -19,13 +19,13 @@ def inputs_of(model, length):
 
 
 @torch.no_grad()
-def replay_forwards(stock, warm_up_lengths=(6,) * (WARM_UP + 1), lengths=(6, 6)):
+def replay_forwards(stock):
     """Gives the report's counts."""
     ours = patch_model(copy.deepcopy(stock))
-    for length in warm_up_lengths:
-        ours(**inputs_of(stock, length))
-    for length in lengths:
-        inputs = inputs_of(stock, length)
+    for _ in range(WARM_UP + 1):
+        ours(**inputs_of(stock, 6))
+    for _ in range(2):
+        inputs = inputs_of(stock, 6)
         torch.testing.assert_close(ours(**inputs).logits, stock(**inputs).logits, atol=1e-3, rtol=1e-3)
     return counts(ours)
 

@@ -12,6 +12,8 @@ import transformers
 
 import tiny_models
 from fastpatch.ops.attention.flash import attention_op
+from fastpatch.ops.norm import norm_kernel
+from fastpatch.ops.norm.variants import output_dtype
 
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 HALVES = FLOATS[1:]
@@ -122,3 +124,10 @@ def word_tokenizer():
 def attention_with_log_sum_exp(q, k, v, scale, causal, key_mask=None, bias=None):
     """Also returns the log-sum-exp of each query's scores, which the backward pass reads."""
     return attention_op(q, k, v, key_mask, bias, None, scale, causal, 0, True)
+
+
+def norm_with_add(fusion, x, other, weight, recipe, bias=None):
+    """A call of the norm's op with a residual add before or after it, as a pattern would make it."""
+    op = {norm_kernel.ADD_BEFORE: norm_kernel.add_then_norm, norm_kernel.ADD_AFTER: norm_kernel.norm_then_add}
+    dtype = x.dtype if fusion == norm_kernel.ADD_AFTER else output_dtype(x.dtype, weight, recipe.rounding)
+    return op.get(fusion, norm_kernel.norm)(x, other, weight, bias, dtype, *recipe, fusion, 0)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fastpatch
-from pass_cases import BUCKET_WARM_UP
+from pass_cases import WARM_UP
 from support import tiny, word_tokenizer
 
 PAGE = (Path(__file__).parents[1] / "docs" / "recipes.md").read_text(encoding="utf-8")
@@ -25,7 +25,7 @@ def test_it_gives_stocks_result(title, tmp_path, monkeypatch):
     tokenizer.eos_token = "w2"
     tiny("llama").save_pretrained(tmp_path), tokenizer.save_pretrained(tmp_path)
     monkeypatch.chdir(tmp_path)
-    texts = TEXTS * (BUCKET_WARM_UP // len(TEXTS) + 2) if REPLAYS.get(title) == "forward" else TEXTS
+    texts = TEXTS * (WARM_UP + 2) if REPLAYS.get(title) == "forward" else TEXTS
     ours, stock = ({"MODEL": str(tmp_path), "TEXTS": texts} for _ in range(2))
     exec(RECIPES[title], ours)
     monkeypatch.setattr(fastpatch, "patch_model", lambda model, **_: model)

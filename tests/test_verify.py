@@ -8,7 +8,6 @@ import transformers
 
 import tiny_models
 from fastpatch import patch_model, patch_report, verify
-from fastpatch.ops.activation.activations import RELU
 from support import FLOATS, error, logits, tiny, word_tokenizer
 
 SMALL = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -16,7 +15,7 @@ SMALL = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "nu
 
 @pytest.mark.parametrize("model_type", ["t5", "qwen3"])
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.usefixtures("large_calls")
+@pytest.mark.usefixtures("replay_on_cpu")
 def test_its_figures_are_the_rules(device, model_type, dtype):
     stock = tiny(model_type, device, dtype)
     exact = logits(copy.deepcopy(stock).to(torch.float64 if dtype is torch.float32 else torch.float32))
@@ -45,11 +44,11 @@ def spoil(module):
     plan = module._fastpatch_plan
     if hasattr(plan, "recipe"):
         vars(module)["_fastpatch_plan"] = plan._replace(recipe=plan.recipe._replace(offset=float("nan")))
-    else:  # a fault that only the fusion has, and that a hook would hide
-        vars(module)["_fastpatch_plan"] = plan._replace(activation=plan.activation._replace(code=RELU))
+    else:
+        vars(module)["_fastpatch_plan"] = plan._replace(rotation=plan.rotation._replace(interleaved=True))
 
 
-@pytest.mark.parametrize("name", ["model.layers.0.self_attn.q_norm", "model.layers.1.mlp", "model.norm"])
+@pytest.mark.parametrize("name", ["model.layers.0.self_attn.q_norm", "model.layers.1.self_attn", "model.norm"])
 def test_it_names_the_first_wrong_module(device, name):
     model = patch_model(tiny("qwen3", device))
     for wrong in {name, "model.norm"}:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fastpatch.cli import capacity, inputs, mistakes
 from fastpatch.patching.programs.entry import histories
-from fastpatch.patching.programs.watchers import Programs, programs
+from fastpatch.patching.programs.watchers import ProgramUse, programs
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -46,13 +46,13 @@ def listings(model: PreTrainedModel, device: torch.device) -> list[Listing]:
         example = inputs.of_tokens(inputs.random_tokens(capacity.vocabulary(model), _ROWS, _TOKENS))
     else:
         example = inputs.of_noise(model)
-    with torch.no_grad(), programs(Programs.ANYWHERE), mistakes.of_stock():
+    with torch.no_grad(), programs(ProgramUse.ANYWHERE), mistakes.of_stock():
         model(**inputs.placed(inputs.for_forward(example.inputs, model), model))
     names: dict[tuple[str | None, str | None], list[str]] = {}
     for name, module in model.named_modules():
-        if (history := histories.get(module)) and history.state:
-            found = [] if history.reason else [x for same in history.state.kind.programs.values() for x in same]
-            reason = None if found else history.reason or history.state.kind.refusal
+        if (history := histories.get(module)) and history.states:
+            found = [] if history.reason else [x for same in history.states[0].kind.programs.values() for x in same]
+            reason = history.reason
             names.setdefault(("\n\n".join(map(str, found)) or None, reason), []).append(name)
     return [Listing(layers, *key) for key, layers in names.items()]
 

@@ -28,6 +28,11 @@ def is_hub_package(name: str) -> bool:
     return any(kernel.module.__name__ == name for kernel in loaded())
 
 
+def is_replaceable(module: nn.Module) -> bool:
+    """Whether the library may put a hub kernel on it, now or at a later train() or eval()."""
+    return hasattr(type(module), "kernel_layer_name")
+
+
 def is_hub_forward(module: nn.Module, forward: object) -> bool:
     """Whether `forward` is that of a hub layer, bound to `module`."""
     if type(forward) is not MethodType or forward.__self__ is not module:

@@ -80,12 +80,8 @@ def is_model(module: object) -> bool:
     return _is_instance(module, "transformers.modeling_utils", "PreTrainedModel")
 
 
-def is_layer_class(cls: type) -> bool:
-    return issubclass(cls, getattr(sys.modules.get("transformers.modeling_layers"), "GradientCheckpointingLayer", ()))
-
-
 def is_layer(module: object) -> bool:
-    return is_layer_class(module.__class__)
+    return _is_instance(module, "transformers.modeling_layers", "GradientCheckpointingLayer")
 
 
 def is_config(value: object) -> bool:
@@ -214,8 +210,8 @@ def is_idle(recorder: Any) -> bool:
 
 
 def unread_attribute(module: nn.Module) -> str:
-    """A layer of PEFT's keeps what it was built with, its own name included, where no forward looks. Others give ""."""
-    return "kwargs" if type(module).__module__.startswith("peft.") else ""
+    """One that no layer's own code reads: what a layer of PEFT's was built with, or else the checkpoint around it."""
+    return "kwargs" if type(module).__module__.startswith("peft.") else _CHECKPOINT
 
 
 def trust_recomputation(module: nn.Module) -> None:

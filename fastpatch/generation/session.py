@@ -34,8 +34,7 @@ from fastpatch.graphs.failures import BEING_CHECKED, NotNow, NotReplayable, OwnC
 from fastpatch.graphs.outcome import Outcome
 from fastpatch.ops.core.garbage import without_garbage_collection
 from fastpatch.ops.sparse.config import fewest_keys
-from fastpatch.patching.programs.watchers import Programs, programs
-from fastpatch.patching.small_calls import fusing_small_calls
+from fastpatch.patching.programs.watchers import ProgramUse, programs
 from fastpatch.sparse.rule import plans_of
 
 _ROOM_FOR_A_CACHE = 2.25  # times its size: for itself, for a stock copy to verify it by or hand back, and for scratch
@@ -412,7 +411,7 @@ class Session:
             self._drop(step, error)
             return self._model(**inputs)
         run = functools.partial(payoff.timed, lambda: self._model(**inputs), self._device)
-        with fusing_small_calls(), programs(Programs.OFF):  # so that it runs the code that the graph will stand for
+        with programs(ProgramUse.OFF):  # so that it runs the code that the graph will stand for
             (stock, eager_time), failure = graphs.watch(
                 state, self._model, self._device, run, traces=step.graph is None
             )

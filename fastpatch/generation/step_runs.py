@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fastpatch.compat import caches, experts, four_bit, portable
 from fastpatch.compat.generation import Inputs, Model
-from fastpatch.generation import kinds
+from fastpatch.compat.twins import twin_of
 from fastpatch.generation.inputs import StaticInputs
 from fastpatch.generation.lengths import StaticLengths
 from fastpatch.generation.precedent import Precedent
@@ -16,13 +16,14 @@ from fastpatch.generation.state.adapter import Cursor
 from fastpatch.generation.state.cache import StaticCache
 from fastpatch.graphs.capture import Mode, reference, trial
 from fastpatch.graphs.closeness import is_close, is_same
-from fastpatch.graphs.exact import exact_rows, exact_sums
+from fastpatch.graphs.exact import exact_sums, precise_rows
 from fastpatch.graphs.failures import NotNow, NotReplayable
-from fastpatch.graphs.fusion import fused
+from fastpatch.graphs.fusion import fused, limited_to
 from fastpatch.graphs.fusion.launches import Plan, Rules
 from fastpatch.graphs.fusion.quantized import packed_product
 from fastpatch.graphs.host_reads import Noted
 from fastpatch.graphs.layers import Skips, shortened
+from fastpatch.patching import limits
 from fastpatch.sparse.attention import sharing_selections
 from fastpatch.sparse.rule import plans_of
 
@@ -53,10 +54,11 @@ class StepRuns:
         self._device, self._keyword = cache.position.device, static.layout.cache_keyword
         self._stock = self._ours = portable.without_flash_attention(model)
         if precedent.fuses:
-            is_chosen = functools.partial(kinds.allows, kind="mlp")
+            is_chosen = functools.partial(limits.allows, kind="mlp")
             in_place = experts.reading_in_place(self._stock, is_chosen, precedent.agreeing_experts)
-            self._ours = kinds.with_limits(in_place)
-        chosen = kinds.kinds_of(model) if precedent.fuses else frozenset()
+            is_mixed = limits.has_mixed_kinds(in_place)
+            self._ours = limits.add_switches(twin_of(in_place), limited_to) if is_mixed else in_place
+        chosen = limits.kinds_of(model) if precedent.fuses else frozenset()
         self.plan = Plan(precedent.weights, self._device, _four_bit_patterns(), [*precedent.reads], kinds=chosen)
         self.skips: Skips = {}
 
@@ -134,7 +136,7 @@ class StepRuns:
 
         def compare(skips: Skips) -> None:
             ours, stock = self._fused_part(skips, repeats_layers=repeats_layers), self.unfused(skips)
-            if is_close(ours, stock, precision, lambda: self.unfused(skips, exact_rows)):
+            if is_close(ours, stock, precision, lambda: self.unfused(skips, precise_rows)):
                 return
             routed = experts.reading_in_place(self._stock, lambda _: False, {})
             if routed is self._stock and not plans_of(routed):
@@ -156,7 +158,7 @@ class StepRuns:
             with sharing(follows=True):
                 if not (
                     is_repeated_alike
-                    and is_close(ours, stock, precision, lambda: self.unfused(skips, exact_rows, routed))
+                    and is_close(ours, stock, precision, lambda: self.unfused(skips, precise_rows, routed))
                 ):
                     raise FusionDiffers(FUSION_DIFFERS)
 

@@ -22,7 +22,8 @@ from fastpatch.ops.sparse.block_attention import block_attention
 
 aten = torch.ops.aten
 _MOST_WIDENED = 2**22  # values of one operand at a time
-_ROW_SUMS = (aten.convolution.default, aten.native_layer_norm.default, aten.mean.dim, aten.linalg_vector_norm.default)
+_TERMS_IN_FP32 = 128  # of one partial sum
+_ROW_SUMS = (aten.native_layer_norm.default, aten.mean.dim, aten.linalg_vector_norm.default)
 
 
 def _widened(x: Any) -> Any:
@@ -62,13 +63,18 @@ class _ExactAttention(TorchFunctionMode):
 
 
 def _linear(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
-    """A few columns at a time."""
-    count, wide = max(_MOST_WIDENED // max(*a.shape, 1), 1), a.double()
+    """Its products are in fp32, as most GPUs are 64 times slower in fp64. Only their partial sums are added in that."""
+    count = max(_MOST_WIDENED // max(*a.shape, 1), 1)  # of columns at a time
+    depth = _TERMS_IN_FP32 if a.dtype is torch.float32 else max(len(b), 1)
     biases = (a.new_zeros(()) if bias is None else bias).expand(len(a), b.shape[1]).split(count, 1)
-    return torch.cat([(wide @ y.double() + z).to(a.dtype) for y, z in zip(b.split(count, 1), biases, strict=True)], 1)
+    results, terms = [], a.float().split(depth, 1)
+    for columns, total in zip(b.split(count, 1), biases, strict=True):
+        parts = (x @ y for x, y in zip(terms, columns.float().split(depth), strict=True))
+        results.append(sum(parts, total.double()).to(a.dtype))
+    return torch.cat(results, 1)
 
 
-class _ExactRows(Interceptor):
+class _PreciseRows(Interceptor):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if hasattr(func, "reference"):  # one of our ops
@@ -108,7 +114,7 @@ def exact_sums() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def exact_rows() -> Iterator[None]:
-    """`exact_sums`, and linear layers and norms too, whose kernels add in another order for another number of rows."""
-    with exact_sums(), _ExactRows():
+def precise_rows() -> Iterator[None]:
+    """`exact_sums`, with more precise linear layers and norms too. It is the reference of the rule for closeness."""
+    with exact_sums(), _PreciseRows():
         yield

@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from fastpatch.compat.choices import DRAWS
 from fastpatch.graphs.failures import NotReplayable, calling_line, reason_for
 from fastpatch.ops.core.dispatch import Interceptor
-from fastpatch.ops.core.operands import argument, is_lookup, looked_up, storage_of, tensors_in
+from fastpatch.ops.core.operands import argument, device_of, is_lookup, looked_up, storage_of, tensors_in
 from fastpatch.programs import recorder
 
 aten = torch.ops.aten
@@ -108,8 +108,7 @@ class NoDraws(Interceptor):
     def _may_draw(self, func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
         if func.overloadpacket.__name__.endswith("_backward"):  # attention's, which repeats its forward's mask
             return True
-        device = kwargs.get("device") or next((x.device for x in tensors_in(args)), None)
-        is_ours = device is not None and self._draws_on is not None and device.type == self._draws_on.type
+        is_ours = self._draws_on is not None and device_of(args, kwargs).type == self._draws_on.type
         is_layer_drop = func is aten.rand.default and not args[0]
         return is_ours and not is_layer_drop and argument(func, args, kwargs, "generator", None) is None
 

@@ -46,13 +46,14 @@ def _is_its_attributes(value: Any) -> bool:
 class Outline:
     """`facts` describes the values that were added. `tensors` lists theirs, in an order that the facts decide."""
 
-    def __init__(self, device: torch.device | None) -> None:
+    def __init__(self, device: torch.device | None, is_opaque: Callable[[nn.Module], bool] = lambda _: False) -> None:
+        """Of a module that `is_opaque`, only the settings and the kinds of its weights count."""
+        self.opaque: list[nn.Module] = []
+        self._is_opaque = is_opaque
         self.facts: list[Any] = []
         self.tensors: list[Tensor] = []
         self.modules: list[nn.Module] = []
-        self.containers: list[
-            tuple[Any, Any]
-        ] = []  # that can change, each with a copy; a module's tables are not listed
+        self.containers: list[tuple[Any, Any]] = []  # that can change, each with a copy, but for a module's tables
         self.named: list[Any] = []  # the objects that the facts name by their ids
         self._device = device
         self._numbers: dict[int, int] = {}  # by id, of the objects that have been opened or set aside
@@ -69,6 +70,15 @@ class Outline:
             self.facts.append(("again", self._numbers[id(module)]))
             return
         self.set_aside(module)
+        if isinstance(module, torch.jit.ScriptModule):  # Its state is not in Python.
+            self.named.append(module)
+            self.facts.append(id(module))
+            return
+        if self._is_opaque(module):
+            self.opaque.append(module)
+            self.facts += type(module), *(item for item in vars(module).items() if type(item[1]) in CONSTANTS)
+            self.facts += (x is not None and (type(x), x.dtype, x.device) for x in module._parameters.values())
+            return
         self.modules.append(module)
         state, unread = vars(module), modeling.unread_attribute(module)
         self.facts += type(module), *module._modules

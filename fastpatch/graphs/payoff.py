@@ -11,7 +11,7 @@ import torch
 from fastpatch.graphs.failures import NotNow
 
 Result = TypeVar("Result")
-_LEAST_HOST_SHARE, _LEAST_IF_PADDED = 0.8, 0.95  # of an eager call's time that passes before its last launch
+_LEAST_HOST_SHARE = 0.8  # of an eager call's time that passes before its last launch
 _MOST_REPLAY_SHARE = 0.9  # of an eager call's time that a replay may take
 NO_GAIN = "the GPU is its limit, not the host"  # for now: other work may have been sharing it
 
@@ -62,8 +62,8 @@ def replay_seconds(replay: Callable[[], Result], device: torch.device) -> tuple[
     return result, sum(timing)
 
 
-def is_host_bound(eager: Timing, *, is_padded: bool = False) -> bool:
-    return eager.host >= (_LEAST_IF_PADDED if is_padded else _LEAST_HOST_SHARE) * sum(eager)
+def is_host_bound(eager: Timing) -> bool:
+    return eager.host >= _LEAST_HOST_SHARE * sum(eager)
 
 
 def require_host_bound(eager: Timing) -> None:

@@ -100,10 +100,6 @@ class Call:
     def with_leaves(self, leaves: list[Any]) -> "Call":
         return replace(self, leaves=leaves)
 
-    def with_inputs(self, inputs: dict[str, Tensor]) -> "Call":
-        by_place = {self.names[name]: x for name, x in inputs.items()}
-        return self.with_leaves([by_place.get(at, x) for at, x in enumerate(self.leaves)])
-
     def shifted(self) -> "Call | None":
         """A call that is as valid, with its tokens and features moved by one place. None if that changes nothing."""
         tokens, masks = [at for name, at in self.names.items() if name.endswith("input_ids")], self.masks

@@ -24,11 +24,6 @@ def are_equal(ours: Flat, expected: Flat) -> bool:
     return _all_leaves(ours, expected, lambda _, x, y: x.dtype is y.dtype and torch.equal(x, y))
 
 
-def are_same(ours: Flat, expected: Flat) -> bool:
-    """Equal bits in half types, and a few roundings in fp32."""
-    return _all_leaves(ours, expected, lambda _, x, y: closeness.is_same(x, y))
-
-
 def are_close(ours: Flat, eager: Flat, precision: torch.dtype, reference: Callable[[], Flat]) -> bool:
     """transformers drops a mask that hides nothing, but not in a capture, so a right graph may round otherwise."""
     exact = functools.cache(reference)

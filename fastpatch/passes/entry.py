@@ -1,6 +1,5 @@
 """The `forward` that patch_model puts on each transformers model and stack of layers, to replay its passes."""
 
-import contextlib
 import functools
 import inspect
 import weakref
@@ -21,13 +20,11 @@ from fastpatch.graphs.failures import NotReplayable
 from fastpatch.graphs.outcome import History, Outcome
 from fastpatch.graphs.recording import device_obstacle
 from fastpatch.ops.core.dispatch import is_intercepted
-from fastpatch.passes import padding
 from fastpatch.passes.call import Call, differentiable
 from fastpatch.passes.graphs import PassGraphs
 from fastpatch.passes.parts import stacks_in
 from fastpatch.passes.routing import Router
 from fastpatch.patching.methods import Method
-from fastpatch.patching.small_calls import fusing_small_calls
 from fastpatch.patching.t5.attention import with_path_chosen
 from fastpatch.pickles import pickled_as
 
@@ -57,10 +54,6 @@ class Passes(Method):
     @property
     def is_stock_in_eval(self) -> bool:
         return self.inner is None
-
-    @functools.cached_property
-    def _longest_text(self) -> float:
-        return padding.longest_text(self.model)
 
     @functools.cached_property
     def _is_stack(self) -> bool:
@@ -122,20 +115,16 @@ class Passes(Method):
             return output
 
         def eager(lets_parts_replay: bool) -> Any:
-            with fusing_small_calls() if generating else contextlib.nullcontext():  # as a replayed prompt does
-                try:
-                    return self._eager(outcome if lets_parts_replay else None, args, kwargs)
-                except torch.OutOfMemoryError:
-                    can_start_again = not (model.training or caches.keyword_in(kwargs))
-                    if not (memory.evict(device) and can_start_again):
-                        raise
-                return self._eager(None, args, kwargs)
+            try:
+                return self._eager(outcome if lets_parts_replay else None, args, kwargs)
+            except torch.OutOfMemoryError:
+                can_start_again = not (model.training or caches.keyword_in(kwargs))
+                if not (memory.evict(device) and can_start_again):
+                    raise
+            return self._eager(None, args, kwargs)
 
-        longest = 0 if is_training or generating else self._longest_text
         decoding = generating.budget if generating else None
-        return Router(
-            model, self.graphs[use], outcome, call, (args, kwargs), eager, is_training, longest, decoding
-        ).run()
+        return Router(model, self.graphs[use], outcome, call, (args, kwargs), eager, is_training, decoding).run()
 
     def _require_replayable(self, use: str, device: torch.device, kwargs: dict[str, Any]) -> None:
         if use not in self.uses:

@@ -1,4 +1,4 @@
-"""A forward pass at one shape, or for one bucket of lengths: its graph, and the checks that earn it trust."""
+"""A forward pass at one shape: its graph, and the checks that earn it trust."""
 
 import contextlib
 import functools
@@ -14,38 +14,39 @@ from fastpatch.graphs import payoff
 from fastpatch.graphs.cache import ModelState
 from fastpatch.graphs.capture import ConditionFailed, Graph, reference, trial
 from fastpatch.graphs.closeness import precision_of
-from fastpatch.graphs.exact import exact_rows
+from fastpatch.graphs.exact import precise_rows
 from fastpatch.graphs.failures import NotNow, NotReplayable, explained
 from fastpatch.graphs.host_reads import Noted
 from fastpatch.graphs.recording import SharedMemory
 from fastpatch.ops.core.operands import storage_of, tensors_in
-from fastpatch.passes import padding
-from fastpatch.passes.call import Call
+from fastpatch.passes.call import Call, hides_nothing
 from fastpatch.passes.checks import are_close, are_equal
-from fastpatch.passes.padding import Bucket
 from fastpatch.passes.tree import Flat, cloned
-from fastpatch.patching.programs.watchers import Programs, programs
+from fastpatch.patching.programs.watchers import ProgramUse, programs
 
 Result = TypeVar("Result")
-_with_programs = functools.partial(programs, Programs.WATCHED)  # so that a graph holds the launches of an eager call
+ROUNDS_OTHERWISE = "a replay would round otherwise than an eager call"
+_with_programs = functools.partial(programs, ProgramUse.WATCHED)  # so that a graph holds the launches of an eager call
 
 
 class RoundsOtherwise(NotReplayable):
-    """A prompt's graph has other kernels than its eager call. So would the graphs of the model's parts."""
+    """A graph has other kernels than its eager call. So would the graphs of the model's parts."""
+
+
+def _copy_of(result: Flat) -> Flat:
+    return Flat(result.structure, cloned(result.leaves))
 
 
 class ForwardPass:
     """It is checked on a real call that has just run eagerly, and on other inputs or else the next such call.
 
-    With `is_exact`, a replay must give the eager call's very bits.
+    A replay must give the eager call's very bits, so that no result depends on when its shape was recorded.
     """
 
     draws = False
 
-    def __init__(self, bucket: Bucket | None = None, *, is_exact: bool = False) -> None:
-        self._bucket, self._is_exact = bucket, is_exact
-        self._crops: padding.Crops = []
-        self.hazards: frozenset[str] = frozenset()  # of the call on which padding was shown to be harmless
+    def __init__(self) -> None:
+        self._needs_padding = False  # An eager call drops a mask that hides nothing, and may then take other kernels.
         self._inputs: list[Any] = []
         self._precision = torch.float32
         self.graph: Graph[Flat] | None = None
@@ -58,12 +59,15 @@ class ForwardPass:
         return sum(x.nbytes for x in tensors_in(self._inputs))
 
     def record(self, call: Call, model: nn.Module, state: ModelState, memory: SharedMemory) -> None:
-        if self._bucket:
-            self._crops = padding.prove_harmless(self._bucket, call, model)
-        static = self._static_copy(self._bucket.padded(call) if self._bucket else call, model)
+        static = self._static_copy(call, model)
         self.graph = self._captured(static.run, self._warmed_up(Call.run, static), static.device, state, memory)
-        # LongRoPE writes a buffer on each call. Padding is not shown to leave what is written alone.
-        self._require_pure(set() if self._bucket else set(state.guards.storages) - state.guards.parameter_storages)
+        self._require_pure(set(state.guards.storages) - state.guards.parameter_storages)  # LongRoPE writes a buffer
+        self._disown_result(memory)
+
+    def _disown_result(self, memory: SharedMemory) -> None:
+        """The graphs of other shapes may then use its memory, as a caller only ever gets a copy."""
+        assert self.graph
+        self.graph.result = Flat(self.graph.result.structure, list(map(memory.disowned, self.graph.result.leaves)))
 
     def _static_copy(self, call: Call, model: nn.Module) -> Call:
         static = call.copy()
@@ -114,72 +118,75 @@ class ForwardPass:
             raise NotReplayable("it changes its inputs or the model in place")
 
     def _load(self, call: Call) -> None:
-        bucket, pairs = self._bucket, zip(self._inputs, call.leaves, strict=True)
-        statics, sources = zip(*[pair for pair in pairs if isinstance(pair[0], Tensor)], strict=True)
-        targets = list(statics)
-        if bucket and (padded := [at for at, x in enumerate(sources) if x.shape != statics[at].shape]):
-            torch._foreach_zero_([statics[at] for at in padded])
-            for at in padded:
-                targets[at] = bucket.window(statics[at], sources[at].shape[1])
-        torch._foreach_copy_(targets, sources)
+        pairs = [pair for pair in zip(self._inputs, call.leaves, strict=True) if isinstance(pair[0], Tensor)]
+        statics, sources = zip(*pairs, strict=True)
+        torch._foreach_copy_(statics, sources)
 
-    def _handed_out(self, result: Flat, call: Call) -> Flat:
-        """A trial takes this path too: it checks what a caller gets, and loads the copy's kernel before a replay."""
-        if not self._bucket:
-            return Flat(result.structure, cloned(result.leaves))
-        result = self._bucket.cropped(result, self._crops, padding.length_of(call))
-        result = Flat(result.structure, cloned(result.leaves))
-        if padding.holds_nan(result):  # as from a row of a table that only the padding looks up
-            raise NotNow("its outputs held NaN, which the padding may have caused")
-        return result
+    def serves(self, call: Call) -> bool:
+        """Whether a replay would have the eager call's bits. It may wait for the GPU."""
+        return not (self._needs_padding and any(hides_nothing(x) for x in call.masks.values() if x.dim() == 2))
 
     def replay(self, call: Call, then: Callable[[Flat], Flat] = lambda result: result) -> Flat:
         """The result is the caller's to keep. `then` may add to it while the GPU is still busy."""
         assert self.graph
         with torch.no_grad():
             self._load(call)
-            return self.graph.replay(lambda result: then(self._handed_out(result, call)))
+            return self.graph.replay(lambda result: then(_copy_of(result)))
 
     def trial(self, call: Call) -> Flat:
+        """It copies the result as a replay does, which loads that copy's kernel ahead of time."""
         assert self.graph
         self._load(call)
         with self._as_in_the_eager_call():
-            return self._handed_out(self.graph.trial(), call)
+            return _copy_of(self.graph.trial())
 
-    def check(self, call: Call, eager: Flat, *, may_round: bool = False) -> float:
-        """Gives the time of a replay. A router's tie may fail this, so it is a passing failure."""
-
-        def exact() -> Flat:
-            with self._as_in_the_eager_call():
-                return reference(call.run, call.device, exact_rows, self.draws)
-
+    def check(self, call: Call, eager: Flat) -> float:
+        """Gives the time of a replay."""
         replayed, seconds = payoff.replay_seconds(lambda: self.trial(call), call.device)
-        is_exact = self._is_exact and not may_round
-        if is_exact and not are_equal(replayed, eager):
-            raise RoundsOtherwise("a replayed prompt would round otherwise than an eager one")
-        if not (is_exact or are_close(replayed, eager, self._precision, exact)):
-            raise NotNow("a replayed pass differs from an eager one")
+        if not are_equal(replayed, eager):
+            self._require_only_rounding(call, replayed, eager)
         return seconds
+
+    def _require_only_rounding(self, call: Call, replayed: Flat, eager: Flat) -> None:
+        """Other bits will do only if two eager calls differ too, as where a kernel adds with atomics."""
+        self._require_close(call, replayed, eager)
+        if are_equal(trial(call.run, call.device, _with_programs), eager):
+            raise RoundsOtherwise(ROUNDS_OTHERWISE)
+
+    def _require_close(self, call: Call, replayed: Flat, eager: Flat) -> None:
+        """A router's tie may fail this, so it is a passing failure."""
+
+        def precise() -> Flat:
+            with self._as_in_the_eager_call():
+                return reference(call.run, call.device, precise_rows, self.draws)
+
+        if not are_close(replayed, eager, self._precision, precise):
+            raise NotNow("a replayed pass differs from an eager one")
 
     def check_on_other_inputs(self, call: Call) -> float | None:
         """Shows what the graph has frozen, without waiting for another call. None if it cannot.
 
-        A graph always takes the path for padding. An eager call drops a mask that hides nothing, and a model may then
-        compute something else. So if this call has padding, the other one has none. That one may round otherwise,
-        so a pass that must be exact is then checked with the padding too.
+        A graph always takes the path for padding. So if this call has padding, one without is tried too, and the graph
+        serves such calls only if it has their bits.
         """
         if (shifted := call.shifted()) is None:
             return None
-        for other in filter(None, (shifted.unmasked(), shifted)):
+        if unmasked := shifted.unmasked():
             try:
-                with explained():
-                    eager = trial(other.run, call.device, _with_programs)
-            except NotReplayable:  # the model cares where its tokens are
-                continue
-            with contextlib.suppress(ConditionFailed):  # then the graph itself refuses such a call
-                seconds = self.check(other, eager, may_round=other is not shifted)
-                if other is shifted or not self._is_exact:
-                    return seconds
+                self._needs_padding = self._seconds_on(unmasked) is None
+            except RoundsOtherwise:
+                self._needs_padding = True
+        return self._seconds_on(shifted)
+
+    def _seconds_on(self, call: Call) -> float | None:
+        """Checks a call that nobody has made. None if the model or the graph refuses it."""
+        try:
+            with explained():
+                eager = trial(call.run, call.device, _with_programs)
+        except NotReplayable:  # the model cares where its tokens are
+            return None
+        with contextlib.suppress(ConditionFailed):
+            return self.check(call, eager)
         return None
 
     def _as_in_the_eager_call(self) -> AbstractContextManager[None]:

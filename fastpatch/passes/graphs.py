@@ -12,33 +12,23 @@ from fastpatch.graphs.cache import GraphCache
 from fastpatch.graphs.payoff import CaptureBudget, Timing
 from fastpatch.graphs.recording import SharedMemory
 from fastpatch.passes import eligibility
-from fastpatch.passes.padding import Bucket
 
-# What a recording costs with its checks, in eager calls. A bucket's also shows that padding is harmless.
-CALLS_TO_RECORD, CALLS_TO_RECORD_A_BUCKET = 20, 120
+CALLS_TO_RECORD = 20  # what a recording costs with its checks, in eager calls
 _CALLS_TO_RECORD_A_PROMPT, _ROUNDS_BETWEEN_WAITS = 3, 10
-_MOST_SHAPES, _MOST_SHARING = 4096, 32
+_MOST_SHAPES, _MOST_SHARING = 4096, 256
 
 
 @dataclass(eq=False)
 class ShapeStats:
-    """Of one shape of call, or of one bucket. It then stands for their long key, which is slow to hash and compare."""
+    """Of one shape of call. It then stands for that shape's long key, which is slow to hash and compare."""
 
-    bucket: Bucket | None = None  # if this is a bucket's
-    in_bucket: "ShapeStats | None" = None
-    is_new: bool = True
     eager_calls: int = 0  # since a recording was last tried
     fastest: float = math.inf  # the host's seconds for an eager call; first calls take longer, as they load kernels
     has_graph: bool = False  # in some state of the model, unless it has been dropped since
     failure: str = ""  # why its last recording gave no graph
-    refuses_padding: bool = False
     latest: int = -1  # on the clock of the memory budget
     previous: int = -1
     nbytes: int = 0  # that its graph took when it was last recorded
-
-    @property
-    def calls_to_record(self) -> int:
-        return CALLS_TO_RECORD_A_BUCKET if self.bucket else CALLS_TO_RECORD
 
     def note_call(self) -> None:
         self.previous, self.latest = self.latest, memory.now()
@@ -47,9 +37,9 @@ class ShapeStats:
         self.eager_calls, self.fastest = self.eager_calls + 1, min(self.fastest, seconds)
 
     def note_backlog(self, timing: Timing) -> None:
-        """Calls that leave the GPU busy have lost no time. Padding adds to its work, so a bucket needs more room."""
-        if not payoff.is_host_bound(timing, is_padded=self.bucket is not None):
-            self.eager_calls, self.failure = -_ROUNDS_BETWEEN_WAITS * self.calls_to_record, payoff.NO_GAIN
+        """Calls that leave the GPU busy have lost no time."""
+        if not payoff.is_host_bound(timing):
+            self.eager_calls, self.failure = -_ROUNDS_BETWEEN_WAITS * CALLS_TO_RECORD, payoff.NO_GAIN
 
 
 class Workspace:
@@ -99,7 +89,7 @@ class PassGraphs(GraphCache):
         """
         if stats.eager_calls < _CALLS_TO_RECORD_A_PROMPT - 1:
             return False
-        price = stats.calls_to_record * stats.fastest
+        price = CALLS_TO_RECORD * stats.fastest
         if decoding and not self.budget.debt and decoding.saved - decoding.spent >= price:
             return True
         return stats.eager_calls * stats.fastest >= price + self.budget.debt

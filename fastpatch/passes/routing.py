@@ -1,6 +1,5 @@
 """One call of a forward: replayed if a trusted graph fits, else run eagerly, and recorded once that has cost enough."""
 
-import contextlib
 import functools
 import gc
 from collections.abc import Callable, Hashable
@@ -15,14 +14,13 @@ from fastpatch.graphs.capture import ConditionFailed, capture_context
 from fastpatch.graphs.failures import BEING_CHECKED, NotNow, NotReplayable, OwnCode, explained
 from fastpatch.graphs.outcome import Outcome
 from fastpatch.graphs.payoff import CaptureBudget, Timing
-from fastpatch.passes import node, padding
+from fastpatch.passes import node
 from fastpatch.passes.call import Call, differentiable, hand_over, hides_nothing, result_of
-from fastpatch.passes.forward import ForwardPass, RoundsOtherwise
-from fastpatch.passes.graphs import PassGraphs, ShapeStats, Workspace
+from fastpatch.passes.forward import ROUNDS_OTHERWISE, ForwardPass, RoundsOtherwise
+from fastpatch.passes.graphs import CALLS_TO_RECORD, PassGraphs, ShapeStats, Workspace
 from fastpatch.passes.training import TrainingPass, root_of
 from fastpatch.passes.tree import Flat
-from fastpatch.patching.programs.watchers import Programs, programs
-from fastpatch.patching.small_calls import fusing_small_calls
+from fastpatch.patching.programs.watchers import ProgramUse, programs
 
 NOT_PAID_FOR = "its shape had not yet lost the time that a recording takes"
 _ROOM_FOR_CHECKS = 3  # times the memory that the eager call has left in use
@@ -48,17 +46,14 @@ class Router:
     arguments: tuple[tuple[Any, ...], dict[str, Any]]
     eager: Callable[[bool], Any]  # makes the call as it was written, and is told whether the parts inside may replay
     is_training: bool
-    longest: float  # of a text that may be padded
-    # That of the generate call whose prompt this is. A prompt gives the same bits whether or not it replays.
-    decoding: CaptureBudget | None
+    decoding: CaptureBudget | None  # of the generate call whose prompt this is
 
     def run(self) -> Any:
-        choice = result = None
-        candidates: list[ShapeStats] = []
+        stats = choice = result = None
         try:
             with explained():
-                candidates = self._candidates()
-                choice = self._choose(candidates)
+                stats = self._stats()
+                choice = self._choose(stats)
                 if choice.step.is_trusted:
                     result = self._replay(choice)
         except NotReplayable as failure:
@@ -68,46 +63,35 @@ class Router:
         if result is not None:
             self.outcome.steps += 1
             return hand_over(result, self.arguments[1])
-        return self._run_eagerly(candidates)
+        return self._run_eagerly(stats)
 
-    def _run_eagerly(self, candidates: list[ShapeStats]) -> Any:
+    def _run_eagerly(self, stats: ShapeStats | None) -> Any:
         """The last call before a recording is waited for, which shows whether the host is its limit at all."""
         eager = functools.partial(self.eager, self.graphs.has_refused)
-        if due := [stats for stats in candidates if stats.eager_calls + 1 == stats.calls_to_record]:
+        if stats is None:
+            return eager()
+        if stats.eager_calls + 1 == CALLS_TO_RECORD:
             output, timing = payoff.timed(eager, self.call.device)
+            stats.note_eager_call(timing.host)
+            stats.note_backlog(timing)
         else:
             start, output = payoff.clock(), eager()
-            timing = Timing(payoff.clock() - start, 0.0)
-        for stats in candidates:
-            stats.note_eager_call(timing.host)
-        for stats in due:
-            stats.note_backlog(timing)
+            stats.note_eager_call(payoff.clock() - start)
         return output
 
-    def _candidates(self) -> list[ShapeStats]:
-        """The call's own shape, and then its bucket if it has one."""
-        call, graphs = self.call, self.graphs
-        inputs = differentiable(call.leaves) if self.is_training else ()
-        shape = graphs.stats((call.key, self.decoding is None, call.packing(self.arguments[1]), *inputs))
-        if shape.is_new and (bucket := padding.bucket_for(call, self.arguments[1], self.longest)):
-            shape.in_bucket = graphs.stats(bucket.key(call))
-            shape.in_bucket.bucket = bucket
-        shape.is_new = False
-        candidates = [shape, shape.in_bucket] if shape.in_bucket and not shape.in_bucket.refuses_padding else [shape]
-        for stats in candidates:
-            stats.note_call()
-        return candidates
+    def _stats(self) -> ShapeStats:
+        inputs = differentiable(self.call.leaves) if self.is_training else ()
+        stats = self.graphs.stats((self.call.key, self.call.packing(self.arguments[1]), *inputs))
+        stats.note_call()
+        return stats
 
-    def _choose(self, candidates: list[ShapeStats]) -> _Choice:
+    def _choose(self, stats: ShapeStats) -> _Choice:
         """A pass that exists, or else a new one that has been paid for. Raises if there is neither."""
         graphs = self.graphs
-        usable = [stats for stats in candidates if stats.has_graph or graphs.is_paid_for(stats, self.decoding)]
-        usable = [stats for stats in usable if not stats.bucket or self._hazards is not None]
-        if usable and (state := graphs.find_state()):
-            for stats in usable:
-                if stats.has_graph and (choice := self._lease(state, stats, may_record=False)):
-                    return choice
-        for stats in [stats for stats in usable if graphs.is_paid_for(stats, self.decoding)][-1:]:
+        state = graphs.find_state() if stats.has_graph else None
+        if state and (choice := self._lease(state, stats, may_record=False)):
+            return choice
+        if graphs.is_paid_for(stats, self.decoding):
             stats.eager_calls = 0
             try:
                 with graphs.budget.spending():
@@ -117,11 +101,7 @@ class Router:
             except NotReplayable as failure:
                 self._note(stats, failure)
                 raise
-        raise NotNow(next((stats.failure for stats in candidates if stats.failure), NOT_PAID_FOR))
-
-    @functools.cached_property
-    def _hazards(self) -> frozenset[str] | None:
-        return padding.hazards_of(self.call)
+        raise NotNow(stats.failure or NOT_PAID_FOR)
 
     def _lease(self, state: ModelState, stats: ShapeStats, *, may_record: bool) -> _Choice | None:
         key, trained = (stats,), list[Tensor]()
@@ -135,17 +115,16 @@ class Router:
             key += (bytes([x.requires_grad for x in weights]), *unpadded)  # type: ignore[assignment]
         if may_record:
             state.backoff.require_none(key)
-        # The shapes of a training step share one pool for their activations.
-        lease = self.graphs.lease(state, None if self.is_training else key, self.call.device, has_recurred=True)
-        hazards = (stats.bucket and self._hazards) or frozenset()
-        if (step := lease.entry and lease.entry.passes.get(key)) is None or not hazards <= step.hazards:
+        lease = self.graphs.lease(state, None, self.call.device, has_recurred=True)  # All shapes share one pool.
+        if (step := lease.entry and lease.entry.passes.get(key)) is None:
             if not may_record:
                 lease.release()
                 return None
-            if step or not lease.entry:  # A bucket's graph that is replaced takes its memory with it.
-                lease.entry = Workspace()
-            step = TrainingPass() if self.is_training else ForwardPass(stats.bucket, is_exact=bool(self.decoding))
-            step.hazards = hazards
+            lease.entry = lease.entry or Workspace()
+            step = TrainingPass() if self.is_training else ForwardPass()
+        elif not step.serves(self.call):
+            lease.release()
+            raise NotNow(ROUNDS_OTHERWISE)
         return _Choice(stats, lease, key, step, trained)
 
     def _replay(self, choice: _Choice) -> Flat:
@@ -173,8 +152,7 @@ class Router:
             step.random_state = recording.generator_of(device).get_state()
 
         def eager() -> tuple[Any, Timing]:
-            # A forward fuses as its graph will. A checkpoint's second run would not, and must match its first.
-            with contextlib.nullcontext() if self.is_training else fusing_small_calls(), programs(Programs.WATCHED):
+            with programs(ProgramUse.WATCHED):
                 return payoff.timed(lambda: self.eager(False), device)
 
         try:
@@ -210,8 +188,6 @@ class Router:
             root_of(eager)
         elif differentiable(eager.leaves):
             raise NotReplayable("its outputs need a gradient, though no input or weight does")
-        if stats.bucket and state.runs_user_code:  # it may branch on a length that no check tries
-            raise OwnCode("code of your own is not padded")
         if is_new := step.graph is None:
             workspace, counted = choice.lease.entry, choice.lease.counted_bytes
             payoff.require_host_bound(timing)
@@ -239,7 +215,5 @@ class Router:
     def _note(self, stats: ShapeStats, failure: NotReplayable) -> None:
         """The shape then starts paying for its next try, which is the dearer for the time that this one has cost."""
         self.outcome.reason = stats.failure = str(failure)
-        is_lasting = not isinstance(failure, NotNow)
-        stats.refuses_padding |= is_lasting and stats.bucket is not None
-        may_spare_parts = is_lasting and not isinstance(failure, RoundsOtherwise)
+        may_spare_parts = not isinstance(failure, NotNow | RoundsOtherwise)
         self.graphs.has_refused |= may_spare_parts or isinstance(failure, OwnCode | ConditionFailed)

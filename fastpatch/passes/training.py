@@ -21,7 +21,6 @@ from fastpatch.passes.checks import are_same_gradients
 from fastpatch.passes.forward import ForwardPass
 from fastpatch.passes.saved import SavedTensors
 from fastpatch.passes.tree import Flat, cloned, places_outside_caches
-from fastpatch.patching.small_calls import fusing_small_calls
 
 
 def root_of(result: Flat) -> int:
@@ -53,7 +52,6 @@ def eager_gradients(outputs: Sequence[Tensor], leaves: Sequence[Tensor], incomin
         recording.using_capture_stream(device, outputs[0].dtype),
         torch.autocast(device.type, enabled=False),
         torch.autograd.set_multithreading_enabled(False),
-        fusing_small_calls(),  # a checkpoint's second run must match the one that was captured
     ):
         return torch.autograd.grad(outputs, leaves, incoming, True, torch.is_grad_enabled(), allow_unused=True)
 
@@ -160,7 +158,7 @@ class TrainingPass(ForwardPass):
             return recording.unowned(x) if storage_of(x) in state.guards.storages else memory.disowned(x)
 
         saved.let_go(alias)
-        self.graph.result = Flat(self.graph.result.structure, list(map(memory.disowned, self.graph.result.leaves)))
+        self._disown_result(memory)
         self._backward.result = list(map(memory.disowned, self._backward.result))
         for x in (*self.inner_outputs, *sources):
             x.data = alias(x)
@@ -172,6 +170,10 @@ class TrainingPass(ForwardPass):
         eager: Any = eager_gradients(self.inner_outputs[:1], self.inner_leaves, [self._incoming])
         if not are_same_gradients(self._backward.replay(), eager, self._precision):
             raise NotNow("a replayed backward pass differs from an eager one")
+
+    def _require_only_rounding(self, call: Call, replayed: Flat, eager: Flat) -> None:
+        """With gradients, a capture may take another of torch's attention kernels."""
+        self._require_close(call, replayed, eager)
 
     def check_on_other_inputs(self, call: Call) -> None:
         """It waits for the next real step: a trial has no gradients, and so may run other kernels."""

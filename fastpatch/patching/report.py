@@ -33,7 +33,7 @@ class Replay:
 @pickled_as("Programs")
 @dataclass(frozen=True)
 class Programs:
-    """Of the calls of layers without gradients, outside any graph, since patching."""
+    """Of the calls of layers outside any graph, since patching."""
 
     calls: int = 0
     served: int = 0  # by a program

@@ -22,7 +22,6 @@ from fastpatch.ops.attention.sdpa import TORCH_SDPA, Attention, is_sdpa_replaced
 from fastpatch.ops.core.dispatch import is_intercepted, is_transformed
 from fastpatch.ops.core.library import device_problem
 from fastpatch.patching.overlay import Overlay, globals_used, with_globals
-from fastpatch.patching.small_calls import runs_as_recorded
 
 _SDPA = "scaled_dot_product_attention"
 _LONG_PROMPT = 2048  # from here on, torch's flash kernel is taken to be faster than our portable one
@@ -67,7 +66,7 @@ def _trains_on_kernel(q: Tensor) -> bool:
 
 
 def _attend_with_one_query(q: Tensor, k: Tensor, v: Tensor, mask: Any, bias: Any, scale: float) -> Tensor | None:
-    if not q.is_cuda or not (runs_as_recorded() if mask is None else is_full_mask(mask, q, k)) or decode_limit(q, k, v):
+    if not q.is_cuda or not (mask is None or is_full_mask(mask, q, k)) or decode_limit(q, k, v):
         return None
     if bias is not None and not (
         _reaches_op(q, bias)

@@ -36,6 +36,7 @@ class Patched(nn.Module):
     _swapped_bases: ClassVar[tuple[type, type]]
     _fastpatch_plan: Any  # what the rule learned about this module: immutable plain data
     _fastpatch_guards: Guards
+    _fastpatch_has_programs: ClassVar[bool] = False
     _fastpatch_never_skipped: ClassVar[str | None] = None  # why no program may stand for a layer that has this patch
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -140,10 +141,18 @@ def revive(stock: type[nn.Module], stamp: str, kind: str, patch: bytes, guards: 
 def swapped_class(mixin: type[Patched], stock: type[nn.Module]) -> type:
     # Weight decay, _no_split_modules, FSDP wrapping and output capturing all go by the stock name.
     names = {"__module__": stock.__module__, "__qualname__": stock.__qualname__, "_swapped_bases": (mixin, stock)}
-    forward = with_programs(mixin.forward) if modeling.is_layer_class(stock) else mixin.forward
+    forward = with_programs(mixin.forward) if mixin._fastpatch_has_programs else mixin.forward
     cls: Any = type(stock.__name__, (mixin, stock), {**names, "forward": _with_signature(forward, stock.forward)})
     cls._swapped_forward = cls.forward
     return cls
+
+
+def can_swap(module: nn.Module) -> bool:
+    """CPython lays an object out by its first bases, and changes its class only to one with the same layout."""
+    cls: Any = type(module)
+    while cls not in (nn.Module, None):
+        cls = cls.__base__
+    return cls is nn.Module
 
 
 def has_edited_class(module: nn.Module) -> bool:

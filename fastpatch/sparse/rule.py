@@ -11,11 +11,11 @@ from torch.compiler import is_compiling
 
 from fastpatch.compat import modeling
 from fastpatch.ops.sparse.config import SparseAttentionConfig
+from fastpatch.patching.cpu_steps import is_cpu_step
 from fastpatch.patching.probing.reads import guards_for
 from fastpatch.patching.probing.verdict import Verdict
 from fastpatch.patching.rules import rope
 from fastpatch.patching.sdpa import redirected, uses_attention_table, why_not_original
-from fastpatch.patching.small_calls import is_cpu_step
 from fastpatch.patching.swap import Patched, stock_class
 from fastpatch.sparse.attention import SPARSE_ATTENTION, Tally
 
@@ -45,7 +45,7 @@ class PatchedSparseAttention(Patched):
             and not is_cpu_step(args, kwargs)
             and (fused := rope.fused_forward(self, forward, plan, SPARSE_ATTENTION))
         ):
-            return fused(rope.with_deferred(self, plan.norms), *args, **kwargs)
+            return fused(self, *args, **kwargs)
         return redirected(forward, SPARSE_ATTENTION)(self, *args, **kwargs)
 
 

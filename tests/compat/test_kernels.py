@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 import tiny_models
 from calls import assert_same
 from fastpatch import patch_model, patch_report, unpatch_model
-from fastpatch.patching import small_calls
+from fastpatch.patching.programs.watchers import ProgramUse, programs
 from fastpatch.patching.swap import has_foreign_forward
 from support import logits, tiny
 from tape import as_torchs
@@ -65,7 +65,7 @@ LAYERS = {"RMSNorm": Norm, "SiLU": Silu, "NewGELU": TanhGelu, "QuickGELU": Quick
 
 
 @pytest.fixture(autouse=True)
-def offline_hub(monkeypatch, large_calls):
+def offline_hub(monkeypatch, replay_on_cpu):
     """Maps our layers to the CPU, and loads them in place of those that transformers maps to a GPU."""
     import kernels
     from transformers.integrations.hub_kernels import get_kernel_mapping_transformers
@@ -108,7 +108,8 @@ class Steps(TorchFunctionMode):
 def hub_calls(model, expected=None):
     """How often each hub layer runs in one forward, whose result must be `expected`."""
     ran.clear()
-    result = logits(model)
+    with programs(ProgramUse.OFF):  # A program would run a hub layer's operators without its Python.
+        result = logits(model)
     calls = dict(collections.Counter(ran))
     if expected is not None:
         torch.testing.assert_close(result, expected, atol=1e-4, rtol=1e-4)
@@ -234,9 +235,8 @@ def test_a_hub_kernel_that_stays_is_replayed(replay_on_cpu):
 
 
 @pytest.mark.usefixtures("replay_on_cpu")
-def test_a_hub_layer_that_a_patch_stands_for_runs_in_no_check_of_a_step(monkeypatch):
+def test_a_hub_layer_that_a_patch_stands_for_runs_in_no_check_of_a_step():
     """Whatever its code is, it then keeps no later size from following the first."""
-    monkeypatch.setattr(small_calls, "LEAST_WORK", 2**34)
     ours = patch_model(kernelised())
     ran.clear()
     for rows in 2, 3:

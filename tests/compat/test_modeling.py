@@ -10,7 +10,7 @@ from fastpatch import patch_model, patch_report
 from fastpatch.compat import modeling
 from support import logits, tiny
 
-pytestmark = pytest.mark.usefixtures("large_calls")
+pytestmark = pytest.mark.usefixtures("replay_on_cpu")
 
 
 @pytest.fixture

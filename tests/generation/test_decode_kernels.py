@@ -18,10 +18,10 @@ def dropped_residual(monkeypatch):
     """A fault in a fused launch: it adds zeros in place of the residual."""
     add_epilogue = Launches.add_epilogue
 
-    def faulty(launches, epilogue, views, operands, **settings):
+    def faulty(launches, epilogue, *args, **settings):
         if epilogue == matvec.ADD:
             settings["residual"] = torch.zeros_like(settings["residual"])
-        return add_epilogue(launches, epilogue, views, operands, **settings)
+        return add_epilogue(launches, epilogue, *args, **settings)
 
     monkeypatch.setattr(Launches, "add_epilogue", faulty)
 

@@ -13,6 +13,7 @@ from fastpatch.graphs.fusion import Plan, attention, fused
 from fastpatch.ops.activation.gated_activation import gated_activation
 from fastpatch.ops.core.operands import storage_of
 from fastpatch.ops.linear import matvec
+from fastpatch.ops.norm import norm_kernel
 from tape import as_torchs
 
 
@@ -83,10 +84,15 @@ def normed(x, m):
         (lambda x, m: [gated_activation(*m[0](x).chunk(2, -1)[::-1], 0)], ["2 gate"]),
         (lambda x, m: [gated_activation(y := m[0](x), y, 0)], ["1"]),
         (lambda x, m: [gated_activation(m[0](x), m[1](x), 0), m[2](x)], ["2 gate", "1"]),
-        (lambda x, m: [(y := m[0](x))[:, 3:8].relu(), y], ["3 activate"]),
-        (lambda x, m: [m[0](x)[:, ::2].relu(), m[0](x)[:1].relu()], ["1", "1"]),
+        (lambda x, m: [(y := m[0](x))[:, 3:8].relu().sum(1), y], ["3 activate"]),
+        (lambda x, m: [m[0](x)[:, ::2].relu().sum(1), m[0](x)[:1].relu()], ["1", "1"]),
         (lambda x, m: [F.linear(x, m[0].weight * 2), ops.rms_norm(x, m[0].bias * 2)], []),
-        (lambda x, m: [normed(x, m)], ["norm 0"]),
+        (lambda x, m: [normed(x, m).sum(1)], ["norm 0"]),
+        (lambda x, m: [normed(x, m), m[0](x).relu()], ["1"]),
+        (lambda x, m: [F.gelu(m[0](x)) * m[1](x)], ["2 gate"]),
+        (lambda x, m: [(y := F.gelu(m[0](x))) * m[1](x), y], ["2 gate"]),
+        (lambda x, m: [m[1](y := m[0](x).relu()), y], ["1 activate", "1"]),
+        (lambda x, m: [(normed(x, m), x.neg_())[0] + x], []),
     ],
 )
 @torch.no_grad()
@@ -160,3 +166,19 @@ def test_a_copy_that_was_put_off_is_made_before_its_source_changes(device):
         repeated = x.expand(1, 2, 3, 4, 8).reshape(1, 6, 4, 8)
         x.zero_()
     assert torch.equal(repeated.view_as(expected), expected)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "expected"),
+    [
+        ("llama", {"add_then_norm": 2, "gated_activation": 2}),
+        ("gemma3_text", {"norm_then_add": 4, "gated_activation": 2}),
+    ],
+)
+def test_past_the_rows_of_a_matvec_the_norms_and_gates_still_fuse(device, model_type, expected):
+    ours, stock = pair(device, model_type)
+    assert_same(ours, stock, rows=600, new=4)
+    (launched,) = recorded_steps(ours)[0].precedent.launches
+    ops = {**vars(norm_kernel), "gated_activation": gated_activation}
+    counts = {name: sum(x in (ops[name], ops[name].into) for x, _ in launched) for name in expected}
+    assert all(counts[name] >= count // 2 for name, count in expected.items()), counts  # Equal layers are listed once.

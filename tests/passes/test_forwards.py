@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import itertools
 import pickle
 import random
 import weakref
@@ -22,7 +21,7 @@ from fastpatch.graphs import memory, payoff, recording
 from fastpatch.ops.core.garbage import without_garbage_collection
 from fastpatch.passes import entry
 from fastpatch.passes.graphs import Workspace
-from pass_cases import BUCKET_WARM_UP, WARM_UP, assert_same_output, compare, counts, pair, text
+from pass_cases import WARM_UP, assert_same_output, compare, counts, pair, text
 from support import assert_as_accurate, tiny, word_tokenizer
 from tape import as_torchs
 
@@ -32,11 +31,6 @@ def recordings(monkeypatch):
     made, record = [], recording.record
     monkeypatch.setattr(recording, "record", lambda *arguments: (made.append(1), record(*arguments))[1])
     return made
-
-
-def varied(count, longest=32):
-    """Lengths of one bucket, none of which comes often enough to pay for a graph of its own."""
-    return list(itertools.islice(itertools.cycle(range(longest - 12, longest)), count))
 
 
 def at_lengths(ours, stock, lengths):
@@ -89,17 +83,28 @@ def test_other_outputs(device, options):
 @pytest.mark.parametrize("mode", ["bf16", "autocast"])
 @pytest.mark.parametrize("padded", [False, True])
 @torch.inference_mode()
-def test_half_types_at_many_lengths(device, mode, padded):
+def test_a_call_has_the_same_bits_before_and_after_its_shape_is_recorded(device, mode, padded):
     ours, stock = pair(device, "qwen3", dtype=torch.bfloat16 if mode == "bf16" else torch.float32)
-    for length in varied(BUCKET_WARM_UP):
-        with torch.autocast(device, torch.bfloat16, enabled=mode == "autocast"):
-            ours(**text(device, length=length, padded=padded))
-    for length in (20, 9, 31, 17, 32):
-        inputs = text(device, length=length, padded=padded)
-        exact = copy.deepcopy(stock).float()(**inputs)[0]
-        with torch.autocast(device, torch.bfloat16, enabled=mode == "autocast"):
-            assert_as_accurate(ours(**inputs)[0], stock(**inputs)[0], exact, torch.bfloat16)
-    assert counts(ours).replayed == 5
+    inputs = text(device, length=20, padded=padded)
+    exact = copy.deepcopy(stock).float()(**inputs)[0]
+    with torch.autocast(device, torch.bfloat16, enabled=mode == "autocast"):
+        first, *later = (ours(**inputs)[0] for _ in range(WARM_UP + 2))
+        assert_as_accurate(first, stock(**inputs)[0], exact, torch.bfloat16)
+    assert all(torch.equal(x, first) for x in later) and counts(ours).replayed == 2
+
+
+def rounds_otherwise_without_padding(self, input_ids, attention_mask):
+    x = self.embeddings(input_ids)
+    return x * 7 / 7 if torch.cuda.is_current_stream_capturing() or not attention_mask.all() else x
+
+
+@pytest.mark.parametrize("is_recorded_with_padding", [False, True])
+def test_no_call_replays_a_graph_that_would_change_its_bits(device, is_recorded_with_padding):
+    ours, stock = with_forward(device, as_torchs(rounds_otherwise_without_padding))
+    replays = compare(ours, stock, lambda: text(device, padded=is_recorded_with_padding))
+    assert replays == 2 * is_recorded_with_padding
+    assert compare(ours, stock, lambda: text(device, padded=False), calls=1) == 0
+    assert any("round otherwise" in reason for reason in counts(ours).unreplayed)
 
 
 def test_a_call_that_never_recurs_records_nothing(device, recordings):
@@ -122,9 +127,16 @@ def test_outputs_are_the_callers(device):
     ("model_type", "head"),
     [("bert", ""), ("roberta", "ForMaskedLM"), ("llama", "ForCausalLM"), ("t5", "ForTextEncoding")],
 )
-def test_many_lengths_share_one_graph(device, model_type, head, recordings):
+def test_the_graphs_of_many_lengths_share_their_memory_but_not_their_outputs(device, model_type, head):
     ours, stock = pair(device, model_type, head)
-    assert at_lengths(ours, stock, [*varied(BUCKET_WARM_UP), 7, 30, 2, 32]) == 4 and len(recordings) == 1
+    for length in 20, 30, 7:
+        at_lengths(ours, stock, [length] * 2 * WARM_UP)
+    inputs, before = [text(device, length=length) for length in (7, 20, 30, 20, 7)], counts(ours).replayed
+    with torch.no_grad():
+        for x, output in zip(inputs, [ours(**x) for x in inputs], strict=True):
+            assert_same_output(output, stock(**x))
+    (state,) = vars(ours)["forward"].graphs["forward"].states
+    assert counts(ours).replayed == before + 5 and [len(slot.entry) for slot in state.slots] == [3]
 
 
 def test_a_t5_encoder_replays_with_any_padding_but_a_row_of_nothing_else(device, recordings):
@@ -152,98 +164,10 @@ def test_a_kernel_that_the_capture_missed_is_noticed(device):
     assert compare(ours, stock, lambda: text(device)) == 0 and "differs from an eager one" in counts(ours).verdict
 
 
-def pools_over_padding(self, input_ids, attention_mask):
-    return self.embeddings(input_ids).mean(1)
-
-
-def scales_short_texts(self, input_ids, attention_mask):
-    return self.embeddings(input_ids) * (1 + (input_ids.shape[1] < 5) / 64)
-
-
-def finds_the_highest_token(self, input_ids, attention_mask):
-    return self.embeddings(input_ids) + (input_ids == input_ids.amax(1, keepdim=True)).sum(1)[:, None, None]
-
-
 def with_forward(device, forward, dtype=torch.float32):
     stock = type("Custom", (transformers.BertModel,), {"forward": forward})(pair(device)[1].config)
     stock = stock.to(device, dtype).eval()
     return patch_model(copy.deepcopy(stock), kinds=[]), stock
-
-
-@pytest.mark.parametrize("forward", [pools_over_padding, scales_short_texts, finds_the_highest_token])
-def test_a_model_that_padding_changes_gets_a_graph_for_each_length(device, forward):
-    ours, stock = with_forward(device, as_torchs(forward), torch.bfloat16)
-    assert at_lengths(ours, stock, [*varied(BUCKET_WARM_UP + 1), 3]) == 0
-    assert "padding changes its outputs" in counts(ours).unreplayed
-    assert at_lengths(ours, stock, [9] * 2 * WARM_UP) > 0
-
-
-def test_the_users_own_code_is_never_padded(device):
-    ours, stock = with_forward(
-        device, lambda self, input_ids, **_: self.embeddings(input_ids) * (input_ids.shape[1] != 13)
-    )
-    assert at_lengths(ours, stock, [*varied(BUCKET_WARM_UP + 1), 13]) == 0
-    assert "code of your own is not padded" in counts(ours).unreplayed
-
-
-def test_large_outputs_are_not_taken_for_ruled_out_logits(device):
-    """Without a pad token, this regressor reads the last position, so padding changes its output."""
-    ours, stock = pair(device, "gpt2", "ForSequenceClassification", num_labels=1)
-    for model in ours, stock:
-        model.config.pad_token_id = None
-        model.transformer.ln_f.bias.data += 1
-        model.score.weight.data.abs_().mul_(3e4)
-    lengths = iter(varied(BUCKET_WARM_UP + 4))
-    compare(ours, stock, lambda: text(device, 1, next(lengths)), calls=BUCKET_WARM_UP + 4)
-    assert (
-        stock(**text(device, 1)).logits.abs().min() > 1e4 and "padding changes its outputs" in counts(ours).unreplayed
-    )
-
-
-def test_a_zeroed_head_that_pools_over_padding_is_not_padded(device):
-    def pools(self, input_ids, attention_mask):
-        return self.pooler.dense(self.embeddings(input_ids).mean(1))
-
-    ours, stock = with_forward(device, as_torchs(pools))
-    for model in ours, stock:
-        model.pooler.dense.weight.data.zero_()
-    at_lengths(ours, stock, varied(BUCKET_WARM_UP + 2))
-    for model in ours, stock:
-        model.pooler.dense.weight.data.copy_(torch.eye(128))
-    assert at_lengths(ours, stock, varied(4)) == 0
-
-
-@pytest.mark.parametrize(("table", "row"), [("word_embeddings", 0), ("position_embeddings", 31)])
-def test_nan_in_a_row_that_only_the_padding_looks_up(device, table, row):
-    ours, stock = pair(device)
-    assert at_lengths(ours, stock, varied(BUCKET_WARM_UP + 1)) == 1
-    for model in ours, stock:
-        getattr(model.embeddings, table).weight.data[row] = torch.nan
-    assert at_lengths(ours, stock, [20, 21]) == 0
-
-
-def test_trying_a_shorter_text_leaves_the_model_as_it_was(device):
-    def switches_for_good(self, input_ids, attention_mask):
-        if input_ids.shape[1] < 5:
-            self.scale = 2
-        return self.embeddings(input_ids) * getattr(self, "scale", 1)
-
-    ours, stock = with_forward(device, as_torchs(switches_for_good))
-    assert at_lengths(ours, stock, varied(BUCKET_WARM_UP + 2)) == 0 and not hasattr(ours, "scale")
-
-
-def test_padding_stays_inside_a_table_of_positions(device):
-    ours, stock = pair(device, "roberta", max_position_embeddings=32)
-    assert at_lengths(ours, stock, varied(BUCKET_WARM_UP + 2, longest=31)) == 0
-
-
-def test_a_row_that_is_all_padding_is_not_padded_further(device):
-    ours, stock = pair(device)
-    ours.set_attn_implementation("eager"), stock.set_attn_implementation("eager")
-    assert at_lengths(ours, stock, varied(BUCKET_WARM_UP + 1)) == 1
-    inputs = text(device, length=9)
-    inputs["attention_mask"][1] = 0
-    assert compare(ours, stock, lambda: inputs, calls=1) == 0
 
 
 def branches(self, input_ids, attention_mask):
@@ -296,10 +220,9 @@ def tallies_in_a_buffer(self, input_ids, attention_mask):
     return self.embeddings(input_ids)
 
 
-@pytest.mark.parametrize(("lengths", "replays"), [([12] * (WARM_UP + 3), 3), (varied(BUCKET_WARM_UP + 2), 0)])
-def test_a_buffer_is_written_as_stock_writes_it_and_never_with_padding(device, lengths, replays):
+def test_a_buffer_is_written_as_stock_writes_it(device):
     ours, stock = with_forward(device, as_torchs(tallies_in_a_buffer))
-    assert at_lengths(ours, stock, lengths) == replays
+    assert at_lengths(ours, stock, [12] * (WARM_UP + 3)) == 3
     assert torch.equal(ours.embeddings.position_ids, stock.embeddings.position_ids)
 
 
@@ -502,20 +425,11 @@ def test_a_decoders_first_token_replays_in_a_half_type_without_padding(device, m
     assert counts(ours).recordings == 2 and counts(ours).replayed >= 6, counts(ours)
 
 
-def test_prompts_are_never_padded(device):
-    """That would round otherwise, and so could change the text of a call that is repeated."""
-    ours = pair(device, "llama", "ForCausalLM", pad_token_id=0)[0]
-    for length in range(3, 33):
-        for _ in range(2):
-            ours.generate(**text(device, length=length), max_new_tokens=2, min_new_tokens=2)
-    assert not counts(ours).recordings
-
-
 def test_a_pipeline_and_sentence_transformers(device, tmp_path):
     import sentence_transformers
 
     pair("cpu")[1].save_pretrained(tmp_path), word_tokenizer().save_pretrained(tmp_path)
-    texts = [" ".join(f"w{10 + index}" for index in range(length)) for length in varied(BUCKET_WARM_UP + 2)]
+    texts = [" ".join(f"w{10 + index}" for index in range(length)) for length in [20] * (WARM_UP + 2)]
     encoder = sentence_transformers.SentenceTransformer(
         str(tmp_path), device=device, model_kwargs={"use_kernels": False}
     )
@@ -614,30 +528,3 @@ def test_a_graph_of_packed_texts_gives_stocks_result_for_other_positions(device,
     compare(ours, stock, inputs(first))
     replayed = {kind: compare(ours, stock, inputs(kind), calls=1) for kind in positions}
     assert first != "packed" or replayed["packed otherwise"]
-
-
-@pytest.mark.parametrize(
-    ("model_type", "head", "hazard"),
-    [
-        ("deberta-v2", "ForSequenceClassification", "mask"),
-        ("deepseek_v4", "ForCausalLM", "positions"),
-        ("bert", "", "mask"),
-    ],
-)
-def test_a_bucket_takes_a_less_plain_batch_only_after_a_proof_on_one(device, model_type, head, hazard):
-    """DeBERTa's classifier reads a hidden first token, which attends to all others alike, the padding too."""
-    ours, stock = pair(device, model_type, head)
-    lengths = itertools.cycle(range(8, 32))
-
-    def inputs(is_plain):
-        batch = text(device, length=(length := next(lengths)))
-        if hazard == "mask":
-            return batch if is_plain else {name: x.flip(1) for name, x in batch.items()}
-        positions = torch.arange(length, device=device).repeat(2, 1) + (0 if is_plain else 5)
-        return batch | {"position_ids": positions, "use_cache": False, "logits_to_keep": 1}
-
-    compare(ours, stock, lambda: inputs(True), BUCKET_WARM_UP + 2)
-    assert compare(ours, stock, lambda: inputs(False), 8) == 0
-    if model_type == "bert":
-        compare(ours, stock, lambda: inputs(False), 2 * BUCKET_WARM_UP)
-        assert compare(ours, stock, lambda: inputs(False), 4) == compare(ours, stock, lambda: inputs(True), 4) == 4

@@ -12,7 +12,7 @@ from torch import nn
 from fastpatch import patch_model, patch_report
 from support import logits, tiny
 
-pytestmark = pytest.mark.usefixtures("large_calls")
+pytestmark = pytest.mark.usefixtures("replay_on_cpu")
 
 FLOOR = 1e-6
 

@@ -1,5 +1,6 @@
 """patch_model's contract: options, reversibility, and what a patched model must survive."""
 
+import abc
 import copy
 import gc
 import pickle
@@ -72,7 +73,7 @@ def test_another_model_on_the_same_config_stays_stock(model_type):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("model_type", "count"), [("t5", 12), ("llama", 5), ("gpt2", 5)])
-@pytest.mark.usefixtures("large_calls")
+@pytest.mark.usefixtures("replay_on_cpu")
 def test_each_norm_reported_as_patched_launches_the_kernel(model_type, count):
     model = patch_model(tiny(model_type), kinds=NORMS).cuda()
     with launched_kernels() as names:
@@ -250,3 +251,16 @@ def test_the_report_prints_a_short_table():
     assert lines[4] == "  modules: 10 patched, 1 skipped"
     assert lines[8].split()[:4] == ["patched", "4", "rms_norm", "model.layers.*.input_layernorm,"]
     assert len(lines) == 10 and "model.norm" in lines[9]
+
+
+def test_a_class_that_python_cannot_swap_stays_stock():
+    class Block(abc.ABC, nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm = nn.LayerNorm(8)
+
+        def forward(self, x):
+            return x + self.norm(x)
+
+    model = patch_model(nn.Sequential(Block()))
+    assert type(model[0]) is Block and "cannot swap" in str(patch_report(model))

@@ -16,7 +16,7 @@ from fastpatch import patch_model, patch_report
 from fastpatch.patching.probing import probe
 from support import logits, tiny
 
-pytestmark = pytest.mark.usefixtures("large_calls")
+pytestmark = pytest.mark.usefixtures("replay_on_cpu")
 
 
 def kinds(model):
@@ -89,8 +89,6 @@ def test_more_layers_take_no_more_probes(monkeypatch):
     "step",
     [
         "rules.norm.normalize",
-        "rules.mlp.gated_activation",
-        "rules.residual.add_then_normalize",
         "probing.rope_probe.rope",
     ],
 )

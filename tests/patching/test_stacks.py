@@ -18,7 +18,7 @@ from fastpatch.patching.t5.attention import is_attention
 from steps import assert_gradients_as_accurate
 from support import assert_as_accurate, logits, tiny
 
-pytestmark = pytest.mark.usefixtures("large_calls")
+pytestmark = pytest.mark.usefixtures("replay_on_cpu")
 
 
 def gradients(model, autocast=None):

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from fastpatch import ops
 from fastpatch.ops.activation.activations import SILU
 from fastpatch.ops.activation.gated_activation import gated_activation
 from fastpatch.ops.core.library import has_wgmma
@@ -69,7 +70,7 @@ FUNCTIONS = {
     "a wider sum": (lambda x, a, b, bias: x.float() + F.linear(x, a), "float op add"),
     "a later residual": (lambda x, a, b, bias: F.linear(x, a) + x.neg(), "op neg add"),
     "a weight that is computed": (lambda x, a, b, bias: F.linear(F.linear(x, a), b.neg()), "op neg linear"),
-    "a value that is read twice": (read_twice, "op gelu mul"),
+    "a value that is read twice": (read_twice, "op fused_gated_activation"),
     "a shape that is read later": (shape_read_after, "op view"),
     "an input that changes": (changed_between, "mul op neg op mul"),
     "a residual that changes": (residual_changed, "mul op neg add"),
@@ -123,3 +124,39 @@ def test_a_residual_with_another_layout_needs_another_program(device):
             else:
                 with pytest.raises(GuardFailed):
                     program.check(x, residual, *fixed)
+
+
+def rms(x, weight):
+    return ops.rms_norm(x, weight)
+
+
+def changed_after_its_norm(x, a, b, bias):
+    y = x * 2
+    out = rms(x + y, bias)
+    y.neg_()
+    return out * y
+
+
+NORMS = {
+    "a sum that is read once": (lambda x, a, b, bias: rms(x + x.sin(), bias), "sin fused_norm"),
+    "a sum that is read again": (lambda x, a, b, bias: rms(y := x + x.sin(), bias) * y, "sin fused_add_then_norm mul"),
+    "an addend that changes later": (changed_after_its_norm, "mul fused_add_then_norm neg mul"),
+    "a weight that is made later": (lambda x, a, b, bias: rms(x + x.sin(), bias.neg()), "sin add neg norm"),
+    "a broadcast addend": (lambda x, a, b, bias: rms(x + x[:1], bias), "__getitem add norm"),
+    "an add after it": (lambda x, a, b, bias: x + rms(x.sin(), bias), "sin fused_norm_then_add"),
+    "an add after a layer norm": (lambda x, a, b, bias: x + ops.layer_norm(x.sin(), bias), "sin norm add"),
+    "a result that is read twice": (lambda x, a, b, bias: (x + (y := rms(x, bias))) * y, "norm add mul"),
+}
+
+
+@pytest.mark.parametrize("name", NORMS)
+def test_norms_with_their_gradients(device, name):
+    (function, expected), fixed = NORMS[name], [x.float().requires_grad_() for x in weights(device)]
+    with torch.enable_grad():
+        source, fused = traced(function, [rows(device, 3, 20).float().requires_grad_()], fixed)
+        program, x = program_of(source, fused.lines), rows(device, 2, 33).float().requires_grad_()
+        results = [program.check(x, *fixed)[0], function(x, *fixed)]
+        torch.testing.assert_close(
+            *([y, *torch.autograd.grad(y.sin().sum(), [x, fixed[2]])] for y in results), atol=1e-4, rtol=1e-4
+        )
+    assert functions_in(program) == expected

@@ -11,7 +11,6 @@ import tiny_models
 from calls import LOGITS, assert_same, forced, generate, prompts
 from fastpatch import SparseAttentionConfig, patch_model, patch_report
 from fastpatch.generation.state import cache as static_cache
-from fastpatch.patching.small_calls import fusing_small_calls
 from pass_sweep import replay_forwards, replay_training_steps
 from steps import assert_same_step, step
 from support import allowed_error, assert_as_accurate
@@ -72,7 +71,7 @@ def test_it_gives_stocks_answers_and_gets_all_that_the_table_expects(device, tas
         assert not any(expected.values()), reason
         pytest.skip(str(reason))
     patched = patch_model(copy.deepcopy(stock), fused_loss=device == "cpu")
-    kinds = {entry.kind for entry in patch_report(patched).patched} - {"loss", "layer"}
+    kinds = {entry.kind for entry in patch_report(patched).patched} - {"loss"}
     assert_accurate_forwards(patched, stock)
     reasons = {"fp32": generate_in_fp32(patched, stock), "bf16": generate_in_bf16(patched, stock)}
     replays = {dtype for dtype, reason in reasons.items() if reason is None}
@@ -161,8 +160,7 @@ def assert_accurate_forwards(patched, stock):
         except RuntimeError:
             assert mode != "fp32"
             continue  # stock itself does not run in this mix of dtypes
-        with fusing_small_calls():  # as a large or a recorded call is
-            ours = run(cast(patched, mode), mode)
+        ours = run(cast(patched, mode), mode)
         if exact is None:
             torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
             exact = expected  # fp32 judges the half types
@@ -176,6 +174,5 @@ def assert_same_loss(patched, stock):
         step(stock, use_cache=False)
     except (ValueError, AssertionError):
         return  # stock itself cannot train on this batch
-    with fusing_small_calls():
-        is_fused = assert_same_step(patched, stock, use_cache=False).logits is None
+    is_fused = assert_same_step(patched, stock, use_cache=False).logits is None
     assert is_fused != any(entry.kind == "loss" for entry in patch_report(patched).skipped)

@@ -1,22 +1,55 @@
 """Rules over the operators of a recorded run, one a file. Watching every operator is slow, but a graph pays once.
 
-A file gives `RULES` for operators, `PATTERNS` that are like rules but see operands while they are still pending, or a
-`MODE` that is made from the `Launches` and sees torch's functions. With a `KIND`, it applies only where that kind of
-patch was asked for.
+A file gives up to three tables, which are asked in this order. `PAIRS` make one op of an operator and a held one that
+feeds it. `PATTERNS` see operands while they are still pending, and `RULES` see written ones. With a `KIND`, a file
+applies only where that kind of patch was asked for.
 """
 
 import contextlib
 import functools
-import importlib
-import pkgutil
 from collections.abc import Iterator
 from contextvars import ContextVar
 
+from fastpatch.graphs.fusion import (
+    activation,
+    adapter,
+    add,
+    attention,
+    cache_write,
+    eager_attention,
+    experts,
+    linear,
+    norm,
+    outer_product,
+    quantized,
+    recurrent,
+    rope,
+    routing,
+    unread,
+)
+from fastpatch.graphs.fusion.barriers import Barriers
 from fastpatch.graphs.fusion.launches import Launches, Plan, Rulebook, Rules, first_of
 from fastpatch.programs.recorder import Recorder
 
-_FILES = [importlib.import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__)]
-_MODES = [file.MODE for file in _FILES if hasattr(file, "MODE")]
+# Where two files have a rule for one operator, the earlier is asked first.
+_FILES = (
+    activation,
+    adapter,
+    add,
+    attention,
+    cache_write,
+    eager_attention,
+    experts,
+    linear,
+    norm,
+    outer_product,
+    quantized,
+    recurrent,
+    rope,
+    routing,
+    unread,
+)
+_MODES = attention.DecodeAttention, Barriers, eager_attention.WeightedValues  # Each is made from the Launches.
 _running: ContextVar[Launches | None] = ContextVar("fastpatch_launches", default=None)
 
 
@@ -28,8 +61,10 @@ def _merged(tables: list[Rules]) -> Rules:
 @functools.cache
 def _rulebook(kinds: frozenset[str] | None) -> Rulebook:
     files = [file for file in _FILES if kinds is None or not hasattr(file, "KIND") or file.KIND in kinds]
-    patterns, rules = (_merged([getattr(file, name, {}) for file in files]) for name in ("PATTERNS", "RULES"))
-    return Rulebook(patterns, rules, kinds)
+    pairs, patterns, rules = (
+        _merged([getattr(file, name, {}) for file in files]) for name in ("PAIRS", "PATTERNS", "RULES")
+    )
+    return Rulebook(pairs, patterns, rules, kinds)
 
 
 @contextlib.contextmanager

@@ -56,7 +56,7 @@ def attend(
     softcap: float = 0.0,
     sinks: Tensor | None = None,
 ) -> Tensor | None:
-    """Like SDPA with grouped heads, for a MODE. None if the kernel does not take it."""
+    """Like SDPA with grouped heads, for a function mode. None if the kernel does not take it."""
     (batch, heads, queries, size), keys = q.shape, k.shape[2]
     if k.shape != v.shape or not q.numel() or batch % len(k) or heads % k.shape[1] or decode_limit(q, k, v):
         return None
@@ -135,4 +135,3 @@ def _decode_attention(launches: Launches, q: Tensor, k: Tensor, v: Tensor, *othe
 KIND = "attention"
 RULES: Rules = {decode_attention: _decode_attention}
 PATTERNS: Rules = {torch.ops.aten.clone.default: _repeated_heads}
-MODE = DecodeAttention

@@ -47,6 +47,3 @@ class Barriers(Interceptor):
         if self._nodes != captured_nodes(self._device):
             self._launches.plan.has_unseen_kernels = True
             self._known.update([self._last] if self._last else [])
-
-
-MODE = Barriers

@@ -212,4 +212,3 @@ PATTERNS: Rules = {
     aten._softmax.default: _softmax,
     aten._to_copy.default: _cast,
 }
-MODE = WeightedValues

@@ -2,7 +2,8 @@
 
 An operator that can join the open launch returns its output unwritten. A launch writes the outputs of all its steps,
 so it does not matter what else reads them later. Small pointwise operators are `pending` until something reads them.
-Any other operator but a view sends the launch off first.
+Norms, activations and large adds are `held` until their first reader shows whether the two are one op. Any other
+operator but a view sends the launch off first.
 """
 
 import itertools
@@ -117,7 +118,8 @@ class Plan:
 
 
 class Rulebook(NamedTuple):
-    patterns: Rules  # They are asked first, and see operands that are still pending.
+    pairs: Rules
+    patterns: Rules
     rules: Rules
     kinds: frozenset[str] | None  # of patch, from which they come; None for all
 
@@ -206,6 +208,11 @@ class Launches(Interceptor):
         self, func: Any, args: Any, kwargs: dict[str, Any], operands: list[Tensor], written: list[Tensor]
     ) -> Any:
         """Passes an operator on to torch, unless a fused launch absorbs it."""
+        if any(map(self.pending.step_of, operands)):
+            pair = None if kwargs else self.rulebook.pairs.get(func)
+            if pair and (result := pair(self, *args)) is not None:
+                return result
+            self._release(x.untyped_storage() for x in operands)
         if written:
             self._write(
                 lambda _, step: any(_share_memory(source, x) for source in step.sources.values() for x in written)
@@ -227,7 +234,7 @@ class Launches(Interceptor):
             is_asked = kwargs.keys() <= _KEYWORDS_OF_RULES or func is aten._to_copy.default
             return table[func](self, *args, **kwargs) if is_asked else None
 
-        patterns, rules, _ = self.rulebook
+        _, patterns, rules, _ = self.rulebook
         if func in self.plan.patterns and self.rulebook.allows("mlp"):
             patterns = self.plan.patterns
         if (result := ask(patterns)) is not None:
@@ -241,6 +248,31 @@ class Launches(Interceptor):
             return result
         self.write(operands)
         return ask(rules)
+
+    def hold(self, like: Tensor, dtype: torch.dtype, op: Any, *args: Any, join: Callable[..., bool]) -> Tensor:
+        """Puts one of our ops off until something reads its result. It then may `join` a launch, or else runs alone."""
+
+        def into(*args: Any, out: Tensor) -> None:
+            recorder.launch(op.into, (out,), *args)
+
+        return self.pending.put_off(
+            self.pending.allocate(like.shape, dtype, like.device), op, *args, into=into, join=join
+        )
+
+    def _release(self, storages: Iterable[UntypedStorage]) -> None:
+        """Ends the wait of those that are held."""
+        for storage in list(storages):
+            if (step := self.pending.steps.get(storage)) and step.join:
+                out = step.result_in(storage)
+                if step.join(self, out, *step.args):
+                    del self.pending.steps[storage]
+                    self._awaited.add(storage)
+                else:
+                    self.write([out])
+
+    def dispatch(self, op: Any, *args: Any) -> Any:
+        """Lets a rule call an op in the place of the operator at hand. That may be fused in turn."""
+        return self.__torch_dispatch__(op, (), args)
 
     def awaits(self, x: Tensor) -> bool:
         """Whether the open launch must run before `x` can be read."""
@@ -274,12 +306,13 @@ class Launches(Interceptor):
     @property
     def has_put_off_launches(self) -> bool:
         """Whether a pending step would need a launch of its own, as attention weights that nobody reads would."""
-        return not all(step.is_pointwise for step in self.pending.steps.values())
+        return not all(step.is_pointwise or step.join for step in self.pending.steps.values())
 
     def finish_layer(self, tensors: Sequence[Tensor]) -> Unfinished:
         """Writes all but what the next layer may join. Of derived tensors, it lists those that come from `tensors`."""
         if self._blank:
             recorder.spoil()
+        self._release(self.pending.steps)
         if not self.matvec or self.matvec.epilogue:
             self.send()
         self._write(lambda *_: True)
@@ -319,8 +352,18 @@ class Launches(Interceptor):
         self._made.add(out.untyped_storage())
         return out
 
-    def add_epilogue(self, epilogue: int, views: Sequence[Tensor], operands: Sequence[Tensor], **settings: Any) -> Any:
-        """`views` are outputs of the open launch, and `operands` must not await it. Gives the results, or None."""
+    def add_epilogue(
+        self,
+        epilogue: int,
+        views: Sequence[Tensor],
+        operands: Sequence[Tensor],
+        out: Tensor | None = None,
+        **settings: Any,
+    ) -> Any:
+        """`views` are outputs of the open launch, and `operands` must not await it. Gives the results, or None.
+
+        `out` is the memory for a single result, if that has some already.
+        """
         launch = self.matvec
         if not launch or launch.epilogue or not matvec.takes(launch.x, *operands) or any(map(self.awaits, operands)):
             return None
@@ -330,7 +373,8 @@ class Launches(Interceptor):
         if any(len(layer.weight) % settings.get("head_size", 1) for layer in layers):
             return None
         self.write(operands)
-        results = [self.unwritten(view, view.shape) for view in (views[:1] if epilogue == matvec.GATE else views)]
+        sources = views[:1] if epilogue == matvec.GATE else views
+        results = [self.unwritten(view, view.shape) for view in sources] if out is None else [out]
         for layer, result in zip(layers, results, strict=False):
             layer.result = result.view(layer.out.shape)
         self.open = replace(launch, layers=layers, epilogue=epilogue, **settings)

@@ -51,10 +51,14 @@ class Pending:
         """The step of which `x` is the whole result."""
         return View(step, layout_of(x)).whole() if (step := self.step_of(x)) else None
 
-    def put_off(self, out: Tensor, func: Any, *args: Any, into: Any = None, is_pointwise: bool = False) -> Tensor:
+    def put_off(
+        self, out: Tensor, func: Any, *args: Any, into: Any = None, is_pointwise: bool = False, join: Any = None
+    ) -> Tensor:
         """Makes `out`, which is all of an allocation, stand for `func(*args)`."""
-        args = _mapped(lambda x: x.detach() if isinstance(x, Tensor) else x, _mapped(self.operand, args))
-        self.steps[out.untyped_storage()] = Step(func, args, layout_of(out), out.dtype, out.device, into, is_pointwise)
+        args = _mapped(lambda x: x.detach() if type(x) is Tensor else x, _mapped(self.operand, args))
+        self.steps[out.untyped_storage()] = Step(
+            func, args, layout_of(out), out.dtype, out.device, into, is_pointwise, join
+        )
         return out
 
     def put_off_pointwise(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:

@@ -63,7 +63,7 @@ def _promoted(default: torch.dtype, *kinds: Any) -> torch.dtype:
         return torch.result_type(a, b)
 
 
-def _is_row_major(x: Tensor) -> bool:
+def is_row_major(x: Tensor) -> bool:
     """torch lays a result out like its operands, and ours are contiguous."""
     strides = [stride for size, stride in zip(x.shape, x.stride(), strict=True) if size > 1 and stride]
     return strides == sorted(set(strides), reverse=True)
@@ -78,7 +78,7 @@ def result_of(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Result 
         or kwargs.get("layout") not in (None, torch.strided)
         or asked not in (None, torch.preserve_format, torch.contiguous_format)
         or not all(x.dtype in TYPES and x.numel() for x in tensors)
-        or not (asked is torch.contiguous_format or all(map(_is_row_major, tensors)))
+        or not (asked is torch.contiguous_format or all(map(is_row_major, tensors)))
         or any(isinstance(x, complex) or (isinstance(x, int) and abs(x) >= 2**63) for x in args)
     ):
         return None

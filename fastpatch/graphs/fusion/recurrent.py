@@ -168,7 +168,7 @@ def _norm_after_state_space(launches: Launches, x: Tensor, gate: Maybe, *setting
         return None
     if (gated := _gate_state_space(launches, x, gate)) is None:
         return None
-    return launches.__torch_dispatch__(norm_kernel.norm, (), (gated, None, *settings[:-2], norm_kernel.ALONE, 0))
+    return launches.dispatch(norm_kernel.norm, gated, None, *settings[:-2], norm_kernel.ALONE, 0)
 
 
 def _product_after_state_space(launches: Launches, x: Tensor, activated: Tensor | float) -> Maybe:

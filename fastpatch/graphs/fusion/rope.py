@@ -1,13 +1,16 @@
-"""RoPE joins the projections of q and k, or else waits for the attention that follows."""
+"""RoPE takes in the norms of q and k. It joins their projections, or else waits for the attention that follows."""
 
 from typing import Any
 
 from torch import Tensor
 
 from fastpatch.graphs.fusion.launches import Launches, Rules
+from fastpatch.graphs.fusion.steps import made_by
 from fastpatch.ops.attention.new_token import NewToken, Rotation
-from fastpatch.ops.attention.rope import NO_NORM, rope_op
+from fastpatch.ops.attention.rope import NO_NORM, rope_op, with_norms
 from fastpatch.ops.linear import matvec
+from fastpatch.ops.norm import norm_kernel
+from fastpatch.ops.norm.norm_kernel import NormCall
 
 
 def _as_epilogue(launches: Launches, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *others: Any) -> Any:
@@ -34,5 +37,19 @@ def _rope(launches: Launches, *args: Any) -> Any:
     return outputs
 
 
+def _rope_of_norms(launches: Launches, *args: Any) -> Any:
+    norms, inputs = [], []
+    for heads in args[:2]:
+        if not (step := made_by(launches.pending.operand(heads), norm_kernel.norm)):
+            return None
+        norms.append(call := NormCall(*step.args))
+        if not (call.x.is_contiguous() or call.x.shape[:2] == heads.shape[:2]):  # as a part of a merged projection is
+            return None
+        inputs.append(call.x.view(heads.shape))
+    others = with_norms(args, *norms)
+    return others and launches.dispatch(rope_op, *inputs, *others)
+
+
 KIND = "attention"
+PAIRS: Rules = {rope_op: _rope_of_norms}
 RULES: Rules = {rope_op: _rope}

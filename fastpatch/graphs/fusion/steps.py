@@ -51,6 +51,8 @@ class Step:
     device: torch.device
     into: Callable[..., object] | None  # `func` with an `out` keyword, which saves a copy
     is_pointwise: bool  # whether a program can hold it
+    # Set if the step is held. It takes the Launches, the result and the `args`, and says if a launch will write that.
+    join: Callable[..., bool] | None = None
     depth: int = field(init=False)
     sources: dict[int, Tensor] = field(init=False)  # by id, the tensors that it reads, through other steps too
     reads: frozenset[int] = field(init=False)  # their storages

@@ -21,8 +21,8 @@ def _allocate(gate: Tensor, up: Tensor | None, activation: int) -> Tensor:
     return new_empty(gate, gate.shape)
 
 
-def _launch(gate: Tensor, up: Tensor | None, activation: int) -> Tensor:
-    out = _allocate(gate, up, activation)
+def _launch(gate: Tensor, up: Tensor | None, activation: int, outputs: Sequence[Tensor] = ()) -> Tensor:
+    out = outputs[0] if outputs else _allocate(gate, up, activation)
     launch(kernels.gated_activation, as_rows(gate), None if up is None else as_rows(up), out, activation)
     return out
 

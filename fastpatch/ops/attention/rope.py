@@ -14,7 +14,7 @@ from fastpatch.ops.core.dispatch import Gradients, define_op
 from fastpatch.ops.core.launch_list import launch, new_empty
 from fastpatch.ops.core.layout import aligned
 from fastpatch.ops.core.library import kernels
-from fastpatch.ops.norm.norm_kernel import ALONE, TO_INPUT, UNROUNDED, norm_backward
+from fastpatch.ops.norm.norm_kernel import ALONE, TO_INPUT, UNROUNDED, NormCall, norm_backward
 from fastpatch.ops.norm.variants import Recipe, normalize
 
 NO_NORM, EACH_HEAD, ALL_HEADS = range(3)  # the kernel's RopeNorm
@@ -34,19 +34,29 @@ def fits_kernel(head_size: int, rotated: int, span: int, heads: int, item_size: 
 
 
 def rope(
-    q: Tensor,
-    k: Tensor,
-    cos: Tensor,
-    sin: Tensor,
-    dtype: torch.dtype,
-    interleaved: bool,
-    span: int = NO_NORM,
-    weights: tuple[Tensor | None, Tensor | None] = (None, None),
-    recipe: Recipe | None = None,
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, dtype: torch.dtype, interleaved: bool
 ) -> tuple[Tensor, Tensor]:
-    """Both results are contiguous and of `dtype`. `span` says over what the norm runs; weights are in q's dtype."""
-    norm = (0.0, 0.0, False) if recipe is None else (recipe.eps, recipe.offset, recipe.rounding != UNROUNDED)
-    return rope_op(q, k, cos, sin, *weights, dtype, interleaved, False, span, *norm)
+    """Both results are contiguous and of `dtype`."""
+    return rope_op(q, k, cos, sin, None, None, dtype, interleaved, False, NO_NORM, 0.0, 0.0, False)
+
+
+def with_norms(arguments: Sequence[Any], q_norm: NormCall, k_norm: NormCall) -> tuple[Any, ...] | None:
+    """The arguments after q and k with which the op also does the work of their norms. None if it cannot.
+
+    `arguments` are those of a call of the op. Of a tensor, this needs only its shape and dtype.
+    """
+    q, k, cos, sin, _, _, dtype, interleaved, transposed, span, *_ = arguments
+    recipes = {(norm.eps, norm.offset, norm.rounding != UNROUNDED) for norm in (q_norm, k_norm)}
+    if span or transposed or len(recipes) > 1 or not (q_norm.can_precede_a_step and k_norm.can_precede_a_step):
+        return None
+    weights, size = (q_norm.weight, k_norm.weight), q.shape[3]
+    if {weight if weight is None else weight.dtype for weight in weights} not in ({None}, {q.dtype}):
+        return None
+    spans = {(q.shape[2] * size, k.shape[2] * size): ALL_HEADS, (size, size): EACH_HEAD}
+    span = spans.get((q_norm.x.shape[-1], k_norm.x.shape[-1]))
+    if not span or not fits_kernel(size, cos.shape[2], span, q.shape[2] + k.shape[2], q.dtype.itemsize):
+        return None
+    return cos, sin, *weights, dtype, interleaved, False, span, *recipes.pop()
 
 
 def _as_norm_rows(x: Tensor, span: int) -> Tensor:

@@ -18,6 +18,7 @@ from torch.compiler import is_compiling
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode, _pop_mode_temporarily
 
 from fastpatch.ops.core.library import device_problem
+from fastpatch.ops.core.operands import tensors_in
 
 HALF_TYPES = frozenset({torch.float16, torch.bfloat16})
 FLOAT_TYPES = HALF_TYPES | {torch.float32}
@@ -70,6 +71,11 @@ def launches_directly(x: Any, weight: Any, bias: Any) -> bool:
         and not (is_grad_enabled() and (x.requires_grad or weight.requires_grad or getattr(bias, "requires_grad", 0)))
         and not (_len_torch_dispatch_stack() or is_transformed() or device_problem(x.get_device()))
     )
+
+
+def is_plain_float(x: Any) -> bool:
+    """Whether a patch may hand this to our kernels. Subclasses and tracers' proxies keep the stock steps."""
+    return type(x) is Tensor and x.dtype in FLOAT_TYPES and not x.is_nested and x.dim() > 0
 
 
 def is_plain_strided(x: Any) -> bool:
@@ -185,7 +191,15 @@ def define_op(
             return hand_over(call, *args)
         return choose(*args)(*args)
 
-    vars(call).update(reference=reference, choose=choose, is_listed=is_listed)
+    def into(outputs: Sequence[Tensor], *args: Any) -> None:
+        """Writes the results to these contiguous tensors. It is for an op whose `launch` takes `outputs`."""
+        if (chosen := choose(*args)) is launch:
+            launch(*args, outputs=outputs)
+        else:
+            for output, result in zip(outputs, tensors_in([chosen(*args)]), strict=True):
+                output.copy_(result)
+
+    vars(call).update(reference=reference, choose=choose, into=into, is_listed=is_listed)
     vars(call)["_schema"] = torch._C.parse_schema(name + schema)
     return call
 

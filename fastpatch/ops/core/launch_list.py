@@ -47,7 +47,7 @@ class LaunchList:
         self._run: Callable[..., bool] | None = None
         self._inputs, self._buffers, self._nbytes = inputs, list[Tensor](), 0
         self._calls: list[tuple[Any, ...]] = []
-        if torch._C._len_torch_dispatch_stack():  # A mode must see each op, and may change it.
+        if torch._C._len_torch_dispatch_stack() or torch.is_grad_enabled():  # A mode, or autograd, must see each op.
             self._let_go()
 
     def __enter__(self) -> "LaunchList":

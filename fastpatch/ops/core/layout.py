@@ -1,5 +1,6 @@
 """Brings tensors into the layouts that kernels read, copying only where a view cannot."""
 
+import itertools
 import math
 from collections.abc import Callable
 
@@ -18,6 +19,14 @@ def is_packed(x: Tensor) -> bool:
 
 def packed(x: Tensor) -> Tensor:
     return x if is_packed(x) else x.clone(memory_format=torch.contiguous_format)
+
+
+def has_rows_in_order(x: Tensor) -> bool:
+    """Whether it is contiguous, or some columns of such a tensor, so that torch gives it a contiguous result."""
+    if x.is_contiguous():
+        return True
+    strides = x.stride()
+    return strides[-1] == 1 and all(outer >= inner > 0 for outer, inner in itertools.pairwise(strides))
 
 
 def with_dense_rows(x: Tensor) -> Tensor:

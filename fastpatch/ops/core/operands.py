@@ -69,6 +69,11 @@ def argument(func: Any, args: Any, kwargs: dict[str, Any], name: str, missing: A
     return missing
 
 
+def device_of(args: Any, kwargs: dict[str, Any]) -> torch.device:
+    """Where one of torch's operators runs."""
+    return kwargs.get("device") or next((x.device for x in tensors_in(args)), torch.device("cpu"))
+
+
 def written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     """The tensors that an operator, torch's or ours, changes in place."""
     names = _written_arguments(func) if hasattr(func, "_schema") else []

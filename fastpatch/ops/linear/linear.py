@@ -19,7 +19,7 @@ from fastpatch.ops.core.dispatch import FLOAT_TYPES, define_op
 from fastpatch.ops.core.launch_list import launch, new_empty
 from fastpatch.ops.core.layout import packed
 from fastpatch.ops.core.library import has_wgmma, kernels
-from fastpatch.ops.linear.tiling import ROW_STEP, Product, tiling_for
+from fastpatch.ops.linear.tiling import ROW_STEP, ProductShape, tiling_for
 
 MOST_WEIGHTS, NO_ACTIVATION = 3, -1
 _MOST_ROWS = 2**30
@@ -68,7 +68,7 @@ def _launch(x: Tensor, *others: Any) -> list[Tensor]:
     widths = tuple(weight.shape[0] for weight in tensors[:MOST_WEIGHTS] if weight is not None)
     depth, has_epilogue = x.shape[-1], activation != NO_ACTIVATION or tensors[-1] is not None
     rows = x.numel() // depth
-    product = Product(rows + -rows % ROW_STEP, widths, depth, x.element_size(), has_epilogue)
+    product = ProductShape(rows + -rows % ROW_STEP, widths, depth, x.element_size(), has_epilogue)
     if (tiling := tiling_for(product, x.get_device())) is None:
         return _reference(x, *others)
     results = _allocate(x, *others)

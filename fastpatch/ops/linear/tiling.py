@@ -23,7 +23,7 @@ class Tiling(NamedTuple):
     splits: int  # the blocks that share a tile's depth, or 0 for the persistent kernel
 
 
-class Product(NamedTuple):
+class ProductShape(NamedTuple):
     """The sizes of one launch."""
 
     rows: int  # rounded up to ROW_STEP, so that many calls share a choice
@@ -72,7 +72,7 @@ _SHARE_IN_LARGE_CLUSTERS = 0.88  # A cluster lies within one group of multiproce
 _LEAST_GAIN_OF_CUBLAS = 12.0  # With a launch of cuBLAS's in it, a layer has no launch list, which costs the host more.
 
 
-def _split_estimates(product: Product, processors: int) -> Iterator[tuple[float, Tiling]]:
+def _split_estimates(product: ProductShape, processors: int) -> Iterator[tuple[float, Tiling]]:
     for tile, cost in SPLIT_TILES[product.itemsize].items():
         for splits in _SPLITS:
             blocks, steps = product.tiles(tile.rows, tile.columns) * splits, math.ceil(product.steps / splits)
@@ -84,13 +84,13 @@ def _split_estimates(product: Product, processors: int) -> Iterator[tuple[float,
             yield fixed + steps * step, Tiling(tile, splits)
 
 
-def _persistent_estimate(product: Product, processors: int) -> float:
+def _persistent_estimate(product: ProductShape, processors: int) -> float:
     """Its blocks come in pairs, one above the other. The steps of a deep product are slower."""
     step = 0.376 if product.steps <= 32 else 0.41
     return 3.9 + step * product.steps * math.ceil(product.tiles(256, 128) / (processors // 2))
 
 
-def _cublas_estimate(product: Product) -> float:
+def _cublas_estimate(product: ProductShape) -> float:
     """In a half type: its launches, the slower of its products and its reading of weights, and the epilogue."""
     weights, results = sum(product.widths) * product.depth, sum(product.widths) * product.rows
     products = max(weights * product.rows / 3.66e8, weights / 1.35e6)
@@ -98,7 +98,7 @@ def _cublas_estimate(product: Product) -> float:
 
 
 @functools.lru_cache(maxsize=4096)
-def tiling_for(product: Product, index: int) -> Tiling | None:
+def tiling_for(product: ProductShape, index: int) -> Tiling | None:
     """For the GPU with this index. None if cuBLAS is faster, which in fp32 it is not."""
     processors = torch.cuda.get_device_properties(index).multi_processor_count
     ways: list[tuple[float, Tiling | None]] = [*_split_estimates(product, processors)]

@@ -1,7 +1,7 @@
 """The one op behind every norm: its reference, its kernel calls and its gradient. Arguments arrive checked."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -20,6 +20,33 @@ OF_SUM = 5  # ADD_BEFORE, without the sum as an output
 _HALF_MAX = torch.finfo(torch.float16).max
 _SETTINGS = "float eps, float offset, int rounding, bool center, bool clamp, int fusion, int gate"
 _ARGUMENTS = f"(Tensor x, Tensor? other, Tensor? weight, Tensor? bias, ScalarType dtype, {_SETTINGS})"
+
+
+class NormCall(NamedTuple):
+    """The arguments of the ops here, by name. Of a tensor, the properties need only its shape and dtype."""
+
+    x: Any
+    other: Any
+    weight: Any
+    bias: Any
+    dtype: torch.dtype
+    eps: float
+    offset: float
+    rounding: int
+    center: bool
+    clamp: bool
+    fusion: int
+    gate: int
+
+    @property
+    def can_follow_an_add(self) -> bool:
+        """Whether `add_then_norm` can take its place."""
+        return self.fusion == ALONE and not self.clamp and (self.dtype is self.x.dtype or not self.center)
+
+    @property
+    def can_precede_a_step(self) -> bool:
+        """Whether a kernel can hand its result straight to an add or a rotation: an RMS norm that keeps the dtype."""
+        return self.can_follow_an_add and self.dtype is self.x.dtype and not self.center and self.bias is None
 
 
 def _reference(
@@ -62,10 +89,16 @@ def _allocate(
 
 
 def _launch(
-    x: Tensor, other: Tensor | None, weight: Tensor | None, bias: Tensor | None, dtype: torch.dtype, *settings: Any
+    x: Tensor,
+    other: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    *settings: Any,
+    outputs: Any = None,
 ) -> Any:
-    result = _allocate(x, other, weight, bias, dtype, *settings)
-    outputs = result if isinstance(result, tuple) else (result, None)
+    result = outputs or _allocate(x, other, weight, bias, dtype, *settings)
+    outputs = (*result, None)[:2] if isinstance(result, tuple) else (result, None)
     other = None if other is None else as_rows(other)
     if settings[-2] == OF_SUM:
         settings = *settings[:-2], ADD_BEFORE, 0

@@ -18,7 +18,7 @@ from fastpatch.ops.core.layout import in_memory_order
 from fastpatch.ops.core.library import kernels
 from fastpatch.ops.core.sharded import on_local_rows
 from fastpatch.ops.norm import norm_kernel
-from fastpatch.ops.norm.norm_kernel import ADD_AFTER, ADD_BEFORE, ALONE, OF_SUM, TO_INPUT, TO_WEIGHT, UNROUNDED
+from fastpatch.ops.norm.norm_kernel import ALONE, TO_INPUT, TO_WEIGHT, UNROUNDED
 
 ROUNDINGS = {"llama": TO_INPUT, "t5": TO_WEIGHT, "fp32": UNROUNDED}
 
@@ -120,27 +120,6 @@ def torch_like_layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None,
     check_operands(x, weight, bias)
     dtype = torch.float32 if x.is_cuda and x.dtype in HALF_TYPES else x.dtype
     return norm_kernel.norm(x, None, weight, bias, dtype, eps, 0.0, UNROUNDED, True, False, ALONE, 0).contiguous()
-
-
-def add_then_normalize(
-    x: Tensor, residual: Tensor, weight: Tensor | None, recipe: Recipe, bias: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
-    """The norm of x + residual, and that sum."""
-    dtype = output_dtype(x.dtype, weight, recipe.rounding)
-    return norm_kernel.add_then_norm(x, residual, weight, bias, dtype, *recipe, ADD_BEFORE, 0)
-
-
-def normalize_sum(
-    x: Tensor, residual: Tensor, weight: Tensor | None, recipe: Recipe, bias: Tensor | None = None
-) -> Tensor:
-    """The norm of x + residual."""
-    dtype = output_dtype(x.dtype, weight, recipe.rounding)
-    return norm_kernel.norm(x, residual, weight, bias, dtype, *recipe, OF_SUM, 0)
-
-
-def normalize_then_add(x: Tensor, residual: Tensor, weight: Tensor | None, recipe: Recipe) -> Tensor:
-    """residual + the RMS norm of x, for a norm that keeps x's dtype."""
-    return norm_kernel.norm_then_add(x, residual, weight, None, x.dtype, *recipe, ADD_AFTER, 0)
 
 
 def gated_normalize(

@@ -14,7 +14,7 @@ from torch import Tensor
 from fastpatch.ops.core.checks import REAL_TYPES
 from fastpatch.ops.core.dispatch import HALF_TYPES
 from fastpatch.ops.loss.chunked_loss import Finish, summed_cross_entropy
-from fastpatch.patching.deferred import Deferred, resolve
+from fastpatch.patching.loss.deferred import Deferred, resolve
 
 _CROSS_ENTROPY = inspect.signature(F.cross_entropy)
 _PLAIN_OPTIONS = {"weight": None, "size_average": None, "reduce": None, "label_smoothing": 0.0}

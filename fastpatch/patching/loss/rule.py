@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from fastpatch.compat import modeling
-from fastpatch.ops.core.dispatch import PLAIN_TENSORS, is_transformed
-from fastpatch.patching.deferred import is_plain
+from fastpatch.ops.core.dispatch import PLAIN_TENSORS, is_plain_float, is_transformed
 from fastpatch.patching.hooks import is_unhooked
 from fastpatch.patching.loss.logits import project
 from fastpatch.patching.probing.reads import guards_for
@@ -48,7 +47,7 @@ class PatchedHead(Patched):
     def _product_dtype(self, x: Any) -> torch.dtype | None:
         """The dtype of the logits, or None for operands that are left to stock."""
         held = [self.weight] if self.bias is None else [self.weight, self.bias]
-        if not is_plain(x) or x.is_meta or x.shape[-1] != self.weight.shape[1] or is_transformed():
+        if not is_plain_float(x) or x.is_meta or x.shape[-1] != self.weight.shape[1] or is_transformed():
             return None
         if any(type(tensor) not in PLAIN_TENSORS or tensor.device != x.device for tensor in held):
             return None

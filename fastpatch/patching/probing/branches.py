@@ -28,7 +28,7 @@ def require_settled(trace: Trace, *, fixed: Collection[str] = (), devices: Colle
     """
     for function in trace:
         code = function.code
-        if code.co_name.endswith(("comp>", "genexpr>")) or not has_branches(code):
+        if code.co_name.endswith(("comp>", "genexpr>")) or not _has_branches(code):
             continue  # a comprehension is read with the function around it
         definitions = _definitions("".join(linecache.getlines(code.co_filename, function.scope)))
         if code.co_firstlineno not in definitions:
@@ -41,11 +41,11 @@ def require_settled(trace: Trace, *, fixed: Collection[str] = (), devices: Colle
                     raise Unrecognised(f"its {code.co_name} branches on {ast.unparse(condition)}")
 
 
-def has_branches(code: CodeType) -> bool:
+def _has_branches(code: CodeType) -> bool:
     """Whether the code has any condition or loop."""
     inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
     steps = (step.opname for step in dis.get_instructions(code))
-    return any("_IF_" in step or step == "FOR_ITER" for step in steps) or any(map(has_branches, inner))
+    return any("_IF_" in step or step == "FOR_ITER" for step in steps) or any(map(_has_branches, inner))
 
 
 @functools.lru_cache(maxsize=4)

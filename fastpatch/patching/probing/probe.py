@@ -29,7 +29,7 @@ MOVES = frozenset(
 )
 ARITHMETIC = MOVES | {"add", "sub", "rsub", "mul", "div", "neg"}
 _SIZE_READERS = ("shape", "size", "numel", "nelement", "len", "stride", "nbytes")
-_RELAYS = (".overlay", ".deferred", ".probing.probe", ".probing.twin", ".probing.draws")
+_RELAYS = (".overlay", ".probing.probe", ".probing.twin", ".probing.draws")
 _TO_THE_END = 2**62  # an open slice ends beyond this
 
 
@@ -64,11 +64,6 @@ class OpLog(EagerDispatchMode):
         self.steps.append((name, *(x for x in (*args, *(kwargs or {}).values()) if isinstance(x, int | float))))
         self.constants.update(value for value in args if isinstance(value, float))
         return func(*args, **(kwargs or {}))
-
-    def refuse_changes_in_place(self) -> None:
-        """Refuses any in-place operator, as a deferred step might read its operands after the change."""
-        if changes := sorted(name for name in self.names if name.endswith("_")):
-            raise Unrecognised(f"its forward works in place ({changes[0]})")
 
     def require_only(self, allowed: Set[str]) -> None:
         if extra := sorted(self.names - allowed):

@@ -33,11 +33,11 @@ class Rotation(NamedTuple):
     def rotated(self, table_width: int) -> int:
         return table_width * (2 if self.tables in ("each twice", "twice over") else 1)
 
-    def apply(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *norm: Any) -> tuple[Tensor, Tensor]:
+    def apply(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         """q and k are [batch, heads, length, head_size]."""
         dtype = torch.promote_types(q.dtype, cos.dtype) if self.promotes else q.dtype
         expand = TABLES[self.tables]
-        q, k = rope(q.transpose(1, 2), k.transpose(1, 2), expand(cos), expand(sin), dtype, self.interleaved, *norm)
+        q, k = rope(q.transpose(1, 2), k.transpose(1, 2), expand(cos), expand(sin), dtype, self.interleaved)
         return q.transpose(1, 2), k.transpose(1, 2)
 
 

@@ -26,7 +26,6 @@ class Verdict:
     plan: Any = None
     reason: str | None = None  # why the module stays stock
     pre_hook: Callable[..., Any] | None = None  # for a model, whose class must not change
-    steps_over: tuple[str, ...] = ()  # descendants whose work the patch takes on
     guards: Guards | None = None  # which every mixin comes with
 
     def swap(self, module: nn.Module) -> None:

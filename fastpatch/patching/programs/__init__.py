@@ -1,1 +1,1 @@
-"""Runs a patched layer's calls for inference as a program, which is traced once for all equal layers and all sizes."""
+"""Runs a patched layer's calls as a program, which is traced once for all equal layers and all sizes."""

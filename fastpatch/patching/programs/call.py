@@ -10,33 +10,70 @@ from fastpatch.compat import caches
 from fastpatch.programs.symbolic.tracer import Untraceable
 from fastpatch.programs.templates import CONSTANTS
 
-_ALIGNMENT = 16  # of an address, the most that any choice of kernel goes by
+ALIGNMENT = 16  # of an address, the most that any choice of kernel goes by
 
 
 class LayerCall:
     """Calls with the same `form` differ only in their `layouts`, and in the values of their tensors."""
 
-    __slots__ = ("_cache_index", "_facts", "_layouts", "args", "cache", "form", "kwargs", "layouts", "tensors")
+    __slots__ = (
+        "_cache_index",
+        "_facts",
+        "_inputs",
+        "_layouts",
+        "_tensors",
+        "args",
+        "cache",
+        "form",
+        "kwargs",
+        "layouts",
+    )
 
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], cache_index: int | None) -> None:
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], cache_index: int | None, held: list[Any]) -> None:
+        """`held` has the layer's weights."""
         self.args, self.kwargs, self._cache_index = args, kwargs, cache_index
-        self.tensors: list[Tensor] = []
         self.cache: Any = None
+        self._tensors: list[Tensor] = []
+        self._inputs: list[Tensor] | None = None
         self._facts: list[Any] = [autocast_settings(), *kwargs]
         self._layouts: list[Any] = []
         self._add((*args, *kwargs.values()))
+        if torch.is_grad_enabled():
+            self._facts.append(bytes([getattr(x, "requires_grad", False) for x in (*self._tensors, *held)]))
         self.form: Hashable = tuple(self._facts)
         self.layouts: Hashable = tuple(self._layouts)
 
+    @property
+    def device(self) -> torch.device:
+        return self._tensors[0].device
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        """Its tensors, as a program takes them.
+
+        After a convolution, as in Whisper, the hidden states are transposed, and would stay so through all layers. One
+        copy here spares each norm its own.
+        """
+        if self._inputs is None:
+            self._inputs = tensors = self._tensors
+            if (x := tensors[0]).dim() == 3 and x.stride(2) != 1:
+                dense = x.contiguous()
+                self._inputs = [dense if other is x else other for other in tensors]
+        return self._inputs
+
+    @property
+    def is_copied(self) -> bool:
+        return self.inputs is not self._tensors
+
     def _add(self, values: tuple[Any, ...]) -> None:
-        facts, tensors = self._facts, self.tensors
+        facts, tensors = self._facts, self._tensors
         facts.append(len(values))
         for value in values:
             kind = type(value)
             if kind is Tensor and value.layout is torch.strided and not value.is_nested:
                 twin = next((at for at, x in enumerate(tensors) if x is value), None)
                 facts.append((value.dtype, value.device, value.dim(), twin))
-                self._layouts += value.shape, value.stride(), value.data_ptr() % _ALIGNMENT
+                self._layouts += value.shape, value.stride(), value.data_ptr() % ALIGNMENT
                 tensors.append(value)
             elif kind in CONSTANTS:
                 facts.append((kind, value))
@@ -49,15 +86,16 @@ class LayerCall:
             else:
                 raise Untraceable(f"takes a {kind.__name__} that no program can")
 
-    def with_cache(self, cache: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """The arguments, with another object in the place of the cache."""
-        args, values = self._swapped((self.args, tuple(self.kwargs.values())), cache)
+    def arguments_with(self, cache: Any, *, is_dense: bool = True) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The arguments, with another object in the place of the cache. With `is_dense`, they hold the `inputs`."""
+        swaps = {} if self.cache is None else {id(self.cache): cache}
+        swaps |= dict(zip(map(id, self._tensors), self.inputs, strict=True)) if is_dense else {}
+        args, values = _swapped((self.args, tuple(self.kwargs.values())), swaps)
         return args, dict(zip(self.kwargs, values, strict=True))
 
-    def _swapped(self, value: Any, cache: Any) -> Any:
-        if type(value) is tuple:
-            return tuple(self._swapped(item, cache) for item in value)
-        return cache if value is self.cache and value is not None else value
+
+def _swapped(value: Any, swaps: dict[int, Any]) -> Any:
+    return tuple(_swapped(item, swaps) for item in value) if type(value) is tuple else swaps.get(id(value), value)
 
 
 def autocast_settings() -> Hashable:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fastpatch.graphs import closeness
-from fastpatch.ops.core.operands import on_host_if_small
+from fastpatch.ops.core.operands import on_host_if_small, tensors_in
 
 _ROWS_COMPARED = 16  # at each end of a result
 
@@ -16,36 +16,44 @@ class ProgramDiffers(Exception):
     """It may be the call's own fault, as with NaN in the inputs, so another call may do."""
 
 
-def _are_identical(ours: Any, expected: Any) -> bool:
+def _are_identical(ours: Any, expected: Any, compares_strides: bool) -> bool:
     if type(ours) is not type(expected):
         return False
     if isinstance(ours, Tensor):
-        return (ours.dtype, ours.stride()) == (expected.dtype, expected.stride()) and torch.equal(
-            *on_host_if_small(ours, expected)
-        )
+        is_alike = (ours.dtype, ours.requires_grad) == (expected.dtype, expected.requires_grad)
+        is_alike &= not compares_strides or ours.stride() == expected.stride()
+        return is_alike and torch.equal(*on_host_if_small(ours.detach(), expected.detach()))
     if isinstance(ours, dict):
         ours, expected = list(ours.items()), list(expected.items())
     if isinstance(ours, tuple | list):
-        return len(ours) == len(expected) and all(map(_are_identical, ours, expected))
+        pairs = zip(ours, expected, strict=False)
+        return len(ours) == len(expected) and all(_are_identical(*pair, compares_strides) for pair in pairs)
     return ours == expected
 
 
-def require_identical(ours: Any, expected: Any) -> None:
+def require_identical(ours: Any, expected: Any, *, compares_strides: bool) -> None:
     """A trace has the operators of the layer as written, and so must give its very bits."""
-    if not _are_identical(ours, expected):
+    if not _are_identical(ours, expected, compares_strides):
         raise ProgramDiffers("gave other bits as a program")
 
 
 def _ends_of(x: Tensor) -> Tensor:
     """On the host, where no kernel of torch's needs loading for the comparison."""
-    rows = x.reshape(-1, x.shape[-1])
+    rows = x.detach().reshape(-1, x.shape[-1])
     return torch.cat([rows[:_ROWS_COMPARED].cpu(), rows[-_ROWS_COMPARED:].cpu()]).float()
 
 
-def require_close(ours: Sequence[Tensor], replaced: Sequence[Tensor], residual: Tensor | None) -> None:
-    """For a fused launch and the operators that it replaces. Those round before a sum, which may cancel."""
-    floor = 0.0 if residual is None else float(_ends_of(residual).norm())
-    for x, expected in zip(ours, replaced, strict=True):
-        is_alike = (x.shape, x.dtype) == (expected.shape, expected.dtype)
-        if not (is_alike and closeness.is_within(closeness.error(_ends_of(x), _ends_of(expected), floor), 0, x.dtype)):
-            raise ProgramDiffers("has a fused linear layer that differs from its operators")
+def require_close(
+    ours: Tensor | Sequence[Tensor], replaced: Sequence[Tensor], operand: Tensor, addend: Tensor | None
+) -> None:
+    """For a fused launch and the operators that it replaces. Those round before they add, and the sum may cancel."""
+    floor = 0.0 if addend is None else float(_ends_of(addend).norm())
+    for x, expected in zip(tensors_in([ours]), replaced, strict=True):
+        is_alike, precision = (
+            (x.shape, x.dtype) == (expected.shape, expected.dtype),
+            closeness.coarsest(x.dtype, operand.dtype),
+        )
+        if not (
+            is_alike and closeness.is_within(closeness.error(_ends_of(x), _ends_of(expected), floor), 0, precision)
+        ):
+            raise ProgramDiffers("has a fused launch that differs from its operators")

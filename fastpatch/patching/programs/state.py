@@ -3,7 +3,6 @@
 import functools
 import operator
 import weakref
-from collections import deque
 from collections.abc import Hashable
 from itertools import chain
 from typing import Any
@@ -15,16 +14,15 @@ from torch._C._dynamo.guards import TensorGuards, dict_version
 from fastpatch.compat import layer_index, modeling
 from fastpatch.graphs.outline import Outline
 from fastpatch.guards.origins import Origin, origin_of
-from fastpatch.ops.core.dispatch import is_plain_strided
+from fastpatch.guards.snapshots import SameObject, can_change_in_place
+from fastpatch.ops.core.dispatch import PLAIN_TENSORS, is_plain_strided
 from fastpatch.ops.core.operands import distinct
+from fastpatch.patching.programs.call import ALIGNMENT
 from fastpatch.patching.programs.kind import LayerKind
-
-# On a module that the options limit: the kinds of kernel that the operators of its own forward may get, if any.
-LIMITED_KINDS = "_fastpatch_limited_kinds"
+from fastpatch.programs.templates import CONSTANTS
 
 _tables_of = operator.itemgetter("_parameters", "_buffers", "_modules")
-_hooks_of = operator.itemgetter("_forward_pre_hooks", "_forward_hooks")
-_KINDS_KEPT = 4  # so that a setting which returns to an earlier value finds its programs
+_hooks_of = operator.itemgetter("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 _kinds: "weakref.WeakValueDictionary[Hashable, LayerKind]" = weakref.WeakValueDictionary()
 
@@ -35,51 +33,80 @@ def _forget(state: "weakref.ref[LayerState]", _: object) -> None:
         found.forget()
 
 
+def _copy_of(table: dict[Any, Any]) -> dict[Any, Any]:
+    """It equals the table whenever that holds the same again. It keeps no weight, module or bound method alive."""
+    return {key: SameObject(x) if isinstance(x, Tensor) or callable(x) else x for key, x in table.items()}
+
+
+def _layouts_of(weights: list[Tensor]) -> list[Any]:
+    return [(x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % ALIGNMENT) for x in weights]
+
+
 class LayerState:
     """It keeps neither the layer nor a weight that has left it alive.
 
-    Every call checks it, so that is a few passes in C: CPython counts the writes to each dictionary.
+    Every call checks it, so that is a few passes in C: CPython counts the writes to each dictionary. One that has been
+    written is compared with a copy, as trainers switch adapters and modes back and forth between the calls.
     """
 
-    def __init__(self, layer: nn.Module, device: torch.device, earlier: "LayerState | None") -> None:
-        outline, self.cache_index = Outline(device), layer_index.index_of(layer)
+    def __init__(self, layer: nn.Module, device: torch.device) -> None:
+        outline, self.cache_index = Outline(device, is_opaque=_is_quantised_leaf), layer_index.index_of(layer)
         outline.add_module(layer, ignores_index=self.cache_index is not None)
-        weights, inner = distinct(outline.tensors), outline.modules[1:]
+        weights, modules, leaves = distinct(outline.tensors), outline.modules, outline.opaque
         places = {id(x): at for at, x in enumerate(weights)}
         ties = [places[id(x)] for x in outline.tensors]
-        kind = LayerKind(outline.named, {vars(x)[LIMITED_KINDS] for x in outline.modules if LIMITED_KINDS in vars(x)})
+        has_users = any(origin_of(type(module).__module__) is Origin.USER for module in (*modules, *leaves))
+        may_draw = any(module.training for module in layer.modules())
+        kind = LayerKind(outline.named, is_training=layer.training, may_draw=may_draw, has_users_modules=has_users)
         self.kind = _kinds.setdefault((device, *outline.facts, *ties), kind)
-        self.recent_kinds: deque[LayerKind] = earlier.recent_kinds if earlier else deque(maxlen=_KINDS_KEPT)
-        self.recent_kinds.extend([self.kind] * (self.kind not in self.recent_kinds))
-        self.module_ids, self.obstacle = set(map(id, outline.modules)), _obstacle(outline, device)
+        self.module_ids, self.obstacle = set(map(id, (*modules, *leaves))), _obstacle(outline, device, has_users)
         weights = [] if self.obstacle else weights
         on_freed = functools.partial(_forget, weakref.ref(self))
-        self._modules = [weakref.ref(module, on_freed) for module in outline.modules]
-        self._weights = [weakref.ref(x) for x in weights]
+        self._modules = [weakref.ref(module, on_freed) for module in (*modules, *leaves)]
+        self._weights, self._leaves = list(map(weakref.ref, weights)), self._modules[len(modules) :]
         # The layer's own attributes may lead back to it, so they are fetched for each check.
-        tables = [*map(vars, inner), *(table for module in outline.modules for table in _tables_of(vars(module)))]
-        self._tables: list[Any] = [*tables, *(live for live, _ in outline.containers if isinstance(live, dict))]
-        self._hooks = [hooks for module in inner for hooks in _hooks_of(vars(module))]
+        self._tables: list[Any] = [*map(vars, modules[1:]), *(leaf._parameters for leaf in leaves)]
+        self._tables += [table for module in modules for table in _tables_of(vars(module))]
+        self._tables += [live for live, _ in outline.containers if isinstance(live, dict)]
+        self._table_copies = [_own_attributes(layer), *map(_copy_of, self._tables)]
+        self._versions = self._versions_now(layer)
+        self._hooks = [hooks for module in (*modules[1:], *leaves) for hooks in _hooks_of(vars(module))]
         self._collections = [live for live, _ in outline.containers if not isinstance(live, dict)]
         self._copies = [live.copy() for live in self._collections]
-        self._facts = self._look(layer, weights)
-        self._layouts = TensorGuards(*weights, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        self._classes, self._layouts = self._classes_now(), _layouts_of(weights)
+        self._watch(weights)
 
     def forget(self) -> None:
-        self._tables, self._hooks, self._facts = [], [], []
+        self._tables, self._table_copies, self._hooks, self._classes = [], [], [], []
 
-    def _look(self, layer: nn.Module, weights: list[Any]) -> list[Any]:
-        classes = [type(module()) for module in self._modules]
-        return [dict_version(vars(layer)), *classes, *map(dict_version, self._tables), *map(Tensor.data_ptr, weights)]
+    def _versions_now(self, layer: nn.Module) -> list[int]:
+        return [dict_version(vars(layer)), *map(dict_version, self._tables)]
 
-    def weights(self, layer: nn.Module) -> list[Tensor] | None:
-        """The inputs that the layer gives its programs. None if it has changed."""
+    def _classes_now(self) -> list[type]:
+        return [type(module()) for module in self._modules]
+
+    def _watch(self, weights: list[Tensor]) -> None:
+        """torch's check is quick, but also fails if only the grad mode differs, or whether a weight is trained."""
+        self._addresses = list(map(Tensor.data_ptr, weights))
+        self._quick_check = TensorGuards(*weights, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+    def held(self, layer: nn.Module) -> list[Any] | None:
+        """What the layer gives its programs: its weights, and then its quantised leaves. None if it has changed."""
         weights: list[Any] = [weight() for weight in self._weights]
         try:
-            is_same = self._look(layer, weights) == self._facts and self._collections == self._copies
-        except TypeError:  # one of them is gone
+            if self._classes_now() != self._classes or self._collections != self._copies:
+                return None
+            if (versions := self._versions_now(layer)) != self._versions:
+                tables = zip(self._table_copies, (vars(layer), *self._tables), versions, self._versions, strict=True)
+                if not all(copy == live for copy, live, new, old in tables if new != old):
+                    return None
+            if list(map(Tensor.data_ptr, weights)) != self._addresses or not self._quick_check(*weights):
+                if _layouts_of(weights) != self._layouts:
+                    return None
+                self._watch(weights)
+        except (TypeError, ValueError, RuntimeError):  # something is gone, or is now an array
             return None
-        return weights if is_same and self._layouts.check(*weights) else None
+        return [*weights, *[leaf() for leaf in self._leaves]] if self._leaves else weights
 
     def is_watched(self) -> bool:
         """Whether a hook inside the layer wants to see this call. The layer's own hooks run around its programs."""
@@ -89,13 +116,24 @@ class LayerState:
         return not all(modeling.is_output_recorder(hook) and modeling.is_idle(hook) for hook in hooks)
 
 
-def _obstacle(outline: Outline, device: torch.device) -> str | None:
+def _own_attributes(layer: nn.Module) -> dict[str, Any]:
+    """Like `_copy_of`, and it keeps no table of hooks alive either, as a hook may lead back to the layer."""
+    return {name: x if type(x) in CONSTANTS else SameObject(x) for name, x in vars(layer).items()}
+
+
+def _is_quantised_leaf(module: nn.Module) -> bool:
+    """Its weight is a library's own kind of tensor, which only its own forward can read."""
+    odd = [x for x in module._parameters.values() if x is not None and type(x) not in PLAIN_TENSORS]
+    return bool(odd) and not module._modules and not any(hasattr(x, "device_mesh") or x.is_meta for x in odd)
+
+
+def _obstacle(outline: Outline, device: torch.device, has_users_modules: bool) -> str | None:
     """What rules out any program for the layer of this outline."""
-    if any(origin_of(type(module).__module__) is Origin.USER for module in outline.modules):
-        return "has a module of your own"
+    if has_users_modules and any(map(can_change_in_place, outline.named)):
+        return "keeps an array, a queue or a tensor on the host, in which a change could not be seen"
     if reasons := [x for module in outline.modules if (x := getattr(type(module), "_fastpatch_never_skipped", None))]:
         return reasons[0]
     own = (x for module in outline.modules for x in chain(module._parameters.values(), module._buffers.values()))
     if not all(x is None or (is_plain_strided(x) and x.device == device) for x in chain(own, outline.tensors)):
-        return "has weights that are quantised, sharded or on another device"
+        return "has weights that are sharded, on another device, or quantised outside a linear layer"
     return None

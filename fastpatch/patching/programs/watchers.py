@@ -10,18 +10,18 @@ from torch._C import _len_torch_function_stack
 from torch.utils._python_dispatch import _disable_current_modes
 
 
-class Programs(enum.Enum):
+class ProgramUse(enum.Enum):
     UNWATCHED = enum.auto()  # They run unless something watches, which is the default.
     WATCHED = enum.auto()  # The watchers are a graph's, which must hold the launches of an eager call.
     ANYWHERE = enum.auto()  # They are wanted for their own sake, even on a device where they gain nothing.
     OFF = enum.auto()  # The call is the reference for something else.
 
 
-setting = ContextVar("fastpatch_programs", default=Programs.UNWATCHED)
+setting = ContextVar("fastpatch_programs", default=ProgramUse.UNWATCHED)
 
 
 @contextlib.contextmanager
-def programs(value: Programs) -> Iterator[None]:
+def programs(value: ProgramUse) -> Iterator[None]:
     token = setting.set(value)
     try:
         yield

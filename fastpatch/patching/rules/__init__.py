@@ -10,7 +10,6 @@ from fastpatch.patching.rules import (
     mlp,
     norm,
     recurrence,
-    residual,
     rope,
 )
 from fastpatch.patching.t5 import block_rule as t5_block
@@ -25,6 +24,5 @@ RULES = (
     t5_block.examine,
     rope.examine,
     recurrence.examine,
-    residual.examine,
 )
-KINDS = ("rms_norm", "layer_norm", "activation", "mlp", "attention", recurrence.KIND, "residual", layer.KIND)
+KINDS = ("rms_norm", "layer_norm", "activation", mlp.KIND, "attention", recurrence.KIND, layer.KIND)

@@ -10,8 +10,8 @@ from fastpatch.guards.patches import Guards
 from fastpatch.guards.trace import Trace
 from fastpatch.ops.activation.activations import ACTIVATIONS, GELU, GELU_TANH, RELU, SILU
 from fastpatch.ops.activation.gated_activation import gated_activation
-from fastpatch.ops.core.dispatch import HALF_TYPES
-from fastpatch.patching.deferred import is_plain
+from fastpatch.ops.core.dispatch import HALF_TYPES, is_plain_float
+from fastpatch.ops.core.layout import has_rows_in_order
 from fastpatch.patching.probing import probe
 from fastpatch.patching.probing.branches import require_settled
 from fastpatch.patching.probing.reads import guards_for
@@ -28,7 +28,7 @@ class Activation(NamedTuple):
     has_power: bool  # which CUDA autocast runs in fp32
 
     def takes(self, x: Any) -> bool:
-        return is_plain(x) and not (self.has_power and x.is_cuda and torch.is_autocast_enabled("cuda"))
+        return is_plain_float(x) and not (self.has_power and x.is_cuda and torch.is_autocast_enabled("cuda"))
 
 
 class Identified(NamedTuple):
@@ -43,7 +43,8 @@ class PatchedActivation(Patched):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         plan = self._fastpatch_plan
-        if kwargs or len(args) != 1 or not is_plain(args[0]) or not args[0].is_contiguous() or self.obstacle():
+        is_usual = not kwargs and len(args) == 1 and is_plain_float(args[0])
+        if not (is_usual and has_rows_in_order(args[0])) or self.obstacle():
             return super().forward(*args, **kwargs)
         return gated_activation(args[0] if plan.takes(args[0]) else args[0].float(), None, plan.code)
 

@@ -19,6 +19,7 @@ KIND = "attention"
 
 class PatchedAttention(Patched):
     label = "FastAttention"
+    _fastpatch_has_programs = True
     _fastpatch_plan: str | None  # why it has no patch that does more
 
     def obstacle(self) -> str | None:

@@ -1,29 +1,48 @@
-"""A layer that no other rule has patched. Any patched layer can run as a program, so this patch does nothing more."""
+"""A layer of a stack. It runs as a program, in which its residual adds join the norms or linear layers beside them."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
 
 from fastpatch.compat import modeling
 from fastpatch.patching.probing.reads import guards_for
-from fastpatch.patching.probing.verdict import Findings, Verdict
+from fastpatch.patching.probing.verdict import Findings, Verdict, is_scripted
+from fastpatch.patching.rules.norm import is_norm_verdict
 from fastpatch.patching.swap import Patched
 
-KIND = "layer"
+KIND = "residual"
+LISTS = nn.ModuleList, nn.ModuleDict, nn.Sequential
 
 
-class PlainLayer(Patched):
-    label = "FastLayer"
-    _fastpatch_plan: str | None  # why it has no patch that does more
+class PatchedLayer(Patched):
+    label = "FastResidualLayer"
+    _fastpatch_has_programs = True
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return super().forward(*args, **kwargs)
 
 
-def add_to(findings: Findings, modules: list[nn.Module]) -> None:
-    for module in filter(modeling.is_layer, modules):
-        earlier = findings.verdicts.get(module, Verdict(KIND))
-        if earlier.mixin is None and not modeling.is_model(module):
-            findings.verdicts[module] = Verdict(
-                KIND, PlainLayer, earlier.reason, guards=findings.remember(module, guards_for)
-            )
+def _has_a_norm(module: nn.Module, findings: Findings) -> bool:
+    """Of its own, or in a sublayer. A model inside it is no sublayer."""
+    parts = (part for child in module.children() if not modeling.is_model(child) for part in (child, *child.children()))
+    return any(is_norm_verdict(findings.verdicts.get(part)) for part in parts)
+
+
+def _layers_in(module: nn.Module, findings: Findings, *, is_in_a_layer: bool = False) -> Iterator[nn.Module]:
+    """Those that transformers marks as layers. Outside them, any member of a list that has a norm."""
+    for child in module.children():
+        is_member = isinstance(module, LISTS) and not (isinstance(child, LISTS) or is_in_a_layer)
+        is_layer = modeling.is_layer(child) or (is_member and _has_a_norm(child, findings))
+        if is_layer and not (modeling.is_model(child) or is_scripted(child)):
+            yield child
+        yield from _layers_in(child, findings, is_in_a_layer=is_in_a_layer or is_layer)
+
+
+def add_to(findings: Findings, model: nn.Module) -> None:
+    """Gives the patch to each layer that no other rule has patched. The model itself may be one."""
+    layers = list(_layers_in(model, findings))
+    is_lone_layer = modeling.is_layer(model) or (not layers and _has_a_norm(model, findings))
+    for layer in [model] if is_lone_layer and not (modeling.is_model(model) or isinstance(model, LISTS)) else layers:
+        if findings.verdicts.get(layer, Verdict(KIND)).mixin is None:
+            findings.verdicts[layer] = Verdict(KIND, PatchedLayer, guards=findings.remember(layer, guards_for))

@@ -3,21 +3,18 @@
 import itertools
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fastpatch.modules.norm import FastLayerNorm, FastRMSNorm, FastT5LayerNorm, tensor_of
 from fastpatch.ops.core.dispatch import PLAIN_TENSORS
 from fastpatch.ops.norm.norm_kernel import TO_INPUT, TO_WEIGHT, UNROUNDED
-from fastpatch.ops.norm.variants import Recipe, normalize, output_dtype, torch_like_layer_norm
-from fastpatch.patching.deferred import Deferred
+from fastpatch.ops.norm.variants import Recipe, normalize, torch_like_layer_norm
+from fastpatch.patching.cpu_steps import is_cpu_step
 from fastpatch.patching.hooks import is_unhooked
 from fastpatch.patching.probing import probe
 from fastpatch.patching.probing.norm_probe import DtypePairs, NormProbe, dtype_pairs, is_plain_mode, looks_like_a_norm
-from fastpatch.patching.probing.stand_in import stand_in
 from fastpatch.patching.probing.verdict import Findings, Unrecognised, Verdict
-from fastpatch.patching.small_calls import is_cpu_step, is_small_call
 from fastpatch.patching.swap import Patched, stock_class
 
 
@@ -29,7 +26,6 @@ class NormPlan(NamedTuple):
     keyword: str = ""
     width: int | None = None  # set where stock insists on one without having a weight
     calls_torch_norm: bool = False  # then the output is contiguous, and autocast has a say in its dtype
-    is_one_step: bool = False  # stock's too is one kernel, and takes the host less time
 
 
 class PatchedNorm(Patched):
@@ -38,10 +34,6 @@ class PatchedNorm(Patched):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         plan = self._fastpatch_plan
         x: Any = kwargs.get(plan.keyword) if kwargs else args[0] if args else None
-        # Inference on a GPU always takes the kernel, so that it gives the bits that its graph will.
-        may_stand_down = plan.is_one_step and (torch.is_grad_enabled() or not getattr(x, "is_cuda", False))
-        if may_stand_down and is_small_call(args, kwargs):
-            return super().forward(*args, **kwargs)
         weight = plan.weight and tensor_of(self, plan.weight)
         if len(args) + len(kwargs) != 1 or not self.takes(x, weight) or (x.is_cpu and is_cpu_step(args, kwargs)):
             return super().forward(*args, **kwargs)
@@ -101,46 +93,12 @@ def fusable_norm(norm: nn.Module, x: Tensor) -> tuple[Tensor | None, Recipe] | N
     return (weight, plan.recipe) if _is_per_feature(weight, x) and norm.takes(x, weight) else None
 
 
-def fusable_layer_norm(norm: nn.Module, x: Tensor) -> tuple[Tensor | None, Recipe, Tensor | None] | None:
-    """The same for a layer norm, and its bias."""
-    if not isinstance(norm, PatchedLayerNorm) or not is_unhooked(norm) or not is_plain_mode(x):
-        return None
-    plan = norm._fastpatch_plan
-    weight, bias = (tensor_of(norm, name) if name else None for name in (plan.weight, plan.bias))
-    is_usual = _is_per_feature(weight, x) and _is_per_feature(bias, x) and norm.takes(x, weight)
-    return (weight, plan.recipe, bias) if is_usual else None
-
-
-class DeferredNorm(Deferred):
-    def __init__(self, norm: nn.Module, x: Tensor) -> None:
-        self.norm, self.x = norm, x
-        self.wait_with(x)
-
-    def compute(self) -> Tensor:
-        self.require_unchanged()
-        return self.norm(self.x)
-
-    def fusable(self) -> tuple[Tensor | None, Recipe] | None:
-        """The weight and recipe, if the norm keeps the dtype and so can hand its result on inside a kernel."""
-        if self._value is not None:
-            return None
-        self.require_unchanged()
-        found = fusable_norm(self.norm, self.x)
-        return found if found and output_dtype(self.x.dtype, found[0], found[1].rounding) is self.x.dtype else None
-
-
 def is_rms_verdict(verdict: Verdict | None) -> bool:
     return verdict is not None and verdict.mixin in (PatchedRMSNorm, PatchedT5LayerNorm)
 
 
-def is_layer_norm_verdict(verdict: Verdict | None) -> bool:
-    return verdict is not None and verdict.mixin in (PatchedLayerNorm, PatchedTorchLayerNorm)
-
-
-def norm_twin(norm: nn.Module, verdict: Verdict) -> nn.Module:
-    twin = stand_in(norm)
-    verdict.swap(twin)
-    return twin
+def is_norm_verdict(verdict: Verdict | None) -> bool:
+    return verdict is not None and verdict.mixin is not None and issubclass(verdict.mixin, PatchedNorm)
 
 
 def examine(module: nn.Module, findings: Findings) -> Verdict | None:
@@ -193,7 +151,6 @@ def _judge(module: nn.Module) -> Verdict:
         keyword=probe.parameters_of(module)[0].name,
         width=record.widths[0] if not plan.weight and len(record.widths) == 1 else None,
         calls_torch_norm=spotter.seen and not is_torch_layer_norm,
-        is_one_step=spotter.seen,
     )
     if plan.recipe.center:
         mixin: type[Patched] = PatchedTorchLayerNorm if is_torch_layer_norm else PatchedLayerNorm

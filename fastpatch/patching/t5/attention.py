@@ -24,9 +24,9 @@ from fastpatch.ops.core.library import has_tensor_cores
 from fastpatch.patching.hooks import is_watched
 from fastpatch.patching.overlay import Overlay, with_globals
 from fastpatch.patching.sdpa import DENSE_ATTENTION, TORCH_ATTENTION, redirected, why_not_original
-from fastpatch.patching.small_calls import runs_as_recorded
 from fastpatch.patching.swap import Patched, has_foreign_forward, has_hub_forward, stock_class
 from fastpatch.pickles import pickled_as
+from fastpatch.programs.symbolic.tracer import as_constant
 
 FUSED = "fastpatch_fused"
 BIAS_CHILD = "relative_attention_bias"
@@ -46,12 +46,12 @@ def attend(
     position_bias: Any,
     **_: Any,
 ) -> Any:
-    causal, key_mask = module.is_causal and q.shape[2] > 1, mask[:, 0, 0] if len(mask) else None
+    causal, key_mask = module.is_causal and q.shape[2] > 1, mask[:, 0, 0] if mask.shape[0] else None
     table = None if type(position_bias) is tuple else position_bias
     if table is None and key_mask is None and not causal:
         return unplanned_sdpa(q, k, v, dropout_p=dropout, scale=scaling).transpose(1, 2), None
-    if len(k) != len(q):  # one encoded input for all rows
-        k, v = (x.expand(len(q), -1, -1, -1) for x in (k, v))
+    if k.shape[0] != q.shape[0]:  # one encoded input for all rows
+        k, v = (x.expand(q.shape[0], -1, -1, -1) for x in (k, v))
     return attention(q, k, v, scaling, causal, key_mask, table, dropout), None
 
 
@@ -93,7 +93,7 @@ class PatchedT5Attention(Patched):
                 buckets = buckets_by_distance(self, *key)
             if type(buckets) is Tensor:  # and not a tracer's, which must not outlive it
                 buckets.tolist()  # waits, so that other streams may read them
-                known[key] = buckets
+                known[key] = as_constant(buckets)
         return embedding(buckets).T.contiguous()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -212,7 +212,7 @@ def fused_arguments(stack: Any, arguments: dict[str, Any]) -> dict[str, Any] | N
             unpadded, defined = stack.training and bool(mask.all()), bool(sees_a_key.all())
         else:
             unpadded, defined = torch.stack([mask.all(), sees_a_key.all()]).tolist()
-            unpadded = unpadded and (stack.training or not runs_as_recorded())
+            unpadded = unpadded and stack.training  # so that this call has the bits of its graph
         if not defined:  # what such a query gets depends on SDPA's kernel, so not even the bias may change
             return {**arguments, FUSED: False}
         if not unpadded:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fastpatch.compat import modeling
 from fastpatch.guards.patches import Guards
 from fastpatch.guards.trace import Trace
-from fastpatch.patching.deferred import is_plain
+from fastpatch.ops.core.dispatch import is_plain_float
 from fastpatch.patching.overlay import with_globals
 from fastpatch.patching.probing import probe
 from fastpatch.patching.probing.branches import require_settled
@@ -20,7 +20,7 @@ from fastpatch.patching.probing.reads import guards_for
 from fastpatch.patching.probing.stand_in import noise, stand_in
 from fastpatch.patching.probing.twin import BATCH, LENGTH, Twin, poison_layer_numbers
 from fastpatch.patching.probing.verdict import Findings, Unrecognised, Verdict
-from fastpatch.patching.rules import residual
+from fastpatch.patching.rules import layer
 from fastpatch.patching.rules.mlp import PatchedMlp
 from fastpatch.patching.rules.norm import is_rms_verdict
 from fastpatch.patching.swap import stock_class
@@ -41,14 +41,14 @@ def _shortcut(sublayers: list[t5_paths.Sublayer], args: tuple[Any, ...], cache: 
     return t5_paths.run_sublayers(sublayers, t5_paths.Inputs(*args[:5]), cache)
 
 
-class PatchedT5Block(residual.PatchedLayer):
+class PatchedT5Block(layer.PatchedLayer):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         sublayers = self.training and kwargs.get(FUSED) and len(args) == 6 and self._ready(args[0])
         result = sublayers and _shortcut(sublayers, args, modeling.cache_among(kwargs))
         return result or super().forward(*args, **kwargs)
 
     def _ready(self, x: Any) -> list[t5_paths.Sublayer] | None:
-        if not is_plain(x) or x.dtype is torch.float16 or not x.numel():  # in fp16, stock clamps
+        if not is_plain_float(x) or x.dtype is torch.float16 or not x.numel():  # in fp16, stock clamps
             return None
         if self._fastpatch_guards.broken(self) or not t5_paths.is_unhooked_inside(self):
             return None
@@ -64,10 +64,8 @@ def examine(module: nn.Module, findings: Findings) -> Verdict | None:
     attentions = [sublayer.core for sublayer in t5_paths.sublayers_of(module)[:-1]]
     if any(getattr(findings.verdicts.get(x), "mixin", None) is not PatchedT5Attention for x in attentions):
         return None
-    verdict = residual.examine(module, findings)
-    if not verdict or not verdict.mixin or not (guards := findings.remember(module, _shortcut_guards, findings)):
-        return None
-    return replace(verdict, mixin=PatchedT5Block, guards=guards)
+    guards = findings.remember(module, _shortcut_guards, findings)
+    return Verdict(layer.KIND, PatchedT5Block, guards=guards) if guards else None
 
 
 def _narrow_twin(block: nn.Module, findings: Findings) -> Any:

@@ -10,9 +10,8 @@ from torch import Tensor, nn
 
 from fastpatch.compat import modeling
 from fastpatch.ops.activation.activations import RELU
-from fastpatch.ops.core.dispatch import FLOAT_TYPES, PLAIN_TENSORS
+from fastpatch.ops.core.dispatch import FLOAT_TYPES, PLAIN_TENSORS, is_plain_float
 from fastpatch.ops.linear.sublayers import Settings, attention_sublayer, feed_forward_sublayer
-from fastpatch.patching.deferred import is_plain
 from fastpatch.patching.hooks import is_unhooked
 from fastpatch.patching.rules.mlp import PatchedMlp
 from fastpatch.patching.rules.norm import fusable_norm
@@ -94,7 +93,7 @@ def _rate(dropout: Any) -> float:
 
 def _gate_code(mlp: Any) -> int | None:
     is_fused = "wi" not in mlp._modules and isinstance(mlp, PatchedMlp) and not mlp.obstacle()
-    return mlp._fastpatch_plan.activation.code if is_fused else None
+    return mlp._fastpatch_plan.code if is_fused else None
 
 
 def _plain_weights(core: Any, names: Any, x: Tensor, dtypes: Any) -> list[Tensor] | None:
@@ -116,7 +115,10 @@ def _operands(sublayers: list[Sublayer], x: Tensor, source: Any) -> list[tuple[S
     casts = torch.is_autocast_enabled(x.device.type)
     dtype, dtypes = (torch.get_autocast_dtype(x.device.type), FLOAT_TYPES) if casts else (x.dtype, (x.dtype,))
     if source is not None and not (
-        is_plain(source) and source.dtype in dtypes and source.device == x.device and source.shape[::2] == x.shape[::2]
+        is_plain_float(source)
+        and source.dtype in dtypes
+        and source.device == x.device
+        and source.shape[::2] == x.shape[::2]
     ):
         return None
     found = []

@@ -1,1 +1,1 @@
-"""Rewrites a trace, so that its linear layers and the operators around them share launches of our linear op."""
+"""Rewrites a trace, so that neighbouring operators share a launch of one of our ops."""

@@ -39,15 +39,20 @@ class Value(NamedTuple):
     shape: tuple[int, ...]
     is_contiguous: bool
     is_weight: bool
+    requires_grad: bool
 
 
 class Call(NamedTuple):
-    """A call that gave one new tensor, with a Value for each tensor among its arguments. Patterns match these."""
+    """A call that gave new tensors, with a Value for each tensor among its arguments. Patterns match these."""
 
     function: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    result: Value
+    results: tuple[Value, ...]
+
+    @property
+    def result(self) -> Value:
+        return self.results[0]
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +61,10 @@ class Line:
     targets: str
     expression: str
     call: Call | None = None
+    kinds: frozenset[str] | None = None  # of kernel that the user's options allow it; None for all
+
+    def allows(self, kind: str) -> bool:
+        return self.kinds is None or kind in self.kinds
 
     def __str__(self) -> str:
         if self.kind is Kind.GUARDS:

@@ -1,7 +1,7 @@
 """Runs a function on real tensors, and writes down each of torch's functions and of our ops that it calls.
 
 The function sees symbolic sizes, so the trace holds wherever its guards do. All that it learns from a tensor is a
-layout: it may not read values, draw random numbers, or change a tensor that it was given.
+layout: it may not read values, change a tensor that it was given, or tell autograd anything.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fastpatch.ops.core.dispatch import PLAIN_TENSORS, Interceptor
 from fastpatch.ops.core.layout import is_packed
-from fastpatch.ops.core.operands import argument, storage_of, tensors_in, written_by
+from fastpatch.ops.core.operands import argument, device_of, storage_of, tensors_in, written_by
 from fastpatch.programs.symbolic.lines import Call, Kind, Line, Value
 from fastpatch.programs.symbolic.sizes import Shape, Size
 from fastpatch.programs.symbolic.source import Source
@@ -29,6 +29,8 @@ _FIXED = """dtype device layout dim ndim ndimension is_cuda is_cpu is_meta is_ne
 _FIXED_FACTS = frozenset(_FIXED.split())
 _SIZES = frozenset({"shape", "size", "stride", "numel", "nelement", "nbytes", "storage_offset", "data_ptr"})
 _GUARDED_FACTS = frozenset({"is_contiguous", "dim_order", "__len__"})
+_AUTOGRAD_SWITCHES = frozenset({"requires_grad_", "detach_"})
+_IS_CONSTANT = "_fastpatch_is_constant"
 _LITERALS = (bool, int, str, type(None), type(Ellipsis))
 _NAMED = (float, torch.dtype, torch.device, torch.layout, torch.memory_format)
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
@@ -36,6 +38,12 @@ _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 class Untraceable(Exception):
     """The function does something that no program can. The message says what."""
+
+
+def as_constant(x: Tensor) -> Tensor:
+    """Marks a tensor that nothing will ever change, so that a program may keep it."""
+    setattr(x, _IS_CONSTANT, True)
+    return x
 
 
 def _concrete(value: Any) -> Any:
@@ -63,9 +71,21 @@ def _are_views(result: Any, args: Any) -> bool:
 
 
 class Tracer:
-    """`fixed` tensors keep their layouts, as weights do. `settings` gives all else that decides what an op does."""
+    """`fixed` tensors keep their layouts, as weights do. `settings` gives all else that decides what an op does.
 
-    def __init__(self, varying: Sequence[Tensor], fixed: Sequence[Tensor], settings: Callable[[], object]) -> None:
+    A function that `may_draw` can take random numbers from the default generator of its first tensor's device.
+    """
+
+    def __init__(
+        self,
+        varying: Sequence[Tensor],
+        fixed: Sequence[Tensor],
+        settings: Callable[[], object],
+        *,
+        may_draw: bool = False,
+    ) -> None:
+        self._draws_on = varying[0].device if may_draw else None
+        self._kinds: frozenset[str] | None = None
         self._source, self._settings, self._entry_settings = Source(), settings, settings()
         self._source.parameters += [self._source.variable() for _ in (*varying, *fixed)]
         self._names = WeakIdKeyDictionary()  # so that a trace needs no more memory than a call
@@ -81,6 +101,13 @@ class Tracer:
         """Adds a parameter, for which the function is handed this object. The caller keeps that alive."""
         self._source.parameters.append(name)
         self._stand_ins[id(stand_in)] = name
+
+    @contextlib.contextmanager
+    def limited_to(self, kinds: frozenset[str] | None) -> Iterator[None]:
+        """Marks the lines that are traced inside with the kinds of kernel that they may get."""
+        outer, self._kinds = self._kinds, kinds
+        yield
+        self._kinds = outer
 
     def refuse(self, what: str) -> NoReturn:
         self._refusal = self._refusal or what  # in case the function catches this
@@ -111,6 +138,8 @@ class Tracer:
             return "{" + ", ".join(f"{self._text_of(key)}: {self._text_of(x)}" for key, x in value.items()) + "}"
         if name := self._names.get(value) if isinstance(value, Tensor) else self._stand_ins.get(id(value)):
             return name
+        if getattr(value, _IS_CONSTANT, False):
+            return self._names.setdefault(value, self._source.constant(value, f"constant{len(self._source.constants)}"))
         self.refuse(
             "reads a tensor that is not the layer's" if isinstance(value, Tensor) else f"uses a {kind.__name__}"
         )
@@ -143,18 +172,19 @@ class Tracer:
             return x
         is_weight = id(x) in self._fixed
         is_contiguous = is_packed(x) if is_weight else x.is_contiguous()
-        return Value(self._names[x], x.dtype, x.device, tuple(x.shape), is_contiguous, is_weight)
+        return Value(self._names[x], x.dtype, x.device, tuple(x.shape), is_contiguous, is_weight, x.requires_grad)
 
     def _described(self, function: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Call | None:
-        if not isinstance(result, Tensor):
+        results = (result,) if isinstance(result, Tensor) else result
+        if not all(isinstance(x, Tensor) for x in results):
             return None
         keywords = {name: self._value_of(x) for name, x in kwargs.items()}
-        return Call(function, tuple(map(self._value_of, args)), keywords, self._value_of(result))
+        return Call(function, tuple(map(self._value_of, args)), keywords, tuple(map(self._value_of, results)))
 
     def call(self, text: str, function: Callable[..., Any], args: Any, kwargs: Any, kind: Kind = Kind.COMPUTES) -> Any:
         """Makes a call that gives tensors, and adds its `text` to the trace."""
         if self._settings() != self._entry_settings or "out" in kwargs:
-            self.refuse("switches one of torch's settings, or passes `out`")
+            self.refuse("switches one of torch's settings, has an autograd function, or passes `out`")
         with self._in_a_call():
             self._note_writes(function, args, kwargs)
             result = function(*_concrete(args), **_concrete(kwargs))
@@ -169,22 +199,27 @@ class Tracer:
             guards: list[str] = []
             targets = "" if kind.has_effect and (is_operand or result is None) else self._targets(result, guards)
             call = None if kind.has_effect else self._described(function, args, kwargs, result)
-            self._source.lines.append(Line(kind, targets, text, call))
+            self._source.lines.append(Line(kind, targets, text, call, self._kinds))
             for condition in guards:
                 self._source.guard(condition)
         return result
 
-    def call_method(self, owner: object, name: str, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Adds a call of a parameter's method, which may change that object."""
-        text = f"{self._text_of(owner)}.{name}({self._arguments(args, kwargs)})"
-        return self.call(text, method, args, kwargs, Kind.UPDATES)
+    def call_parameter(
+        self, owner: object, attribute: str, function: Callable[..., Any], args: Any, kwargs: Any, kind: Kind
+    ) -> Any:
+        """Adds a call of a parameter, or of its method if `attribute` is a dot and that method's name."""
+        return self.call(
+            f"{self._text_of(owner)}{attribute}({self._arguments(args, kwargs)})", function, args, kwargs, kind
+        )
 
     def function(self, func: Any, args: Any, kwargs: dict[str, Any], caller: str) -> Any:
         """Takes one of torch's functions, methods or properties."""
         is_property = func.__name__ == "__get__"
         name = func.__self__.__name__ if is_property else func.__name__
-        if name in _FIXED_FACTS or (func is torch._C._set_grad_enabled and not args[0]):
+        if name in _FIXED_FACTS or func is torch._C._set_grad_enabled:  # A call in the other grad mode is refused.
             return func(*args, **kwargs)
+        if name in _AUTOGRAD_SWITCHES and torch.is_grad_enabled():
+            self.refuse(f"calls {name}")
         if is_property:
             text = f"{self._text_of(args[0])}.{name}"
         elif getattr(Tensor, name, None) is func:
@@ -232,6 +267,7 @@ class Tracer:
             with mode:
                 return func._op_dk(_COMPOSITE, *args, **kwargs)
         is_random = torch.Tag.nondeterministic_seeded in func.tags and argument(func, args, kwargs, "dropout_p", 1)
+        is_random = is_random and device_of(args, kwargs) != self._draws_on
         is_reshaping = torch.Tag.inplace_view in func.tags and func is not torch.ops.aten.detach_.default
         if is_random or is_reshaping or _depends_on_values(func, args):
             self.refuse(f"runs {func.overloadpacket.__name__}")
@@ -244,8 +280,6 @@ class _Functions(TorchFunctionMode):
         self._tracer = tracer
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not all(issubclass(cls, Tensor) for cls in types):
-            return NotImplemented  # a result that a patch has put off becomes a tensor, and then comes back here
         return self._tracer.function(func, args, kwargs or {}, sys._getframe(1).f_globals.get("__name__", ""))
 
 

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from fastpatch.ops.attention.rope import ALL_HEADS, EACH_HEAD, NO_NORM, fits_kernel, rope
+from fastpatch.ops.attention.rope import ALL_HEADS, EACH_HEAD, NO_NORM, fits_kernel, rope, rope_op
 from fastpatch.ops.norm.norm_kernel import TO_INPUT, UNROUNDED
 from fastpatch.ops.norm.variants import Recipe
 from support import FLOATS, LAYOUTS, assert_rounded, doubled, laid_out, with_gradients
@@ -34,7 +34,8 @@ def check(device, dtype, shape, rotated, interleaved, span, layout="contiguous",
     incoming = laid_out(torch.randn(batch, length, heads + kv_heads, head_size, device=device, dtype=dtype), layout)
 
     def ours(q, k, *weights):
-        return torch.cat(rope(q, k, cos, sin, dtype, interleaved, span, weights, recipe), 2)
+        norm = span, recipe.eps, recipe.offset, recipe.rounding != UNROUNDED
+        return torch.cat(rope_op(q, k, cos, sin, *weights, dtype, interleaved, False, *norm), 2)
 
     def exact(q, k, *weights):
         pairs = zip((q, k), weights, strict=True)

@@ -44,6 +44,7 @@ def inputs(device, rows=6):
     return torch.randn(rows + 1, 32, device=device)[1:], torch.randn(rows, 16, device=device)
 
 
+@torch.no_grad()
 def recorded(function, *tensors):
     with LaunchList(*tensors) as launches:
         launches.finish(*function(*tensors))

@@ -14,7 +14,6 @@ from fastpatch.ops.core import library
 
 USE = """
 import sys, warnings, torch, fastpatch
-fastpatch.patching.small_calls.LEAST_WORK = 0
 model = fastpatch.patch_model(torch.nn.Sequential(torch.nn.LayerNorm(8))).to(sys.argv[1])
 x = torch.randn(3, 8, device=sys.argv[1])
 with warnings.catch_warnings(record=True) as caught:

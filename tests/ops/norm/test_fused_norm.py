@@ -6,8 +6,8 @@ import torch.nn.functional as F
 
 from fastpatch.ops.activation import activations
 from fastpatch.ops.norm import variants as norm
-from fastpatch.ops.norm.norm_kernel import GATE_AFTER, GATE_BEFORE, UNROUNDED
-from support import assert_rounded, doubled, with_gradients
+from fastpatch.ops.norm.norm_kernel import ADD_BEFORE, GATE_AFTER, GATE_BEFORE, OF_SUM, UNROUNDED
+from support import assert_rounded, doubled, norm_with_add, with_gradients
 
 RECIPE = norm.Recipe(1e-6, 0.0, UNROUNDED)
 CENTERED = RECIPE._replace(center=True)
@@ -30,15 +30,15 @@ FUSIONS = {
     "silu after": (gated(GATE_AFTER, activations.SILU), lambda x, gate, w: rms(x, w) * F.silu(gate)),
     "sigmoid after": (gated(GATE_AFTER, activations.SIGMOID), lambda x, gate, w: rms(x, w) * gate.sigmoid()),
     "add before": (
-        lambda *tensors: torch.stack(norm.add_then_normalize(*tensors, RECIPE)),
+        lambda *tensors: torch.stack(norm_with_add(ADD_BEFORE, *tensors, RECIPE)),
         lambda x, residual, w: torch.stack([rms(x + residual, w), x + residual]),
     ),
     "add before a layer norm": (
-        lambda x, residual, w: torch.stack(norm.add_then_normalize(x, residual, w, CENTERED, w.flip(0))),
+        lambda x, residual, w: torch.stack(norm_with_add(ADD_BEFORE, x, residual, w, CENTERED, w.flip(0))),
         lambda x, residual, w: torch.stack([layer_norm(x + residual, w), x + residual]),
     ),
     "layer norm of a sum": (
-        lambda x, residual, w: norm.normalize_sum(x, residual, w, CENTERED, w.flip(0)),
+        lambda x, residual, w: norm_with_add(OF_SUM, x, residual, w, CENTERED, w.flip(0)),
         lambda x, residual, w: layer_norm(x + residual, w),
     ),
 }

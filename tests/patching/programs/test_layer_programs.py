@@ -22,7 +22,7 @@ from fastpatch.ops.core.library import has_wgmma
 from fastpatch.ops.linear.linear import linear
 from fastpatch.passes.tree import flatten
 from fastpatch.patching.programs.entry import histories
-from fastpatch.programs.patterns import rewrite
+from fastpatch.programs.patterns.linear import products
 from pass_cases import assert_same_output, text
 from pass_cases import pair as any_pair
 from support import assert_as_accurate
@@ -92,7 +92,7 @@ def with_a_linear_kernel(device):
 
 
 def listing_of(layer):
-    (programs,) = histories[layer].state.kind.programs.values()
+    (programs,) = histories[layer].states[0].kind.programs.values()
     return str(programs[0])
 
 
@@ -102,8 +102,8 @@ def test_a_fused_launch_that_is_wrong_is_caught_before_a_caller_sees_it(device, 
     def wrong(*args):
         return [1.1 * x for x in linear(*args)]
 
-    wrong.choose = lambda *_: wrong
-    monkeypatch.setattr(rewrite, "linear", wrong)
+    wrong.choose, wrong._schema = lambda *_: wrong, linear._schema
+    monkeypatch.setattr(products, "linear", wrong)
     (ours, stock), inputs = pair(device, "bert", dtype=dtype), text(device, 3, 40, padded=False)
     exact = copy.deepcopy(stock).double()(**inputs)[0]
     for _ in range(2):
@@ -115,8 +115,8 @@ def test_a_fused_launch_that_is_wrong_is_caught_before_a_caller_sees_it(device, 
 @pytest.mark.usefixtures("with_a_linear_kernel")
 @pytest.mark.parametrize(
     ("options", "products", "adds"),
-    [({}, 4, 0), ({"kinds": ["layer", "mlp"]}, 4, 2), ({"kinds": ["layer", "layer_norm"]}, 0, 2),
-     ({"exclude": "*.intermediate"}, 0, 2)],
+    [({}, 4, 0), ({"kinds": ["residual", "mlp"]}, 4, 0), ({"kinds": ["residual"]}, 0, 2),
+     ({"exclude": "*.intermediate"}, 3, 0)],
 )  # fmt: skip
 def test_the_options_govern_the_patterns(device, options, products, adds):
     others = warm(device, "bert")  # Their programs must not be taken over.
@@ -146,8 +146,8 @@ def test_later_layers_launch_from_the_first_ones_lists_and_a_graph_gives_the_sam
 
 def test_a_length_never_seen_needs_no_new_trace(device):
     ours, stock = warm(device)
-    kind = histories[ours.layers[0]].state.kind
-    assert histories[ours.layers[1]].state.kind is kind
+    kind = histories[ours.layers[0]].states[0].kind
+    assert histories[ours.layers[1]].states[0].kind is kind
     assert [served(ours, stock, rows=rows, length=length) for rows, length in ((3, 17), (2, 55))] == [2, 2]
     assert sum(map(len, kind.programs.values())) == 1
 
@@ -283,7 +283,7 @@ def test_a_guard_that_fails_keeps_no_cache(device):
             held = [weakref.ref(x.untyped_storage()) for x in flatten(output).leaves if isinstance(x, torch.Tensor)]
             del output
             assert len(held) == 5 and not any(storage() is not None for storage in held)
-    assert sum(map(len, histories[ours.model.layers[0]].state.kind.programs.values())) > 1
+    assert sum(map(len, histories[ours.model.layers[0]].states[0].kind.programs.values())) > 1
 
 
 def test_code_of_the_users_runs_once_in_each_call(device, monkeypatch):
@@ -317,12 +317,20 @@ def test_library_code_that_fills_a_list_is_not_run_again_for_a_trace(device, mon
     assert [layer.mlp.seen for layer in ours.layers] == [[12] * 5] * 2
 
 
-def test_code_that_computes_with_the_length_stops_being_traced(device, monkeypatch):
+def test_a_layer_that_computes_with_the_length_leaves_the_programs_to_its_parts(device, monkeypatch):
     monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", as_torchs(lambda self, x: x / x.shape[1] ** 0.5))
     ours, stock = pair(device)
-    counts = [served(ours, stock, length=length) for length in range(5, 25)]
-    assert counts[:8] == [2] * 8 and not any(counts[8:])
-    assert served(ours, stock, length=8) == 2
+    assert not any(served(ours, stock, length=length) for length in range(5, 25))
+    assert [histories[layer.self_attn].served for layer in ours.layers] == [20, 20]
+    assert "computes with a length" in str(patch_report(ours))
+
+
+def test_a_number_that_changes_with_each_call_stops_being_traced(device):
+    ours, stock = pair(device)
+    for number in range(20):
+        inputs = text(device) | {"num_items_in_batch": number}
+        assert_same_output(ours(**inputs), stock(**inputs))
+    assert patch_report(ours).programs.served == 2 * 16 and "too many" in str(patch_report(ours))
 
 
 def test_sparse_attention_runs_as_written_and_so_reports_its_density(device):
@@ -386,8 +394,42 @@ def test_a_replaced_weight_and_a_deleted_model_are_freed_at_once(device):
         assert not any(x() is not None for x in others)
 
 
-@pytest.mark.parametrize("options", [{"kinds": ["rms_norm", "attention"]}, {"exclude": "layers.*"}])
+@pytest.mark.parametrize("options", [{"kinds": ["rms_norm"]}, {"exclude": "layers.*"}])
 def test_the_options_and_unpatching_turn_programs_off(device, options):
     ours, stock = warm(device)
     assert served(patch_model(ours, cuda_graphs=False, **options), stock, 2) == 0
     assert served(unpatch_model(patch_model(ours)), stock, 2) == 0
+
+
+SETTINGS = {"scale": 2.0, "calls": 0}
+
+
+class ScaledMlp(modeling_llama.LlamaMLP):
+    def forward(self, x):
+        return super().forward(x) * SETTINGS["scale"]
+
+
+class CountingMlp(modeling_llama.LlamaMLP):
+    def forward(self, x):
+        SETTINGS["calls"] += 1
+        return super().forward(x)
+
+
+def with_mlps(device, cls):
+    stock = pair(device)[1]
+    for layer in stock.layers:
+        layer.mlp.__class__ = cls
+    return patch_model(copy.deepcopy(stock), cuda_graphs=False), stock
+
+
+def test_a_module_of_the_users_that_only_computes_gets_a_program_which_follows_what_it_reads(device, monkeypatch):
+    ours, stock = with_mlps(device, ScaledMlp)
+    assert served(ours, stock, 2) == 2
+    monkeypatch.setitem(SETTINGS, "scale", 3.0)
+    assert served(ours, stock, 2) == 2
+
+
+def test_a_module_of_the_users_with_an_effect_runs_once_in_each_call(device, monkeypatch):
+    ours, stock = with_mlps(device, CountingMlp)
+    monkeypatch.setitem(SETTINGS, "calls", 0)
+    assert served(ours, stock, 3) == 0 and SETTINGS["calls"] == 2 * 2 * 3

@@ -1,4 +1,4 @@
-"""What encoders get: the add in their layer norms, which small calls go without, and our attention."""
+"""What encoders get: the add in their layer norms, and our attention."""
 
 import collections
 import contextlib
@@ -11,14 +11,11 @@ import transformers
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from fastpatch import patch_model, patch_report, verify
+from fastpatch import patch_model, patch_report
 from fastpatch.compat import modeling
 from fastpatch.ops.attention.flash import attention_op
 from fastpatch.ops.core.dispatch import Interceptor
-from fastpatch.ops.norm import norm_kernel
-from fastpatch.patching import sdpa, small_calls
-from fastpatch.patching.rules import residual
-from fastpatch.patching.small_calls import LEAST_WORK
+from fastpatch.patching import sdpa
 from pass_cases import WARM_UP
 from support import assert_as_accurate, launched_kernels
 
@@ -37,7 +34,7 @@ ENCODERS = {  # with the fusions in two layers
     "distilbert": ({"dim": 128, "n_layers": 2, "n_heads": 2, "hidden_dim": 64, "vocab_size": 99}, POST_NORM),
     "mpnet": (TEXT, {"norm of sum": 4}),
     "bart": (PAIRED, POST_NORM),
-    "modernbert": (TEXT | {"local_attention": 16}, {"add, norm": 2, "attention": 2}),
+    "modernbert": (TEXT | {"local_attention": 16}, {"add, norm": 2, "attention": 2, "gate": 2, "rope": 2}),
     "vit": (SIZES | {"image_size": 28, "patch_size": 4}, {"add, norm": 2}),
     "whisper": (PAIRED | {"max_source_positions": 50}, {"add, norm": 2}),
 }
@@ -66,37 +63,27 @@ def states(model, **options):
 
 
 class Recording(Interceptor):
-    """Stands for a graph's capture, and counts the fused ops. Without a mask, our attention is only Hopper's."""
+    """Stands for a graph's capture, and counts our attention with a mask. Without one, it is only Hopper's."""
 
     def __init__(self):
         super().__init__()
         self.counts = collections.Counter()
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func is norm_kernel.add_then_norm:
-            self.counts["add, norm"] += 1
-        elif func is norm_kernel.norm and args[-2] == norm_kernel.OF_SUM:
-            self.counts["norm of sum"] += 1
-        elif func is attention_op and args[3] is not None:
+        if func is attention_op and args[3] is not None:
             self.counts["attention"] += 1
         return func(*args, **(kwargs or {}))
 
 
-@pytest.fixture
-def real_threshold(monkeypatch):
-    monkeypatch.setattr(small_calls, "LEAST_WORK", LEAST_WORK)
-
-
-@pytest.mark.usefixtures("real_threshold")
 @pytest.mark.parametrize("model_type", ENCODERS)
 @torch.no_grad()
-def test_a_recorded_call_gets_all_that_apply(device, model_type):
+def test_a_call_gets_all_that_apply(device, fused, model_type):
     stock = encoder(model_type, device, torch.bfloat16)
     ours = patch_model(copy.deepcopy(stock), cuda_graphs=False)
     with Recording() as recording:
-        result = states(ours)
-    assert recording.counts == collections.Counter(ENCODERS[model_type][1])
-    assert_as_accurate(result, states(stock), states(copy.deepcopy(stock).float()))
+        states(ours)
+    assert fused.of(lambda: states(ours)) | recording.counts == ENCODERS[model_type][1]
+    assert_as_accurate(states(ours), states(stock), states(copy.deepcopy(stock).float()))
 
 
 @pytest.mark.parametrize("model_type", ["bert", "bart", "vit"])
@@ -116,22 +103,7 @@ def test_training_gives_stocks_gradients_and_dropout(device, model_type, autocas
         assert (ours - expected).norm() <= (0.03 if autocast else 1e-5) * expected.norm()
 
 
-@pytest.mark.usefixtures("real_threshold")
-@torch.no_grad()
-def test_a_small_call_that_no_program_serves_runs_stocks_code_but_verify_checks_ours(device, monkeypatch):
-    stock = encoder("bert", device, torch.bfloat16)
-    for layer in stock.encoder.layer:
-        layer.attention.register_forward_hook(lambda *_: None)
-    ours, sums, real = patch_model(copy.deepcopy(stock), cuda_graphs=False), [], residual.normalize_sum
-    monkeypatch.setattr(residual, "normalize_sum", lambda *args: sums.append(1) or real(*args))
-    sums.clear()
-    assert_as_accurate(states(ours), states(stock), states(copy.deepcopy(stock).float()))
-    assert not sums
-    assert verify(ours, inputs_for(ours)) and sums
-
-
 @pytest.mark.gpu
-@pytest.mark.usefixtures("real_threshold")
 @torch.no_grad()
 def test_a_large_call_launches_the_kernels():
     stock = encoder("bert", "cuda", torch.bfloat16)
@@ -144,7 +116,7 @@ def test_a_large_call_launches_the_kernels():
     assert_as_accurate(result, states(stock, **inputs), states(stock.float(), **inputs))
 
 
-@pytest.mark.usefixtures("replay_on_cpu", "real_threshold")
+@pytest.mark.usefixtures("replay_on_cpu")
 @pytest.mark.parametrize("model_type", ["bert", "modernbert"])
 @torch.no_grad()
 def test_a_replay_follows_a_new_mask(device, model_type):
@@ -157,29 +129,26 @@ def test_a_replay_follows_a_new_mask(device, model_type):
 
 
 @torch.no_grad()
-def test_a_model_that_shares_the_config_stays_stock_and_a_pickle_stays_patched():
+def test_a_model_that_shares_the_config_stays_stock_and_a_pickle_stays_patched(fused):
     ours = encoder("bert")
     other = type(ours)(ours.config).eval()
     ours = patch_model(ours, cuda_graphs=False)
-    for model, expected in ((other, {}), (pickle.loads(pickle.dumps(ours)), POST_NORM)):
-        with Recording() as recording:
-            states(model)
-        assert recording.counts == expected
+    for model, expected in ((other, {}), (pickle.loads(pickle.dumps(ours)), {"norm of sum": 4})):
+        assert fused.of(lambda model=model: states(model)) == expected
 
 
 @torch.no_grad()
-def test_a_hooked_norm_sees_its_sum_and_eager_attention_stays(device):
+def test_a_hooked_norm_sees_its_sum_and_eager_attention_stays(device, fused):
     stock = encoder("bert", device)
     ours, seen = patch_model(copy.deepcopy(stock), cuda_graphs=False), []
     for model in (ours, stock):
         model.set_attn_implementation("eager")
         model.encoder.layer[0].output.LayerNorm.register_forward_pre_hook(lambda _, args: seen.append(args[0]))
-    with Recording() as recording:
-        result = states(ours)
-    assert recording.counts == {"norm of sum": 3}
+    result = states(ours)
     assert "it uses eager, not sdpa" in str(patch_report(ours))
     torch.testing.assert_close(result, states(stock), atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(*seen, atol=1e-4, rtol=1e-4)
+    assert fused.of(lambda: states(ours)) == {"norm of sum": 2}
 
 
 class Output(nn.Module):
@@ -201,20 +170,20 @@ def reading_the_sum_on_long_input(m, x, skipped):
     ("body", "fusion"),
     [
         (lambda m, x, skipped: m.norm(skipped + x), "norm of sum"),
-        (reading_the_sum_on_long_input, "norm of sum"),
+        (reading_the_sum_on_long_input, "add, norm"),
         (lambda m, x, skipped: m.norm(total := x + skipped) * total, "add, norm"),
-        (lambda m, x, skipped: m.norm(x + 2 * skipped), None),
-        (lambda m, x, skipped: m.norm(x + skipped.detach()), None),
+        (lambda m, x, skipped: m.norm(x + 2 * skipped), "norm of sum"),
+        (lambda m, x, skipped: m.norm(x + skipped.detach()), "norm of sum"),
         (lambda m, x, skipped: m.norm(x) + skipped, None),
         (lambda m, x, skipped: m.norm(x.add_(skipped)), None),
     ],
 )
-def test_outputs_that_only_look_like_berts(device, body, fusion):
+def test_outputs_that_only_look_like_berts(device, fused, body, fusion):
     stock, (x, skipped) = Output(body).to(device), torch.randn(2, 2, 20, 64, device=device)
     ours = patch_model(copy.deepcopy(stock))
-    with torch.no_grad(), Recording() as recording:
+    with torch.no_grad():
         results = ours(x, skipped), ours(x, skipped=skipped), ours(skipped=skipped, x=x)
-    assert recording.counts == ({fusion: 3} if fusion else {})
+        assert fused.of(lambda: ours(x, skipped)) == ({fusion: 1} if fusion else {})
     torch.testing.assert_close(results, (stock(x, skipped),) * 3, atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(ours(x, skipped[0]), stock(x, skipped[0]), atol=1e-4, rtol=1e-4)
 

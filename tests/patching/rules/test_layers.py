@@ -14,50 +14,24 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 import tiny_models
 from fastpatch import patch_model, patch_report
-from fastpatch.ops.attention import rope
-from fastpatch.patching.deferred import Deferred
-from fastpatch.patching.probing import rope_probe
-from fastpatch.patching.rules import mlp, residual
 from support import assert_as_accurate, launched_kernels, logits, tiny
 
-LLAMA = {"mlp": 2, "rope": 2, "add, norm": 2}
-GEMMA = {"mlp": 2, "norm, add": 4}
+LLAMA = {"gate": 2, "rope": 2, "add, norm": 2}
+GEMMA = {"gate": 2, "norm, add": 4}
 FUSIONS = {  # in two layers
     **dict.fromkeys(["llama", "mistral", "qwen2", "phi3", "granite", "glm", "ernie4_5"], LLAMA),
-    "qwen3": {"mlp": 2, "rope, each head": 2, "add, norm": 2},
+    "qwen3": {"gate": 2, "rope, each head": 2, "add, norm": 2},
     "gemma2": GEMMA | {"rope": 2},
     "gemma3_text": GEMMA | {"rope, each head": 2},
     "olmo2": GEMMA | {"rope, all heads": 2},
-    "mixtral": {"rope": 2, "add, norm": 2},
-    "qwen2_moe": LLAMA,  # its shared expert
+    "mixtral": LLAMA,
+    "qwen2_moe": LLAMA | {"gate": 4},  # with its shared expert
     "gpt_oss": {"rope": 2, "add, norm": 2},
-    "cohere": {"mlp": 2, "rope": 2},
+    "cohere": {"gate": 2, "rope": 2},
     "gpt_neox": {"rope": 2},
-    "t5": {"add, norm": 6},
-    **{name: {"mlp": 4, "add, norm": 6} for name in ("mt5", "umt5")},
+    "t5": {"add, norm": 2},  # With its cache, a block of the decoder leaves the programs to its parts.
+    **{name: {"gate": 4, "add, norm": 2} for name in ("mt5", "umt5")},
 }
-
-
-@pytest.fixture
-def fused(monkeypatch):
-    """Counts the fused ops that run."""
-    counts = collections.Counter()
-
-    def spy(owner, name, label):
-        real = getattr(owner, name)
-
-        def counted(*args):
-            counts[label(args)] += 1
-            return real(*args)
-
-        monkeypatch.setattr(owner, name, counted)
-
-    spans = {(): "rope", (rope.EACH_HEAD,): "rope, each head", (rope.ALL_HEADS,): "rope, all heads"}
-    spy(mlp, "gated_activation", lambda _: "mlp")
-    spy(residual, "add_then_normalize", lambda _: "add, norm")
-    spy(residual, "normalize_then_add", lambda _: "norm, add")
-    spy(rope_probe, "rope", lambda args: spans[args[6:7]])
-    return counts
 
 
 def assert_same(ours, stock):
@@ -68,16 +42,15 @@ def assert_same(ours, stock):
 def test_each_family_gets_all_that_apply(device, fused, model_type):
     stock = tiny(model_type, device, torch.bfloat16)
     ours = patch_model(copy.deepcopy(stock))
-    fused.clear()
-    result = logits(ours)
-    assert fused == FUSIONS[model_type]
+    assert fused.of(lambda: logits(ours)) == FUSIONS[model_type]
     exact = copy.deepcopy(stock).float()
-    assert_as_accurate(result, logits(stock), logits(exact))
+    assert_as_accurate(logits(ours), logits(stock), logits(exact))
 
 
 @pytest.mark.gpu
 def test_the_profiler_sees_each_fusion_forward_and_backward():
     model = patch_model(tiny("qwen3", "cuda", torch.bfloat16))
+    model(**tiny_models.inputs(model))  # A first call runs one layer several times, to trace it.
     with launched_kernels() as forward:
         out = model(**tiny_models.inputs(model)).logits
     with launched_kernels() as backward:
@@ -102,7 +75,6 @@ def test_a_hook_on_any_module_sees_what_it_would_in_stock(device, model_type):
 
         def hook(module, args, kwargs, output):
             values = [*args, *kwargs.values(), *(output if isinstance(output, tuple) else [output])]
-            assert not any(isinstance(value, Deferred) for value in values)
             seen.append([value for value in values if isinstance(value, torch.Tensor)])
             return output * 2 if isinstance(output, torch.Tensor) and output.is_floating_point() else None
 
@@ -121,9 +93,7 @@ def test_hidden_states_are_stocks_and_their_recorders_stop_no_fusion(device, fus
     with torch.no_grad():
         outputs = [model(**tiny_models.inputs(model), output_hidden_states=True) for model in (ours, stock)]
     assert_same(*([value for name, value in out.items() if name.endswith("hidden_states")] for out in outputs))
-    fused.clear()
-    logits(ours)
-    assert fused == FUSIONS[model_type]
+    assert fused.of(lambda: logits(ours)) == FUSIONS[model_type]
 
 
 @pytest.mark.parametrize("model_type", ["qwen3", "gemma2", "mt5"])
@@ -162,9 +132,7 @@ def test_changes_after_patching_are_followed(monkeypatch):
 
 def test_an_excluded_module_is_not_stepped_over(fused):
     model = patch_model(tiny("qwen3"), exclude=["*.act_fn", "*.k_norm", "*.post_attention_layernorm"])
-    fused.clear()
-    logits(model)
-    assert fused == {"rope": 2}
+    assert fused.of(lambda: logits(model)) == {"rope": 2}
 
 
 class Mlp(nn.Module):
@@ -195,7 +163,7 @@ def overwriting(m, gate, up):
         (lambda m, gate, up: m.act(gate) * up, True),
         (lambda m, gate, up: gate * m.act(up), True),
         (lambda m, gate, up: m.drop(m.act(gate.clamp(max=50)) * up.clamp(-50, 50)) * 3, True),
-        (lambda m, gate, up: m.act(gate) * up if gate.abs().max() < 40 else torch.tanh(m.act(gate) / up), True),
+        (lambda m, gate, up: m.act(gate) * up if gate.abs().max() < 40 else torch.tanh(m.act(gate) / up), False),
         (lambda m, gate, up: m.act(gate).clamp(max=50) * up, False),
         (lambda m, gate, up: F.dropout(m.act(gate), 0.5, m.training) * up, False),
         (lambda m, gate, up: m.act(gate) * up[..., :1], False),
@@ -204,16 +172,17 @@ def overwriting(m, gate, up):
         (overwriting, False),
     ],
 )
-def test_mlps_that_only_look_plain(device, body, fuses):
+def test_mlps_that_only_look_plain(device, fused, body, fuses):
     stock = Mlp(body).to(device)
+    stock.down.requires_grad_(False)  # or it would take the gate in
     ours = patch_model(copy.deepcopy(stock))
-    assert len(patch_report(ours).patched) == fuses and not ours.kept
     for scale in (1, 200):
         x, outputs = scale * torch.randn(4, 64, device=device), []
         for model in (ours, stock):
             torch.manual_seed(0)
             outputs.append(model(x) / scale**2)
         assert_same(*outputs)
+    assert len(ours.kept) == len(stock.kept) and bool(fused.of(lambda: ours(x))) == fuses
 
 
 @pytest.mark.parametrize("name", ACT2FN)
@@ -250,17 +219,19 @@ def adding_in_place(m, x):
     [
         (lambda m, x: (y := x + m.mix(m.first(x))) - m.second(y) * y.mean(), True),
         (lambda m, x: (m.second(m.mix(m.first(x)) + x), None), True),
-        (lambda m, x: m.second(2 * x + m.mix(m.first(x))), False),
-        (lambda m, x: m.second(x + m.mix(m.first(x))) if isinstance(x, torch.Tensor) else x, False),
-        (lambda m, x: {"out": m.second(y := x + m.mix(m.first(x))), "sum": y}, False),
+        (lambda m, x: m.second(2 * x + m.mix(m.first(x))), True),
+        (lambda m, x: {"out": m.second(y := x + m.mix(m.first(x))), "sum": y}, True),
+        (lambda m, x: m.second(x[:1] + m.mix(m.first(x))), False),
+        (lambda m, x: m.second(torch.add(x, m.mix(m.first(x)), alpha=2)), False),
+        (lambda m, x: m.second((x + m.mix(m.first(x))).neg_()), False),
         (adding_in_place, False),
     ],
 )
-def test_layers_that_only_look_plain(device, body, fuses):
+def test_layers_that_only_look_plain(device, fused, body, fuses):
     stock, x = Layer(body).to(device), torch.randn(2, 3, 64, device=device)
     ours = patch_model(copy.deepcopy(stock))
-    assert sum(entry.kind == "residual" for entry in patch_report(ours).patched) == fuses
     assert_same(ours(x.clone()), stock(x.clone()))
+    assert bool(fused.of(lambda: ours(x.clone()))) == fuses
 
 
 class Doubles(torch.autograd.Function):
@@ -274,7 +245,7 @@ class Doubling(nn.Module):
 
 
 class LongLayer(nn.Module):
-    """Takes a step of its own on long input, which no probe gives it."""
+    """Takes a step of its own on long input."""
 
     def __init__(self, step, spare=None):
         super().__init__()
@@ -304,27 +275,25 @@ def looping(m, x, update):
     return x
 
 
-UNPROBED = {
-    "a method in place": (lambda m, x, update: (update.mul_(2), x)[1], False),
-    "an operator in place": (scaling_in_place, False),
-    "a keyword in place": (lambda m, x, update: (F.relu(update, inplace=True), x)[1], False),
-    "reentrant checkpointing": (lambda m, x, _: checkpoint(m.mix, x, use_reentrant=True), False),
-    "an autograd function": (lambda m, x, _: Doubles.apply(x), False),
-    "a loop over a Sequential": (looping, True),
-    "a member of a Sequential": (lambda m, x, _: m.steps[0](x) * len(m.steps), True),
-    "a member of a ModuleDict": (lambda m, x, _: m.named["only"](x), True),
-    "a child's forward": (lambda m, x, _: m.steps.forward(x), True),
-    "a method": (lambda m, x, _: m.through_steps(x), True),
+LATER_STEPS = {
+    "a method in place": lambda m, x, update: (update.mul_(2), x)[1],
+    "an operator in place": scaling_in_place,
+    "a keyword in place": lambda m, x, update: (F.relu(update, inplace=True), x)[1],
+    "reentrant checkpointing": lambda m, x, _: checkpoint(m.mix, x, use_reentrant=True),
+    "an autograd function": lambda m, x, _: Doubles.apply(x),
+    "a loop over a Sequential": looping,
+    "a member of a Sequential": lambda m, x, _: m.steps[0](x) * len(m.steps),
+    "a member of a ModuleDict": lambda m, x, _: m.named["only"](x),
+    "a child's forward": lambda m, x, _: m.steps.forward(x),
+    "a method": lambda m, x, _: m.through_steps(x),
 }
 
 
-@pytest.mark.parametrize(("step", "fuses"), UNPROBED.values(), ids=UNPROBED)
-def test_a_branch_that_the_probe_did_not_take(fused, step, fuses):
+@pytest.mark.parametrize("step", LATER_STEPS.values(), ids=LATER_STEPS)
+def test_a_branch_that_the_first_trace_did_not_take(fused, step):
     stock = LongLayer(step)
     ours = patch_model(copy.deepcopy(stock))
-    fused.clear()
-    ours(torch.randn(2, 3, 64))
-    assert fused["add, norm"] == fuses
+    assert fused.of(lambda: ours(torch.randn(2, 3, 64)))
     x, results = torch.randn(2, 30, 64), []
     for model in (ours, stock):
         (out := model(x)).sin().sum().backward()
@@ -333,7 +302,7 @@ def test_a_branch_that_the_probe_did_not_take(fused, step, fuses):
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_a_child_that_changes_a_deferred_operand(mode):
+def test_a_child_that_changes_an_addend_in_place(mode):
     class Halving(nn.Module):
         def forward(self, x):
             return x.div_(2)

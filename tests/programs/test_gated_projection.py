@@ -6,16 +6,15 @@ import pytest
 import torch
 
 from fastpatch import patch_model
-from fastpatch.patching.rules import mlp
+from fastpatch.ops.linear.gated_projection import _GatedProjection
 from steps import assert_as_accurate_a_step, assert_same_step
 from support import tiny
 
 
 @pytest.fixture(autouse=True)
-def recomputed(monkeypatch):
-    calls, real = [], mlp.gated_projection
-    monkeypatch.setattr(mlp, "RECOMPUTING_DEVICES", ("cuda", "cpu"))
-    monkeypatch.setattr(mlp, "gated_projection", lambda *args: calls.append(1) or real(*args))
+def recomputed(monkeypatch, replay_on_cpu):
+    calls, real = [], _GatedProjection.backward
+    monkeypatch.setattr(_GatedProjection, "backward", staticmethod(lambda *args: calls.append(1) or real(*args)))
     return calls
 
 

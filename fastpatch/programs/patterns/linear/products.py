@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 
 import torch.nn.functional as F
 
-from fastpatch.ops.linear.linear import MOST_WEIGHTS, NO_ACTIVATION, weight_limit
-from fastpatch.programs.symbolic.lines import VARIABLE, Call, Kind, Line, Value, needed
-from fastpatch.programs.symbolic.source import Source
+from fastpatch.ops.linear.linear import MOST_WEIGHTS, NO_ACTIVATION, linear, weight_limit
+from fastpatch.programs.patterns.editor import Editor
+from fastpatch.programs.symbolic.lines import Call, Line, Value
 
 
 @dataclass(eq=False)
@@ -40,15 +40,14 @@ class Product:
         self.results += other.results
         self.replaced += other.replaced
 
-    def arguments(self) -> str:
+    def arguments(self) -> tuple[object, ...]:
         spare = [None] * (MOST_WEIGHTS - len(self.weights))
-        tensors = self.x, *self.weights, *spare, *self.biases, *spare, self.residual
-        return ", ".join([*(x.name if x else "None" for x in tensors), str(self.activation)])
+        return self.x, *self.weights, *spare, *self.biases, *spare, self.residual, self.activation
 
 
 def _product_of(line: Line) -> Product | None:
     """On a GPU, only for weights that the kernel takes. The op's reference stands for the kernel on the CPU."""
-    if not line.call or line.call.function is not F.linear or line.call.kwargs:
+    if not line.call or line.call.function is not F.linear or line.call.kwargs or not line.allows("mlp"):
         return None
     (x, weight, *rest), result = line.call.args, line.call.result
     bias = rest[0] if rest else None
@@ -63,36 +62,30 @@ def _product_of(line: Line) -> Product | None:
 
 
 class Products:
-    """The products of one trace, and what a pattern may ask about the lines around them."""
+    """The products of one trace. Its lines stay as they are until `finish`."""
 
-    def __init__(self, source: Source) -> None:
-        self.lines = needed(source.lines, source.result, checks=True)
-        self.found = [product for line in self.lines if (product := _product_of(line))]
-        self.guards: dict[Line, str] = {}  # conditions that the patterns add, each before a line
-        self._returned = VARIABLE.findall(source.result)
-        self._places = {line: place for place, line in enumerate(self.lines)}
+    def __init__(self, editor: Editor) -> None:
+        self.editor = editor
+        self.found = [product for line in editor.lines if (product := _product_of(line))]
 
     def bare(self) -> list[Product]:
         return [product for product in self.found if product.is_bare]
 
-    def place_of(self, line: Line) -> int:
-        return self._places[line]
-
-    def is_known_before(self, value: Value, line: Line) -> bool:
-        return not any(value.name in later.assigned for later in self.lines[self.place_of(line) :])
-
-    def changes_nothing_between(self, first: Line, last: Line) -> bool:
-        """Whether `last` may move up to `first`."""
-        return not any(line.kind is Kind.CHANGES for line in self.lines[self.place_of(first) : self.place_of(last)])
-
-    def only_reader(self, product: Product) -> tuple[Line, Call] | None:
+    def only_reader(self, product: Product, kind: str) -> tuple[Line, Call] | None:
         """The one line that reads the numbers in a bare product's result, if the product could take it in."""
-        name = product.results[0].name
-        readers = [line for line in self.lines if not line.kind.reads_only_layouts for x in line.read if x == name]
-        if len(readers) != 1 or name in self._returned or not (call := readers[0].call):
+        line = self.editor.only_reader(product.results[0])
+        if not (line and line.call and line.allows(kind)):
             return None
-        return (readers[0], call) if self.changes_nothing_between(product.replaced[0], readers[0]) else None
+        return (line, line.call) if self.editor.changes_nothing_between(product.replaced[0], line) else None
 
     def merge(self, first: Product, later: Product) -> None:
         first.join(later)
         self.found.remove(later)
+
+    def finish(self) -> None:
+        for product in self.found:
+            first, *others = sorted(product.replaced, key=self.editor.lines.index)
+            renamed = dict.fromkeys(product.unstored, product.results[0])
+            self.editor.fuse(
+                first, others, linear, product.arguments(), product.results, renamed=renamed, addend=product.residual
+            )

@@ -1,0 +1,71 @@
+"""What is kept for one layer between its calls: the states that it has been in, and what became of those calls."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from fastpatch.patching.programs.call import LayerCall
+from fastpatch.patching.programs.state import LayerState
+from fastpatch.programs.symbolic.tracer import Untraceable
+
+_STATES_KEPT = 4  # so that a setting which returns to an earlier value finds its programs
+_MOST_CHANGES, _CALLS_TO_REST = 8, 256  # A layer that is new before so many calls in a row is left alone for a while.
+_MOST_NOTES = 128
+
+
+class LayerHistory:
+    def __init__(self) -> None:
+        self.states: list[LayerState] = []  # the latest first
+        self.calls = 0
+        self.served = 0  # the calls that a program has run
+        self.reason: str | None = None  # why the last one that could have had a program had none
+        self._changes = 0
+        self._notes: dict[Hashable, bool] = {}
+
+    def describe(
+        self, layer: nn.Module, args: Any, kwargs: Any, device: torch.device, *, is_repeat: bool
+    ) -> tuple[LayerState, LayerCall, list[Any]] | None:
+        """The layer's state, the call and what the layer holds. None if something rules out any program."""
+        self.calls += not is_repeat
+        try:
+            state, held = self._state_now(layer, device, may_rest=not is_repeat)
+            if state.obstacle or (not is_repeat and state.is_watched()):
+                raise Untraceable(state.obstacle or "has a hook inside")
+            call = LayerCall(args, kwargs, state.cache_index, held)
+        except Untraceable as obstacle:
+            self.reason = str(obstacle)
+            return None
+        if not is_repeat:  # which must do what its first run did
+            state.kind.drop_outdated_programs()
+        return state, call, held
+
+    def _state_now(self, layer: nn.Module, device: torch.device, *, may_rest: bool) -> tuple[LayerState, Any]:
+        for state in (states := self.states):
+            if (held := state.held(layer)) is not None:
+                if state is not states[0]:
+                    self.states = sorted(states, key=lambda other: other is not state)
+                self._changes = 0
+                return state, held
+        if may_rest and self._changes >= _MOST_CHANGES:
+            self._changes = (self._changes + 1) % (_MOST_CHANGES + _CALLS_TO_REST)
+            raise Untraceable("changes between its calls")
+        self._changes += 1
+        state = LayerState(layer, device)
+        self.states = [state, *states][:_STATES_KEPT]
+        if (held := state.held(layer)) is None:  # as a NaN never equals its copy
+            raise Untraceable("changes between its calls")
+        return state, held
+
+    def note_served(self, keys: Sequence[Hashable], is_served: bool) -> None:
+        """Takes whether a program has run a call that a checkpoint may repeat."""
+        for key in keys:
+            self._notes.pop(key, None)
+            self._notes[key] = is_served
+        for key in list(self._notes)[:-_MOST_NOTES]:
+            self._notes.pop(key, None)
+
+    def was_served(self, keys: Sequence[Hashable]) -> bool | None:
+        """By the first of these keys that has been noted."""
+        return next((self._notes[key] for key in keys if key in self._notes), None)

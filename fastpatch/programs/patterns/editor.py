@@ -1,0 +1,122 @@
+"""What a pattern may ask about the lines of a trace, and how it puts one call in the place of several."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+
+from fastpatch.programs.symbolic.lines import VARIABLE, Call, Kind, Line, Value, needed
+from fastpatch.programs.symbolic.source import Source
+
+
+class Comparison(NamedTuple):
+    """A fused call, which must give what the trace's own lines do. Its texts use the variables of those."""
+
+    call: str
+    results: tuple[Value, ...]
+    operand: Value  # whose dtype limits its precision
+    addend: Value | None  # which the trace adds after a rounding
+
+
+def _targets(results: Value | Sequence[Value]) -> str:
+    return results.name if isinstance(results, Value) else f"({''.join(f'{x.name}, ' for x in results).rstrip()})"
+
+
+class Editor:
+    """With `trains`, the program serves training, and may call only ops that have a gradient."""
+
+    def __init__(self, source: Source, *, trains: bool) -> None:
+        self.source, self.trains = source, trains
+        self.lines = needed(source.lines, source.result, checks=True)
+        self.comparisons: list[Comparison] = []
+
+    def calls_of(self, *functions: Any) -> list[tuple[Line, Call]]:
+        return [(line, line.call) for line in self.lines if line.call and line.call.function in functions]
+
+    def maker_of(self, value: Any, *functions: Any) -> tuple[Line, Call] | None:
+        """The call that gives this value, if it is one of these functions."""
+        return next((pair for pair in self.calls_of(*functions) if value in pair[1].results), None)
+
+    def readers_of(self, value: Value) -> list[Line]:
+        """A line for each time that it names the value, even if only for its layout."""
+        return [line for line in self.lines for name in line.read if name == value.name]
+
+    def only_reader(self, value: Value) -> Line | None:
+        """The one line that reads the value's numbers, unless the trace returns them."""
+        readers = [line for line in self.readers_of(value) if not line.kind.reads_only_layouts]
+        return readers[0] if len(readers) == 1 and value.name not in VARIABLE.findall(self.source.result) else None
+
+    def are_known_before(self, line: Line, *values: Value | None) -> bool:
+        later = {name for other in self.lines[self.lines.index(line) :] for name in other.assigned}
+        return not any(value and value.name in later for value in values)
+
+    def changes_nothing_between(self, first: Line, last: Line | None = None) -> bool:
+        """Whether no tensor is changed in place from `first` up to `last`, or to the end."""
+        between = self.lines[self.lines.index(first) : self.lines.index(last) if last else None]
+        return not any(line.kind is Kind.CHANGES for line in between)
+
+    def can_fuse(self, kind: str, first: Line, last: Line) -> bool:
+        """Whether one launch of this kind may stand for both lines."""
+        return first.allows(kind) and last.allows(kind) and self.changes_nothing_between(first, last)
+
+    def require(self, line: Line, condition: str, *, holds: bool) -> bool:
+        """Guards a condition on layouts before this line, and returns whether it `holds` in the trace.
+
+        The guard stands either way, so that no two programs which round differently serve the same call.
+        """
+        self.lines.insert(self.lines.index(line), Line(Kind.GUARDS, "", condition if holds else f"not ({condition})"))
+        return holds
+
+    def require_alike(self, line: Line, a: Value, b: Value) -> bool:
+        """Whether two values are contiguous and of one shape, dtype and device, as the addends of a norm must be."""
+        if (a.dtype, a.device) != (b.dtype, b.device):
+            return False
+        condition = f"{a.name}.is_contiguous() and {b.name}.is_contiguous() and {a.name}.shape == {b.name}.shape"
+        return self.require(line, condition, holds=a.is_contiguous and b.is_contiguous and a.shape == b.shape)
+
+    def _text_of(self, value: Any) -> str:
+        if isinstance(value, torch.dtype):
+            return self.source.constant(value, str(value).removeprefix("torch."))
+        return value.name if isinstance(value, Value) else value if isinstance(value, str) else repr(value)
+
+    def fuse(
+        self,
+        place: Line,
+        others: Sequence[Line],
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        results: Value | Sequence[Value],
+        *,
+        renamed: Mapping[Value, Value] | None = None,
+        addend: Value | None = None,
+        compared_on: Sequence[str] = (),
+    ) -> None:
+        """Puts one call in the `place` of a line, and drops the `others`.
+
+        A value that is no longer made is `renamed` to one of its layout. The comparison takes the same arguments,
+        except that the first few may be given as texts that it is `compared_on`.
+        """
+        is_op, texts = hasattr(function, "choose"), list(map(self._text_of, args))
+        name = self.source.constant(function, f"fused_{function._schema.name}" if is_op else function.__name__)  # type: ignore[attr-defined]
+        arguments, made = ", ".join(texts), (results,) if isinstance(results, Value) else tuple(results)
+        call, kernel = Call(function, tuple(args), {}, made), self.source.variable("k") if is_op else name
+        new = [Line(Kind.DERIVES, kernel, f"{name}.choose({arguments})")] * is_op
+        new.append(
+            Line(
+                Kind.LAUNCHES if is_op else Kind.COMPUTES,
+                _targets(results),
+                f"{kernel}({arguments})",
+                call,
+                place.kinds,
+            )
+        )
+        names = {old.name: value.name for old, value in (renamed or {}).items()}
+        kept = (line for old in self.lines if old not in others for line in (new if old is place else [old]))
+        self.lines = [line if names.keys().isdisjoint(line.read) else _with_names(line, names) for line in kept]
+        compared = f"{name}({', '.join([*compared_on, *texts[len(compared_on) :]])})"
+        self.comparisons.append(Comparison(compared, made, args[0], addend))
+
+
+def _with_names(line: Line, names: Mapping[str, str]) -> Line:
+    return replace(line, expression=VARIABLE.sub(lambda match: names.get(match[0], match[0]), line.expression))
