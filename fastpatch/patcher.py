@@ -193,6 +193,6 @@ def _narrow(
         elif parametrize.is_parametrized(module):
             reason = "it is parametrized"
         elif verdict.mixin and not can_swap(module):
-            reason = "its class has another base before nn.Module, which Python cannot swap"
+            reason = "its class has a base with slots before nn.Module, which Python cannot swap"
         narrowed[module] = replace(verdict, reason=reason)
     return narrowed

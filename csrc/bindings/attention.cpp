@@ -30,15 +30,29 @@ AttentionParams params_of(Tensor q, Tensor k, Tensor v, OptionalTensor packed_ma
 }
 
 // The mask is [batch, keys] or [batch, queries, keys], with dense rows.
-cudaError_t pack(AttentionParams& p, OptionalTensor key_mask, cudaStream_t stream) {
-  if (!p.mask) return cudaSuccess;
-  const Tensor mask = key_mask.value();
-  p.mask_rows = mask.ndim() == 3 ? mask.size(1) : 1;
-  return pack_mask({pointer<uint8_t>(mask), stride(mask, 0), stride(mask, 1), p.batch, p.mask_rows, p.keys},
-                   const_cast<uint32_t*>(p.mask), stream);
+BoolMask bool_mask(Tensor mask) {
+  const int batch = mask.size(0), rows = mask.ndim() == 3 ? mask.size(1) : 1, keys = mask.size(mask.ndim() - 1);
+  return {pointer<uint8_t>(mask), stride(mask, 0), stride(mask, 1), batch, rows, keys};
 }
 
-// `out` is [batch, queries, heads, head_size]. `packed_mask` is scratch space, [batch, packed_words(rows, keys)].
+void pack_alone(Tensor mask, Tensor packed) {
+  launch_on_device_of(mask, "pack_mask", [&](cudaStream_t stream) {
+    return pack_mask(bool_mask(mask), pointer<uint32_t>(packed), stream);
+  });
+}
+
+// Without a `key_mask`, any packed mask has been filled before, with a row for each query.
+cudaError_t pack(AttentionParams& p, OptionalTensor key_mask, cudaStream_t stream) {
+  if (!key_mask.has_value()) {
+    p.mask_rows = p.queries;
+    return cudaSuccess;
+  }
+  BoolMask mask = bool_mask(key_mask.value());
+  mask.batch = p.batch, mask.keys = p.keys, p.mask_rows = mask.rows;
+  return pack_mask(mask, const_cast<uint32_t*>(p.mask), stream);
+}
+
+// `out` is [batch, queries, heads, head_size]. `packed_mask` is [batch, packed_words(rows, keys)].
 void forward(Tensor q, Tensor k, Tensor v, OptionalTensor key_mask, OptionalTensor packed_mask, OptionalTensor bias,
              OptionalTensor seed, Tensor out, Tensor log_sum_exp, double scale, bool causal, int dropped_levels,
              OptionalTensor lists, OptionalTensor tile_counter, bool portable) {
@@ -72,4 +86,5 @@ void backward(Tensor q, Tensor k, Tensor v, OptionalTensor key_mask, OptionalTen
 
 FASTPATCH_EXPORT(attention, fastpatch::attention_binding::forward);
 FASTPATCH_EXPORT(attention_backward, fastpatch::attention_binding::backward);
+FASTPATCH_EXPORT(pack_mask, fastpatch::attention_binding::pack_alone);
 FASTPATCH_EXPORT(attention_mask_words, fastpatch::attention_binding::packed_words);

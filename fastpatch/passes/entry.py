@@ -19,6 +19,7 @@ from fastpatch.graphs import memory
 from fastpatch.graphs.failures import NotReplayable
 from fastpatch.graphs.outcome import History, Outcome
 from fastpatch.graphs.recording import device_obstacle
+from fastpatch.ops.attention.packed_mask import sharing_packed_masks
 from fastpatch.ops.core.dispatch import is_intercepted
 from fastpatch.passes.call import Call, differentiable
 from fastpatch.passes.graphs import PassGraphs
@@ -148,7 +149,8 @@ class Passes(Method):
 
     def _forward(self, /, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = with_path_chosen(self.model, args, kwargs)
-        return self.__wrapped__(*args, **kwargs)
+        with sharing_packed_masks():
+            return self.__wrapped__(*args, **kwargs)
 
 
 def _cache_obstacle(kwargs: dict[str, Any]) -> str | None:

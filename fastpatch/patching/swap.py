@@ -150,9 +150,9 @@ def swapped_class(mixin: type[Patched], stock: type[nn.Module]) -> type:
 def can_swap(module: nn.Module) -> bool:
     """CPython lays an object out by its first bases, and changes its class only to one with the same layout."""
     cls: Any = type(module)
-    while cls not in (nn.Module, None):
+    while cls is not nn.Module and cls.__base__ is not object:
         cls = cls.__base__
-    return cls is nn.Module
+    return cls is nn.Module or "__slots__" not in vars(cls)  # which abc.ABC has
 
 
 def has_edited_class(module: nn.Module) -> bool:

@@ -150,7 +150,8 @@ def test_a_t5_encoder_replays_with_any_padding_but_a_row_of_nothing_else(device,
 
 def test_inputs_that_a_shift_leaves_alone_wait_for_another_call_to_be_checked(device):
     ours, stock = pair(device)
-    assert compare(ours, stock, lambda: text(device, length=1, padded=False)) == 1
+    inputs = text(device, padded=False)
+    assert compare(ours, stock, lambda: inputs | {"input_ids": torch.full_like(inputs["input_ids"], 20)}) == 1
 
 
 def test_a_kernel_that_the_capture_missed_is_noticed(device):

@@ -44,10 +44,12 @@ def _gate(launches: Launches, a: Tensor, b: Tensor | float) -> Tensor | None:
         step = made_by(launches.pending.operand(activated), aten.silu.default, gated_activation)
         if not (step and isinstance(gate := step.args[0], Tensor) and gate.shape == up.shape):
             continue
-        if step.join and pointwise.is_row_major(up):
-            return launches.dispatch(gated_activation, gate, up, step.args[2])
-        if step.func is aten.silu.default:
-            return _activation(launches, gate, up, activations.SILU)
+        # The op has the epilogue's bits, so it does not matter which other layers happen to share the launch.
+        is_projected = (
+            step.func is aten.silu.default and launches.matvec and launches.awaits(gate) and launches.awaits(up)
+        )
+        if (step.join or is_projected) and pointwise.is_row_major(up):
+            return launches.dispatch(gated_activation, gate, up, step.args[2] if step.join else activations.SILU)
     return None
 
 

@@ -103,15 +103,20 @@ def kernel_limit(
     return None if has_tensor_cores(q.get_device()) else "GPUs, or builds, before compute capability 8.0"
 
 
-def _allocate(q: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+def allocate(q: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     batch, heads, queries, head_size = q.shape
     return new_empty(q, (batch, queries, heads, head_size)), new_empty(q, (batch, heads, queries), torch.float32)
 
 
 def _kernel_operands(
-    q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, bias: Tensor | None, seed: Tensor | None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    key_mask: Tensor | None,
+    bias: Tensor | None,
+    seed: Tensor | None,
+    packed: Tensor | None = None,
 ) -> tuple[Tensor | None, ...]:
-    packed = None
     if key_mask is not None:
         key_mask, rows = with_dense_rows(key_mask), 1 if key_mask.dim() == 2 else q.shape[2]
         packed = new_empty(q, (q.shape[0], kernels.attention_mask_words(rows, k.shape[2])), torch.int32)
@@ -130,10 +135,14 @@ def launch_attention(
     dropped_levels: int,
     wants_log_sum_exp: bool = True,
     lists: Tensor | None = None,
+    packed: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The kernel always writes the log-sum-exp. `lists` limits each tile of queries to some blocks of keys."""
-    outputs, tile_counter = _allocate(q), new_empty(q, (1,), torch.int32) if causal else None
-    operands = _kernel_operands(q, k, v, key_mask, bias, seed)
+    """The kernel always writes the log-sum-exp. `lists` limits each tile of queries to some blocks of keys.
+
+    A mask that is `packed` already takes the place of `key_mask`.
+    """
+    outputs, tile_counter = allocate(q), new_empty(q, (1,), torch.int32) if causal else None
+    operands = _kernel_operands(q, k, v, key_mask, bias, seed, packed)
     settings = scale, causal, dropped_levels, lists, tile_counter, portable_is_forced()
     launch(kernels.attention, *operands, *outputs, *settings)
     return outputs
@@ -235,7 +244,7 @@ attention_op = define_op(
     f"({_OPERANDS}, {_SETTINGS}, bool wants_log_sum_exp) -> (Tensor, Tensor)",
     reference=reference,
     launch=launch_attention,
-    allocate=_allocate,
+    allocate=allocate,
     dtypes=_TYPES,
     gradient=_gradient,
     save=lambda arguments, outputs: (*arguments[:6], *outputs),

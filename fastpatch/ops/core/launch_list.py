@@ -96,12 +96,15 @@ class LaunchList:
         self._run = kernels.bind_launches(sources, scratch, offsets, self._calls)
 
     def run(self, *inputs: Tensor) -> list[Tensor] | None:
-        """The results for these inputs. None if there is no list, or if it was recorded on other layouts."""
+        """The results for these inputs. None if there is no list, no memory for it, or it was for other layouts."""
         if self._run is None:
             return None
         allocate = inputs[0].new_empty
-        sources = *inputs, *[allocate(shape, dtype=dtype) for shape, dtype in self._handed_out]
-        scratch = allocate(self._scratch_bytes, dtype=torch.uint8) if self._scratch_bytes else inputs[0]
+        try:
+            sources = *inputs, *[allocate(shape, dtype=dtype) for shape, dtype in self._handed_out]
+            scratch = allocate(self._scratch_bytes, dtype=torch.uint8) if self._scratch_bytes else inputs[0]
+        except torch.OutOfMemoryError:  # The code itself needs less, as it lets each buffer go after its last use.
+            return None
         if not self._run(*sources, scratch):
             return None
         return [_viewed(sources[at], *view) if view else sources[at] for at, view in self._results]

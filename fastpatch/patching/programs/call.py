@@ -35,7 +35,7 @@ class LayerCall:
         self.cache: Any = None
         self._tensors: list[Tensor] = []
         self._inputs: list[Tensor] | None = None
-        self._facts: list[Any] = [autocast_settings(), *kwargs]
+        self._facts: list[Any] = [autocast_settings(), torch.is_inference_mode_enabled(), *kwargs]
         self._layouts: list[Any] = []
         self._add((*args, *kwargs.values()))
         if torch.is_grad_enabled():

@@ -12,12 +12,13 @@ from fastpatch.programs.patterns import (
     gated_projection,
     head_norms,
     linear,
+    shared_mask,
 )
 from fastpatch.programs.patterns.editor import Comparison, Editor
 from fastpatch.programs.symbolic.lines import Kind, Line
 from fastpatch.programs.symbolic.source import Source
 
-PATTERNS = head_norms, add_after_norm, add_before_norm, gated_activation, gated_projection, linear
+PATTERNS = head_norms, add_after_norm, add_before_norm, gated_activation, gated_projection, shared_mask, linear
 
 # Takes a fused call's results, those of the lines that it replaces, its first operand and its addend, if it has one.
 # It raises if the results differ.

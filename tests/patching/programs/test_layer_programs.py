@@ -16,6 +16,7 @@ from transformers.models.llama import modeling_llama
 
 from calls import forced
 from fastpatch import SparseAttentionConfig, patch_model, patch_report, unpatch_model
+from fastpatch.ops.attention import packed_mask
 from fastpatch.ops.core.garbage import without_garbage_collection
 from fastpatch.ops.core.launch_list import LaunchList
 from fastpatch.ops.core.library import has_wgmma
@@ -433,3 +434,19 @@ def test_a_module_of_the_users_with_an_effect_runs_once_in_each_call(device, mon
     ours, stock = with_mlps(device, CountingMlp)
     monkeypatch.setitem(SETTINGS, "calls", 0)
     assert served(ours, stock, 3) == 0 and SETTINGS["calls"] == 2 * 2 * 3
+
+
+def hide_keys(_, args):
+    args[1][..., 1:4] = False
+
+
+@pytest.mark.parametrize("changes_in_place", [False, True])
+def test_the_layers_of_a_forward_share_one_packing_of_their_mask_while_it_is_unchanged(
+    device, changes_in_place, monkeypatch
+):
+    (ours, stock), packings, real = any_pair(device, "bert", num_hidden_layers=3), [], packed_mask.pack_mask
+    for model in (ours, stock) if changes_in_place else ():
+        model.encoder.layer[1].register_forward_pre_hook(hide_keys)
+    served(ours, stock)
+    monkeypatch.setattr(packed_mask, "pack_mask", lambda mask: packings.append(1) or real(mask))
+    assert served(ours, stock, 2) == 3 and len(packings) == 2 * (1 + changes_in_place)
