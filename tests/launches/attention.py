@@ -4,6 +4,7 @@ import os
 import torch
 
 from fastpatch.ops.attention.flash import attention
+from fastpatch.ops.attention.packed_mask import pack_mask, packed_attention
 from launches import both_ways, noise
 
 
@@ -27,6 +28,7 @@ def attentions():
         for queries in (65, 190):
             rows = mask[:, None] & (noise(3, queries, 333) > 0)
             attention(noise(3, 2, queries, size), noise(3, 1, 333, size), noise(3, 1, 333, size), 0.1, causal, rows)
+        packed_attention(noise(3, 2, 190, size), *noise(2, 3, 1, 333, size), rows, pack_mask(rows), 0.1)
     os.environ["FASTPATCH_PORTABLE_ATTENTION"] = "0"
     for size, causal in itertools.product([24, 64, 128], [False, True]):
         q, k, v = (noise(3, 2, tokens, size).float() for tokens in (201, 333, 333))
