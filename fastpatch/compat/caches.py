@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+import torch
 from torch import Tensor
 
 from fastpatch.compat import modeling
@@ -117,9 +118,9 @@ def can_crop_anywhere(cache: Cache) -> bool:
     return not oddity(cache) and all(_is_one_of(layer, _WITH_KEYS[:2]) for layer in parts_of(cache)[0].layers)
 
 
-def layout_at(cache: Cache, index: int | None) -> Any:
+def layout_at(cache: Cache, index: int) -> Any:
     """All that decides the layouts of what one layer's `update` returns. None unless that only joins keys."""
-    if index is None or not _is_one_of(cache, ("DynamicCache",)) or cache.offloading or is_replaced(cache.update):
+    if not _is_one_of(cache, ("DynamicCache",)) or cache.offloading or is_replaced(cache.update):
         return None
     if index >= len(cache.layers):
         kind = cache.layer_class_to_replicate
@@ -130,6 +131,44 @@ def layout_at(cache: Cache, index: int | None) -> Any:
     keys = layer.keys
     held = keys is not None and (keys.shape, keys.stride(), keys.dtype, keys.device, layer.values.shape)
     return type(layer), held, window_of(layer) and (layer.sliding_window, layer.cumulative_length, keeps_history(layer))
+
+
+def attributes_at(cache: Cache, index: int) -> dict[str, Any]:
+    """Of one layer. The cache may not have made that yet."""
+    return vars(cache.layers[index]) if index < len(cache.layers) else {}
+
+
+def keys_to_extend(cache: Cache, index: int) -> tuple[Tensor, ...] | None:
+    """For a cache with a `layout_at` this index: that layer's keys and values, or nothing before its first update.
+
+    None unless the layer keeps every token, so that an update only appends to those.
+    """
+    state = attributes_at(cache, index)
+    kind = type(cache.layers[index]) if state else cache.layer_class_to_replicate
+    if (kind.__module__, kind.__name__) != (HOME, "DynamicLayer"):
+        return None
+    if not state.get("is_initialized"):
+        return None if is_replaced(kind.lazy_initialization) or "lazy_initialization" in state else ()
+    held = state["keys"], state["values"]
+    return held if type(held[0]) is type(held[1]) is Tensor and held[0].numel() else None
+
+
+def set_by_a_first_update(keys: Tensor, values: Tensor) -> dict[str, Any] | None:
+    """The other attributes that such a layer sets for these. None if it keeps any that might depend on a size."""
+    layer = importlib.import_module(HOME).DynamicLayer()
+    before = vars(layer).copy()
+    layer.update(keys, values)
+    others = {name: x for name, x in vars(layer).items() if name not in ("keys", "values")}
+    if not all(x is None or isinstance(x, bool | torch.dtype | torch.device) for x in others.values()):
+        return None
+    return dict(others.items() - before.items())
+
+
+def assign(cache: Cache, index: int, attributes: dict[str, Any]) -> None:
+    """Sets attributes of one layer, which is made first if it is the cache's next."""
+    if index == len(cache.layers):
+        cache.layers.append(cache.layer_class_to_replicate())
+    vars(cache.layers[index]).update(attributes)
 
 
 @contextlib.contextmanager

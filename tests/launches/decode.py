@@ -4,6 +4,7 @@ import os
 import torch
 
 from fastpatch.ops.attention import rope
+from fastpatch.ops.attention.append_keys import append_keys
 from fastpatch.ops.attention.cache_write import cache_write
 from fastpatch.ops.attention.decode import decode_attention
 from fastpatch.ops.attention.new_token import NewToken, Rotation, Write
@@ -28,4 +29,10 @@ def decode_steps():
         NewToken(rotation, write).attend(*arguments, is_settled=True)
 
 
-LAUNCHES = [decode_steps]
+@torch.no_grad()
+def appended_keys():
+    held = append_keys(noise(3, 7, 2, 40).transpose(1, 2), noise(3, 2, 7, 12, dtype=torch.float32), None, None)
+    append_keys(*(x[:, :, 2:5] for x in held), *held)
+
+
+LAUNCHES = [decode_steps, appended_keys]

@@ -25,6 +25,7 @@ class LayerCall:
         "args",
         "cache",
         "form",
+        "held_keys",
         "kwargs",
         "layouts",
     )
@@ -33,6 +34,7 @@ class LayerCall:
         """`held` has the layer's weights."""
         self.args, self.kwargs, self._cache_index = args, kwargs, cache_index
         self.cache: Any = None
+        self.held_keys: tuple[Tensor, ...] | None = None  # of the cache, if a program may extend them itself
         self._tensors: list[Tensor] = []
         self._inputs: list[Tensor] | None = None
         self._facts: list[Any] = [autocast_settings(), torch.is_inference_mode_enabled(), *kwargs]
@@ -66,7 +68,7 @@ class LayerCall:
         return self.inputs is not self._tensors
 
     def _add(self, values: tuple[Any, ...]) -> None:
-        facts, tensors = self._facts, self._tensors
+        facts, tensors, index = self._facts, self._tensors, self._cache_index
         facts.append(len(values))
         for value in values:
             kind = type(value)
@@ -79,10 +81,11 @@ class LayerCall:
                 facts.append((kind, value))
             elif kind is tuple:
                 self._add(value)
-            elif self.cache is None and (layout := caches.layout_at(value, self._cache_index)):
-                self.cache = value
-                facts.append(kind)
+            elif self.cache is None and index is not None and (layout := caches.layout_at(value, index)):
+                self.cache, self.held_keys = value, caches.keys_to_extend(value, index)
+                facts += kind, self.held_keys is None
                 self._layouts.append(layout)
+                self._add(self.held_keys or ())
             else:
                 raise Untraceable(f"takes a {kind.__name__} that no program can")
 

@@ -162,6 +162,9 @@ class LayerKind:
         with draws.repeated():
             traced = function_of(source, fused.audit)(*call.inputs, *subject.held, spare, subject.cache_index)
         require_identical(traced, as_written, compares_strides=not call.is_copied)
+        if spare is not None and subject.cache_index is not None:
+            ours, expected = (caches.attributes_at(x, subject.cache_index) for x in (spare, call.cache))
+            require_identical(sorted(ours.items()), sorted(expected.items()), compares_strides=False)
         return program_of(source, fused.lines)
 
     def _guard(self, subject: Subject, device: torch.device) -> Walk:

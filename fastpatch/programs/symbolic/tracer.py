@@ -212,6 +212,11 @@ class Tracer:
             f"{self._text_of(owner)}{attribute}({self._arguments(args, kwargs)})", function, args, kwargs, kind
         )
 
+    def add_effect(self, function: Callable[..., None], *args: Any) -> None:
+        """Adds a call that changes one of the program's parameters, and does not make it."""
+        text = f"{self._source.constant(function, function.__name__)}({self._arguments(args, {})})"
+        self._source.lines.append(Line(Kind.UPDATES, "", text))
+
     def function(self, func: Any, args: Any, kwargs: dict[str, Any], caller: str) -> Any:
         """Takes one of torch's functions, methods or properties."""
         is_property = func.__name__ == "__get__"

@@ -139,7 +139,7 @@ def test_later_layers_launch_from_the_first_ones_lists_and_a_graph_gives_the_sam
     ours(**text("cuda", 3, 20))
     results.clear()
     first = ours(**(inputs := text("cuda", 3, 40)))[0]
-    assert len(results) == (1 if model_type == "bert" else 2) and all(results)
+    assert len(results) == 1 and all(results)
     monkeypatch.undo()
     assert all(torch.equal(ours(**inputs)[0], first) for _ in range(30))
     assert patch_report(ours).replays["forward"].replayed
@@ -163,6 +163,44 @@ def test_a_decode_loop_of_the_users_fills_its_cache_as_stock_does(device, model_
         results = [model(tokens, **{keyword: cache}) for model, cache in zip((ours, stock), caches, strict=True)]
         assert_same_output(*results)
     assert patch_report(ours).programs.served >= 10
+
+
+def used_cache(model, use):
+    use(cache := model(text(model.device, length=6)["input_ids"]).past_key_values)
+    return cache
+
+
+@pytest.mark.parametrize(
+    ("make", "appends"),
+    [
+        (lambda model: transformers.DynamicCache(), True),
+        (lambda model: transformers.DynamicCache(config=model.config), True),
+        (lambda model: used_cache(model, lambda cache: cache.crop(-2)), True),
+        (lambda model: used_cache(model, lambda cache: cache.crop(-6)), False),
+    ],
+)
+def test_a_program_appends_to_a_cache_itself_and_leaves_it_as_stock_does(device, make, appends):
+    ours, stock = warm(device, "llama", "ForCausalLM")
+    caches = [make(stock)]
+    caches.append(copy.deepcopy(caches[0]))
+    for turn, length in enumerate((7, 3, 1)):
+        tokens, before = text(device, length=length)["input_ids"], patch_report(ours).programs.served
+        assert_same_output(ours(tokens, past_key_values=caches[0]), stock(tokens, past_key_values=caches[1]))
+        assert patch_report(ours).programs.served == before + 2
+        for layer, expected in zip(caches[0].layers, caches[1].layers, strict=True):
+            assert vars(layer) | {"keys": 0, "values": 0} == vars(expected) | {"keys": 0, "values": 0}
+            assert layer.keys.is_contiguous() and layer.values.is_contiguous()
+        if turn == 0:
+            programs = histories[ours.model.layers[0]].states[0].kind.programs.values()
+            listings = str([str(x) for same_form in programs for x in same_form])
+            assert "append_keys" in listings and ("cache.update" not in listings) == appends
+
+
+def test_a_replaced_first_update_of_a_cache_runs(device, monkeypatch):
+    (ours, stock), seen, real = warm(device), [], transformers.DynamicLayer.lazy_initialization
+    monkeypatch.setattr(transformers.DynamicLayer, "lazy_initialization", lambda *args: seen.append(real(*args)))
+    served(ours, stock, 2)
+    assert len(seen) == 2 * 2 * 2
 
 
 def test_in_bf16_the_turns_of_a_chat_on_a_kept_cache_are_as_accurate_as_stock(device):
