@@ -4,6 +4,9 @@ An object is known only if its class is transformers' own, with its own `__call_
 Any other has no description, and the loops call it as transformers does.
 """
 
+import array
+import contextlib
+import copy
 import functools
 import math
 import sys
@@ -21,6 +24,7 @@ Processor = Callable[[Tensor, Tensor], Tensor]
 
 ALWAYS = range(sys.maxsize)
 _PROCESSORS, _CRITERIA = "transformers.generation.logits_process", "transformers.generation.stopping_criteria"
+_ALLOWED_TOKENS, _LONG_LIST = "_prefix_allowed_tokens_fn", 64
 
 
 @dataclass(frozen=True)
@@ -187,9 +191,26 @@ def members(processors: Any) -> Sequence[Any]:
     return processors if _is_stock(processors, _PROCESSORS, "LogitsProcessorList") else [processors]
 
 
+def _as_index(tokens: Any) -> Any:
+    """A long list of ids as a tensor, with which torch indexes far sooner. Any other value is as given."""
+    if type(tokens) is list and len(tokens) >= _LONG_LIST and type(tokens[0]) is int:
+        with contextlib.suppress(TypeError, OverflowError):  # which the processor will then raise in its own words
+            return torch.frombuffer(array.array("q", tokens), dtype=torch.long)
+    return tokens
+
+
+def _with_quick_lists(processor: Any) -> Any:
+    """For the processor of `prefix_allowed_tokens_fn`, a copy that gets its lists as tensors. Any other is as given."""
+    if not _is_stock(processor, _PROCESSORS, "PrefixConstrainedLogitsProcessor", f"{_ALLOWED_TOKENS} _num_beams"):
+        return processor
+    twin = copy.copy(processor)
+    setattr(twin, _ALLOWED_TOKENS, lambda *args: _as_index(getattr(processor, _ALLOWED_TOKENS)(*args)))
+    return twin
+
+
 def call_unknown(processors: Any, processor: Any, text: Tensor, scores: Tensor) -> Tensor:
     """Calls one of the `members` through a list, which checks its signature."""
-    return (processor if processor is processors else type(processors)([processor]))(text, scores)
+    return (processor if processor is processors else type(processors)([_with_quick_lists(processor)]))(text, scores)
 
 
 @dataclass(frozen=True)

@@ -100,7 +100,7 @@ def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: di
         return None
     if mask is None:
         is_causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
-        is_faster = q.is_cuda and not needs_grad and (queries < _LONG_PROMPT or runs_wgmma(q.get_device()))
+        is_faster = q.is_cuda and not needs_grad and (runs_wgmma(q.get_device()) or queries < _LONG_PROMPT)
         if not is_faster or (is_causal and queries != keys):
             return None
     elif _is_plain_mask(mask, q, k):

@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from calls import FailingListener, Listener, families, pair, prompts
+from fastpatch.compat import processors
 from fastpatch.ops.sampling import sample
 from outcomes import EVERYTHING, SAMPLING, assert_equal, assert_like_stock, outcome
 from support import FLOATS, launched_kernels
@@ -53,6 +54,21 @@ def test_beams_that_are_allowed_few_tokens(device):
     options = {"prefix_allowed_tokens_fn": allowed, "eos_token_id": 9, "pad_token_id": 3, "num_return_sequences": 3}
     found = assert_like_stock(*pair(device), num_beams=4, length_penalty=0.0, **options)["sequences"]
     assert sorted(found[:3, 16:].tolist()) == [[20, 21, 9, 3], [20, 22, 23, 9], [24, 9, 3, 3]]
+
+
+@modes
+@pytest.mark.parametrize("kind", ["ids", "flags", "tensor"])
+def test_long_lists_of_allowed_tokens(device, options, kind, monkeypatch):
+    (ours, stock), converted, real = pair(device), [], processors._as_index
+    monkeypatch.setattr(processors, "_as_index", lambda x: converted.append(real(x) is not x) or real(x))
+
+    def allowed(row, text):
+        flags = [(token + row + len(text)) % 4 > 0 for token in range(stock.config.vocab_size)]
+        ids = [token for token, flag in enumerate(flags) if flag]
+        return {"ids": ids, "flags": flags, "tensor": torch.tensor(ids)}[kind]
+
+    assert_like_stock(ours, stock, prefix_allowed_tokens_fn=allowed, **options)
+    assert set(converted) == {kind == "ids"}
 
 
 @pytest.mark.parametrize(("model_type", "overrides"), [("t5", {}), ("mistral", {"sliding_window": 26})])
