@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 import torch
 
+from fastpatch.graphs import other_threads
 from fastpatch.graphs.failures import NotNow, is_interruption, summary
 from fastpatch.ops.core.garbage import without_garbage_collection
 
@@ -167,6 +168,14 @@ def _drawing_from(spare: torch.Generator, device: torch.device) -> Iterator[None
             generator.graphsafe_set_state(real)
 
 
+@contextlib.contextmanager
+def _undisturbed(*, draws: bool) -> Iterator[None]:
+    """A thread that is held back in a dropout must not have the lock for random draws, so that is taken first."""
+    functions = other_threads.DEVICE_CALLS + (other_threads.DROPOUTS if draws else ())
+    with random_draws if draws else contextlib.nullcontext(), other_threads.holding_back(functions):
+        yield
+
+
 def _end(graph: torch.cuda.CUDAGraph, device: torch.device, pool: tuple[int, int], cause: Exception | None) -> None:
     try:
         graph.capture_end()
@@ -216,7 +225,7 @@ def record(
             torch.cuda.empty_cache()
         graph, pool, cause = torch.cuda.CUDAGraph(), memory.pool or torch.cuda.graph_pool_handle(), None
         # A collection might destroy someone's graph, which would end the capture.
-        with torch.cuda.stream(shared.capture_stream), without_garbage_collection():
+        with torch.cuda.stream(shared.capture_stream), without_garbage_collection(), _undisturbed(draws=draws):
             shared.reserve_workspace(dtype)
             spare = torch.Generator(device)
             spare.seed()

@@ -174,7 +174,8 @@ def test_freeing_cublas_workspaces_does_not_hand_a_graphs_memory_to_others():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("meanwhile", "ends_it"), [(lambda: torch.rand(3, device="cuda"), False), (torch.cuda.synchronize, True)]
+    ("meanwhile", "ends_it"),
+    [(lambda: torch.rand(3, device="cuda"), False), (lambda: torch._C._cuda_synchronize(), True)],  # as C++ might
 )
 def test_another_thread_during_a_capture(meanwhile, ends_it):
     x, errors = torch.randn(4, device="cuda"), []
