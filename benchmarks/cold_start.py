@@ -1,17 +1,19 @@
-"""What a job pays before its speed sets in: the first generate call, a new size, and forwards of lengths never seen."""
+"""What a job pays before its speed sets in: the first generate call, a new size, lengths never seen, and recordings."""
 
 import statistics
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 
 import fastpatch
+from passes import train_step
 from tables import report
 from timing import Case, Row, in_processes, main, seconds
 from workloads import make, text
 
-NEW_TOKENS = 16
+NEW_TOKENS, _MOST_CALLS = 16, 500
 _LENGTHS = range(100, 156)  # Stock takes the odd ones and fastpatch the even, so that cuBLAS has seen none before.
 
 
@@ -62,6 +64,28 @@ def new_lengths(name: str, head: str, **options: int) -> Callable[[], Row]:
     return measure
 
 
+def recording(build: Callable[[], Any], use: str, rows: int, length: int) -> Callable[[], Row]:
+    """What the report says of the process's first recording, and of one more for a shorter length."""
+    model = fastpatch.patch_model(build().train(use == "training"), strict=True)
+
+    def call(length: int) -> None:
+        if use == "training":
+            return train_step(model, text(rows, length))
+        with torch.no_grad():
+            model(**text(rows, length))
+
+    def seconds_to_record(length: int) -> float:
+        before = fastpatch.patch_report(model).replays[use]
+        for _ in range(_MOST_CALLS):
+            call(length)
+            if (after := fastpatch.patch_report(model).replays[use]).replayed > before.replayed:
+                return after.recording_seconds - before.recording_seconds
+        raise RuntimeError(after.verdict)
+
+    call(length)
+    return lambda: {"the first": seconds_to_record(length), "another length": seconds_to_record(length - 32)}
+
+
 def generation() -> None:
     rows: dict[str, Row] = {}
     for together in ("llama-1b", "qwen3-8b"), ("qwen3-30b-a3b",):
@@ -77,5 +101,17 @@ def forwards() -> None:
     report("one row at a length never seen, ms", in_processes(cases))
 
 
+def recordings() -> None:
+    bert, llama = partial(make, "bert-base"), partial(make, "llama-1b")
+    cases: dict[str, Case] = {
+        "a forward of bert-base": partial(recording, partial(bert, ""), "forward", 1, 128),
+        "a forward of llama-1b": partial(recording, llama, "forward", 1, 128),
+        "a training step of bert-base": partial(
+            recording, partial(bert, "ForMaskedLM", torch.float32), "training", 8, 128
+        ),
+    }
+    report("a recording with its checks, s", in_processes(cases))
+
+
 if __name__ == "__main__":
-    main(__doc__, [generation, forwards])
+    main(__doc__, [generation, forwards, recordings])

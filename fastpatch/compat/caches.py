@@ -154,14 +154,18 @@ def keys_to_extend(cache: Cache, index: int) -> tuple[Tensor, ...] | None:
 
 
 def set_by_a_first_update(keys: Tensor, values: Tensor) -> dict[str, Any] | None:
-    """The other attributes that such a layer sets for these. None if it keeps any that might depend on a size."""
+    """The other attributes that such a layer sets for these.
+
+    None if one of them might depend on a size, or if it casts what it stores, as 5.17 does values to the keys' dtype.
+    """
     layer = importlib.import_module(HOME).DynamicLayer()
     before = vars(layer).copy()
-    layer.update(keys, values)
+    if [x.dtype for x in layer.update(keys, values)] != [keys.dtype, values.dtype]:
+        return None
     others = {name: x for name, x in vars(layer).items() if name not in ("keys", "values")}
     if not all(x is None or isinstance(x, bool | torch.dtype | torch.device) for x in others.values()):
         return None
-    return dict(others.items() - before.items())
+    return {name: x for name, x in others.items() if (name, x) not in before.items()}
 
 
 def assign(cache: Cache, index: int, attributes: dict[str, Any]) -> None:

@@ -22,10 +22,12 @@ from fastpatch.ops.core.operands import storage_of, tensors_in
 from fastpatch.passes.call import Call, hides_nothing
 from fastpatch.passes.checks import are_close, are_equal
 from fastpatch.passes.tree import Flat, cloned
+from fastpatch.patching.programs.missing import ProgramMissing
 from fastpatch.patching.programs.watchers import ProgramUse, programs
 
 Result = TypeVar("Result")
 ROUNDS_OTHERWISE = "a replay would round otherwise than an eager call"
+_MOST_MISSING_PROGRAMS = 4  # that are traced for one recording
 _with_programs = functools.partial(programs, ProgramUse.WATCHED)  # so that a graph holds the launches of an eager call
 
 
@@ -59,6 +61,16 @@ class ForwardPass:
         return sum(x.nbytes for x in tensors_in(self._inputs))
 
     def record(self, call: Call, model: nn.Module, state: ModelState, memory: SharedMemory) -> None:
+        for _ in range(_MOST_MISSING_PROGRAMS):
+            try:
+                return self._record(call, model, state, memory)
+            except ProgramMissing as missing:
+                call_to_trace = missing.call_to_trace()
+            with self._as_in_the_eager_call():
+                trial(call_to_trace, call.device, _with_programs, draws=self.draws)
+        self._record(call, model, state, memory)
+
+    def _record(self, call: Call, model: nn.Module, state: ModelState, memory: SharedMemory) -> None:
         static = self._static_copy(call, model)
         self.graph = self._captured(static.run, self._warmed_up(Call.run, static), static.device, state, memory)
         self._require_pure(set(state.guards.storages) - state.guards.parameter_storages)  # LongRoPE writes a buffer

@@ -13,7 +13,9 @@ from fastpatch.graphs.payoff import CaptureBudget, Timing
 from fastpatch.graphs.recording import SharedMemory
 from fastpatch.passes import eligibility
 
-CALLS_TO_RECORD = 20  # what a recording costs with its checks, in eager calls
+# The eager calls of a shape that earn it a recording. One takes as long as 30 to 70 of them, and until replays have won
+# that time back, other shapes must earn the rest of it too. So a job is never behind by much more than one recording.
+CALLS_TO_RECORD = 20
 _CALLS_TO_RECORD_A_PROMPT, _ROUNDS_BETWEEN_WAITS = 3, 10
 _MOST_SHAPES, _MOST_SHARING = 4096, 256
 
@@ -63,7 +65,7 @@ class Workspace:
 
 
 class PassGraphs(GraphCache):
-    """A pass may never come again, so none is recorded on credit."""
+    """A pass may never come again, so none is recorded until its eager calls have lost some time."""
 
     def __init__(self, *, is_training: bool) -> None:
         super().__init__(eligibility.check_model, skips_backward=is_training)

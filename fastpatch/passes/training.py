@@ -81,7 +81,7 @@ class TrainingPass(ForwardPass):
     def _as_in_the_eager_call(self) -> AbstractContextManager[None]:
         return recording.drawing_again(self._device, self.random_state) if self.draws else nullcontext()
 
-    def record(self, call: Call, model: nn.Module, state: ModelState, memory: recording.SharedMemory) -> None:
+    def _record(self, call: Call, model: nn.Module, state: ModelState, memory: recording.SharedMemory) -> None:
         static, self._device = self._static_copy(call, model), call.device
         self.draws = not torch.equal(self.random_state, recording.generator_of(call.device).get_state())
         trained = [x for x in state.guards.weights() if x.requires_grad]

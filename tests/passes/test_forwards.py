@@ -148,6 +148,17 @@ def test_a_t5_encoder_replays_with_any_padding_but_a_row_of_nothing_else(device,
     assert compare(ours, stock, lambda: inputs, calls=1) == 0
 
 
+@pytest.mark.parametrize("model_type", ["llama", "gpt2", "bart", "gemma2"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_call_without_a_mask_replays_with_its_eager_bits_though_a_capture_builds_one(device, model_type, dtype):
+    ours, _ = pair(device, model_type, "ForCausalLM", dtype)
+    tokens = text(device)["input_ids"]
+    with torch.no_grad():
+        first, *later = (ours(tokens).logits for _ in range(WARM_UP + 2))
+    assert counts(ours).replayed == 2, counts(ours)
+    assert all(torch.equal(x, first) for x in later)
+
+
 def test_inputs_that_a_shift_leaves_alone_wait_for_another_call_to_be_checked(device):
     ours, stock = pair(device)
     inputs = text(device, padded=False)

@@ -465,6 +465,16 @@ def test_ddp_with_an_unused_weight(device, one_rank):
     assert compare(ours, stock, lambda: text(device), step, steps=TRAINING_WARM_UP + 2) == 2
 
 
+@pytest.mark.parametrize("model_type", ["llama", "gpt2"])
+def test_a_step_without_a_mask_replays_though_a_capture_builds_one(device, model_type):
+    ours, stock = trainable(device, model_type, "ForCausalLM")
+
+    def tokens_alone():
+        return dict.fromkeys(("input_ids", "labels"), text(device)["input_ids"])
+
+    assert compare(ours, stock, tokens_alone), counts(ours, "training")
+
+
 def test_fsdp2_runs_eagerly(device, one_rank):
     ours, stock = (fully_shard(x, mesh=one_rank) for x in trainable(device, head="ForMaskedLM"))
     assert compare(ours, stock, lambda: batch(device)) == 0

@@ -21,10 +21,11 @@ class LayerCall:
         "_facts",
         "_inputs",
         "_layouts",
-        "_tensors",
+        "_places",
         "args",
         "cache",
         "form",
+        "given",
         "held_keys",
         "kwargs",
         "layouts",
@@ -35,19 +36,20 @@ class LayerCall:
         self.args, self.kwargs, self._cache_index = args, kwargs, cache_index
         self.cache: Any = None
         self.held_keys: tuple[Tensor, ...] | None = None  # of the cache, if a program may extend them itself
-        self._tensors: list[Tensor] = []
+        self.given: list[Tensor] = []  # its tensors, as they came
+        self._places: dict[int, int] = {}
         self._inputs: list[Tensor] | None = None
         self._facts: list[Any] = [autocast_settings(), torch.is_inference_mode_enabled(), *kwargs]
         self._layouts: list[Any] = []
         self._add((*args, *kwargs.values()))
         if torch.is_grad_enabled():
-            self._facts.append(bytes([getattr(x, "requires_grad", False) for x in (*self._tensors, *held)]))
+            self._facts.append(bytes([getattr(x, "requires_grad", False) for x in (*self.given, *held)]))
         self.form: Hashable = tuple(self._facts)
         self.layouts: Hashable = tuple(self._layouts)
 
     @property
     def device(self) -> torch.device:
-        return self._tensors[0].device
+        return self.given[0].device
 
     @property
     def inputs(self) -> list[Tensor]:
@@ -57,7 +59,7 @@ class LayerCall:
         copy here spares each norm its own.
         """
         if self._inputs is None:
-            self._inputs = tensors = self._tensors
+            self._inputs = tensors = self.given
             if (x := tensors[0]).dim() == 3 and x.stride(2) != 1:
                 dense = x.contiguous()
                 self._inputs = [dense if other is x else other for other in tensors]
@@ -65,16 +67,16 @@ class LayerCall:
 
     @property
     def is_copied(self) -> bool:
-        return self.inputs is not self._tensors
+        return self.inputs is not self.given
 
     def _add(self, values: tuple[Any, ...]) -> None:
-        facts, tensors, index = self._facts, self._tensors, self._cache_index
+        facts, tensors, index = self._facts, self.given, self._cache_index
         facts.append(len(values))
         for value in values:
             kind = type(value)
             if kind is Tensor and value.layout is torch.strided and not value.is_nested:
-                twin = next((at for at, x in enumerate(tensors) if x is value), None)
-                facts.append((value.dtype, value.device, value.dim(), twin))
+                first_place = self._places.setdefault(id(value), len(tensors))  # which shows one that is given twice
+                facts.append((value.dtype, value.device, value.dim(), first_place))
                 self._layouts += value.shape, value.stride(), value.data_ptr() % ALIGNMENT
                 tensors.append(value)
             elif kind in CONSTANTS:
@@ -89,10 +91,14 @@ class LayerCall:
             else:
                 raise Untraceable(f"takes a {kind.__name__} that no program can")
 
-    def arguments_with(self, cache: Any, *, is_dense: bool = True) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """The arguments, with another object in the place of the cache. With `is_dense`, they hold the `inputs`."""
-        swaps = {} if self.cache is None else {id(self.cache): cache}
-        swaps |= dict(zip(map(id, self._tensors), self.inputs, strict=True)) if is_dense else {}
+    @property
+    def copies(self) -> dict[int, Tensor]:
+        """The `inputs`, by the ids of the tensors that were given."""
+        return dict(zip(map(id, self.given), self.inputs, strict=True))
+
+    def arguments_with(self, cache: Any, tensors: dict[int, Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The arguments, with another object in the place of the cache, and other tensors for those with these ids."""
+        swaps = tensors if self.cache is None else tensors | {id(self.cache): cache}
         args, values = _swapped((self.args, tuple(self.kwargs.values())), swaps)
         return args, dict(zip(self.kwargs, values, strict=True))
 

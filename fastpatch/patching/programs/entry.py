@@ -5,6 +5,7 @@ their own only if the layer has none.
 """
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -22,6 +23,7 @@ from fastpatch.ops.core.garbage import without_garbage_collection
 from fastpatch.patching.programs.attempts import saving_hooks
 from fastpatch.patching.programs.history import LayerHistory
 from fastpatch.patching.programs.kind import NO_RESULT
+from fastpatch.patching.programs.missing import ProgramMissing
 from fastpatch.patching.programs.tracing import Subject
 from fastpatch.patching.programs.watchers import ProgramUse, programs, setting, without_modes
 
@@ -69,7 +71,10 @@ def _call_layer(
             trace.add(state.kind.functions)
         return result, True
     refusal = state.kind.refusal_of(call)
-    if refusal or trace or (device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
+    is_capturing = device.type in recording.DEVICE_TYPES and torch.cuda.is_current_stream_capturing()
+    if is_capturing and not refusal and setting.get() is ProgramUse.WATCHED:
+        raise ProgramMissing(functools.partial(with_programs(forward), layer), call)
+    if refusal or trace or is_capturing:
         history.reason = refusal.reason if refusal else history.reason
         with _AS_IT_IS if refusal and refusal.lets_parts_run else programs(ProgramUse.OFF):
             return forward(layer, *args, **kwargs), False

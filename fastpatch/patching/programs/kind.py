@@ -143,7 +143,7 @@ class LayerKind:
             fused.commit()
         if reason:
             del result, attempt
-            args, kwargs = call.arguments_with(before, is_dense=False)
+            args, kwargs = call.arguments_with(before, {})
             with draws.repeated():
                 result = subject.forward(subject.layer, *args, **kwargs)
         if before is not None:
@@ -164,7 +164,7 @@ class LayerKind:
         require_identical(traced, as_written, compares_strides=not call.is_copied)
         if spare is not None and subject.cache_index is not None:
             ours, expected = (caches.attributes_at(x, subject.cache_index) for x in (spare, call.cache))
-            require_identical(sorted(ours.items()), sorted(expected.items()), compares_strides=False)
+            require_identical(ours, expected, compares_strides=False)
         return program_of(source, fused.lines)
 
     def _guard(self, subject: Subject, device: torch.device) -> Walk:

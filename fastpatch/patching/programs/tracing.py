@@ -48,7 +48,7 @@ def trace_of(subject: Subject, call: LayerCall, cache: caches.Cache | None, *, m
     for number, leaf in enumerate(leaves):
         tracer.parameter(f"quantised{number}", leaf)
     traced = TracedCache(tracer, cache, subject.cache_index, call.held_keys)
-    args, kwargs = call.arguments_with(traced)
+    args, kwargs = call.arguments_with(traced, call.copies)
     uses_index = functools.partial(tracer.refuse, "uses its index in the stack")
     with layer_index.watched(subject.layer, subject.cache_index, None, uses_index) as twin:
         if limits.has_mixed_kinds(twin):
