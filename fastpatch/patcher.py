@@ -22,6 +22,7 @@ from fastpatch.patching.loss import rule as loss
 from fastpatch.patching.probing import probe
 from fastpatch.patching.probing.verdict import Findings, Verdict, is_scripted
 from fastpatch.patching.rules import KINDS, RULES, attention, layer
+from fastpatch.patching.rules.mlp import ActivationOfMlp
 from fastpatch.patching.swap import ENTRY, all_or_nothing, can_swap, has_foreign_forward, restore
 from fastpatch.sparse import rule as sparse
 
@@ -194,5 +195,6 @@ def _narrow(
             reason = "it is parametrized"
         elif verdict.mixin and not can_swap(module):
             reason = "its class has a base with slots before nn.Module, which Python cannot swap"
-        narrowed[module] = replace(verdict, reason=reason)
+        if not (reason and verdict.mixin is ActivationOfMlp):  # The report gives the reason for its MLP alone.
+            narrowed[module] = replace(verdict, reason=reason)
     return narrowed
