@@ -13,8 +13,8 @@ from fastpatch.graphs.payoff import CaptureBudget, Timing
 from fastpatch.graphs.recording import SharedMemory
 from fastpatch.passes import eligibility
 
-# The eager calls of a shape that earn it a recording. One takes as long as 30 to 70 of them, and until replays have won
-# that time back, other shapes must earn the rest of it too. So a job is never behind by much more than one recording.
+# The eager calls of a shape that earn it a recording. That takes longer than they did, and until replays have won the
+# time back, other shapes must earn the rest of it too. So a job is never behind by much more than one recording.
 CALLS_TO_RECORD = 20
 _CALLS_TO_RECORD_A_PROMPT, _ROUNDS_BETWEEN_WAITS = 3, 10
 _MOST_SHAPES, _MOST_SHARING = 4096, 256

@@ -47,7 +47,6 @@ def at_lengths(ours, stock, lengths):
         ("modernbert", "ForMaskedLM"),
         ("mpnet", ""),
         ("llama", "ForCausalLM"),
-        ("gemma2", "ForCausalLM"),
         ("qwen3", "ForSequenceClassification"),
         ("lfm2", "ForCausalLM"),
         ("t5", "ForTextEncoding"),
@@ -148,7 +147,7 @@ def test_a_t5_encoder_replays_with_any_padding_but_a_row_of_nothing_else(device,
     assert compare(ours, stock, lambda: inputs, calls=1) == 0
 
 
-@pytest.mark.parametrize("model_type", ["llama", "gpt2", "bart", "gemma2"])
+@pytest.mark.parametrize("model_type", ["llama", "gpt2", "bart"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_call_without_a_mask_replays_with_its_eager_bits_though_a_capture_builds_one(device, model_type, dtype):
     ours, _ = pair(device, model_type, "ForCausalLM", dtype)
@@ -157,6 +156,17 @@ def test_a_call_without_a_mask_replays_with_its_eager_bits_though_a_capture_buil
         first, *later = (ours(tokens).logits for _ in range(WARM_UP + 2))
     assert counts(ours).replayed == 2, counts(ours)
     assert all(torch.equal(x, first) for x in later)
+
+
+@pytest.mark.parametrize("padded", [False, True])
+def test_on_torchs_attention_a_call_keeps_its_bits_even_if_that_rules_out_its_graph(device, padded):
+    """On transformers 5.17, Gemma 2's soft cap keeps its attention on torch's kernels, whose choice follows the mask."""
+    (ours, stock), inputs = pair(device, "gemma2", "ForCausalLM"), text(device, padded=padded)
+    with torch.no_grad():
+        first, *later = (ours(**inputs) for _ in range(WARM_UP + 2))
+        assert_same_output(first, stock(**inputs))
+    assert all(torch.equal(x.logits, first.logits) for x in later)
+    assert counts(ours).replayed == 2 or (not padded and "round otherwise" in counts(ours).verdict), counts(ours)
 
 
 def test_inputs_that_a_shift_leaves_alone_wait_for_another_call_to_be_checked(device):
