@@ -11,20 +11,16 @@ from typing import Any
 
 
 class Overlay:
-    """Passes for `module`, except in the attributes given and, if `call` is, in what calling it does."""
+    """Passes for `module`, except in the attributes given."""
 
-    def __init__(self, module: Any, call: Callable[..., Any] | None = None, /, **attributes: Any) -> None:
-        attributes["_overlaid"], attributes["_call"] = module, call
-        self.__dict__.update(attributes)
+    def __init__(self, module: Any, /, **attributes: Any) -> None:
+        self.__dict__.update(attributes, _overlaid=module)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._overlaid, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._overlaid, name, value)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._call(self._overlaid, *args, **kwargs)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:  # for isinstance and super()
