@@ -160,7 +160,7 @@ def test_a_call_without_a_mask_replays_with_its_eager_bits_though_a_capture_buil
 
 @pytest.mark.parametrize("padded", [False, True])
 def test_on_torchs_attention_a_call_keeps_its_bits_even_if_that_rules_out_its_graph(device, padded):
-    """On transformers 5.17, Gemma 2's soft cap keeps its attention on torch's kernels, whose choice follows the mask."""
+    """On transformers 5.17, Gemma 2's soft cap keeps its attention with torch, whose kernel follows the mask."""
     (ours, stock), inputs = pair(device, "gemma2", "ForCausalLM"), text(device, padded=padded)
     with torch.no_grad():
         first, *later = (ours(**inputs) for _ in range(WARM_UP + 2))
