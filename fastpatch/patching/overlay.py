@@ -26,10 +26,6 @@ class Overlay:
     def __class__(self) -> type:  # for isinstance and super()
         return type(self._overlaid)
 
-    @property
-    def forward(self) -> Any:  # transformers' checkpointing wrapper reads it from type(self)
-        return self._overlaid.forward
-
 
 class _Globals(dict[str, Any]):
     """Reads through to the real globals, so that later changes to them are followed."""

@@ -49,10 +49,8 @@ def require_close(
     """For a fused launch and the operators that it replaces. Those round before they add, and the sum may cancel."""
     floor = 0.0 if addend is None else float(_ends_of(addend).norm())
     for x, expected in zip(tensors_in([ours]), replaced, strict=True):
-        is_alike, precision = (
-            (x.shape, x.dtype) == (expected.shape, expected.dtype),
-            closeness.coarsest(x.dtype, operand.dtype),
-        )
+        is_alike = (x.shape, x.dtype) == (expected.shape, expected.dtype)
+        precision = closeness.coarsest(x.dtype, operand.dtype)
         if not (
             is_alike and closeness.is_within(closeness.error(_ends_of(x), _ends_of(expected), floor), 0, precision)
         ):

@@ -106,9 +106,8 @@ class LayerKind:
         inputs = *call.inputs, *subject.held  # Any copy is made now, in case the layer changes its input.
         with without_modes():
             draws = RandomState(call.device, may_draw=self._may_draw)
-            if (
-                self._has_users_modules
-            ):  # Their code is followed before it runs, so that this run shows what it changes.
+            # The code of the user's modules is followed before it runs, so that this run shows what it changes.
+            if self._has_users_modules:
                 self._guard(subject, call.device)
         with Attempt() as attempt, programs(ProgramUse.OFF), Trace() as ran:
             result = subject.forward(subject.layer, *call.args, **call.kwargs)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fastpatch.compat import caches
 from fastpatch.graphs.failures import NotNow
+from fastpatch.ops.core.operands import byte_span
 from fastpatch.patching.programs.call import LayerCall
 
 _SHARE_OF_TRUE = 0.9  # in a made-up mask
@@ -20,8 +21,7 @@ _SHARE_OF_TRUE = 0.9  # in a made-up mask
 
 def _made_up(like: Tensor, generator: torch.Generator) -> Tensor:
     """Random floats, a mask with some holes, or zeros, which are valid as any index."""
-    span = int(like.storage_offset()) + sum((n - 1) * step for n, step in zip(like.shape, like.stride(), strict=True))
-    values = torch.zeros(max(span + 1, 0), dtype=like.dtype, device=like.device)
+    values = torch.zeros(byte_span(like).stop // like.itemsize, dtype=like.dtype, device=like.device)
     if like.is_floating_point():
         values.normal_(generator=generator)
     elif like.dtype is torch.bool:

@@ -20,9 +20,8 @@ def apply(editor: Editor) -> None:
         if axes != [1] or len(rows.shape) != 3 or mask.name not in editor.source.parameters:
             continue
         packing = f"{editor.source.constant(packed_once, 'packed_once')}({mask.name})"
-        editor.lines.insert(
-            0, Line(Kind.COMPUTES, packed := editor.source.variable(), packing)
-        )  # before any launch list
+        packed = editor.source.variable()
+        editor.lines.insert(0, Line(Kind.COMPUTES, packed, packing))  # before any launch list
         results = [x._replace(name=name) for x, name in zip(call.results, line.assigned, strict=True)]
         compared_on = [q.name, k.name, v.name, rows.name, packing]
         editor.fuse(line, [], packed_attention, (q, k, v, rows, packed, scale), results, compared_on=compared_on)
