@@ -202,6 +202,12 @@ def set_keys(layer: Layer, keys: Tensor, values: Tensor, length: int) -> None:
         layer.cumulative_length = length
 
 
+def drop_keys(cache: Cache) -> None:
+    """Frees them. The cache is of no use until `set_keys` has given each layer others."""
+    for layer in cache.layers:
+        layer.keys = layer.values = None
+
+
 @dataclass(frozen=True)
 class Place:
     """Where in a layer a convolution's or a recurrence's state is: an attribute, or an item of one."""
@@ -244,6 +250,12 @@ def shallow_copy(cache: Cache) -> Cache:
         twin.self_attention_cache, twin.cross_attention_cache = map(shallow_copy, parts_of(cache))
     else:
         twin.layers = list(map(_with_own_dicts, cache.layers))
+    return twin
+
+
+def static_copy(cache: Cache) -> Cache:
+    """A `shallow_copy` for a recorded step, whose layers the caller then passes to `make_static`."""
+    setattr(twin := shallow_copy(cache), STATIC, True)
     return twin
 
 

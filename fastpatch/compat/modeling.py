@@ -184,6 +184,16 @@ def fill(cache: Any, layer: int, keys: Tensor, values: Tensor, *, is_cross: bool
         cache.is_updated[layer] = True
 
 
+def may_draw(module: nn.Module) -> bool:
+    """Whether a module is in training mode with a rate of dropout or of noise, under the names that libraries use."""
+    if not module.training:
+        return False
+    if isinstance(module, nn.modules.dropout._DropoutNd):
+        return module.p > 0
+    rates = (x for name, x in vars(module).items() if any(word in name for word in ("drop", "jitter", "noise")))
+    return any(type(rate) is float and rate > 0 for rate in rates)
+
+
 def is_output_recorder(hook: Callable[..., Any]) -> bool:
     """Whether this is a hook that one output_hidden_states=True call leaves on a model for good."""
     return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
@@ -12,6 +12,7 @@ from fastpatch.compat import caches, drafting, generation
 from fastpatch.compat.cache_watch import CacheWatch
 from fastpatch.compat.generation import Inputs, Model
 from fastpatch.generation.loops.call import Call, is_users
+from fastpatch.generation.prompt import run_prompt
 from fastpatch.generation.session import Session
 from fastpatch.generation.step import STEPS_TO_VERIFY
 from fastpatch.generation.turns import host_turn
@@ -103,8 +104,7 @@ class ModelDecoder(contextlib.AbstractContextManager["ModelDecoder"]):
 
     @_between_callbacks
     def prefill(self, input_ids: Tensor) -> Tensor:
-        with host_turn(self._model.device):
-            outputs = generation.prefill(self._model, input_ids, self._config, self.model_kwargs)
+        outputs = run_prompt(self._model, input_ids, self._config, self.model_kwargs)
         self._begin(input_ids, outputs)
         return outputs.logits[:, -1].clone()  # a view would keep all the prompt's logits
 
@@ -128,6 +128,9 @@ class ModelDecoder(contextlib.AbstractContextManager["ModelDecoder"]):
     def step_ahead(self, text: Tensor) -> Tensor:
         logits, self._is_ahead = self._logits(text, 1)[:, -1], True
         return logits
+
+    def retire(self, has_stopped: Sequence[bool]) -> None:
+        """A static cache keeps all its rows."""
 
     def keep(self) -> None:
         self._is_ahead = False

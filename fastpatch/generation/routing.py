@@ -13,10 +13,14 @@ from fastpatch.compat.generation import BEAMS, DRAFTS, SAMPLING, Config, Inputs,
 from fastpatch.generation.decoder import ModelDecoder
 from fastpatch.generation.graphs import DecodeGraphs
 from fastpatch.generation.loops.beams import beam_search
-from fastpatch.generation.loops.call import Call
+from fastpatch.generation.loops.call import Call, Result
 from fastpatch.generation.loops.drafts import check_drafts
 from fastpatch.generation.loops.sampling import sample
 from fastpatch.generation.obstacles import OBSERVED, is_observed
+from fastpatch.generation.paged.decoder import PagedDecoder
+from fastpatch.generation.paged.forms import form_of
+from fastpatch.generation.paged.scheduler import Scheduler, scheduler_for
+from fastpatch.generation.paged.serving import serve
 from fastpatch.generation.session import Session
 from fastpatch.graphs import memory
 from fastpatch.graphs.outcome import Outcome
@@ -94,6 +98,8 @@ class _Loop:
         # Until the first prompt has run, nothing has been drawn, or written to a cache that the caller keeps.
         self.can_start_again = not self._is_given_a_cache
         self.was_called = False
+        # A streamer may change these between two steps, even if they are of classes that we know.
+        self._has_own_objects = any(kwargs.get(name) for name in ("logits_processor", "stopping_criteria"))
         self._times_words = bool(kwargs.get("return_token_timestamps"))
 
     def __call__(
@@ -124,21 +130,42 @@ class _Loop:
             arguments |= {"generation_config": config, **model_kwargs}
             return generation.run_stock_loop(model, loop, input_ids, helpers, arguments)
 
+        is_cache_seen = self._is_given_a_cache or config.return_dict_in_generate
+        if not (drafter or is_cache_seen) and (form := form_of(model, input_ids, config, model_kwargs)):
+            return self._decode_in_pages(scheduler_for(model, self._graphs, form), loop, call, model_kwargs)
         shares_keys = loop == BEAMS and not self._is_given_a_cache
         session = Session(model, self._graphs, self._outcome, beams=config.num_beams if shares_keys else 1)
         decoder = ModelDecoder(model, call, model_kwargs, session, is_given_a_cache=self._is_given_a_cache)
+        result = self._decode(decoder, loop, call, drafter)
+        if not config.return_dict_in_generate:
+            return result.sequences
+        return generation.output(model, loop, decoder.model_kwargs, **vars(result))
+
+    def _decode_in_pages(self, scheduler: Scheduler, loop: str, call: Call, model_kwargs: Inputs) -> Tensor:
+        """Beams only run their prompt once, and keep a static cache."""
+        model, length = self._model, call.input_ids.shape[1]
+        with scheduler.joined():
+            if loop == SAMPLING and scheduler.is_shared and not self._has_own_objects:
+                could_start_again, self.can_start_again = self.can_start_again, False
+                call, is_done = serve(scheduler, call, model_kwargs, self._outcome)
+                self.can_start_again = could_start_again and call.input_ids.shape[1] == length
+                if is_done:
+                    return call.input_ids
+                model_kwargs = generation.resized(model, model_kwargs, call.input_ids.shape[1] - length)
+            session = Session(model, self._graphs, self._outcome)
+            decoder = PagedDecoder(model, call, model_kwargs, session, scheduler, self._outcome)
+            return self._decode(decoder, loop, call, None).sequences
+
+    def _decode(self, decoder: ModelDecoder, loop: str, call: Call, drafter: Any) -> Result:
         try:
             with decoder:
                 if drafter:
                     self.can_start_again = False
-                    result = check_drafts(decoder, call, drafter, frozenset(processors.special_tokens(config, "eos")))
-                else:
-                    result = (sample if loop == SAMPLING else beam_search)(decoder, call)
+                    ends = frozenset(processors.special_tokens(call.config, "eos"))
+                    return check_drafts(decoder, call, drafter, ends)
+                return (sample if loop == SAMPLING else beam_search)(decoder, call)
         finally:
             self.can_start_again &= not decoder.has_begun
-        if not config.return_dict_in_generate:
-            return result.sequences
-        return generation.output(model, loop, decoder.model_kwargs, **vars(result))
 
     def _why_stock_loop(self, model: Model, loop: str, call: Call, model_kwargs: Inputs) -> str | None:
         config, keyword = call.config, caches.keyword_in(model_kwargs)

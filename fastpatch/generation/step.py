@@ -131,9 +131,12 @@ class Step:
     def _runs(self, model: Model, inputs: Inputs) -> StepRuns:
         self.inputs.load(inputs, self._cache.length, is_new_call=True)
         self.has_begun_recording = True
-        runs = StepRuns(model, inputs, self.inputs, self._cache, self.precedent)
+        runs = self._new_runs(model, inputs)
         runs.plan.barriers = self._barriers
         return runs
+
+    def _new_runs(self, model: Model, inputs: Inputs) -> StepRuns:
+        return StepRuns(model, inputs, self.inputs, self._cache, self.precedent)
 
     def _record_first(
         self, model: Model, inputs: Inputs, stock: Any, state: ModelState, *, checks_fusion: bool

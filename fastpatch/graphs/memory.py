@@ -90,6 +90,13 @@ def budget(device: torch.device, wanted: float) -> float:
     return max(min(SHARE_OF_DEVICE * limit, _SHARE_OF_FREE * free), 0)
 
 
+def room(device: torch.device, wanted: float, share_kept_free: float) -> float:
+    """The bytes that may be allocated with that share of the limit left over. Idle entries make way for `wanted`."""
+    free, limit = _memory(device, math.inf)
+    spare = free - share_kept_free * limit if limit < math.inf else free
+    return room(device, wanted, share_kept_free) if spare < wanted and evict(device) else spare
+
+
 def trim(device: torch.device) -> bool:
     """Keeps the entries within the budget, which shrinks as the GPU fills. Returns whether any was idle."""
     slots = _slots_on(device)

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 from torch._C._dynamo.guards import TensorGuards, dict_version
 
+from fastpatch.guards.origins import Origin, home_of, origin_of
 from fastpatch.guards.patches import GUARDS
 from fastpatch.guards.snapshots import ABSENT, LARGEST_BY_VALUE, SameView, can_change_in_place, snapshot
 from fastpatch.guards.switches import torch_switches
@@ -118,6 +119,8 @@ class ModelGuards:
                 on_freed()
 
         self.followed = frozenset(walk.followed)
+        homes = {*map(home_of, walk.modules), *(scope.get("__name__") for scope in walk.followed.values())}
+        self.reaches_user_code = Origin.USER in map(origin_of, homes)  # whether or not any of it has run
         self._loose: list[_LooseTensor] = []
         copy = functools.partial(snapshot, of_tensor=functools.partial(self._add_loose, device=device))
         self._watch_namespaces(walk, copy, leave_out)

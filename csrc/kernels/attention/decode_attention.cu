@@ -8,6 +8,7 @@ namespace fastpatch {
 namespace {
 
 constexpr int kMostSplits = 32, kLargestCluster = 8, kMergeBlock = 64;
+constexpr int kKeysPerPagedSplit = 4096;
 
 // Four features of one head's result over some of its keys, relative to exp(maximum).
 struct Share {
@@ -52,46 +53,61 @@ __device__ void prefetch_biases(const DecodeAttentionParams& p, const HeadGroup&
   asm volatile("prefetch.global.L1 [%0];" ::"l"(bias));
 }
 
-// Runs a warp over its tiles of keys, which lie `stride` apart along the row or its list.
-template <class T, int kSize>
+// Runs a warp over its tiles of keys, which lie `stride` apart along the row or its list. No tile spans two pages.
+template <bool kIsPaged, class T, int kSize>
 __device__ void attend_to_tiles(const DecodeAttentionParams& p, const HeadGroup& heads, DecodeWarp<T, kSize>& warp,
                                 int place, int stride, bool writes_token) {
   constexpr int kKeys = DecodeWarp<T, kSize>::kKeys;
+  static_assert(kPageTokens % kKeys == 0);
   __shared__ TokenRow<T, kSize> rows[DecodeWarp<T, kSize>::kHeads + 2];
   __shared__ int position;  // of the new token, or -1
   const int lane = threadIdx.x % kWarpSize;
   const HeadGroup key_row = {p.rows_per_key == 1 ? heads.batch : heads.batch / p.rows_per_key};
   const T *k = key_row.start<T>(p.k, heads.kv_head), *v = key_row.start<T>(p.v, heads.kv_head);
-  const uint8_t* mask = p.key_mask + heads.batch * p.mask_stride;
+  const int64_t* pages = p.pages.rows + heads.batch * p.pages.stride;
+  const int keys = kIsPaged ? int(pages[0]) : p.keys, shift = p.keys - keys;
+  const uint8_t* mask = p.key_mask + heads.batch * p.mask_stride + shift;
   const auto is_visible = [&](int first) {
-    const bool exists = lane < kKeys && first + lane < p.keys;
+    const bool exists = lane < kKeys && first + lane < keys;
     return exists && p.key_mask ? __ldcg(mask + unsigned(first + lane)) : uint8_t(exists);
+  };
+  const auto page_of = [&](unsigned key) { return kIsPaged && key < keys ? pages[1 + key / kPageTokens] : 0; };
+  const auto load_tile = [&](unsigned first, int64_t page, uint32_t visible) {
+    if constexpr (kIsPaged) return warp.load(in_page(k, page), in_page(v, page), first % kPageTokens, visible);
+    warp.load(k, v, first, visible);
+  };
+  const auto prefetch_tile = [&](unsigned first, int64_t page, int count) {
+    if (lane >= 2 || (lane ? p.v : p.k).token_stride != p.head_size) return;
+    const T* start = kIsPaged ? in_page(lane ? v : k, page) : lane ? v : k;
+    prefetch(start + int64_t(kIsPaged ? first % kPageTokens : first) * p.head_size, count * p.head_size * sizeof(T));
   };
   if (!p.is_settled) await_earlier_kernels();
 
-  const int* list = p.lists.data ? p.lists[int64_t(heads.batch) * p.kv_heads + heads.kv_head] : nullptr;
-  const int end = list ? list[0] * kListKeys : p.keys;
+  const bool is_listed = !kIsPaged && p.lists.data;
+  const int* list = is_listed ? p.lists[int64_t(heads.batch) * p.kv_heads + heads.kv_head] : nullptr;
+  const int end = list ? list[0] * kListKeys : keys;
   const auto key_at = [&](unsigned place) -> int {
-    if (!p.lists.data) return place;
-    return place < end ? list[BlockLists::kHeader + place / kListKeys] * kListKeys + place % kListKeys : p.keys;
+    if (!is_listed) return place;
+    return place < end ? list[BlockLists::kHeader + place / kListKeys] * kListKeys + place % kListKeys : keys;
   };
   int first = key_at(place), next = key_at(place + stride);
+  int64_t page = page_of(first), next_page = page_of(next);
   // The mask may not be final yet, so these are guesses.
   const uint8_t guesses[2] = {is_visible(first), is_visible(next)};
   TokenPacks<T, kSize> token(p, heads, rows, writes_token);
+  if constexpr (kIsPaged) token.aim_at_page(keys, page_of(keys - 1));
   warp.start(p.sinks && place == 0 ? static_cast<const T*>(p.sinks) + heads.first : nullptr);
   uint32_t loaded = __ballot_sync(~0u, guesses[0]);
-  warp.load(k, v, first, loaded);
-  if (const uint32_t later = __ballot_sync(~0u, guesses[1]); later && lane < 2 && p.is_settled) {
-    if ((lane ? p.v : p.k).token_stride == p.head_size) {
-      prefetch((lane ? v : k) + int64_t(next) * p.head_size, (32 - __clz(later)) * p.head_size * sizeof(T));
-    }
+  load_tile(first, page, loaded);
+  if (const uint32_t later = __ballot_sync(~0u, guesses[1]); later && p.is_settled && !kIsPaged) {
+    prefetch_tile(next, next_page, 32 - __clz(later));
   }
   await_earlier_kernels();
 
   token.load();
+  if constexpr (!kIsPaged) token.aim_at_position();
   uint8_t sees = is_visible(first);
-  if (p.bias.data) prefetch_biases<T>(p, heads, first);
+  if (p.bias.data) prefetch_biases<T>(p, heads, first + shift);
   token.finish(position);
   __syncthreads();
 
@@ -99,25 +115,28 @@ __device__ void attend_to_tiles(const DecodeAttentionParams& p, const HeadGroup&
     const uint32_t visible = __ballot_sync(~0u, sees);
     const bool is_last = (place += stride) >= end;
     int after_next = 0;
-    if (!is_last) sees = is_visible(next), after_next = key_at(place + stride);
+    int64_t page_after_next = 0;
+    if (!is_last) sees = is_visible(next), after_next = key_at(place + stride), page_after_next = page_of(after_next);
     if (visible) {
       if (visible != loaded) {
-        warp.load(k, v, first, visible);
-        if (p.bias.data) prefetch_biases<T>(p, heads, first);
+        load_tile(first, page, visible);
+        if (p.bias.data) prefetch_biases<T>(p, heads, first + shift);
       }
+      // Rows of many lengths end one by one, and the last ones alone cannot keep the memory busy.
+      if (kIsPaged && !is_last) prefetch_tile(next, next_page, min(keys - next, kKeys));
       if (const unsigned key = position - first; key < kKeys && visible >> key & 1) {
         warp.replace(key, rows[heads.count], rows[heads.count + 1]);
       }
-      warp.attend(rows, first, visible);
+      warp.attend(rows, first + shift, visible);
     }
     if (is_last) break;
-    first = next, next = after_next, loaded = 0;
+    first = next, next = after_next, page = next_page, next_page = page_after_next, loaded = 0;
   }
 }
 
 // A block takes one split of the keys for a group of heads. Splits take turns, so that they stay even however much of
 // the row is filled. In a cluster, each block then gathers all splits' shares of some of the features.
-template <class T, int kSize>
+template <class T, int kSize, bool kIsPaged>
 __global__ void __launch_bounds__(DecodeWarp<T, kSize>::kMostWarps* kWarpSize)
     decode_attention_kernel(const __grid_constant__ DecodeAttentionParams p) {
 #if __CUDA_ARCH__ >= 800
@@ -148,8 +167,8 @@ __global__ void __launch_bounds__(DecodeWarp<T, kSize>::kMostWarps* kWarpSize)
   const int64_t first_feature = (int64_t(heads.batch) * p.heads + heads.first) * p.head_size;
   T* out = ready(static_cast<T*>(p.out) + first_feature);
   Warp warp(p, heads);
-  attend_to_tiles(p, heads, warp, (warp_index * splits + split) * Warp::kKeys, splits * warps * Warp::kKeys,
-                  split == splits - 1);
+  attend_to_tiles<kIsPaged>(p, heads, warp, (warp_index * splits + split) * Warp::kKeys, splits * warps * Warp::kKeys,
+                            split == splits - 1);
   warp.publish(results + warp_index * heads.count);
   __syncthreads();
 
@@ -223,7 +242,8 @@ DecodePlan plan_for(const DecodeAttentionParams& p, bool has_clusters) {
   const int64_t groups = group_count<T, kSize>(p), tiles = ceil_div(p.keys, Warp::kKeys);
   const int room = multiprocessor_count() / groups;
   // Where blocks must queue, several small ones on a multiprocessor cover each other's waits.
-  if (room == 0) return {fewest_warps, 1, false};
+  // In pages one row may be far longer than the others, and would then hold them all up.
+  if (room == 0) return {fewest_warps, p.pages.rows ? std::clamp(p.keys / kKeysPerPagedSplit, 1, 8) : 1, false};
   if (has_clusters && room > 1 && tiles > fewest_warps) {
     const int splits =
         power_of_two_for(std::min<int64_t>(room / 2 + 1, ceil_div(tiles, fewest_warps)), kLargestCluster);
@@ -260,9 +280,10 @@ cudaError_t decode_attention(const DecodeAttentionParams& p, cudaStream_t stream
     const auto [warps, splits, is_cluster] = p.plan;
     const int heads = std::min(p.heads / p.kv_heads, DecodeWarp<T, kSize>::kHeads);
     const size_t bytes = heads * (warps * sizeof(WarpResult<kSize>) + is_cluster * kSize / 4 * sizeof(Share));
-    const cudaError_t status =
-        launch_clusters_early(decode_attention_kernel<T, kSize>, grid_of(group_count<T, kSize>(p) * splits),
-                              is_cluster ? splits : 1, warps * kWarpSize, bytes, stream, p);
+    const auto kernel =
+        p.pages.rows ? decode_attention_kernel<T, kSize, true> : decode_attention_kernel<T, kSize, false>;
+    const cudaError_t status = launch_clusters_early(kernel, grid_of(group_count<T, kSize>(p) * splits),
+                                                     is_cluster ? splits : 1, warps * kWarpSize, bytes, stream, p);
     if (status != cudaSuccess || !decode_attention_scratch_bytes(p)) return status;
     const int64_t quads = int64_t(p.batch) * p.heads * (p.head_size / 4);
     return launch_early(merge_splits_kernel<T>, grid_of(ceil_div(quads, kMergeBlock)), kMergeBlock, stream, p);

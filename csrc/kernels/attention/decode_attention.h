@@ -4,6 +4,7 @@
 #include "common/dtype.h"
 #include "common/heads.h"
 #include "kernels/attention/block_list.h"
+#include "kernels/attention/pages.h"
 
 namespace fastpatch {
 
@@ -21,7 +22,7 @@ struct DecodeRotation {
 // The step's own token, which the launch puts into the cache and attends to. The cache's k and v have equal strides.
 struct NewToken {
   HeadArray k, v;
-  const int64_t* position;  // null if the cache holds it already
+  const int64_t* position;  // null if the cache holds it already. In pages, it is each row's last.
 };
 
 struct DecodePlan {
@@ -43,6 +44,9 @@ struct DecodeAttentionParams {
   HeadArray bias;     // optional [batch, heads, 1, keys], at any alignment
   const void* sinks;  // optional [heads]: one more score in each softmax, which has no value
   BlockLists lists;   // optional [batch, kv_heads]
+  // With pages, k and v give offsets within a page, and each row has its own count of keys. Those are the last ones of
+  // the mask and the bias. No running kernel may write the table.
+  PageTable pages;
   DecodeRotation rotation;
   NewToken token;
   // No kernel that may still be running writes k, v, the sinks or the norms' weights, so they are read before the wait.
@@ -51,7 +55,7 @@ struct DecodeAttentionParams {
   void* scratch;
 };
 
-// Each needs only the dtype and the sizes; the second also the plan.
+// Each needs only the dtype, the sizes and the pages; the second also the plan.
 DecodePlan plan_decode_attention(const DecodeAttentionParams& params, bool is_portable);
 int64_t decode_attention_scratch_bytes(const DecodeAttentionParams& params);
 

@@ -19,6 +19,14 @@ __device__ T* row_at(T* head, const HeadArray& x, unsigned key) {
   return head + uint64_t(key) * unsigned(x.token_stride);  // one instruction
 }
 
+// Takes an offset within a page.
+template <class T>
+__device__ T* in_page(T* offset, int64_t page) {
+  T* address = reinterpret_cast<T*>(reinterpret_cast<int64_t>(offset) + page);
+  __builtin_assume(__isGlobal(address));
+  return address;
+}
+
 // The heads that one block serves. They share their keys.
 struct HeadGroup {
   int batch, kv_head, first, count;
@@ -49,7 +57,7 @@ struct TokenPacks {
   const T *source, *cos, *sin;
   T *staged, *out, *cache;
   Words packs[2], weights[2], cosines[2], sines[2];
-  int position;
+  int position, slot;  // of the token in its row, and in `cache`
 
   // `writes` is true in one block for each group of heads.
   __device__ TokenPacks(const DecodeAttentionParams& p, const HeadGroup& heads, TokenRow<T, kSize>* rows, bool writes)
@@ -86,7 +94,14 @@ struct TokenPacks {
       packs[side] = fetch(has_features[side], source + side * gap);
       cosines[side] = fetch(rotates, cos + side * gap), sines[side] = fetch(rotates, sin + side * gap);
     }
-    position = has_row && p.token.position ? int(*p.token.position) : -1;
+  }
+
+  __device__ void aim_at_position() { slot = position = has_row && p.token.position ? int(*p.token.position) : -1; }
+
+  // The token is the last of a row's `keys`, if the row has any.
+  __device__ void aim_at_page(int keys, int64_t page) {
+    position = p.token.position ? keys - 1 : -1, slot = unsigned(position) % kPageTokens;
+    cache = in_page(cache, page), writes_cache = writes_cache && keys > 0;
   }
 
   // All threads of the block call it.
@@ -97,7 +112,7 @@ struct TokenPacks {
     for (int side = 0; side < 2; ++side) {
       if (has_row) put(staged, side);
       if (writes_out && has_features[side]) put(out, side);
-      if (writes_cache && has_features[side]) put(row_at(cache, p.k, position), side);
+      if (writes_cache && has_features[side]) put(row_at(cache, p.k, slot), side);
     }
   }
 

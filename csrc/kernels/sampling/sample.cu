@@ -6,7 +6,8 @@ namespace fastpatch {
 namespace {
 
 constexpr int kCountingBlock = 256;
-constexpr int kPacks = 4;  // of logits that a thread has in flight
+constexpr int kPacks = 4;                                    // of logits that a thread has in flight
+constexpr int kCountedTokens = kCountingBlock * kPacks * 8;  // by one block
 constexpr int kOwnLevels = kLevels / kMaxBlockSize;
 
 // Levels rise with the values. Both zeros share one, and NaN takes the highest.
@@ -24,14 +25,45 @@ __device__ float value_of(int level) {
 // A thread owns a run of levels, and neighbouring threads read neighbouring words.
 __device__ int slot_of(int level) { return level % kOwnLevels * kMaxBlockSize + level / kOwnLevels; }
 
+// Eight logits of a row, with `missing` for those past its end.
 template <class T>
-__global__ void __launch_bounds__(kCountingBlock) count_levels_kernel(SampleParams p, int blocks_per_row) {
+__device__ Pack<T, 8> logits_at(const SampleParams& p, int64_t row, int first, float missing) {
+  const T* logits = static_cast<const T*>(p.logits.data) + row * p.stride;
+  if (first + 8 <= p.tokens && reinterpret_cast<uintptr_t>(logits) % 16 == 0) return load<8>(logits + first);
+  Pack<T, 8> pack;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) pack[i] = first + i < p.tokens ? logits[first + i] : T(missing);
+  return pack;
+}
+
+// Counts the levels in a part of a row. Atomics are slow, so it leaves out tokens that no filter will ask about.
+// `needed` is a power of two: the filters need at most so many of the largest, or else it is 0. Then so many groups of
+// threads find their largest token, and a token below all of those is not among the needed ones.
+template <class T>
+__global__ void __launch_bounds__(kCountingBlock) count_levels_kernel(SampleParams p, int blocks_per_row, int needed) {
+  __shared__ int scratch[2][scratch_size(kCountingBlock, 1)];
   const int64_t row = blockIdx.x / blocks_per_row;
-  const int token = blockIdx.x % blocks_per_row * kCountingBlock + threadIdx.x;
+  const int own = blockIdx.x % blocks_per_row * kCountedTokens + 8 * threadIdx.x;
+  const auto token_of = [&](int i) { return own + i / 8 * 8 * kCountingBlock + i % 8; };
   await_earlier_kernels();
-  if (token >= p.tokens) return;
-  const int level = level_of(static_cast<const T*>(p.logits.data)[row * p.stride + token]);
-  atomicAdd(p.counts + row * kLevels + slot_of(level), 1);
+
+  int levels[8 * kPacks], highest = 0, least = 0;
+#pragma unroll
+  for (int i = 0; i < 8 * kPacks; i += 8) {
+    const Pack<T, 8> pack = logits_at<T>(p, row, token_of(i), 0.f);
+#pragma unroll
+    for (int j = 0; j < 8; ++j) levels[i + j] = token_of(i + j) < p.tokens ? level_of(pack[j]) : -1;
+  }
+#pragma unroll
+  for (const int level : levels) highest = max(highest, level);
+  if (needed) {
+    highest = Group<>{kCountingBlock / needed}.all_reduce(highest, Max{}, scratch[0]);
+    least = Group<>{kCountingBlock}.all_reduce(highest, Min{}, scratch[1]);
+  }
+#pragma unroll
+  for (const int level : levels) {
+    if (level >= least) atomicAdd(p.counts + row * kLevels + slot_of(level), 1);
+  }
 }
 
 template <class T>
@@ -65,8 +97,8 @@ __global__ void __launch_bounds__(kMaxBlockSize) sample_kernel(SampleParams p) {
   }
   const auto weight_of = [&](float logit) { return __expf(__fmul_rn(logit, p.inverse_temperature) - largest); };
 
-  // Top-k keeps all of the level that holds the kth token.
-  int at_least = block.inclusive_sum(own_count, true, unused, ints[1]), lowest = 0;
+  // Top-k keeps all of the level that holds the kth token. If fewer were counted, it keeps every level.
+  int at_least = block.inclusive_sum(own_count, true, unused, ints[1]), lowest = level_of(T(-INFINITY));
   for_own_levels(at_least >= p.top_k && at_least - own_count < p.top_k, [&](int level, int count) {
     if (at_least >= p.top_k) lowest = level;
     at_least -= count;
@@ -101,22 +133,14 @@ __global__ void __launch_bounds__(kMaxBlockSize) sample_kernel(SampleParams p) {
   }
 
   // The kept token with the largest probability over its noise, and the first among equals.
-  const T* logits = static_cast<const T*>(p.logits.data) + blockIdx.x * p.stride;
   const float* noise = p.noise + int64_t(blockIdx.x) * p.tokens;
   const float least = value_of<T>(lowest);
-  const auto fetch = [&](int first) {
-    if (first + 8 <= p.tokens && reinterpret_cast<uintptr_t>(logits) % 16 == 0) return load<8>(logits + first);
-    Pack<T, 8> pack;
-#pragma unroll
-    for (int i = 0; i < 8; ++i) pack[i] = first + i < p.tokens ? logits[first + i] : T(NAN);
-    return pack;
-  };
   int64_t best = 0;
   for (int start = 0; start < p.tokens; start += 8 * kPacks * kMaxBlockSize) {
     const int own = start + 8 * kPacks * threadIdx.x;
     Pack<T, 8> packs[kPacks];
 #pragma unroll
-    for (int pack = 0; pack < kPacks; ++pack) packs[pack] = fetch(own + 8 * pack);
+    for (int pack = 0; pack < kPacks; ++pack) packs[pack] = logits_at<T>(p, blockIdx.x, own + 8 * pack, NAN);
     int own_to_drop = 0;
     if (ties_to_drop > 0) {
       int ties = 0, all_ties;
@@ -154,9 +178,13 @@ __global__ void __launch_bounds__(kMaxBlockSize) sample_kernel(SampleParams p) {
 cudaError_t sample(const SampleParams& p, cudaStream_t stream) {
   return dispatch_half(p.logits.dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;
-    const int blocks_per_row = ceil_div(p.tokens, kCountingBlock);
+    const int blocks_per_row = ceil_div(p.tokens, kCountedTokens);
+    const bool needs_only_the_top = p.top_k >= p.tokens && p.dropped_mass <= 0.f;
+    const int needed = needs_only_the_top          ? 1
+                       : p.top_k <= kCountingBlock ? power_of_two_for(p.top_k, kCountingBlock)
+                                                   : 0;
     const cudaError_t status = launch_early(count_levels_kernel<T>, grid_of(int64_t(p.rows) * blocks_per_row),
-                                            kCountingBlock, stream, p, blocks_per_row);
+                                            kCountingBlock, stream, p, blocks_per_row, needed);
     return status == cudaSuccess ? launch_early(sample_kernel<T>, p.rows, kMaxBlockSize, stream, p) : status;
   });
 }

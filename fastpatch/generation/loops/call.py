@@ -1,6 +1,7 @@
 """What a decoding loop is given, and what it returns."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from types import MethodType
 from typing import TYPE_CHECKING, Protocol
@@ -78,6 +79,9 @@ class Decoder(Protocol):
 
     def step_ahead(self, text: Tensor) -> Tensor:
         """Like `step`, if `can_run_ahead`. The step is forgotten when the call ends, unless `keep` follows."""
+
+    def retire(self, has_stopped: Sequence[bool]) -> None:
+        """Says that nobody will look at the logits of these rows again."""
 
     def is_step_outdated(self) -> bool:
         """Whether the streamer has changed the model, or used the cache, since the step that ran ahead."""

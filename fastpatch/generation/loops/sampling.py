@@ -37,11 +37,13 @@ def sample(decoder: Decoder, call: Call) -> Result:
         if min(column) < 0:
             raise RuntimeError(NO_DISTRIBUTION)
         column = stopping.pad_on_host(column)
-        stopping.update(text, column, scorer.scores)
+        has_a_row_stopped = stopping.update(text, column, scorer.scores)
         if call.streamer is not None:
             call.streamer.put(torch.tensor(column, device="cpu"))
         if stopping.is_done:
             break
+        if has_a_row_stopped and stopping.hides_stopped_rows and not scorer.shows_logits:
+            decoder.retire(stopping.has_stopped)
         if runs_ahead and not decoder.is_step_outdated():
             decoder.keep()
             continue
@@ -81,7 +83,7 @@ def _draw(scorer: Scorer, text: Tensor, scores: Tensor) -> Tensor:
         and sampler.beats_sorting(scores, filters.top_k, filters.top_p)
     ):
         noise = noise_for(scores)
-        return sampler.sample(scores, noise, filters.temperature, filters.top_k, filters.top_p, filters.min_p)
+        return sampler.sample(scores, noise, *filters)
     scores = scorer.finish(text, scores)
     best, tokens = race(scores.float() if scorer.is_ordinary(scores) else scores).max(-1, keepdim=True)
     return tokens.masked_fill_(best.isnan(), -1)

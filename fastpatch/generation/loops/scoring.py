@@ -1,7 +1,7 @@
 """From the model's logits to the scores that tokens are picked by."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,17 +12,23 @@ from fastpatch.generation.loops.equivalents import equivalent
 from fastpatch.guards.snapshots import SameView, snapshot
 from fastpatch.ops.core.dispatch import FLOAT_TYPES
 
-_FILTER_ORDER = "temperature", "top_k", "top_p", "min_p"
 
-
-@dataclass(frozen=True)
-class Filters:
-    """The settings of the sample op. Each is off by default."""
+class Filters(NamedTuple):
+    """The settings of the sample op, in the order in which it applies them. Each is off by default."""
 
     temperature: float = 1.0
     top_k: int = 2**31 - 1
     top_p: float = 1.0
     min_p: float = 0.0
+
+
+def split_filters(descriptions: list[compat.Description | None]) -> tuple[Filters, int]:
+    """The filters that end a list of processors, and the count of the processors before those."""
+    filters, split = Filters(), len(descriptions)
+    for setting in reversed(Filters._fields):
+        if split and isinstance(last := descriptions[split - 1], compat.Warper) and last.setting == setting:
+            filters, split = filters._replace(**{setting: last.value}), split - 1  # type: ignore[arg-type]
+    return filters, split
 
 
 @dataclass(frozen=True)
@@ -51,13 +57,17 @@ class Scorer:
         self._shape = torch.Size()
         self._has_unknown = False
 
+    @property
+    def shows_logits(self) -> bool:
+        """Whether the caller, or a processor that we do not know, gets to see them."""
+        return self._has_unknown or self.logits is not None or self.scores is not None
+
     def receive(self, logits: Tensor) -> Tensor:
         """Brings logits to the prompt's device. They are copied to fp32, as in stock, only if anyone could tell."""
         if self._settings != self._read_settings():
             self._plan(logits.to(self._device))
             self._settings = snapshot(self._read_settings(), lambda x: SameView(x, self._version_of))
-        is_seen = self._has_unknown or self.logits is not None or self.scores is not None
-        if is_seen or logits.device != self._device or logits.dtype not in FLOAT_TYPES:
+        if self.shows_logits or logits.device != self._device or logits.dtype not in FLOAT_TYPES:
             logits = logits.to(self._device, torch.float32, copy=True)
         if self.logits is not None:
             self.logits += (logits,)
@@ -110,8 +120,5 @@ class Scorer:
             _Stage(stock, None if description is None else equivalent(description, stock, like))
             for stock, description in zip(members, descriptions, strict=True)
         ]
-        self.filters, split = Filters(), len(stages)
-        for setting in reversed(_FILTER_ORDER):
-            if split and isinstance(last := descriptions[split - 1], compat.Warper) and last.setting == setting:
-                self.filters, split = replace(self.filters, **{setting: last.value}), split - 1  # type: ignore[arg-type]
+        self.filters, split = split_filters(descriptions)
         self._stages, self._warpers = stages[:split], stages[split:]

@@ -15,13 +15,18 @@ class Stopping:
         self._stock, self._criteria = call.criteria, compat.describe_criteria(call.criteria)
         self._ends = frozenset(self._criteria.ends)
         self._pad = next(iter(compat.special_tokens(call.config, "pad")), None) if self._criteria.pads else None
-        self._has_stopped = [False] * len(call.input_ids)
+        self.has_stopped = [False] * len(call.input_ids)
         self._padded_rows: Tensor | None = None
         self._host_text = call.input_ids.cpu() if self._criteria.strings or self._criteria.timers else None
 
     @property
     def is_done(self) -> bool:
-        return all(self._has_stopped)
+        return all(self.has_stopped)
+
+    @property
+    def hides_stopped_rows(self) -> bool:
+        """Whether a row that has stopped gets the pad token, whatever its scores are."""
+        return self._pad is not None
 
     def allows_running_ahead(self, length: int) -> bool:
         """Whether a step on a text of this length may be queued before the criteria have seen that text."""
@@ -36,21 +41,23 @@ class Stopping:
     def pad_on_host(self, tokens: list[int]) -> list[int]:
         if self._pad is None:
             return tokens
-        return [self._pad if stopped else token for token, stopped in zip(tokens, self._has_stopped, strict=True)]
+        return [self._pad if stopped else token for token, stopped in zip(tokens, self.has_stopped, strict=True)]
 
     def skip(self, tokens: list[int]) -> None:
         """Takes tokens of a single row that are not judged, as they came in one step with the next."""
         if self._host_text is not None and tokens:
             self._host_text = torch.cat([self._host_text, torch.tensor([tokens], device="cpu")], 1)
 
-    def update(self, text: Tensor, tokens: list[int], scores: tuple[Tensor, ...] | None) -> None:
-        """Takes the text, and the host's copy of its last column."""
+    def update(self, text: Tensor, tokens: list[int], scores: tuple[Tensor, ...] | None) -> bool:
+        """Takes the text, and the host's copy of its last column. Returns whether another row has stopped."""
         stops = self._judge(text, tokens) if self._criteria.are_all_known else self._stock(text, scores).tolist()
-        has_stopped = [before or bool(now) for before, now in zip(self._has_stopped, stops, strict=True)]
-        if has_stopped != self._has_stopped:
-            self._has_stopped = has_stopped
-            if not self.is_done:
-                self._padded_rows = upload([[stopped] for stopped in has_stopped], torch.bool, text.device)
+        has_stopped = [before or bool(now) for before, now in zip(self.has_stopped, stops, strict=True)]
+        if has_stopped == self.has_stopped:
+            return False
+        self.has_stopped = has_stopped
+        if not self.is_done:
+            self._padded_rows = upload(has_stopped, torch.bool, text.device)[:, None]
+        return True
 
     def _judge(self, text: Tensor, tokens: list[int]) -> list[bool]:
         compat.warn_of_length(self._criteria, text)

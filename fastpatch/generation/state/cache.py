@@ -171,8 +171,7 @@ class StaticCache:
     @contextlib.contextmanager
     def bound(self, like: Cache, cursor: Cursor) -> Iterator[Cache]:
         """The cache to give the model in a recorded step. `like` is a stock one of this layout, and is left alone."""
-        cache = caches.shallow_copy(like)
-        setattr(cache, caches.STATIC, True)
+        cache = caches.static_copy(like)
         for adapter, layers in self._with_layers(cache):
             adapter.bind(layers, cursor)
         yield cache

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -91,13 +91,10 @@ class FullKeys:
     def bind(self, layers: Sequence[Layer], cursor: Cursor) -> None:
         slot = self.slot_of(cursor.start)
         for layer, keys, values in zip(layers, self.keys, self.values, strict=True):
-            layer.keys, layer.values = keys, values
-            caches.make_static(layer, cursor.start, functools.partial(_write, keys, values, slot, cursor.end))
+            bind_layer(layer, keys, values, slot, cursor)
 
     def collect(self, layers: Sequence[Layer]) -> None:
-        for layer, keys in zip(layers, self.keys, strict=True):
-            if layer.keys.data_ptr() != keys.data_ptr():
-                raise NotReplayable("its steps replace the keys in its cache")
+        require_keys_kept(layers, self.keys)
 
     def reorder(self, rows: Tensor, start: int, length: int) -> None:
         for block in self._blocks if start < length else ():
@@ -145,6 +142,17 @@ class CrossKeys(FullKeys):
 
     def has_missed_step(self, before: Sequence[Layer], after: Sequence[Layer], length: int, poison: float) -> bool:
         return False
+
+
+def bind_layer(layer: Layer, keys: Tensor, values: Tensor, slot: Tensor, cursor: Cursor) -> None:
+    """Has a copy of a stock layer hold these tensors, and write a step's tokens into them from `slot` on."""
+    layer.keys, layer.values = keys, values
+    caches.make_static(layer, cursor.start, functools.partial(_write, keys, values, slot, cursor.end))
+
+
+def require_keys_kept(layers: Sequence[Layer], bound: Iterable[Tensor]) -> None:
+    if any(layer.keys.data_ptr() != keys.data_ptr() for layer, keys in zip(layers, bound, strict=True)):
+        raise NotReplayable("its steps replace the keys in its cache")
 
 
 def _write(keys: Tensor, values: Tensor, slot: Tensor, end: Tensor, new_keys: Tensor, new_values: Tensor) -> Tensor:

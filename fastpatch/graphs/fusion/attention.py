@@ -13,6 +13,7 @@ from fastpatch.graphs.fusion.launches import Launches, Rules
 from fastpatch.graphs.fusion.steps import View
 from fastpatch.ops.attention.decode import MOST_QUERIES, decode_attention, decode_limit
 from fastpatch.ops.attention.new_token import NewToken
+from fastpatch.ops.attention.pages import pages_behind, whole_stand_in
 from fastpatch.ops.attention.sdpa import SDPA_FUNCTIONS, Attention
 from fastpatch.ops.core.operands import is_same_view, storage_of
 from fastpatch.programs import recorder
@@ -31,6 +32,8 @@ def _repeated_heads(launches: Launches, x: Tensor, memory_format: torch.memory_f
 
 def unrepeated(launches: Launches, x: Tensor) -> Tensor:
     """The distinct heads of [batch, heads, keys, size], or of [1, batch * heads, keys, size] with their own batch."""
+    if pages_behind(x):
+        return whole_stand_in(x)
     step = launches.pending.source_of(x)
     if step and step.func is torch.ops.aten.clone.default and not isinstance(source := step.args[0], View):
         is_repeated = source.dim() == 5 and not source.stride(2) and source.shape[3:] == x.shape[2:]

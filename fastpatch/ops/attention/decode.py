@@ -6,6 +6,7 @@ real keys. A scaled product becomes softcap * tanh(product / softcap), unless `s
 dtype. The result is contiguous, [batch, 1, heads, head_size]. A query that sees no key gives zeros.
 
 k and v may have fewer rows than q. Each then serves as many neighbouring rows, as an encoder's keys serve its beams.
+They may also be stand-ins for a cache in pages (see pages.py).
 """
 
 import math
@@ -15,6 +16,7 @@ import torch
 from torch import Tensor
 
 from fastpatch.ops.attention.flash import MAX_HEAD_SIZE, portable_is_forced
+from fastpatch.ops.attention.pages import pages_behind, spelled_out, whole_stand_in
 from fastpatch.ops.attention.sdpa import unplanned_sdpa
 from fastpatch.ops.core.dispatch import FLOAT_TYPES, define_op
 from fastpatch.ops.core.launch_list import launch, new_empty
@@ -41,6 +43,10 @@ def _reference(
     q: Tensor, k: Tensor, v: Tensor, key_mask: Maybe, bias: Maybe, sinks: Maybe, scale: float, softcap: float
 ) -> Tensor:
     mask = bias
+    if (keys := pages_behind(k)) and (values := pages_behind(v)):
+        k, v, is_filled = spelled_out(keys, values, k.dtype)
+        key_mask = is_filled if key_mask is None else key_mask & is_filled
+        k, v = (x.where(key_mask[:, None, :, None], 0) for x in (k, v))  # A hidden slot may never have been written.
     if len(k) != len(q):
         k, v = (x.repeat_interleave(len(q) // len(x), 0) for x in (k, v))
     if key_mask is not None:
@@ -83,15 +89,20 @@ def launch_decode_attention(
 ) -> Tensor:
     """`is_settled` says that no running kernel writes k, v, the sinks or the norms' weights, so they are read early."""
     is_portable = portable_is_forced()
-    out, size = _allocate(q), kernels.decode_attention_scratch_bytes(q, k, is_portable)
+    pages: tuple[Any, ...] = None, 0, 0
+    if (keys := pages_behind(k)) and (values := pages_behind(v)):
+        k, v, pages = whole_stand_in(k), whole_stand_in(v), (keys.table, keys.start, values.start)
+        early = k, v, contiguous(sinks)
+    else:
+        early = _aligned_keys(k), _aligned_keys(v), contiguous(sinks)
+    out, size = _allocate(q), kernels.decode_attention_scratch_bytes(q, k, pages[0], is_portable)
     scratch = new_empty(q, (size,), torch.uint8) if size else None
-    early = _aligned_keys(k), _aligned_keys(v), contiguous(sinks)
     pairs = zip((k, v, sinks), early, strict=True)
     is_settled = is_settled and all(x is None or y is None or x.data_ptr() == y.data_ptr() for x, y in pairs)
     scores = (None if x is None else with_dense_rows(x) for x in (key_mask, bias))
     settings = scale, softcap, is_settled, is_portable
     operands = aligned(q), *early[:2], *scores, early[2], lists, scratch, out
-    launch(kernels.decode_attention, *operands, *settings, *token, *rotation)
+    launch(kernels.decode_attention, *operands, *settings, *pages, *token, *rotation)
     return out
 
 

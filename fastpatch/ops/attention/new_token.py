@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fastpatch.ops.attention import decode, rope
 from fastpatch.ops.attention.cache_write import cache_write
+from fastpatch.ops.attention.pages import pages_behind
 from fastpatch.ops.core.layout import aligned
 
 
@@ -55,7 +56,7 @@ class Write(NamedTuple):
             (keys.shape, keys.stride()) == (values.shape, values.stride())
             and all(x.shape == (*keys.shape[:2], 1, keys.shape[3]) and x.dtype is keys.dtype for x in new)
             and not decode.decode_limit(self.new_keys, keys, values)
-            and all(aligned(x) is x for x in (keys, values))
+            and all(pages_behind(x) or aligned(x) is x for x in (keys, values))
         )
 
 

@@ -1,0 +1,252 @@
+"""The decoder of a call that may use pages.
+
+It runs equal prompts once. Its rows go into pages if there are several, or once the call has company. If pages cannot
+serve them any longer, they go back into a stock cache, and the call goes on as any other.
+"""
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastpatch.compat import caches
+from fastpatch.compat.generation import Inputs, Model
+from fastpatch.generation.decoder import ModelDecoder
+from fastpatch.generation.loops.call import Call
+from fastpatch.generation.loops.transfer import upload
+from fastpatch.generation.paged import rows as paged_rows
+from fastpatch.generation.paged.forms import MASK, POSITIONS
+from fastpatch.generation.paged.prompts import Prompts
+from fastpatch.generation.paged.requests import Ride
+from fastpatch.generation.paged.rows import HOST, Row
+from fastpatch.generation.paged.scheduler import Scheduler
+from fastpatch.generation.prompt import run_prompt
+from fastpatch.generation.session import Session
+from fastpatch.generation.state.cache import length_of
+from fastpatch.graphs import memory
+from fastpatch.graphs.failures import NotReplayable
+from fastpatch.graphs.outcome import Outcome
+from fastpatch.ops.attention.pages import PageLayout
+
+
+class PagedDecoder(ModelDecoder):
+    """For a call whose cache nobody sees. While its rows are in pages, the stock cache holds no keys."""
+
+    def __init__(
+        self, model: Model, call: Call, model_kwargs: Inputs, session: Session, scheduler: Scheduler, outcome: Outcome
+    ) -> None:
+        super().__init__(model, call, model_kwargs, session, is_given_a_cache=False)
+        self._scheduler, self._outcome, self._device = scheduler, outcome, model.device
+        self._first_inputs, self._count = (call.input_ids, model_kwargs.copy()), len(call.input_ids)
+        self._may_use_pages = call.config.num_beams == 1
+        self._sources: list[int] | None = None  # for each row, its row of the stock cache, while that has fewer
+        self._layout: PageLayout | None = None  # set while the rows are in pages
+        self._rows: dict[int, Row] = {}  # that have not stopped, by their numbers
+        self._length = 0  # of the stock cache that those would make
+        self._all_logits: Tensor | None = None  # once a row has stopped
+        self._row_numbers: Tensor | None = None
+
+    def __exit__(self, *failure: object) -> None:
+        self._rows = {}
+        super().__exit__(*failure)
+
+    @functools.cached_property
+    def _prompts(self) -> Prompts:
+        return Prompts.read(*self._first_inputs)
+
+    @property
+    def can_run_ahead(self) -> bool:
+        """In pages it may not have to leave them for that step, which could not be undone."""
+        if self._layout is None:
+            return super().can_run_ahead and not self._wants_pages
+        return self._reach <= self._scheduler.form.limit and not self._has_own_streamer
+
+    @property
+    def _reach(self) -> int:
+        return max([row.reach for row in self._rows.values()])
+
+    @property
+    def _wants_pages(self) -> bool:
+        return self._may_use_pages and (self._count > 1 or self._scheduler.is_shared)
+
+    def prefill(self, input_ids: Tensor) -> Tensor:
+        if self._count == 1 and not self._scheduler.is_shared:
+            return super().prefill(input_ids)
+        try:
+            with self._scheduler.runner() as runner:
+                runner.find_state()
+        except NotReplayable:
+            self._may_use_pages = False
+            return super().prefill(input_ids)
+        return self._scheduler.company.once_there_is_memory(functools.partial(self._run_distinct_prompts, input_ids))
+
+    def _run_distinct_prompts(self, input_ids: Tensor) -> Tensor:
+        """In company it also moves the keys into pages, so that a call holds nothing while it waits for memory."""
+        form, twins, given = self._scheduler.form, self._prompts.twins, self._first_inputs[1]
+        places = {twin: place for place, twin in enumerate(dict.fromkeys(twins))}
+        inputs, tokens = given | {form.cache_keyword: form.new_cache()}, input_ids
+        if len(places) < self._count:
+            self._sources, distinct = [places[twin] for twin in twins], upload(list(places), torch.long, self._device)
+            inputs |= {x: given[x].expand_as(tokens)[distinct] for x in (MASK, POSITIONS) if given.get(x) is not None}
+            tokens = tokens[distinct]
+        outputs = run_prompt(self._model, tokens, self._config, inputs)
+        logits = outputs.logits[:, -1]
+        logits = logits[upload(self._sources, torch.long, self._device)] if self._sources else logits.clone()
+        if self._scheduler.is_shared:
+            self._enter_pages(inputs[form.cache_keyword])
+        self._begin(input_ids, outputs)
+        return logits
+
+    def prepare_step(self, text: Tensor) -> None:
+        self._settle()
+        if self._layout is None:
+            super().prepare_step(text)
+
+    def step(self, text: Tensor) -> Tensor:
+        self._settle()
+        return super().step(text)
+
+    def reorder(self, rows: Tensor) -> None:
+        if self._sources:
+            rows, self._sources = upload(self._sources, torch.long, self._device)[rows], None
+        super().reorder(rows)
+
+    def retire(self, has_stopped: Sequence[bool]) -> None:
+        """Their pages are free at once. The logits of a retired row stay as they last were."""
+        self._rows = {number: row for number, row in self._rows.items() if not has_stopped[number]}
+        self._row_numbers = None
+
+    def is_step_outdated(self) -> bool:
+        return self._layout is None and super().is_step_outdated()
+
+    def _undo_step_ahead(self) -> None:
+        """In pages a step is only forgotten when the call ends."""
+        if self._layout and self._is_ahead:
+            self._is_ahead = False
+            self._outcome.steps -= 1
+        super()._undo_step_ahead()
+
+    def step_ahead(self, text: Tensor) -> Tensor:
+        was_in_pages = self._layout is not None
+        logits = super().step_ahead(text)
+        self._is_ahead = not was_in_pages or self._layout is not None  # An eager step has nothing to undo.
+        return logits
+
+    def _logits(self, text: Tensor, count: int) -> Tensor:
+        if self._layout:
+            try:
+                return self._step_in_pages(self._layout, text[:, -1:])[:, None]
+            except NotReplayable:
+                self._leave_pages(self._layout)
+        return super()._logits(text, count)
+
+    def _settle(self) -> None:
+        """Before a step: puts the rows into pages if they belong there, and otherwise each into the stock cache."""
+        if self._layout is None and self._wants_pages:
+            with contextlib.suppress(torch.OutOfMemoryError):
+                self._enter_pages(self.cache)
+            self._may_use_pages = False
+        if self._sources:
+            self.cache.reorder_cache(upload(self._sources, torch.long, self._device))
+            self._sources = None
+
+    def _enter_pages(self, cache: Any) -> None:
+        """Does nothing if pages cannot serve the call."""
+        prompts, scheduler = self._prompts, self._scheduler
+        if not (self._may_use_pages and prompts.is_padded_on_the_left):
+            return
+        try:
+            with scheduler.runner() as runner:
+                runner.require_pages()
+                self._session.hand_back_cache()
+                layout, added = paged_rows.layout_of(cache), length_of(cache) - prompts.tokens.shape[1]
+                firsts = list(dict.fromkeys(prompts.twins)) if self._sources else range(self._count)
+                lengths = [prompts.lengths[row] + added for row in firsts]
+                offsets = [prompts.position_offsets[row] for row in firsts]
+                reach = max(Row(*pair).reach for pair in zip(lengths, offsets, strict=True))
+                if reach > scheduler.form.limit:
+                    return
+                runner.step_for(layout, self._count, reach, len(scheduler.company))
+        except NotReplayable:
+            return
+        scheduler.company.take_room(
+            layout.nbytes * (sum(map(paged_rows.pages_for, lengths)) + self._count - len(firsts))
+        )
+        rows = paged_rows.load(cache, layout, lengths, offsets)
+        if self._sources:
+            rows = [
+                rows[x] if twin == row else rows[x].fork()
+                for row, (x, twin) in enumerate(zip(self._sources, prompts.twins, strict=True))
+            ]
+        self._layout, self._rows, self._length, self._sources = layout, dict(enumerate(rows)), length_of(cache), None
+        self._session.close(keeps_cache=False)
+        caches.drop_keys(cache)
+
+    def _step_in_pages(self, layout: PageLayout, tokens: Tensor) -> Tensor:
+        if self._reach > self._scheduler.form.limit:
+            raise NotReplayable("a row has outgrown what pages serve")
+        self._make_room(layout)
+        is_whole = len(self._rows) == self._count
+        if not is_whole and self._row_numbers is None:
+            self._row_numbers = upload(list(self._rows), torch.long, self._device)
+        tokens = tokens if is_whole else tokens.index_select(0, self._row_numbers)
+        logits = self._scheduler.step(Ride(id(self), layout, list(self._rows.values()), tokens, self._has_callbacks))
+        for row in self._rows.values():
+            row.advance()
+        self._length += 1
+        self._outcome.steps += 1
+        if is_whole:
+            self._all_logits = logits
+            return logits
+        if self._all_logits is None:
+            self._all_logits = logits.new_zeros(self._count, logits.shape[1])
+        return self._all_logits.index_copy_(0, self._row_numbers, logits)
+
+    def _make_room(self, layout: PageLayout) -> None:
+        """For each row's next token. While it waits for memory, its pages lie on the host."""
+        company = self._scheduler.company
+
+        def add_pages(rows: list[Row]) -> None:
+            for row in (row for row in rows if row.is_full):
+                company.take_room(layout.nbytes)
+                row.add_page(layout, self._device)
+
+        def come_back() -> list[Row]:
+            company.take_room(layout.nbytes * len({id(page) for row in parked for page in row.pages}))
+            add_pages(rows := paged_rows.moved(parked, self._device))
+            return rows
+
+        with contextlib.suppress(torch.OutOfMemoryError):
+            return add_pages(list(self._rows.values()))
+        parked = self._move_rows(HOST)
+        memory.evict(self._device)
+        try:
+            self._rows = dict(zip(self._rows, company.once_there_is_memory(come_back), strict=True))
+        except torch.OutOfMemoryError:  # A stock cache may need less, as it has no room to spare.
+            raise NotReplayable("there was no memory for its pages") from None
+
+    def _move_rows(self, device: torch.device) -> list[Row]:
+        rows = paged_rows.moved(list(self._rows.values()), device)
+        self._rows = dict(zip(self._rows, rows, strict=True))
+        return rows
+
+    def _leave_pages(self, layout: PageLayout) -> None:
+        """Rows that have stopped get zeros for their keys. If both caches do not fit at once, it goes by the host."""
+        cache = self.cache
+
+        def export(device: torch.device) -> None:
+            rows = [self._rows.get(number) or Row() for number in range(self._count)]
+            paged_rows.export(rows, layout, cache, self._length, device)
+
+        try:
+            export(next(iter(self._rows.values())).pages[0].device)
+        except torch.OutOfMemoryError:
+            caches.drop_keys(cache)
+            self._move_rows(HOST)
+            export(HOST)
+        self._layout, self._rows, self._may_use_pages = None, {}, False
+        for layer in cache.layers:
+            layer.keys, layer.values = layer.keys.to(self._device), layer.values.to(self._device)

@@ -1,0 +1,82 @@
+"""The two ways in which a call takes part in shared steps."""
+
+import queue
+from collections.abc import Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from fastpatch.compat import processors as compat
+from fastpatch.generation.loops.call import Call
+from fastpatch.generation.loops.scoring import Filters, split_filters
+from fastpatch.generation.paged.rows import Row
+from fastpatch.ops.attention.pages import PageLayout
+
+
+@dataclass(eq=False)
+class Request:
+    """A whole plain call of one row, which the scheduler runs from its prompt to its end while the caller sleeps."""
+
+    text: list[int]  # the prompt, and then the tokens so far
+    filters: Filters | None  # None for greedy decoding
+    ends: frozenset[int]
+    tokens_left: int
+    is_streamed: bool = False
+    row: Row | None = None  # None until its prompt has run, and again if it has had to give up its pages
+    steps: int = 0  # in which it has had a row
+    is_cancelled: bool = False
+    is_done: bool = False
+    _unsent: list[int] = field(default_factory=list)
+    _news: "queue.SimpleQueue[list[int] | None]" = field(default_factory=queue.SimpleQueue)
+
+    def add(self, token: int) -> None:
+        """Takes the next token, or -1 for a failed draw."""
+        self.text.append(token)
+        self._unsent.append(token)
+        self.tokens_left -= 1
+        self.is_done = token < 0 or token in self.ends or self.tokens_left <= 0
+        if self.is_done:
+            self.release()
+        elif self.is_streamed:
+            self._send()
+
+    def release(self) -> None:
+        """Ends the scheduler's part. Unless the request is done, its caller goes on alone."""
+        self.row = None
+        self._send()
+        self._news.put(None)
+
+    def _send(self) -> None:
+        self._news.put(self._unsent)
+        self._unsent = []
+
+    def tokens(self) -> Iterator[int]:
+        """For the caller. It waits for each token, until the request has been released."""
+        for tokens in iter(self._news.get, None):
+            yield from tokens or ()
+
+
+def request_for(call: Call, prompt: list[int]) -> Request | None:
+    """None if the call needs more than temperature, top-k, top-p, min-p, end tokens and a largest length."""
+    config, criteria = call.config, compat.describe_criteria(call.criteria)
+    filters, others = split_filters(list(map(compat.describe, compat.members(call.processors))))
+    if others or not criteria.are_all_known or criteria.timers or criteria.strings or not criteria.lengths:
+        return None
+    if filters != Filters() and not config.do_sample:
+        return None
+    tokens_left = min(each.max_length for each in criteria.lengths) - call.input_ids.shape[1]
+    is_streamed = call.streamer is not None
+    return Request(prompt, filters if config.do_sample else None, frozenset(criteria.ends), tokens_left, is_streamed)
+
+
+@dataclass(eq=False)
+class Ride:
+    """One step of any other call, which picks its tokens in its own thread. Its rows have room for them."""
+
+    caller: object
+    layout: PageLayout
+    rows: list[Row]
+    tokens: Tensor
+    may_have_changed_model: bool
+    logits: "Future[Tensor]" = field(default_factory=Future)

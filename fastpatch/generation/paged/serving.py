@@ -1,0 +1,43 @@
+"""Runs a plain call that has company as a request of the scheduler's."""
+
+from dataclasses import replace
+
+import torch
+
+from fastpatch.compat.generation import Inputs
+from fastpatch.generation.loops.call import Call
+from fastpatch.generation.loops.sampling import NO_DISTRIBUTION
+from fastpatch.generation.loops.transfer import upload
+from fastpatch.generation.paged.prompts import Prompts
+from fastpatch.generation.paged.requests import request_for
+from fastpatch.generation.paged.scheduler import Scheduler
+from fastpatch.graphs.outcome import Outcome
+
+
+def serve(scheduler: Scheduler, call: Call, model_kwargs: Inputs, outcome: Outcome) -> tuple[Call, bool]:
+    """Gives the call with the text that it has reached, and whether that is its end.
+
+    The streamer runs here, in the caller's thread, behind the steps. An exception there cancels only this request.
+    """
+    text = call.input_ids
+    if len(text) > 1 or not (request := request_for(call, [])):
+        return call, False
+    prompts = Prompts.read(text, model_kwargs)
+    if not (prompts.is_padded_on_the_left and prompts.counts_from_zero and prompts.lengths[0] < scheduler.form.limit):
+        return call, False
+    request.text, tokens = prompts.tokens[0, -prompts.lengths[0] :].tolist(), []
+    try:
+        scheduler.submit(request)
+        for token in request.tokens():
+            if token < 0:
+                raise RuntimeError(NO_DISTRIBUTION)
+            tokens.append(token)
+            if call.streamer is not None:
+                call.streamer.put(torch.tensor([token], device="cpu"))
+    finally:
+        request.is_cancelled = True
+        outcome.steps += request.steps
+    if request.is_done and call.streamer is not None:
+        call.streamer.end()
+    text = torch.cat([text, upload([tokens], torch.long, text.device)], 1) if tokens else text
+    return replace(call, input_ids=text), request.is_done

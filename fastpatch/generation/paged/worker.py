@@ -1,0 +1,174 @@
+"""The thread that runs the shared steps. It runs no caller's code, so no caller can hold up another.
+
+Each round runs the prompts of new requests as one batch, queues a step for all rows, and only then reads the tokens
+that it has fed to that step. So the GPU does not wait for the host.
+"""
+
+import contextlib
+import itertools
+from collections import deque
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from fastpatch.compat.generation import Model
+from fastpatch.generation.loops.sampling import noise_for
+from fastpatch.generation.loops.scoring import Filters
+from fastpatch.generation.loops.transfer import Download, upload
+from fastpatch.generation.paged import rows as paged_rows
+from fastpatch.generation.paged.company import Company
+from fastpatch.generation.paged.forms import CallForm
+from fastpatch.generation.paged.requests import Request, Ride
+from fastpatch.generation.paged.runner import StepRunner
+from fastpatch.generation.prompt import run_prompt
+from fastpatch.graphs.failures import NotReplayable
+from fastpatch.ops.attention.pages import PageLayout
+from fastpatch.ops.sampling.candidates import best_tokens
+from fastpatch.ops.sampling.sample import sample
+
+_MOST_PROMPT_TOKENS = 2**14  # of the prompts that run together, with their padding. The running rows wait for those.
+MOST_REQUESTS = 1024  # that run at once
+
+
+class Worker:
+    """A request is in `waiting` or in `running` until it has been released."""
+
+    def __init__(self, model: Model, form: CallForm, runner: StepRunner, company: Company) -> None:
+        self._model, self._form, self._runner, self._company = model, form, runner, company
+        self.waiting: deque[Request] = deque()
+        self.running: list[Request] = []
+        self._picked: list[Tensor] = []  # the next tokens of the running requests, in their order
+        self._layout: PageLayout | None = None  # of their pages
+        self._is_memory_full = False  # until a running request ends
+
+    def run_round(self, rides: list[Ride]) -> None:
+        """Whatever goes wrong, each call goes on alone from there, and meets the cause itself if it lasts."""
+        requests = *self.running, *self.waiting
+        try:
+            with self._as_the_callers():
+                self._admit()
+                if self.running or rides:
+                    self._step(rides)
+        except Exception as failure:
+            reason = str(failure) if isinstance(failure, NotReplayable) else "a shared step failed"
+            for ride in (ride for ride in rides if not ride.logits.done()):
+                ride.logits.set_exception(NotReplayable(reason))
+            for request in requests:
+                request.release()
+            self.running, self._picked, self.waiting = [], [], deque()
+
+    @contextlib.contextmanager
+    def _as_the_callers(self) -> Iterator[None]:
+        form = self._form
+        casts = torch.autocast(self._model.device.type, form.autocast) if form.autocast else contextlib.nullcontext()
+        with torch.no_grad(), casts, torch.cuda.stream(form.stream) if form.stream else contextlib.nullcontext():
+            yield
+
+    def _admit(self) -> None:
+        """Runs the prompts of the requests that have waited longest, and of fewer if memory is short."""
+        self.waiting = deque(request for request in self.waiting if not request.is_cancelled)
+        self._is_memory_full &= bool(self.running)
+        if not self.waiting or self._is_memory_full:
+            return
+        longest = itertools.accumulate((len(request.text) for request in self.waiting), max)
+        count = max(sum(number * length <= _MOST_PROMPT_TOKENS for number, length in enumerate(longest, 1)), 1)
+        count = min(count, MOST_REQUESTS - len(self.running))
+        while count:
+            requests = list(itertools.islice(self.waiting, count))
+            try:
+                logits = self._run_prompts(requests)
+            except torch.OutOfMemoryError:
+                count //= 2
+            else:
+                for _ in requests:
+                    self.waiting.popleft()
+                return self._pick(requests, range(count), logits)
+        self._is_memory_full = True
+        if not self.running:  # Its caller then waits for the memory of the calls that ride, if any.
+            self.waiting.popleft().release()
+
+    def _run_prompts(self, requests: list[Request]) -> Tensor:
+        """Gives each request its row, and returns their logits."""
+        form, device, lengths = self._form, self._model.device, [len(request.text) for request in requests]
+        self._runner.require_pages()
+        self._take_room(lengths)
+        padded = [[request.text[0]] * (max(lengths) - len(request.text)) + request.text for request in requests]
+        places = torch.arange(-max(lengths), 0, device="cpu") + torch.tensor(lengths, device="cpu")[:, None]
+        parts = torch.tensor(padded, device="cpu"), places.clamp(min=0), (places >= 0).long()
+        tokens, positions, mask = upload(torch.stack(parts), torch.long, device)
+        outputs = run_prompt(self._model, tokens, form.config, form.inputs(positions, mask, cache := form.new_cache()))
+        try:
+            layout = paged_rows.layout_of(cache)
+        except NotReplayable as failure:
+            self._runner.refuse(failure)
+            raise
+        if self.running and layout != self._layout:
+            raise NotReplayable("the model has changed")
+        self._layout = layout
+        for request, row in zip(requests, paged_rows.load(cache, layout, lengths, [0] * len(lengths)), strict=True):
+            request.row = row
+        return outputs.logits[:, -1]
+
+    def _take_room(self, lengths: list[int]) -> None:
+        """With a page for each running row, or a new row would soon push one out."""
+        if self._layout and self.running:
+            self._company.take_room(self._layout.nbytes * (sum(map(paged_rows.pages_for, lengths)) + len(self.running)))
+
+    def _step(self, rides: list[Ride]) -> None:
+        requests, device = self.running, self._model.device
+        layout = self._layout if requests else rides[0].layout
+        assert layout
+        if any(ride.layout != layout for ride in rides):
+            raise NotReplayable("the model has changed")
+        if any(ride.may_have_changed_model for ride in rides):
+            self._runner.notice_changes()
+        fed, download = [ride.tokens for ride in rides], Download(device)
+        if requests:
+            download.start(picked := torch.cat(self._picked))
+            fed.insert(0, picked.clamp(min=0))  # A failed draw is fed before the host has seen it.
+        rows = [*(request.row for request in requests if request.row), *(row for ride in rides for row in ride.rows)]
+        logits = self._runner.run(layout, rows, torch.cat(fed), len(self._company))
+
+        start = len(requests)
+        for ride in rides:
+            ride.logits.set_result(logits[start : start + len(ride.rows)].clone())
+            start += len(ride.rows)
+        tokens = download.wait() if requests else []
+        self.running, self._picked = [], []
+        places = [place for place, (token,) in enumerate(tokens) if self._goes_on(requests[place], token, layout)]
+        self._pick([requests[place] for place in places], places, logits)
+
+    def _goes_on(self, request: Request, token: int, layout: PageLayout) -> bool:
+        """Hands a request its token, and makes room for its next one."""
+        row = request.row
+        assert row
+        row.advance()
+        request.add(token)
+        if request.is_done or request.is_cancelled or row.reach > self._form.limit:
+            self._is_memory_full = False
+            if not request.is_done:
+                request.release()
+            return False
+        try:
+            if row.is_full:
+                self._company.take_room(layout.nbytes)
+                row.add_page(layout, self._model.device)
+        except torch.OutOfMemoryError:  # Its text so far becomes its prompt.
+            request.row, self._is_memory_full = None, True
+            self.waiting.appendleft(request)
+            return False
+        request.steps += 1
+        return True
+
+    def _pick(self, requests: list[Request], places: Sequence[int], logits: Tensor) -> None:
+        """Picks the next tokens from these rows of the logits, with one launch for all that sample alike."""
+        groups: dict[Filters | None, list[tuple[int, Request]]] = {}
+        for place, request in zip(places, requests, strict=True):
+            groups.setdefault(request.filters, []).append((place, request))
+        self.running += [request for group in groups.values() for _, request in group]
+        for filters, group in groups.items():
+            own = [place for place, _ in group]
+            is_a_run = own[-1] - own[0] == len(own) - 1
+            scores = logits[own[0] : own[-1] + 1] if is_a_run else logits[upload(own, torch.long, logits.device)]
+            self._picked.append(sample(scores, noise_for(scores), *filters) if filters else best_tokens(scores))

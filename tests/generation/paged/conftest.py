@@ -1,0 +1,1 @@
+from paging import steps  # noqa: F401 (a fixture)

@@ -1,0 +1,282 @@
+"""generate calls from several threads, which share their steps. Each must get what stock gives it alone."""
+
+import contextlib
+import gc
+import random
+import threading
+import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import transformers
+from paging import pair, ragged, seeded
+
+from calls import FailingListener, Listener
+from fastpatch import patch_report
+from fastpatch.generation.paged.rows import Row
+from fastpatch.generation.paged.worker import Worker
+from fastpatch.graphs import memory
+
+ENDS = list(range(3, 64, 17))
+PATIENCE = 120  # seconds, after which a test that hangs fails
+
+
+class Gate(Listener):
+    """A streamer that stops its own call at the first new token, until it is opened."""
+
+    def __init__(self):
+        super().__init__()
+        self.is_reached, self.is_open = threading.Event(), threading.Event()
+
+    def put(self, tokens):
+        super().put(tokens)
+        if len(self.heard) == 2:
+            self.is_reached.set()
+            assert self.is_open.wait(PATIENCE)
+
+
+@contextlib.contextmanager
+def company(ours, stock):
+    """Another call is under way in the block. It is slow, and must end with stock's tokens all the same."""
+    inputs, gate = ragged(ours, [5], seed=99), Gate()
+    with ThreadPoolExecutor(1) as thread:
+        slow = thread.submit(ours.generate, **inputs, max_new_tokens=4, streamer=gate)
+        assert gate.is_reached.wait(PATIENCE)
+        try:
+            yield
+        finally:
+            gate.is_open.set()
+    assert torch.equal(slow.result(), stock.generate(**inputs, max_new_tokens=4))
+
+
+@pytest.fixture
+def held_rounds(monkeypatch):
+    """Gives a function that has the worker wait until so many requests have come."""
+    wanted, run_round = [0], Worker.run_round
+
+    def run_when_all_have_come(worker, rides):
+        if len(worker.waiting) >= wanted[0] or rides:
+            wanted[0] = 0
+            return run_round(worker, rides)
+        time.sleep(0.002)
+
+    monkeypatch.setattr(Worker, "run_round", run_when_all_have_come)
+    return lambda count: wanted.__setitem__(0, count)
+
+
+def at_once(model, calls, delays=None):
+    """The result of each call, or its exception."""
+
+    def call(options, delay):
+        time.sleep(delay)
+        return model.generate(**options)
+
+    with ThreadPoolExecutor(len(calls)) as threads:
+        futures = list(map(threads.submit, [call] * len(calls), calls, delays or [0] * len(calls)))
+        return [future.exception(PATIENCE) or future.result() for future in futures]
+
+
+def assert_as_stock_alone(stock, calls, results):
+    for options, found in zip(calls, results, strict=True):
+        assert isinstance(found, torch.Tensor), found
+        listener = Listener() if "streamer" in options else None
+        assert torch.equal(found, stock.generate(**options | {"streamer": listener}))
+        assert listener is None or options["streamer"].heard == listener.heard
+
+
+def test_plain_calls_run_their_prompts_and_their_steps_together(device, steps, held_rounds):
+    ours, stock = pair(device)
+    calls = [
+        ragged(ours, [length], length) | {"max_new_tokens": new} for length, new in [(3, 9), (62, 5), (20, 1), (8, 7)]
+    ]
+    with company(ours, stock):
+        held_rounds(4)
+        results = at_once(ours, calls)
+        assert steps.rows == [4, 3, 3, 3, 3, 2, 2, 1, 1]
+    assert_as_stock_alone(stock, calls, results)
+    assert patch_report(ours).replays["generate"].replayed == 4 and not steps.live_pages
+
+
+def random_call(model, rng):
+    """Sampling from the one best token takes the sampler's path, and gives the same tokens under any schedule."""
+    lengths = [rng.choice([1, 4, 30, 63, 64, 70]) for _ in range(rng.choice([1, 1, 1, 3]))]
+    extras = [
+        {},
+        {"streamer": Listener()},
+        {"do_sample": True, "top_k": 1, "temperature": rng.choice([0.5, 0.9])},
+        {"repetition_penalty": 1.3},
+        {"logits_processor": [lambda _, scores: scores.roll(1, -1)]},
+        {"num_beams": 2},
+    ]
+    options = {"max_new_tokens": rng.randint(1, 24), "eos_token_id": rng.choice([None, ENDS])}
+    return ragged(model, lengths, rng.randrange(1000)) | options | rng.choice(extras)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_no_call_gets_anothers_tokens_under_random_schedules(device, steps, seed):
+    ours, stock = pair(device, *["llama", "qwen3_moe", "gpt2", "mistral"][seed:][:1])
+    rng = random.Random(seed)
+    for _ in range(3):
+        calls = [random_call(ours, rng) for _ in range(10)]
+        failing = [ragged(ours, [9]) | {"max_new_tokens": 30, "streamer": FailingListener(KeyError("mine"))}]
+        failing += [failing[0] | {"streamer": FailingListener(KeyError("mine")), "repetition_penalty": 1.2}]
+        *results, first, second = at_once(ours, calls + failing, [rng.choice([0, 0, 0.02, 0.1]) for _ in range(12)])
+        assert isinstance(first, KeyError) and isinstance(second, KeyError)
+        assert_as_stock_alone(stock, calls, results)
+    assert max(steps.rows) > 3
+
+
+def test_a_lone_call_joins_in_when_another_comes(device, steps):
+    ours, stock = pair(device)
+    inputs, gate, other = ragged(ours, [60]), Gate(), ragged(ours, [7], seed=1)
+    with ThreadPoolExecutor(1) as thread:
+
+        def bring_company(text, scores):
+            if text.shape[1] == 66:
+                assert not steps.rows
+                thread.submit(ours.generate, **other, max_new_tokens=2, streamer=gate)
+                assert gate.is_reached.wait(PATIENCE)
+            return scores
+
+        found = ours.generate(**inputs, max_new_tokens=14, logits_processor=[bring_company])
+        gate.is_open.set()
+    assert torch.equal(found, stock.generate(**inputs, max_new_tokens=14))
+    assert [length for lengths in steps.lengths for length in lengths if length > 60] == list(range(66, 73))
+
+
+def test_the_only_call_that_samples_draws_stocks_tokens(device, steps):
+    ours, stock = pair(device)
+    options = {"max_new_tokens": 20, "do_sample": True, "temperature": 0.8, "top_p": 0.9, "eos_token_id": ENDS}
+    with company(ours, stock):
+        found = [seeded(ours, ragged(ours, [11]), **options), torch.rand(3, device=device)]
+    expected = [seeded(stock, ragged(ours, [11]), **options), torch.rand(3, device=device)]
+    assert all(map(torch.equal, found, expected)) and steps.rows
+
+
+def test_a_row_of_nan_fails_only_its_own_call(device, held_rounds):
+    ours, stock = pair(device, tie_word_embeddings=False)
+    for model in ours, stock:
+        model.get_input_embeddings().weight.data[61] = float("nan")
+    calls = [
+        ragged(ours, [length], length) | {"max_new_tokens": 4, "do_sample": True, "top_k": 1} for length in (9, 5, 7)
+    ]
+    calls[1]["input_ids"][0, 2] = 61
+    with company(ours, stock):
+        held_rounds(3)
+        first, broken, last = at_once(ours, calls)
+    assert isinstance(broken, RuntimeError) and "NaN" in str(broken)
+    assert_as_stock_alone(stock, calls[::2], [first, last])
+
+
+def test_a_cancelled_call_gives_up_its_row(device, steps):
+    ours, stock = pair(device)
+    with company(ours, stock):
+        with pytest.raises(KeyboardInterrupt):
+            ours.generate(**ragged(ours, [4]), max_new_tokens=240, streamer=FailingListener(KeyboardInterrupt()))
+        calls = [ragged(ours, [6]) | {"max_new_tokens": 5}]
+        assert_as_stock_alone(stock, calls, at_once(ours, calls))
+        assert steps.rows[-1] == 1 and len(steps.rows) < 200
+
+
+@pytest.mark.parametrize("options", [{}, {"repetition_penalty": 1.2}], ids=["requests", "rides"])
+def test_when_memory_is_short_calls_wait_for_each_other(device, steps, monkeypatch, options):
+    ours, stock = pair(device)
+    add_page, refusals = Row.add_page, []
+
+    def add_one_of_few(row, *args):
+        if row.length > 20 and steps.live_pages >= 5:  # The made-up rows of the checks are shorter.
+            refusals.append(row.length)
+            raise torch.OutOfMemoryError
+        add_page(row, *args)
+
+    monkeypatch.setattr(Row, "add_page", add_one_of_few)
+    calls = [ragged(ours, [50 + 2 * seed], seed) | {"max_new_tokens": 20} | options for seed in range(7)]
+    with company(ours, stock):
+        results = at_once(ours, calls)
+    assert refusals
+    assert_as_stock_alone(stock, calls, results)
+
+
+def test_in_company_pages_leave_some_memory_free(device, steps, monkeypatch, held_rounds):
+    ours, stock = pair(device)
+    page_bytes = []
+    monkeypatch.setattr(
+        memory, "room", lambda _, wanted, __: page_bytes.append(wanted) or wanted * (steps.live_pages < 4)
+    )
+    calls = [ragged(ours, [60], seed) | {"max_new_tokens": 12} for seed in range(3)]
+    with company(ours, stock):
+        held_rounds(3)
+        results = at_once(ours, calls)
+    assert page_bytes and max(steps.page_counts) == 4
+    assert_as_stock_alone(stock, calls, results)
+
+
+def test_a_request_that_outgrows_the_models_positions_goes_on_alone(device, steps):
+    ours, stock = pair(device, max_position_embeddings=16)
+    calls = [ragged(ours, [10]) | {"max_new_tokens": 14, "streamer": Listener()}]
+    with company(ours, stock):
+        results = at_once(ours, calls)
+        assert steps.lengths == [[length] for length in range(10, 16)]
+    assert_as_stock_alone(stock, calls, results)
+
+
+@pytest.mark.parametrize("model_type", ["deepseek_v3", "mamba2", "bloom"])
+def test_calls_of_a_model_that_pages_do_not_serve_run_apart(device, steps, model_type):
+    ours, stock = pair(device, model_type)
+    calls = [ragged(ours, [4 + seed], seed) | {"max_new_tokens": 6} for seed in range(4)]
+    with company(ours, stock):
+        results = at_once(ours, calls)
+    assert_as_stock_alone(stock, calls, results)
+    assert not steps.rows
+
+
+def test_in_deterministic_mode_no_steps_are_shared(device, steps, monkeypatch):
+    ours, stock = pair(device)
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
+    calls = [ragged(ours, [4, 6], seed) | {"max_new_tokens": 6} for seed in range(3)]
+    assert_as_stock_alone(stock, calls, at_once(ours, calls))
+    assert steps.rows == [2] * 15
+
+
+@pytest.mark.parametrize(
+    "context",
+    [torch.inference_mode, lambda: torch.autocast("cuda" if torch.cuda.is_available() else "cpu", torch.bfloat16)],
+)
+def test_the_worker_computes_as_its_callers_would(device, steps, context):
+    ours, stock = pair(device, dtype=torch.bfloat16)
+    inputs, gate = ragged(ours, [9]), Gate()
+
+    def call(model, **options):
+        with context():
+            return model.generate(**inputs, max_new_tokens=4, **options)
+
+    with ThreadPoolExecutor(1) as thread:
+        slow = thread.submit(call, ours, streamer=gate)
+        assert gate.is_reached.wait(PATIENCE)
+        found = call(ours)
+        gate.is_open.set()
+    with context():
+        expected = stock.generate(**inputs, max_new_tokens=2, return_dict_in_generate=True, output_logits=True)
+    assert found.shape == slow.result().shape == (1, 13) and steps.rows[:3] == [1] * 3
+    if torch.equal(found[:, :10], expected.sequences[:, :10]):
+        torch.testing.assert_close(steps.logits[0].float(), expected.logits[1], atol=0.1, rtol=0.05)
+
+
+def test_the_worker_ends_with_the_calls_and_keeps_no_model(device):
+    ours, stock = pair(device)
+    with company(ours, stock):
+        ours.generate(**ragged(ours, [4]), max_new_tokens=4, streamer=transformers.TextIteratorStreamer(Words()))
+    for thread in (x for x in threading.enumerate() if x.name.startswith("fastpatch")):
+        thread.join(PATIENCE)
+        assert not thread.is_alive()
+    model = weakref.ref(ours)
+    del ours
+    gc.collect()
+    assert model() is None
+
+
+class Words:
+    def decode(self, tokens, **_):
+        return " ".join(map(str, tokens))
