@@ -1,4 +1,4 @@
-"""The `generate` that patch_model puts on a model. Imports no transformers until it is called."""
+"""The `generate` and `generate_batch` that patch_model puts on a model. They import no transformers until called."""
 
 import logging
 from typing import Any
@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from fastpatch.compat import experts
+from fastpatch.compat import continuous_batching, experts
 from fastpatch.generation import routing
 from fastpatch.generation.context import Generating, generating
 from fastpatch.generation.graphs import DecodeGraphs
+from fastpatch.generation.paged import offline
 from fastpatch.graphs.outcome import History, Outcome
 from fastpatch.graphs.recording import device_obstacle
 from fastpatch.patching.cures import cure_for
@@ -54,6 +55,25 @@ class Generate(Method):
         self.graphs.clear()
 
 
+@pickled_as("GenerateBatch")
+class GenerateBatch(Method):
+    """It uses the graphs of the model's `Generate`. A call that it leaves to transformers is not counted."""
+
+    name = continuous_batching.METHOD
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        model, outcome = self.model, Outcome()
+        generate = installed_on(model)
+        if generate and not routing.why_stock(model, (), {}):
+            batch = continuous_batching.plain_batch(model, args, kwargs)
+            with generating(Generating(generate.graphs.budget)):
+                results = batch and offline.generate_batch(model, generate.graphs, batch, outcome)
+            if results:
+                generate.history.add(outcome)
+                return results
+        return self.__wrapped__(*args, **kwargs)
+
+
 def installed_on(module: nn.Module) -> Generate | None:
     found = vars(module).get("generate")
     return found if isinstance(found, Generate) else None
@@ -67,3 +87,5 @@ def can_replay(module: nn.Module) -> bool:
 def install(module: nn.Module) -> None:
     if "generate" not in vars(module) and can_replay(module):
         Generate.install(module)
+        if GenerateBatch.name not in vars(module) and hasattr(type(module), GenerateBatch.name):
+            GenerateBatch.install(module)

@@ -32,7 +32,7 @@ _HELPERS = ("streamer", "tokenizer", "assistant_model")  # generate passes these
 def generate(model: Model, graphs: DecodeGraphs, outcome: Outcome, args: tuple[Any, ...], kwargs: Inputs) -> Any:
     stock: Callable[..., Any] = type(model).generate
     args, kwargs = generation.by_name(model, args, kwargs)
-    if reason := _why_stock(model, args, kwargs):
+    if reason := why_stock(model, args, kwargs):
         outcome.reason = reason
         return stock(model, *args, **kwargs)
     loop = _Loop(model, graphs, outcome, kwargs)
@@ -49,7 +49,7 @@ def generate(model: Model, graphs: DecodeGraphs, outcome: Outcome, args: tuple[A
     return stock(model, *args, **kwargs)
 
 
-def _why_stock(model: Model, args: tuple[Any, ...], kwargs: Inputs) -> str | None:
+def why_stock(model: Model, args: tuple[Any, ...], kwargs: Inputs) -> str | None:
     """Why the whole call is left to transformers, if it is."""
     if obstacle := device_obstacle(model.device):
         return obstacle

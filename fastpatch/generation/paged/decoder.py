@@ -22,6 +22,7 @@ from fastpatch.generation.paged.forms import MASK, POSITIONS
 from fastpatch.generation.paged.prompts import Prompts
 from fastpatch.generation.paged.requests import Ride
 from fastpatch.generation.paged.rows import HOST, Row
+from fastpatch.generation.paged.runner import Demand
 from fastpatch.generation.paged.scheduler import Scheduler
 from fastpatch.generation.prompt import run_prompt
 from fastpatch.generation.session import Session
@@ -46,8 +47,8 @@ class PagedDecoder(ModelDecoder):
         self._layout: PageLayout | None = None  # set while the rows are in pages
         self._rows: dict[int, Row] = {}  # that have not stopped, by their numbers
         self._length = 0  # of the stock cache that those would make
-        self._all_logits: Tensor | None = None  # once a row has stopped
-        self._row_numbers: Tensor | None = None
+        self._all_logits: Tensor | None = None  # of the last step, with older ones for the rows that have stopped
+        self._row_numbers: Tensor | None = None  # of the other rows, once there are such
 
     def __exit__(self, *failure: object) -> None:
         self._rows = {}
@@ -169,7 +170,7 @@ class PagedDecoder(ModelDecoder):
                 reach = max(Row(*pair).reach for pair in zip(lengths, offsets, strict=True))
                 if reach > scheduler.form.limit:
                     return
-                runner.step_for(layout, self._count, reach, len(scheduler.company))
+                runner.step_for(layout, self._count, reach, Demand(len(scheduler.company), scheduler.is_shared))
         except NotReplayable:
             return
         scheduler.company.take_room(
@@ -189,21 +190,21 @@ class PagedDecoder(ModelDecoder):
         if self._reach > self._scheduler.form.limit:
             raise NotReplayable("a row has outgrown what pages serve")
         self._make_room(layout)
-        is_whole = len(self._rows) == self._count
-        if not is_whole and self._row_numbers is None:
+        if len(self._rows) < self._count and self._row_numbers is None:
             self._row_numbers = upload(list(self._rows), torch.long, self._device)
-        tokens = tokens if is_whole else tokens.index_select(0, self._row_numbers)
-        logits = self._scheduler.step(Ride(id(self), layout, list(self._rows.values()), tokens, self._has_callbacks))
-        for row in self._rows.values():
+        numbers, rows = self._row_numbers, list(self._rows.values())
+        tokens = tokens if numbers is None else tokens.index_select(0, numbers)
+        logits = self._scheduler.step(Ride(id(self), layout, rows, tokens, self._has_callbacks))
+        for row in rows:
             row.advance()
         self._length += 1
         self._outcome.steps += 1
-        if is_whole:
+        if numbers is None:
             self._all_logits = logits
             return logits
         if self._all_logits is None:
             self._all_logits = logits.new_zeros(self._count, logits.shape[1])
-        return self._all_logits.index_copy_(0, self._row_numbers, logits)
+        return self._all_logits.index_copy_(0, numbers, logits)
 
     def _make_room(self, layout: PageLayout) -> None:
         """For each row's next token. While it waits for memory, its pages lie on the host."""

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -34,6 +34,13 @@ def _size_for(rows: int, reach: int, limit: int) -> Size:
         capacity *= _CAPACITY_GROWTH
     count = min(1 << (rows - 1).bit_length(), -(-rows // _ROWS_AT_A_TIME) * _ROWS_AT_A_TIME)
     return Size(max(count, _FEWEST_ROWS), min(capacity, limit))
+
+
+class Demand(NamedTuple):
+    """What a step's size goes by, beside its rows."""
+
+    expected_rows: int = 0  # that may soon come, so that one recording serves them all
+    is_shared: bool = False  # If not, the size must follow from the call alone, as another may round otherwise.
 
 
 class PagedSteps:
@@ -101,14 +108,14 @@ class StepRunner:
         if self._state:
             self._state.backoff.note(self._refusal_key, failure)
 
-    def run(self, layout: PageLayout, rows: Sequence[Row], tokens: Tensor, sharers: int) -> Tensor:
-        """[rows, vocabulary] logits, which last until the next run. `sharers` counts the calls that may join in."""
-        step = self.step_for(layout, len(rows), max([row.reach for row in rows]), sharers)
+    def run(self, layout: PageLayout, rows: Sequence[Row], tokens: Tensor, demand: Demand) -> Tensor:
+        """[rows, vocabulary] logits, which last until the next run."""
+        step = self.step_for(layout, len(rows), max([row.reach for row in rows]), demand)
         self._graphs.budget.saved += step.precedent.saving
         return step.run_on(rows, tokens)
 
-    def step_for(self, layout: PageLayout, rows: int, reach: int, sharers: int) -> PagedStep:
-        """A lone call's size follows from its own rows alone, as a step of another size may round otherwise."""
+    def step_for(self, layout: PageLayout, rows: int, reach: int, demand: Demand) -> PagedStep:
+        """For so many rows, of which the longest has this `reach`."""
         if self._state is None or self._state.is_dropped:
             self.require_pages()
         assert self._state
@@ -118,10 +125,10 @@ class StepRunner:
             self._state, self._lease = state, self._graphs.lease(state, key, self._device)
             self._lease.entry = self._lease.entry or PagedSteps()
         steps, least, last = self._lease.entry.steps, _size_for(rows, reach, self._form.limit), self._size
-        if sharers > 1:
+        if demand.is_shared:
             last = min((size for size in steps if size.holds(least)), default=None)
         if last is None or not last.holds(least):
-            size, self._oversized_steps = _size_for(max(rows, sharers), reach, self._form.limit), 0
+            size, self._oversized_steps = _size_for(max(rows, demand.expected_rows), reach, self._form.limit), 0
         else:
             size, self._oversized_steps = last, 0 if last == least else self._oversized_steps + 1
         if self._oversized_steps > STEPS_BEFORE_SHRINKING:

@@ -18,7 +18,7 @@ from fastpatch.generation.graphs import DecodeGraphs
 from fastpatch.generation.paged.company import Company
 from fastpatch.generation.paged.forms import CallForm
 from fastpatch.generation.paged.requests import Request, Ride
-from fastpatch.generation.paged.runner import StepRunner
+from fastpatch.generation.paged.runner import Demand, StepRunner
 from fastpatch.generation.paged.worker import Worker
 
 _POLL_SECONDS = 2e-4
@@ -84,7 +84,7 @@ class Scheduler:
             with self.runner() as runner:
                 if ride.may_have_changed_model:
                     runner.notice_changes()
-                return runner.run(ride.layout, ride.rows, ride.tokens, 1).clone()
+                return runner.run(ride.layout, ride.rows, ride.tokens, Demand()).clone()
         with self._news:
             self._rides.append(ride)
             self._wake_worker()

@@ -20,7 +20,7 @@ from fastpatch.generation.paged import rows as paged_rows
 from fastpatch.generation.paged.company import Company
 from fastpatch.generation.paged.forms import CallForm
 from fastpatch.generation.paged.requests import Request, Ride
-from fastpatch.generation.paged.runner import StepRunner
+from fastpatch.generation.paged.runner import Demand, StepRunner
 from fastpatch.generation.prompt import run_prompt
 from fastpatch.graphs.failures import NotReplayable
 from fastpatch.ops.attention.pages import PageLayout
@@ -28,14 +28,19 @@ from fastpatch.ops.sampling.candidates import best_tokens
 from fastpatch.ops.sampling.sample import sample
 
 _MOST_PROMPT_TOKENS = 2**14  # of the prompts that run together, with their padding. The running rows wait for those.
-MOST_REQUESTS = 1024  # that run at once
+# A few short prompts cost as much as a step, for which every running row waits. So they are collected, for a while.
+_RUNNING_FOR_A_PROMPT, _MOST_ROUNDS_WAITED = 24, 8
+MOST_REQUESTS = 512  # that run at once
 
 
 class Worker:
     """A request is in `waiting` or in `running` until it has been released."""
 
-    def __init__(self, model: Model, form: CallForm, runner: StepRunner, company: Company) -> None:
+    def __init__(
+        self, model: Model, form: CallForm, runner: StepRunner, company: Company, most_requests: int = MOST_REQUESTS
+    ) -> None:
         self._model, self._form, self._runner, self._company = model, form, runner, company
+        self._most_requests, self._rounds_waited = most_requests, 0
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
         self._picked: list[Tensor] = []  # the next tokens of the running requests, in their order
@@ -67,13 +72,18 @@ class Worker:
 
     def _admit(self) -> None:
         """Runs the prompts of the requests that have waited longest, and of fewer if memory is short."""
-        self.waiting = deque(request for request in self.waiting if not request.is_cancelled)
+        while self.waiting and self.waiting[0].is_cancelled:
+            self.waiting.popleft()
         self._is_memory_full &= bool(self.running)
-        if not self.waiting or self._is_memory_full:
+        count = min(len(self.waiting), self._most_requests - len(self.running))
+        if not count or self._is_memory_full:
             return
-        longest = itertools.accumulate((len(request.text) for request in self.waiting), max)
+        self._rounds_waited += 1
+        if count * _RUNNING_FOR_A_PROMPT < len(self.running) and self._rounds_waited < _MOST_ROUNDS_WAITED:
+            return
+        self._rounds_waited = 0
+        longest = itertools.accumulate((len(request.text) for request in itertools.islice(self.waiting, count)), max)
         count = max(sum(number * length <= _MOST_PROMPT_TOKENS for number, length in enumerate(longest, 1)), 1)
-        count = min(count, MOST_REQUESTS - len(self.running))
         while count:
             requests = list(itertools.islice(self.waiting, count))
             try:
@@ -128,7 +138,8 @@ class Worker:
             download.start(picked := torch.cat(self._picked))
             fed.insert(0, picked.clamp(min=0))  # A failed draw is fed before the host has seen it.
         rows = [*(request.row for request in requests if request.row), *(row for ride in rides for row in ride.rows)]
-        logits = self._runner.run(layout, rows, torch.cat(fed), len(self._company))
+        expected = max(len(self._company), min(len(rows) + len(self.waiting), self._most_requests))
+        logits = self._runner.run(layout, rows, torch.cat(fed), Demand(expected, is_shared=len(self._company) > 1))
 
         start = len(requests)
         for ride in rides:
