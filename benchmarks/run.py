@@ -12,7 +12,7 @@ from pathlib import Path
 import publish
 from tables import DATA, DATA_VARIABLE
 
-SPEED = ["cold_start", "replay", "passes", "peers", "training", "models", "sparse", "norms", "other_kernels"]
+SPEED = ["cold_start", "serving", "replay", "passes", "peers", "training", "models", "sparse", "norms", "other_kernels"]
 QUALITY = {"training_quality": "google-t5/t5-small", "sparse_quality": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 
 
