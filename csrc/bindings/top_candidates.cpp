@@ -6,9 +6,9 @@
 namespace fastpatch::top_candidates_binding {
 namespace {
 
-void forward(Tensor scores, OptionalTensor beam_scores, Tensor shortlists, OptionalTensor values, Tensor indices) {
+void forward(Tensor scores, Tensor beam_scores, Tensor shortlists, Tensor values, Tensor indices) {
   CandidateParams p;
-  p.scores = array(scores), p.stride = stride(scores, 0), p.beam_scores = pointer<float>(beam_scores);
+  p.scores = pointer<float>(scores), p.beam_scores = pointer<float>(beam_scores);
   p.shortlists = pointer<uint64_t>(shortlists), p.values = pointer<float>(values),
   p.indices = pointer<int64_t>(indices);
   p.prompts = indices.size(0), p.beams = scores.size(0) / p.prompts, p.tokens = scores.size(1);

@@ -96,6 +96,16 @@ __device__ Pack<T, N> load_if(bool wanted, const T* source) {
   }
 }
 
+// N values of a row at any alignment, from `first`, a multiple of N. Those past its `size` are `missing`.
+template <int N, class T>
+__device__ Pack<T, N> load_within(const T* row, int first, int size, float missing) {
+  if (first + N <= size && reinterpret_cast<uintptr_t>(row) % sizeof(Pack<T, N>) == 0) return load<N>(row + first);
+  Pack<T, N> pack;
+#pragma unroll
+  for (int i = 0; i < N; ++i) pack[i] = first + i < size ? row[first + i] : T(missing);
+  return pack;
+}
+
 // Makes the compiler widen a pack again at its next use, where it would hold twice the registers to save that.
 template <class T, int N>
 __device__ void keep_narrow(Pack<T, N>& pack) {

@@ -3,7 +3,7 @@ import os
 
 import torch
 
-from fastpatch.ops.attention import rope
+from fastpatch.ops.attention import pages, rope
 from fastpatch.ops.attention.append_keys import append_keys
 from fastpatch.ops.attention.cache_write import cache_write
 from fastpatch.ops.attention.decode import decode_attention
@@ -35,4 +35,22 @@ def appended_keys():
     append_keys(*(x[:, :, 2:5] for x in held), *held)
 
 
-LAUNCHES = [decode_steps, appended_keys]
+@torch.no_grad()
+def paged_steps():
+    for portable, dtype, lengths in itertools.product(
+        "10", [torch.bfloat16, torch.float32], [[0, 64, 131], [65] * 140]
+    ):
+        os.environ["FASTPATCH_PORTABLE_ATTENTION"] = portable
+        layout, rows = pages.PageLayout(((1, 40),), dtype), len(lengths)
+        memory = [[torch.empty(layout.nbytes, dtype=torch.uint8).cuda() for _ in range(-(-x // 64))] for x in lengths]
+        entries = [[x, *(page.data_ptr() for page in own), 0, 0, 0][:4] for x, own in zip(lengths, memory, strict=True)]
+        table = torch.tensor(entries).cuda()
+        for is_to_pages in True, False:
+            pages.copy_pages(table, *noise(2, rows, 1, 131, 40, dtype=dtype), layout.starts(0), is_to_pages=is_to_pages)
+        (cache,) = pages.stand_ins(layout, table, 8192)
+        q, k, v = (noise(rows, heads, 1, 40, dtype=dtype) for heads in (9, 1, 1))
+        scores = noise(rows, 8192) > 0, noise(1, 9, 1, 8192, dtype=dtype), None
+        NewToken(write=Write(*cache, k, v, table[0, 0])).attend(q, *cache, *scores, 0.1, 0.0, is_settled=True)
+
+
+LAUNCHES = [decode_steps, paged_steps, appended_keys]

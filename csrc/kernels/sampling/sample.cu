@@ -25,15 +25,9 @@ __device__ float value_of(int level) {
 // A thread owns a run of levels, and neighbouring threads read neighbouring words.
 __device__ int slot_of(int level) { return level % kOwnLevels * kMaxBlockSize + level / kOwnLevels; }
 
-// Eight logits of a row, with `missing` for those past its end.
 template <class T>
 __device__ Pack<T, 8> logits_at(const SampleParams& p, int64_t row, int first, float missing) {
-  const T* logits = static_cast<const T*>(p.logits.data) + row * p.stride;
-  if (first + 8 <= p.tokens && reinterpret_cast<uintptr_t>(logits) % 16 == 0) return load<8>(logits + first);
-  Pack<T, 8> pack;
-#pragma unroll
-  for (int i = 0; i < 8; ++i) pack[i] = first + i < p.tokens ? logits[first + i] : T(missing);
-  return pack;
+  return load_within<8>(static_cast<const T*>(p.logits.data) + row * p.stride, first, p.tokens, missing);
 }
 
 // Counts the levels in a part of a row. Atomics are slow, so it leaves out tokens that no filter will ask about.
@@ -97,8 +91,8 @@ __global__ void __launch_bounds__(kMaxBlockSize) sample_kernel(SampleParams p) {
   }
   const auto weight_of = [&](float logit) { return __expf(__fmul_rn(logit, p.inverse_temperature) - largest); };
 
-  // Top-k keeps all of the level that holds the kth token. If fewer were counted, it keeps every level.
-  int at_least = block.inclusive_sum(own_count, true, unused, ints[1]), lowest = level_of(T(-INFINITY));
+  // Top-k keeps all of the level that holds the kth token.
+  int at_least = block.inclusive_sum(own_count, true, unused, ints[1]), lowest = 0;
   for_own_levels(at_least >= p.top_k && at_least - own_count < p.top_k, [&](int level, int count) {
     if (at_least >= p.top_k) lowest = level;
     at_least -= count;
@@ -179,10 +173,7 @@ cudaError_t sample(const SampleParams& p, cudaStream_t stream) {
   return dispatch_half(p.logits.dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;
     const int blocks_per_row = ceil_div(p.tokens, kCountedTokens);
-    const bool needs_only_the_top = p.top_k >= p.tokens && p.dropped_mass <= 0.f;
-    const int needed = needs_only_the_top          ? 1
-                       : p.top_k <= kCountingBlock ? power_of_two_for(p.top_k, kCountingBlock)
-                                                   : 0;
+    const int needed = p.top_k <= kCountingBlock ? power_of_two_for(p.top_k, kCountingBlock) : 0;
     const cudaError_t status = launch_early(count_levels_kernel<T>, grid_of(int64_t(p.rows) * blocks_per_row),
                                             kCountingBlock, stream, p, blocks_per_row, needed);
     return status == cudaSuccess ? launch_early(sample_kernel<T>, p.rows, kMaxBlockSize, stream, p) : status;

@@ -21,21 +21,20 @@ __device__ void take_largest(int count, Search largest_below, Emit emit) {
   }
 }
 
-template <class T>
 __global__ void __launch_bounds__(kBlock) shortlist_candidates_kernel(CandidateParams p) {
   const int64_t row = blockIdx.x / p.slices;
   const int first = blockIdx.x % p.slices * kCandidateSlice + threadIdx.x, offset = row % p.beams * p.tokens;
   await_earlier_kernels();
-  const float beam_score = p.beam_scores ? p.beam_scores[row] : 0.f;
-  const T* source = static_cast<const T*>(p.scores.data) + row * p.stride;
-  T scores[kOwnTokens];
+  const float beam_score = p.beam_scores[row];
+  const float* source = p.scores + row * p.tokens;
+  float scores[kOwnTokens];
 #pragma unroll
   for (int i = 0; i < kOwnTokens; ++i) scores[i] = source[min(first + i * kBlock, p.tokens - 1)];
   uint64_t keys[kOwnTokens];
 #pragma unroll
   for (int i = 0; i < kOwnTokens; ++i) {
     const int token = first + i * kBlock;
-    keys[i] = token < p.tokens ? ranking_key(float(scores[i]) + beam_score, offset + token) : 0;
+    keys[i] = token < p.tokens ? ranking_key(scores[i] + beam_score, offset + token) : 0;
   }
   const auto largest_below = [&](uint64_t bound) {
     uint64_t best = 0;
@@ -62,7 +61,7 @@ __global__ void __launch_bounds__(kBlock) top_candidates_kernel(CandidateParams 
     return best;
   };
   take_largest(p.count, largest_below, [&](int rank, uint64_t key) {
-    if (p.values) p.values[prompt * p.count + rank] = ranked_value(key);
+    p.values[prompt * p.count + rank] = ranked_value(key);
     p.indices[prompt * p.count + rank] = ranked_index(key);
   });
 }
@@ -71,10 +70,8 @@ __global__ void __launch_bounds__(kBlock) top_candidates_kernel(CandidateParams 
 
 cudaError_t top_candidates(const CandidateParams& p, cudaStream_t stream) {
   if (p.slices != ceil_div(p.tokens, kCandidateSlice)) return cudaErrorInvalidValue;
-  const cudaError_t status = dispatch_float(p.scores.dtype, [&](auto tag) {
-    const unsigned blocks = grid_of(int64_t(p.prompts) * p.beams * p.slices);
-    return launch_early(shortlist_candidates_kernel<typename decltype(tag)::type>, blocks, kBlock, stream, p);
-  });
+  const unsigned blocks = grid_of(int64_t(p.prompts) * p.beams * p.slices);
+  const cudaError_t status = launch_early(shortlist_candidates_kernel, blocks, kBlock, stream, p);
   return status == cudaSuccess ? launch_early(top_candidates_kernel, p.prompts, kBlock, stream, p) : status;
 }
 

@@ -7,13 +7,12 @@ namespace fastpatch {
 
 constexpr int kCandidateSlice = 4096;  // the tokens that one block searches
 
-// All arrays but `scores` are contiguous.
+// All arrays are contiguous.
 struct CandidateParams {
-  Array scores;              // [prompts * beams, tokens]
-  int64_t stride;            // of its rows
-  const float* beam_scores;  // [prompts, beams], or null for zeros
+  const float* scores;       // [prompts * beams, tokens]
+  const float* beam_scores;  // [prompts, beams]
   uint64_t* shortlists;      // scratch, [prompts, beams, slices, count]
-  float* values;             // [prompts, count], best first; may be null
+  float* values;             // [prompts, count], best first
   int64_t* indices;          // [prompts, count]: beam * tokens + token
   int prompts, beams, tokens, slices, count;
 };

@@ -9,7 +9,7 @@ from fastpatch.generation.loops.stopping import Stopping
 from fastpatch.generation.loops.transfer import Download
 from fastpatch.graphs.recording import random_draws
 from fastpatch.ops.sampling import sample as sampler
-from fastpatch.ops.sampling.candidates import best_tokens
+from fastpatch.ops.sampling.best_token import best_tokens
 
 NO_DISTRIBUTION = "generate cannot sample a token: the model's logits hold NaN or inf"
 

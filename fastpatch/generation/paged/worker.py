@@ -24,7 +24,7 @@ from fastpatch.generation.paged.runner import Demand, StepRunner
 from fastpatch.generation.prompt import run_prompt
 from fastpatch.graphs.failures import NotReplayable
 from fastpatch.ops.attention.pages import PageLayout
-from fastpatch.ops.sampling.candidates import best_tokens
+from fastpatch.ops.sampling.best_token import best_tokens
 from fastpatch.ops.sampling.sample import sample
 
 _MOST_PROMPT_TOKENS = 2**14  # of the prompts that run together, with their padding. The running rows wait for those.

@@ -8,8 +8,7 @@ largest score, and the order of equal ones is open.
 import torch
 from torch import Tensor
 
-from fastpatch.ops.core.dispatch import define_op, launches_directly
-from fastpatch.ops.core.layout import with_dense_rows
+from fastpatch.ops.core.dispatch import define_op
 from fastpatch.ops.core.library import kernels
 
 _SLICE = 4096  # the tokens that one thread block searches
@@ -44,13 +43,3 @@ top_candidates = define_op(
     allocate=_allocate,
     dtypes={torch.float32},
 )
-
-
-def best_tokens(scores: Tensor) -> Tensor:
-    """`scores.argmax(-1, keepdim=True)`, for which torch gives a whole row to one thread block."""
-    if scores.dim() != 2 or not launches_directly(scores, scores, None):
-        return scores.argmax(-1, keepdim=True)
-    tokens = scores.new_empty(len(scores), 1, dtype=torch.long)
-    shortlists = tokens.new_empty(len(scores), -(-scores.shape[1] // _SLICE), 1)
-    kernels.top_candidates(with_dense_rows(scores), None, shortlists, None, tokens)
-    return tokens

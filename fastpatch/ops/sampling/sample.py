@@ -12,8 +12,10 @@ from torch import Tensor
 from fastpatch.ops.core.dispatch import FLOAT_TYPES, HALF_TYPES, define_op, launches_directly
 from fastpatch.ops.core.layout import with_dense_rows
 from fastpatch.ops.core.library import kernels
+from fastpatch.ops.sampling.best_token import launch_best_token
 
 _LARGEST_FP32_TOP_K = 256
+_LEAST_TEMPERATURE_IN_LOGARITHMS = 0.1  # Below this, a scaled logit is so large that it rounds its noise away.
 
 
 def _reference(logits: Tensor, noise: Tensor, temperature: float, top_k: int, top_p: float, min_p: float) -> Tensor:
@@ -31,7 +33,10 @@ def _allocate(logits: Tensor, *_: object) -> Tensor:
 
 
 def _launch(logits: Tensor, noise: Tensor, temperature: float, top_k: int, top_p: float, min_p: float) -> Tensor:
-    out, (rows, vocabulary) = _allocate(logits), logits.shape
+    rows, vocabulary = logits.shape
+    if top_k >= vocabulary and top_p >= 1 and min_p <= 0 and temperature >= _LEAST_TEMPERATURE_IN_LOGARITHMS:
+        return launch_best_token(logits, noise.contiguous(), temperature)
+    out = _allocate(logits)
     if logits.dtype in HALF_TYPES:
         kernel, scratch = kernels.sample, logits.new_zeros(rows, 2**16, dtype=torch.int32)
     else:

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from fastpatch.ops.sampling.beams import advance_beams
-from fastpatch.ops.sampling.candidates import best_tokens, top_candidates
+from fastpatch.ops.sampling.best_token import best_tokens
+from fastpatch.ops.sampling.candidates import top_candidates
 from support import FLOATS, LAYOUTS, laid_out, launched_kernels
 
 
@@ -21,7 +22,7 @@ def test_the_best_token_is_torchs_argmax(dtype, layout, vocabulary):
     with launched_kernels() as names:
         tokens = best_tokens(laid_out(scores, layout))
     assert torch.equal(tokens, scores.argmax(-1, keepdim=True))
-    assert names == ["shortlist_candidates", "top_candidates"]
+    assert names == ["best_of_slice", "best_of_row"]
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,8 @@ settings = pytest.mark.parametrize(
     "settings",
     [
         (1.0, OFF, 1.0, 0.0),
+        (0.3, OFF, 1.0, 0.0),
+        (0.05, OFF, 1.0, 0.0),
         (0.8, 50, 0.9, 0.0),
         (1.7, 3, 1.0, 0.0),
         (0.6, OFF, 0.73, 0.0),
@@ -71,10 +73,11 @@ def test_among_equal_logits_the_same_ones_are_kept(device, settings, dtype, spre
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-def test_rows_without_a_distribution_give_no_token(device, dtype):
+@pytest.mark.parametrize("filters", [(20, 0.9), (OFF, 1.0)])
+def test_rows_without_a_distribution_give_no_token(device, dtype, filters):
     logits = torch.randn(5, 300, device=device).to(dtype)
     logits[0, 5], logits[1, 7], logits[2], logits[3, 9], logits[4, 11] = math.nan, math.inf, -math.inf, -math.nan, 99
-    assert sample(logits, torch.ones(5, 300, device=device), 1.0, 20, 0.9, 0.0).flatten().tolist() == [-1] * 4 + [11]
+    assert sample(logits, torch.ones(5, 300, device=device), 1.0, *filters, 0.0).flatten().tolist() == [-1] * 4 + [11]
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
