@@ -32,10 +32,13 @@ _WITH_KEYS = (
     "LinearAttentionAndSlidingWindowAttentionLayer",
 )
 _WITHOUT_KEYS = ("LinearAttentionLayer", "DummyLayer")
+_COMPRESSING = ("DynamicCompressedLayer", "DynamicSlidingWindowCompressedLayer")  # Only decode steps take these.
+COMPRESSED_STATES, _COMPRESSION_TAILS = "compressed_states", "compression_tails"
 _NOT_RECURRENT = ("keys", "values", "_sliding_window_tensor")
 # What a recorded step, or the loop around it, does without calling the cache.
 _SKIPPED_METHODS = frozenset(
-    "update update_conv_state update_recurrent_state get_seq_length get_mask_sizes reorder_cache crop".split()  # noqa: SIM905
+    {"update", "update_conv_state", "update_recurrent_state", "update_compressed_states"}
+    | {"get_seq_length", "get_mask_sizes", "reorder_cache", "crop"}
 )
 
 
@@ -76,7 +79,7 @@ def oddity(cache: Cache) -> str | None:
         if part.offloading:
             return "is offloaded"
         for layer in part.layers:
-            if not _is_one_of(layer, _WITH_KEYS + _WITHOUT_KEYS):
+            if not _is_one_of(layer, _WITH_KEYS + _WITHOUT_KEYS + _COMPRESSING):
                 return f"has a {type(layer).__name__}"
     owners = objects_in(cache)
     replaced = {name for owner in owners for name in _SKIPPED_METHODS.intersection(vars(owner))}
@@ -96,7 +99,7 @@ def is_known_part(value: object) -> bool:
 
 
 def is_known_and_empty(cache: Cache) -> bool:
-    if not is_known_part(cache) or oddity(cache):
+    if not is_known(cache) or oddity(cache) or not all(map(is_known_part, objects_in(cache))):
         return False
     return not any(holds_keys(layer) or recurrent_places(layer) for part in parts_of(cache) for layer in part.layers)
 
@@ -210,10 +213,10 @@ def drop_keys(cache: Cache) -> None:
 
 @dataclass(frozen=True)
 class Place:
-    """Where in a layer a convolution's or a recurrence's state is: an attribute, or an item of one."""
+    """Where in a layer a state other than keys and values is: an attribute, or an item of one."""
 
     name: str
-    item: int | None = None
+    item: int | str | None = None
 
     def get(self, layer: Layer) -> Tensor:
         return vars(layer)[self.name] if self.item is None else vars(layer)[self.name][self.item]
@@ -225,7 +228,14 @@ class Place:
             vars(layer)[self.name][self.item] = value
 
 
+def compressed_places(layer: Layer) -> list[Place]:
+    return [Place(COMPRESSED_STATES, name) for name in vars(layer).get(COMPRESSED_STATES, ())]
+
+
 def recurrent_places(layer: Layer) -> list[Place]:
+    """Of the states that have a fixed size. A compression's tail, the tokens of its unfinished group, is one."""
+    if _is_one_of(layer, _COMPRESSING):
+        return [Place(_COMPRESSION_TAILS, name) for name in vars(layer)[_COMPRESSION_TAILS]]
     if not any(getattr(layer, "has_previous_state", {}).values()):
         return []
     places = []
@@ -263,7 +273,7 @@ def independent_copy(cache: Cache) -> Cache:
     """A cache on which a step leaves the original alone. It shares the keys, as a step replaces those."""
     twin = shallow_copy(cache)
     for layer in parts_of(twin)[0].layers:
-        for place in recurrent_places(layer):
+        for place in (*recurrent_places(layer), *compressed_places(layer)):
             place.set(layer, place.get(layer).clone())
     return twin
 

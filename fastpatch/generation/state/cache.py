@@ -11,6 +11,7 @@ from torch import Tensor
 from fastpatch.compat import caches
 from fastpatch.compat.caches import Cache, Layer
 from fastpatch.generation.state.adapter import Adapter, Cursor, Layout
+from fastpatch.generation.state.compressed import CompressedLayout
 from fastpatch.generation.state.keys import KeysLayout
 from fastpatch.generation.state.recurrent import RecurrentLayout
 from fastpatch.generation.state.summaries import SummarizedKeys, SummarizedLayout
@@ -80,6 +81,7 @@ def layout_of(
     for part, layers in enumerate(x.layers for x in parts):
         for number, layer in enumerate(layers):
             layouts: list[Layout] = [RecurrentLayout.of(layer, place) for place in caches.recurrent_places(layer)]
+            layouts += (CompressedLayout.of(layer, x, capacity, length) for x in caches.compressed_places(layer))
             if layouts and caches.keeps_history(layer):
                 raise NotReplayable("its recurrent state keeps a history")
             if caches.holds_keys(layer):
