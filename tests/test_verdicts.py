@@ -43,7 +43,7 @@ def test_an_obstacle_shows_before_the_first_call(device, harm, advice):
     ("options", "cure"),
     [
         ({"use_cache": False}, "pass use_cache=True"),
-        ({"output_hidden_states": True, "return_dict_in_generate": True}, "leave out output_attentions and"),
+        ({"output_hidden_states": True, "return_dict_in_generate": True}, "leave out output_hidden_states"),
         ({"cache_implementation": "static", "disable_compile": True}, 'pass cache_implementation="dynamic"'),
     ],
 )

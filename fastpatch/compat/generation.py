@@ -61,6 +61,8 @@ _METHODS = {
     **dict.fromkeys((SAMPLING, BEAMS, DRAFTS), ("stopping_criteria",)),
 }
 _OUTPUTS = [f"Generate{beam}{kind}Output" for beam in ("", "Beam") for kind in ("DecoderOnly", "EncoderDecoder")]
+CROSS_ATTENTIONS = "cross_attentions"
+ATTENTION_FIELDS = ("attentions", "decoder_attentions", CROSS_ATTENTIONS)  # of a step's output, and of generate's
 TABLE_OFFSET = 4  # some tables of positions start at 2
 _LENGTH_SETTINGS = ("max_position_embeddings", "max_target_positions", "max_seq_len")
 
@@ -276,6 +278,14 @@ def position_limits(model: Model) -> list[int]:
         if isinstance(settings, dict) and settings.get("rope_type") == "longrope":
             limits.append(settings.get("original_max_position_embeddings"))
     return [limit for limit in limits if isinstance(limit, int)]
+
+
+def attention_fields(model: Model, model_kwargs: Inputs, steps: list[Any]) -> dict[str, Any]:
+    """What generate returns for output_attentions. `steps` has the fields of each step's output, from the prompt on."""
+    if not model.config.is_encoder_decoder:
+        return {ATTENTION_FIELDS[0]: tuple(step.get(ATTENTION_FIELDS[0]) for step in steps)}
+    fields = {name: tuple(step.get(name) for step in steps) for name in ATTENTION_FIELDS[1:]}
+    return fields | {"encoder_attentions": model_kwargs["encoder_outputs"].get("attentions")}
 
 
 def output(model: Model, loop: str, model_kwargs: Inputs, **fields: Any) -> Any:

@@ -51,6 +51,8 @@ class ModelDecoder(contextlib.AbstractContextManager["ModelDecoder"]):
         # The user's code between two steps may change the model. A streamer's runs behind a step that ran ahead.
         self._has_callbacks, self._has_own_streamer = call.has_user_code, is_users(call.streamer)
         self._versions_ahead = 0
+        returns_attentions = config.return_dict_in_generate and config.output_attentions
+        self.attentions: list[Inputs] | None = [] if returns_attentions else None  # of each step
         self._covered = 0  # the length of the text that `model_kwargs` are for
         self._is_on_device, self._padding, self._wide_steps = True, 0, 0
         self._is_ahead = False
@@ -83,6 +85,8 @@ class ModelDecoder(contextlib.AbstractContextManager["ModelDecoder"]):
         if self._is_ahead:
             self._is_ahead = False
             self._session.discard()
+            if self.attentions:
+                self.attentions.pop()
 
     @property
     def cache(self) -> Any:
@@ -202,6 +206,7 @@ class ModelDecoder(contextlib.AbstractContextManager["ModelDecoder"]):
         self._covered, self._is_on_device = text.shape[1] + 1, text.device == self._model.device
         self._exits.enter_context(generation.decoding(self._model))
         self._session.note_prompt(self.model_kwargs)
+        self._keep_attentions(outputs)
 
     def _step_inputs(self, text: Tensor, count: int) -> Inputs:
         inputs = generation.step_inputs(self._model, text, count, self.model_kwargs)
@@ -210,18 +215,23 @@ class ModelDecoder(contextlib.AbstractContextManager["ModelDecoder"]):
     def _logits(self, text: Tensor, count: int) -> Tensor:
         """For the last `count` tokens, which the cache has not seen."""
         session, model = self._session, self._model
-        logits = session.advance(text[:, -count:]) if self._is_plain else None
-        if logits is None:
+        outputs: Any = session.advance(text[:, -count:]) if self._is_plain else None
+        if outputs is None:
             session.show_cache()
             self.model_kwargs = generation.resized(model, self.model_kwargs, text.shape[1] - self._covered)
             outputs = session.forward(self._step_inputs(text, count))
             self.model_kwargs = generation.after_step(model, outputs, self.model_kwargs)
-            self._covered, logits = text.shape[1] + 1, outputs.logits
+            self._covered = text.shape[1] + 1
+        self._keep_attentions(outputs)
         if self._has_own_streamer:
             self._versions_ahead = session.weight_versions()
         if self._is_cache_users:
             session.show_cache()
-        return logits
+        return outputs["logits"]
+
+    def _keep_attentions(self, outputs: Any) -> None:
+        if self.attentions is not None:
+            self.attentions.append({name: outputs.get(name) for name in generation.ATTENTION_FIELDS})
 
 
 def _keeping(inputs: Inputs, count: int) -> Inputs:

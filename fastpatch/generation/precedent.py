@@ -3,10 +3,10 @@
 import threading
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 
+from fastpatch.generation.outputs import StepOutputs
 from fastpatch.graphs.fusion.lookahead import Reads
 from fastpatch.graphs.host_reads import Noted
 from fastpatch.graphs.layers import EqualLayers
@@ -20,8 +20,7 @@ class Precedent:
 
     fuses: bool  # whether the steps run on our decode kernels
     repeats_layers: bool  # whether equal layers may share a program
-    output_class: Any = None
-    output_name: str = ""
+    outputs: StepOutputs = field(init=False)  # set by the first check
     precision: torch.dtype = torch.float32
     weights: frozenset[int] = frozenset()  # the storages that no step writes
     layers: EqualLayers = field(default_factory=EqualLayers)

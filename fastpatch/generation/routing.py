@@ -100,7 +100,6 @@ class _Loop:
         self.was_called = False
         # A streamer may change these between two steps, even if they are of classes that we know.
         self._has_own_objects = any(kwargs.get(name) for name in ("logits_processor", "stopping_criteria"))
-        self._times_words = bool(kwargs.get("return_token_timestamps"))
 
     def __call__(
         self,
@@ -130,8 +129,8 @@ class _Loop:
             arguments |= {"generation_config": config, **model_kwargs}
             return generation.run_stock_loop(model, loop, input_ids, helpers, arguments)
 
-        is_cache_seen = self._is_given_a_cache or config.return_dict_in_generate
-        if not (drafter or is_cache_seen) and (form := form_of(model, input_ids, config, model_kwargs)):
+        is_seen = self._is_given_a_cache or config.return_dict_in_generate or config.output_attentions
+        if not (drafter or is_seen) and (form := form_of(model, input_ids, config, model_kwargs)):
             return self._decode_in_pages(scheduler_for(model, self._graphs, form), loop, call, model_kwargs)
         shares_keys = loop == BEAMS and not self._is_given_a_cache
         session = Session(model, self._graphs, self._outcome, beams=config.num_beams if shares_keys else 1)
@@ -139,7 +138,8 @@ class _Loop:
         result = self._decode(decoder, loop, call, drafter)
         if not config.return_dict_in_generate:
             return result.sequences
-        return generation.output(model, loop, decoder.model_kwargs, **vars(result))
+        attentions = generation.attention_fields(model, model_kwargs, decoder.attentions) if decoder.attentions else {}
+        return generation.output(model, loop, decoder.model_kwargs, **vars(result), **attentions)
 
     def _decode_in_pages(self, scheduler: Scheduler, loop: str, call: Call, model_kwargs: Inputs) -> Tensor:
         """Beams only run their prompt once, and keep a static cache."""
@@ -173,8 +173,8 @@ class _Loop:
             return "the model has a decoding loop of its own"
         if picker := generation.replaced_picker():
             return f"{picker} has been replaced"
-        if config.output_attentions or config.output_hidden_states:
-            return f"{'word timestamps' if self._times_words else 'attentions or hidden states'} were asked for"
+        if config.output_hidden_states or (config.output_attentions and loop == DRAFTS):
+            return f"{'hidden states' if config.output_hidden_states else 'the attentions of drafts'} were asked for"
         if keyword and (oddity := caches.oddity(model_kwargs[keyword])):
             return f"its cache {oddity}"
         if loop == BEAMS and not keyword:

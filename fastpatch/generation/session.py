@@ -65,7 +65,7 @@ class Session:
         if self._state:
             self._graphs.causal_states.add(self._state)
 
-    def advance(self, tokens: Tensor) -> Tensor | None:
+    def advance(self, tokens: Tensor) -> dict[str, Any] | None:
         """Replays a step whose other inputs follow from the cache's length. None if `forward` must run it."""
         step = self._cache.loaded_steps.get(tokens.shape[1])
         if step is None or not self._cache.has_room(tokens.shape[1]):
@@ -87,8 +87,8 @@ class Session:
                 step = self._finder.find(inputs)
         except NotReplayable as failure:
             self._note(failure)
-        if step and step.is_trusted and (logits := self._replay(step)) is not None:
-            return self._output(step, logits, inputs)
+        if step and step.is_trusted and (fields := self._replay(step)) is not None:
+            return self._output(step, fields, inputs)
         self._cache.unload(copies=True)
         if step and not step.is_trusted:
             with host_turn(self._device), without_garbage_collection():
@@ -109,14 +109,14 @@ class Session:
         if not self._finder.keeps(step):
             return stock
         self._cache.adopt(step, inputs)
-        if (logits := self._replay(step, repeats_stock=True)) is None:
+        if (fields := self._replay(step, repeats_stock=True)) is None:
             return self._forward_eagerly(inputs)
         self._cache.show()  # which frees the stock tensors
-        return self._output(step, logits, inputs)
+        return self._output(step, fields, inputs)
 
-    def _output(self, step: Step, logits: Tensor, inputs: Inputs) -> Any:
+    def _output(self, step: Step, fields: dict[str, Any], inputs: Inputs) -> Any:
         keyword = step.inputs.layout.cache_keyword
-        return step.precedent.output_class(**{step.precedent.output_name: logits, keyword: inputs[keyword]})
+        return step.precedent.outputs.cls(**fields, **{keyword: inputs[keyword]})
 
     def _forward_eagerly(self, inputs: Inputs) -> Any:
         self._eager_steps += 1
@@ -222,10 +222,10 @@ class Session:
         """The largest position id of the first step, minus the cache's length at that step."""
         return max(self._first_positions.wait()) - (self._first_length or 0) if self._first_positions else 0
 
-    def _replay(self, step: Step, *, repeats_stock: bool = False) -> Tensor | None:
+    def _replay(self, step: Step, *, repeats_stock: bool = False) -> dict[str, Any] | None:
         self._cache.static.make_room(step.inputs.layout.width)
         try:
-            logits = step.run(repeats_stock=repeats_stock)
+            fields = step.run(repeats_stock=repeats_stock)
         except ConditionFailed as failure:
             self._cache.unload(copies=True)
             self._note(failure)
@@ -236,4 +236,4 @@ class Session:
             self._outcome.steps += 1
             self._graphs.budget.saved += step.precedent.saving
             self._cache.ready_step = step
-        return logits
+        return fields

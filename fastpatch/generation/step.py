@@ -16,6 +16,7 @@ from torch import Tensor
 from fastpatch.compat import caches, four_bit, generation
 from fastpatch.compat.generation import Inputs, Model
 from fastpatch.generation.inputs import InputLayout, Role, Slot, StaticInputs
+from fastpatch.generation.outputs import StepOutputs
 from fastpatch.generation.precedent import Precedent
 from fastpatch.generation.state.cache import StaticCache
 from fastpatch.generation.step_runs import FUSION_DIFFERS, POISON, FusionDiffers, StepRuns
@@ -63,16 +64,16 @@ class Step:
         """Whether it writes to a buffer, which no roll back undoes."""
         return bool(self._written_in_model)
 
-    def run(self, *, repeats_stock: bool = False) -> Tensor:
-        """[batch, tokens, vocabulary] logits, which last until the next run.
+    def run(self, *, repeats_stock: bool = False) -> dict[str, Any]:
+        """The fields of the model's output. Its [batch, tokens, vocabulary] logits last until the next run.
 
         With `repeats_stock`, stock has just run the same step, and so the model's buffers have had their update.
         """
         assert self.graph
         with self.graph.undone(self._written_in_model) if repeats_stock else contextlib.nullcontext():
-            logits = self.graph.replay()
+            joined = self.graph.replay()
         self._cache.length += self.inputs.layout.width
-        return logits
+        return self.precedent.outputs.split(joined, self._cache)
 
     def verify(self, model: Model, inputs: Inputs, stock: Any, state: ModelState, *, checks_fusion: bool) -> None:
         """`inputs` have a snapshot of the cache, which is loaded, and `stock` is the real result of the step."""
@@ -82,11 +83,11 @@ class Step:
             raise NotNow("its logits held NaN or inf")
         if generation.reads_outputs(model) and (extra := set(stock) - {name, *caches.KEYWORDS}):
             raise NotReplayable(f"its steps also return {min(extra)}")
-        precedent.output_class, precedent.output_name = type(stock), name
+        precedent.outputs = StepOutputs.of(stock)
         if self.graph is None:
             precedent.weights = state.guards.parameter_storages | set(map(storage_of, _quantized_parts(model)))
             precedent.precision = closeness.precision_of(model)
-            precedent.repeats_layers &= not state.runs_user_code
+            precedent.repeats_layers &= not (state.runs_user_code or precedent.outputs.heads)  # Hooks collect those.
             self._record_first(model, inputs, stock, state, checks_fusion=checks_fusion)
             return
         # The same kernels run both ways, so anything that the graph froze shows, however little it moves the logits.
@@ -163,7 +164,7 @@ class Step:
         if not (is_same(replayed, eager) and is_same(graph.trial(), replayed)):
             raise NotReplayable(_DIFFERS)
         if precedent.fuses and checks_fusion:
-            self._compare_with_stock(runs, replayed, stock[precedent.output_name])
+            self._compare_with_stock(runs, replayed, precedent.outputs.joined(stock, self._cache.layout))
         self._accept(graph, runs, launches, state)
         precedent.noted = None if graph.has_conditions else noted
         self.can_be_followed = checks_fusion and not (state.runs_user_code or runs.plan.has_unseen_kernels)

@@ -67,9 +67,12 @@ class StepRuns:
         cursor = Cursor(position, position + width)
         inputs, lengths = self.static.at(cursor), StaticLengths(cursor, width, self._cache.layout.capacity)
         with self._cache.bound(self._inputs[self._keyword], cursor) as cache, lengths:
-            logits = model(**inputs, **{self._keyword: cache})[self._precedent.output_name]
+            logits = self._result_of(model(**inputs, **{self._keyword: cache}))
         position.copy_(cursor.end)
         return logits
+
+    def _result_of(self, output: object) -> Tensor:
+        return self._precedent.outputs.joined(output, self._cache.layout)
 
     def whole_step(self) -> Tensor:
         """What a graph holds. It must run under `fusing`."""
@@ -102,7 +105,7 @@ class StepRuns:
 
         def step() -> Tensor:
             cache = caches.independent_copy(self._inputs[self._keyword])
-            return short(**self._inputs | {self._keyword: cache})[self._precedent.output_name]
+            return self._result_of(short(**self._inputs | {self._keyword: cache}))
 
         return reference(step, self._device, mode)
 

@@ -36,6 +36,17 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
     return torch.cat([(x.double() @ y.double()).to(a.dtype) for x, y in parts]).to(a.device)
 
 
+def _without_hidden_ends(call: Attention) -> Attention:
+    """Leaves out the first and the last keys that no query sees. Most slots of a static cache are such."""
+    given = call.attn_mask
+    if given is None or given.dtype is not torch.bool or given.shape[-1] != call.key.shape[2]:
+        return call
+    (mask,) = on_host_if_small(given)
+    seen = mask.reshape(-1, mask.shape[-1]).any(0).cpu().nonzero()[:, 0].tolist()
+    kept = slice(seen[0], seen[-1] + 1) if seen else slice(None)
+    return call._replace(key=call.key[:, :, kept], value=call.value[:, :, kept], attn_mask=given[..., kept])
+
+
 def _attention(call: Attention) -> Tensor:
     """A few heads at a time."""
     q, k, v, *masks = on_host_if_small(*(x for x in call[:4] if x is not None))
@@ -58,7 +69,7 @@ class _ExactAttention(TorchFunctionMode):
             call = Attention(*args, **(kwargs or {})).as_autocast_would()
             if call.query.dim() == 4 and not call.dropout_p:
                 with torch._C._DisableTorchDispatch():  # its copies to the host are not the model's
-                    return _attention(call)
+                    return _attention(_without_hidden_ends(call))
         return func(*args, **(kwargs or {}))
 
 

@@ -13,7 +13,7 @@ _CURES = {
     "unpads its input on the host": 'load it with attn_implementation="sdpa"',
     "it keeps no cache": "pass use_cache=True",
     "attentions or hidden states were asked for": "leave out output_attentions and output_hidden_states",
-    "word timestamps were asked for": "ask for the timestamps of segments",
+    "hidden states were asked for": "leave out output_hidden_states",
     "LoRA's dropout is on": "call eval(), or set lora_dropout=0",
     "is the reentrant kind": "pass use_reentrant=False",
     "8-bit ones": "load it in 4 bits, or with torchao's weight-only formats",

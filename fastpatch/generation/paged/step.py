@@ -63,7 +63,7 @@ class PagedStep(Step):
         """Stores [rows, 1] tokens behind the rows' last ones. The logits last until the next run."""
         self.cache.point_at(rows)
         self.inputs.tensors[TOKENS][: len(rows)].copy_(tokens)
-        return self.run()[: len(rows), -1]
+        return self.run()["logits"][: len(rows), -1]
 
     def record(self, model: Model, form: CallForm, state: ModelState, watch: Watch, *, is_first: bool) -> None:
         """Raises NotReplayable unless it ends up trusted. Only the first step of a precedent gets all the checks."""

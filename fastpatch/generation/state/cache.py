@@ -123,7 +123,7 @@ def layout_of(
 
 class StaticCache:
     def __init__(self, layout: CacheLayout, device: torch.device) -> None:
-        self.layout, self.length = layout, 0
+        self.layout, self.length, self.cross_length = layout, 0, 0
         self.position = torch.zeros((), dtype=torch.long, device=device)  # the length, where a graph can read it
         self.adapters = [(kind.build(len(indices), device), indices) for kind, indices in layout.groups]
         self._windows = [adapter for adapter, _ in self.adapters if isinstance(adapter, WindowKeys)]
@@ -137,6 +137,7 @@ class StaticCache:
     def load(self, cache: Cache, mask: Tensor | None) -> None:
         """`mask` is [batch, at least the cache's length], or None if nothing is padding."""
         self.set_length(length_of(cache))
+        self.cross_length = length_of(caches.parts_of(cache)[-1])
         for adapter, layers in self._with_layers(cache):
             adapter.load(layers, self.length)
             if isinstance(adapter, SummarizedKeys):

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers as T
 
-from fastpatch import patch_model
+from fastpatch import patch_model, patch_report
 from fastpatch.generation.loops import equivalents
 
 
@@ -38,3 +38,14 @@ def test_long_audio_with_timestamps(device, options):
     with mock.patch.object(equivalents, "constrain_timestamps", wraps=equivalents.constrain_timestamps) as rules:
         assert transcribe(patch_model(copy.deepcopy(stock))) == transcribe(stock)
     assert rules.call_count
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+def test_word_timestamps_replay(device, beams):
+    stock, audio = tiny_whisper(device), torch.randn(2, 8, 170, device=device)
+    stock.generation_config.alignment_heads = [[0, 1], [0, 0]]
+    ours, mask = patch_model(copy.deepcopy(stock)), torch.ones(2, 170, device=device, dtype=torch.long)
+    options = {"return_timestamps": True, "return_token_timestamps": True, "num_beams": beams, "max_new_tokens": 8}
+    found, expected = (model.generate(audio, attention_mask=mask, **options) for model in (ours, stock))
+    assert all(torch.equal(found[name], expected[name]) for name in ("sequences", "token_timestamps"))
+    assert found["token_timestamps"].any() and patch_report(ours).replayed
