@@ -22,8 +22,8 @@ def _update(
     """Stock's update writes in place if there is room. Its caller expects just the groups that `counts` could fill."""
     held, groups = vars(layer)[COMPRESSED_STATES], (counts.shape[1] + group_size - 2) // group_size
     held[name] = held[name][:, :groups]
-    vars(layer)[_GROUP_SIZES] = vars(layer).get(_GROUP_SIZES, {}) | {name: group_size}
-    return type(layer).update_compressed_states(layer, states, counts, query_length, group_size, name, *others)
+    setattr(layer, _GROUP_SIZES, getattr(layer, _GROUP_SIZES, {}) | {name: group_size})
+    return layer.__class__.update_compressed_states(layer, states, counts, query_length, group_size, name, *others)
 
 
 def make_static(layer: Layer, capacity: int) -> None:

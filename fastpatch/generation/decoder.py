@@ -97,8 +97,7 @@ class ModelDecoder(contextlib.AbstractContextManager["ModelDecoder"]):
         """Whether the prompt has run."""
         return self._covered > 0
 
-    @property
-    def can_run_ahead(self) -> bool:
+    def _can_run_ahead(self) -> bool:
         # A model that prepares its inputs in its own way may do something for the step that cannot be undone.
         must_undo = self._keeps_cache or self._has_own_streamer
         is_safe = self._is_plain or not (must_undo or generation.reads_outputs(self._model))
@@ -129,7 +128,9 @@ class ModelDecoder(contextlib.AbstractContextManager["ModelDecoder"]):
             self.cache.reorder_cache(rows)
 
     @_between_callbacks
-    def step_ahead(self, text: Tensor) -> Tensor:
+    def step_ahead(self, text: Tensor) -> Tensor | None:
+        if not self._can_run_ahead():
+            return None
         logits, self._is_ahead = self._logits(text, 1)[:, -1], True
         return logits
 

@@ -13,7 +13,7 @@ from fastpatch.compat.generation import BEAMS, DRAFTS, SAMPLING, Config, Inputs,
 from fastpatch.generation.decoder import ModelDecoder
 from fastpatch.generation.graphs import DecodeGraphs
 from fastpatch.generation.loops.beams import beam_search
-from fastpatch.generation.loops.call import Call, Result
+from fastpatch.generation.loops.call import Call
 from fastpatch.generation.loops.drafts import check_drafts
 from fastpatch.generation.loops.sampling import sample
 from fastpatch.generation.obstacles import OBSERVED, is_observed
@@ -129,43 +129,47 @@ class _Loop:
             arguments |= {"generation_config": config, **model_kwargs}
             return generation.run_stock_loop(model, loop, input_ids, helpers, arguments)
 
-        is_seen = self._is_given_a_cache or config.return_dict_in_generate or config.output_attentions
-        if not (drafter or is_seen) and (form := form_of(model, input_ids, config, model_kwargs)):
-            return self._decode_in_pages(scheduler_for(model, self._graphs, form), loop, call, model_kwargs)
+        # A returned cache has keys for padding and for rows that have stopped, which pages do not keep.
+        is_seen = self._is_given_a_cache or (config.return_dict_in_generate and len(input_ids) > 1)
+        if not (drafter or is_seen or config.output_attentions) and (
+            form := form_of(model, input_ids, config, model_kwargs)
+        ):
+            scheduler = (scheduler_for if loop == SAMPLING else Scheduler)(model, self._graphs, form)
+            with scheduler.joined():
+                return self._decode_in_pages(scheduler, loop, call, model_kwargs)
         shares_keys = loop == BEAMS and not self._is_given_a_cache
         session = Session(model, self._graphs, self._outcome, beams=config.num_beams if shares_keys else 1)
         decoder = ModelDecoder(model, call, model_kwargs, session, is_given_a_cache=self._is_given_a_cache)
-        result = self._decode(decoder, loop, call, drafter)
-        if not config.return_dict_in_generate:
-            return result.sequences
-        attentions = generation.attention_fields(model, model_kwargs, decoder.attentions) if decoder.attentions else {}
-        return generation.output(model, loop, decoder.model_kwargs, **vars(result), **attentions)
+        return self._decode(decoder, loop, call, drafter)
 
-    def _decode_in_pages(self, scheduler: Scheduler, loop: str, call: Call, model_kwargs: Inputs) -> Tensor:
+    def _decode_in_pages(self, scheduler: Scheduler, loop: str, call: Call, model_kwargs: Inputs) -> Any:
         """Beams only run their prompt once, and keep a static cache."""
-        model, length = self._model, call.input_ids.shape[1]
-        with scheduler.joined():
-            if loop == SAMPLING and scheduler.is_shared and not self._has_own_objects:
-                could_start_again, self.can_start_again = self.can_start_again, False
-                call, is_done = serve(scheduler, call, model_kwargs, self._outcome)
-                self.can_start_again = could_start_again and call.input_ids.shape[1] == length
-                if is_done:
-                    return call.input_ids
-                model_kwargs = generation.resized(model, model_kwargs, call.input_ids.shape[1] - length)
-            session = Session(model, self._graphs, self._outcome)
-            decoder = PagedDecoder(model, call, model_kwargs, session, scheduler, self._outcome)
-            return self._decode(decoder, loop, call, None).sequences
+        if scheduler.is_shared and not (self._has_own_objects or call.config.return_dict_in_generate):
+            length, could_start_again, self.can_start_again = call.input_ids.shape[1], self.can_start_again, False
+            call, is_done = serve(scheduler, call, model_kwargs, self._outcome)
+            if is_done:
+                return call.input_ids
+            self.can_start_again = could_start_again and call.input_ids.shape[1] == length
+            model_kwargs = generation.resized(self._model, model_kwargs, call.input_ids.shape[1] - length)
+        return self._decode(PagedDecoder(self._model, call, model_kwargs, scheduler, self._outcome), loop, call, None)
 
-    def _decode(self, decoder: ModelDecoder, loop: str, call: Call, drafter: Any) -> Result:
+    def _decode(self, decoder: ModelDecoder, loop: str, call: Call, drafter: Any) -> Any:
+        """What generate returns."""
+        model, config = self._model, call.config
         try:
             with decoder:
                 if drafter:
                     self.can_start_again = False
-                    ends = frozenset(processors.special_tokens(call.config, "eos"))
-                    return check_drafts(decoder, call, drafter, ends)
-                return (sample if loop == SAMPLING else beam_search)(decoder, call)
+                    result = check_drafts(decoder, call, drafter, frozenset(processors.special_tokens(config, "eos")))
+                else:
+                    result = (sample if loop == SAMPLING else beam_search)(decoder, call)
         finally:
             self.can_start_again &= not decoder.has_begun
+        if not config.return_dict_in_generate:
+            return result.sequences
+        model_kwargs, steps = decoder.model_kwargs, decoder.attentions
+        attentions = generation.attention_fields(model, model_kwargs, steps) if steps else {}
+        return generation.output(model, loop, model_kwargs, **vars(result), **attentions)
 
     def _why_stock_loop(self, model: Model, loop: str, call: Call, model_kwargs: Inputs) -> str | None:
         config, keyword = call.config, caches.keyword_in(model_kwargs)

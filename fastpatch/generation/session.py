@@ -162,7 +162,7 @@ class Session:
 
     def weight_versions(self) -> int:
         """Grows with each change of a weight in place."""
-        return sum(x._version for x in self._state.guards.tensors() if not x.is_inference()) if self._state else 0
+        return self._state.weight_versions() if self._state else 0
 
     def can_run_ahead(self, *, must_undo: bool) -> bool:
         """Whether the next step can be replayed, with no harm done if it is not wanted."""

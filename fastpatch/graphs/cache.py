@@ -65,6 +65,10 @@ class ModelState:
         self._read.update(storages)
         self.guards.depend_on(storages)
 
+    def weight_versions(self) -> int:
+        """Grows with each change of a weight in place."""
+        return sum(x._version for x in self.guards.tensors() if not x.is_inference())
+
     def widen(self, guards: ModelGuards) -> None:
         """Takes guards of the same state that cover more code."""
         guards.depend_on(self._read)

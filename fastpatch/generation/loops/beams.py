@@ -44,9 +44,7 @@ def beam_search(decoder: Decoder, call: Call) -> Result:
         is_last = stops_on_device and compat.is_too_long(criteria, text.shape[1])
         decoder.reorder(_parents_of_ties(totals, indices, width, vocabulary) if is_last else parents)
 
-        runs_ahead = decoder.can_run_ahead and stops_on_device and not is_last
-        if runs_ahead:
-            logits = decoder.step_ahead(text)
+        ahead = decoder.step_ahead(text) if stops_on_device and not is_last else None
 
         step = [Candidates(*part) for part in download.wait()]
         if config.do_sample and any(math.isnan(candidates.scores[0]) for candidates in step):
@@ -56,12 +54,13 @@ def beam_search(decoder: Decoder, call: Call) -> Result:
             break
         if stops_on_device:
             compat.warn_of_length(criteria, text)
-        if runs_ahead:
-            decoder.keep()
-        else:
+        if ahead is None:
             logits = decoder.step(text)
+        else:
+            decoder.keep()
+            logits = ahead
 
-    if runs_ahead:
+    if ahead is not None:
         decoder.discard()
     winners = hypotheses.winners()
     return Result(

@@ -59,10 +59,6 @@ class Result:
 class Decoder(Protocol):
     """The model and its cache. Logits are [rows, vocabulary] in the model's dtype, and last until the next step."""
 
-    @property
-    def can_run_ahead(self) -> bool:
-        """Whether the next step may be queued before it is known to be wanted."""
-
     def prefill(self, input_ids: Tensor) -> Tensor: ...
 
     def prepare_step(self, text: Tensor) -> None:
@@ -77,8 +73,11 @@ class Decoder(Protocol):
     def reorder(self, rows: Tensor) -> None:
         """Makes each row of the cache a copy of the row that `rows` names, which has the same prompt."""
 
-    def step_ahead(self, text: Tensor) -> Tensor:
-        """Like `step`, if `can_run_ahead`. The step is forgotten when the call ends, unless `keep` follows."""
+    def step_ahead(self, text: Tensor) -> Tensor | None:
+        """Like `step`, but None if no step may be queued before it is known to be wanted.
+
+        The step is forgotten when the call ends, unless `keep` follows.
+        """
 
     def retire(self, has_stopped: Sequence[bool]) -> None:
         """Says that nobody will look at the logits of these rows again."""

@@ -49,7 +49,7 @@ def check_drafts(decoder: DraftDecoder, call: Call, drafter: Drafter, ends: froz
             tokens = _accept_matches(draft, _choose(scores, config.do_sample).tolist())
         else:
             download.start(chosen := _choose(scores, config.do_sample))
-            if host_text is not None and decoder.can_run_ahead and stopping.allows_running_ahead(text.shape[1] + 1):
+            if host_text is not None and stopping.allows_running_ahead(text.shape[1] + 1):
                 ahead = decoder.step_ahead(torch.cat([text, chosen.clamp(min=0)[None]], 1))
             tokens = download.wait()
         if min(tokens) < 0:

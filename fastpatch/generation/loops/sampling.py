@@ -29,9 +29,7 @@ def sample(decoder: Decoder, call: Call) -> Result:
         may_go_on = stopping.allows_running_ahead(text.shape[1])
         if may_go_on and text.shape[1] == call.input_ids.shape[1] + 1:
             decoder.prepare_step(text)
-        runs_ahead = may_go_on and decoder.can_run_ahead
-        if runs_ahead:
-            logits = decoder.step_ahead(text)
+        ahead = decoder.step_ahead(text) if may_go_on else None
 
         column = [token for (token,) in download.wait()]
         if min(column) < 0:
@@ -44,14 +42,15 @@ def sample(decoder: Decoder, call: Call) -> Result:
             break
         if has_a_row_stopped and stopping.hides_stopped_rows and not scorer.shows_logits:
             decoder.retire(stopping.has_stopped)
-        if runs_ahead and not decoder.is_step_outdated():
+        if ahead is not None and not decoder.is_step_outdated():
             decoder.keep()
+            logits = ahead
             continue
-        if runs_ahead:
+        if ahead is not None:
             decoder.discard()
         logits = decoder.step(text)
 
-    if runs_ahead:
+    if ahead is not None:
         decoder.discard()
     if call.streamer is not None:
         call.streamer.end()

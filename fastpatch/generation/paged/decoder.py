@@ -28,42 +28,40 @@ from fastpatch.generation.prompt import run_prompt
 from fastpatch.generation.session import Session
 from fastpatch.generation.state.cache import length_of
 from fastpatch.graphs import memory
+from fastpatch.graphs.cache import ModelState
 from fastpatch.graphs.failures import NotReplayable
 from fastpatch.graphs.outcome import Outcome
 from fastpatch.ops.attention.pages import PageLayout
 
 
 class PagedDecoder(ModelDecoder):
-    """For a call whose cache nobody sees. While its rows are in pages, the stock cache holds no keys."""
+    """For a call whose cache nobody sees before it ends. While its rows are in pages, the stock cache holds no keys."""
 
-    def __init__(
-        self, model: Model, call: Call, model_kwargs: Inputs, session: Session, scheduler: Scheduler, outcome: Outcome
-    ) -> None:
-        super().__init__(model, call, model_kwargs, session, is_given_a_cache=False)
+    def __init__(self, model: Model, call: Call, model_kwargs: Inputs, scheduler: Scheduler, outcome: Outcome) -> None:
+        self._graphs = scheduler.graphs
+        super().__init__(model, call, model_kwargs, Session(model, self._graphs, outcome), is_given_a_cache=False)
         self._scheduler, self._outcome, self._device = scheduler, outcome, model.device
         self._first_inputs, self._count = (call.input_ids, model_kwargs.copy()), len(call.input_ids)
         self._may_use_pages = call.config.num_beams == 1
         self._sources: list[int] | None = None  # for each row, its row of the stock cache, while that has fewer
         self._layout: PageLayout | None = None  # set while the rows are in pages
         self._rows: dict[int, Row] = {}  # that have not stopped, by their numbers
+        self._model_ahead: tuple[ModelState, int] | None = None  # as the step that ran ahead has found it
         self._length = 0  # of the stock cache that those would make
         self._all_logits: Tensor | None = None  # of the last step, with older ones for the rows that have stopped
         self._row_numbers: Tensor | None = None  # of the other rows, once there are such
 
     def __exit__(self, *failure: object) -> None:
-        self._rows = {}
-        super().__exit__(*failure)
+        try:
+            if self._layout and self._keeps_cache and not any(failure):
+                self._leave_pages(self._layout)
+        finally:
+            self._rows = {}
+            super().__exit__(*failure)
 
     @functools.cached_property
     def _prompts(self) -> Prompts:
         return Prompts.read(*self._first_inputs)
-
-    @property
-    def can_run_ahead(self) -> bool:
-        """In pages it may not have to leave them for that step, which could not be undone."""
-        if self._layout is None:
-            return super().can_run_ahead and not self._wants_pages
-        return self._reach <= self._scheduler.form.limit and not self._has_own_streamer
 
     @property
     def _reach(self) -> int:
@@ -108,7 +106,8 @@ class PagedDecoder(ModelDecoder):
 
     def step(self, text: Tensor) -> Tensor:
         self._settle()
-        return super().step(text)
+        logits = self._step_or_leave(self._layout, text) if self._layout else None
+        return super().step(text) if logits is None else logits
 
     def reorder(self, rows: Tensor) -> None:
         if self._sources:
@@ -120,29 +119,39 @@ class PagedDecoder(ModelDecoder):
         self._rows = {number: row for number, row in self._rows.items() if not has_stopped[number]}
         self._row_numbers = None
 
-    def is_step_outdated(self) -> bool:
-        return self._layout is None and super().is_step_outdated()
-
-    def _undo_step_ahead(self) -> None:
-        """In pages a step is only forgotten when the call ends."""
-        if self._layout and self._is_ahead:
-            self._is_ahead = False
-            self._outcome.steps -= 1
-        super()._undo_step_ahead()
-
-    def step_ahead(self, text: Tensor) -> Tensor:
-        was_in_pages = self._layout is not None
-        logits = super().step_ahead(text)
-        self._is_ahead = not was_in_pages or self._layout is not None  # An eager step has nothing to undo.
+    def step_ahead(self, text: Tensor) -> Tensor | None:
+        if self._layout is None:
+            return None if self._wants_pages else super().step_ahead(text)
+        logits = self._step_or_leave(self._layout, text)
+        self._is_ahead = logits is not None
+        if self._has_own_streamer and (state := self._scheduler.model_state):
+            self._model_ahead = state, state.weight_versions()
         return logits
 
-    def _logits(self, text: Tensor, count: int) -> Tensor:
-        if self._layout:
-            try:
-                return self._step_in_pages(self._layout, text[:, -1:])[:, None]
-            except NotReplayable:
-                self._leave_pages(self._layout)
-        return super()._logits(text, count)
+    def is_step_outdated(self) -> bool:
+        if self._layout is None or self._model_ahead is None:
+            return self._layout is None and super().is_step_outdated()
+        state, versions = self._model_ahead
+        return not self._graphs.holds(state) or state.weight_versions() != versions
+
+    def _undo_step_ahead(self) -> None:
+        if self._layout and self._is_ahead:
+            self._is_ahead = False
+            self._count_steps(-1)
+        super()._undo_step_ahead()
+
+    def _count_steps(self, steps: int) -> None:
+        for row in self._rows.values():
+            row.advance(steps)
+        self._length += steps
+        self._outcome.steps += steps
+
+    def _step_or_leave(self, layout: PageLayout, text: Tensor) -> Tensor | None:
+        """None if the rows have had to go back into the stock cache, with no step done."""
+        with contextlib.suppress(NotReplayable):
+            return self._step_in_pages(layout, text[:, -1:])
+        self._leave_pages(layout)
+        return None
 
     def _settle(self) -> None:
         """Before a step: puts the rows into pages if they belong there, and otherwise each into the stock cache."""
@@ -158,6 +167,8 @@ class PagedDecoder(ModelDecoder):
         """Does nothing if pages cannot serve the call."""
         prompts, scheduler = self._prompts, self._scheduler
         if not (self._may_use_pages and prompts.is_padded_on_the_left):
+            return
+        if self._keeps_cache and prompts.lengths != [prompts.tokens.shape[1]]:
             return
         try:
             with scheduler.runner() as runner:
@@ -195,10 +206,7 @@ class PagedDecoder(ModelDecoder):
         numbers, rows = self._row_numbers, list(self._rows.values())
         tokens = tokens if numbers is None else tokens.index_select(0, numbers)
         logits = self._scheduler.step(Ride(id(self), layout, rows, tokens, self._has_callbacks))
-        for row in rows:
-            row.advance()
-        self._length += 1
-        self._outcome.steps += 1
+        self._count_steps(1)
         if numbers is None:
             self._all_logits = logits
             return logits

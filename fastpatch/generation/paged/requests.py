@@ -1,7 +1,7 @@
 """The two ways in which a call takes part in shared steps."""
 
 import queue
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
@@ -11,6 +11,7 @@ from fastpatch.compat import processors as compat
 from fastpatch.generation.loops.call import Call
 from fastpatch.generation.loops.scoring import Filters, split_filters
 from fastpatch.generation.paged.rows import Row
+from fastpatch.graphs.failures import NotReplayable
 from fastpatch.ops.attention.pages import PageLayout
 
 
@@ -80,3 +81,11 @@ class Ride:
     tokens: Tensor
     may_have_changed_model: bool
     logits: "Future[Tensor]" = field(default_factory=Future)
+
+
+def send_back(requests: Iterable[Request], rides: Iterable[Ride]) -> None:
+    """Has their calls go on alone from where they are."""
+    for request in requests:
+        request.release()
+    for ride in (ride for ride in rides if not ride.logits.done()):
+        ride.logits.set_exception(NotReplayable("its step could not be shared"))

@@ -42,9 +42,9 @@ class Row:
     def is_full(self) -> bool:
         return self.entry[0] >= len(self.pages) * PAGE_TOKENS
 
-    def advance(self) -> None:
-        """After a step has stored its token."""
-        self.entry[0] += 1
+    def advance(self, tokens: int = 1) -> None:
+        """After a step has stored its token. A negative count forgets tokens."""
+        self.entry[0] += tokens
 
     def add_page(self, layout: PageLayout, device: torch.device) -> None:
         self.pages.append(page := torch.empty(layout.nbytes, dtype=torch.uint8, device=device))

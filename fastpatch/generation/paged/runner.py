@@ -63,7 +63,7 @@ class StepRunner:
     def __init__(self, model: Model, graphs: DecodeGraphs, form: CallForm) -> None:
         self._model, self._graphs, self._form, self._device = model, graphs, form, model.device
         self._refusal_key = "pages", form.cache_keyword, form.settings, form.windows, form.autocast
-        self._state: ModelState | None = None
+        self.state: ModelState | None = None
         self._lease: GraphLease | None = None
         self._size: Size | None = None  # of the last step
         self._oversized_steps = 0  # in a row
@@ -75,9 +75,9 @@ class StepRunner:
             state = graphs.find_state() or graphs.new_state(model, self._device)
             if state not in graphs.obstacles_to_pages:
                 graphs.obstacles_to_pages[state] = self._obstacle(state)
-        if state is not self._state:
+        if state is not self.state:
             self.close()
-            self._state = state
+            self.state = state
         if obstacle := graphs.obstacles_to_pages[state]:
             raise NotReplayable(obstacle)
         return state
@@ -100,13 +100,13 @@ class StepRunner:
 
     def notice_changes(self) -> None:
         """After code of the user's, which may have changed the model."""
-        if not (self._state and self._graphs.holds(self._state)):
+        if not (self.state and self._graphs.holds(self.state)):
             self.require_pages()
 
     def refuse(self, failure: NotReplayable) -> None:
         """Spares later calls the attempt."""
-        if self._state:
-            self._state.backoff.note(self._refusal_key, failure)
+        if self.state:
+            self.state.backoff.note(self._refusal_key, failure)
 
     def run(self, layout: PageLayout, rows: Sequence[Row], tokens: Tensor, demand: Demand) -> Tensor:
         """[rows, vocabulary] logits, which last until the next run."""
@@ -116,13 +116,13 @@ class StepRunner:
 
     def step_for(self, layout: PageLayout, rows: int, reach: int, demand: Demand) -> PagedStep:
         """For so many rows, of which the longest has this `reach`."""
-        if self._state is None or self._state.is_dropped:
+        if self.state is None or self.state.is_dropped:
             self.require_pages()
-        assert self._state
-        key, state = (self._refusal_key, layout), self._state
+        assert self.state
+        key, state = (self._refusal_key, layout), self.state
         if not (self._lease and self._lease.key == key):
             self.close()
-            self._state, self._lease = state, self._graphs.lease(state, key, self._device)
+            self.state, self._lease = state, self._graphs.lease(state, key, self._device)
             self._lease.entry = self._lease.entry or PagedSteps()
         steps, least, last = self._lease.entry.steps, _size_for(rows, reach, self._form.limit), self._size
         if demand.is_shared:
@@ -146,8 +146,8 @@ class StepRunner:
         return steps[size]
 
     def _record(self, layout: PageLayout, size: Size) -> PagedStep:
-        assert self._state and self._lease
-        model, graphs, state, key = self._model, self._graphs, self._state, self._lease.key
+        assert self.state and self._lease
+        model, graphs, state, key = self._model, self._graphs, self.state, self._lease.key
 
         def watch(call: Callable[[], Any]) -> Any:
             result, failure = graphs.watch(state, model, self._device, call, traces=True)
@@ -173,6 +173,6 @@ class StepRunner:
 
     def close(self) -> None:
         """Gives its steps back. It may be used again, and then starts afresh."""
-        lease, self._lease, self._state, self._size, self._oversized_steps = self._lease, None, None, None, 0
+        lease, self._lease, self.state, self._size, self._oversized_steps = self._lease, None, None, None, 0
         if lease:
             lease.release()

@@ -17,9 +17,10 @@ from fastpatch.generation.context import Generating, generating
 from fastpatch.generation.graphs import DecodeGraphs
 from fastpatch.generation.paged.company import Company
 from fastpatch.generation.paged.forms import CallForm
-from fastpatch.generation.paged.requests import Request, Ride
+from fastpatch.generation.paged.requests import Request, Ride, send_back
 from fastpatch.generation.paged.runner import Demand, StepRunner
 from fastpatch.generation.paged.worker import Worker
+from fastpatch.graphs.cache import ModelState
 
 _POLL_SECONDS = 2e-4
 _schedulers: "weakref.WeakValueDictionary[Hashable, Scheduler]" = weakref.WeakValueDictionary()  # while calls have them
@@ -40,7 +41,7 @@ def scheduler_for(model: Model, graphs: DecodeGraphs, form: CallForm) -> "Schedu
 class Scheduler:
     def __init__(self, model: Model, graphs: DecodeGraphs, form: CallForm) -> None:
         self.form, self.company = form, Company(model.device)
-        self._model, self._graphs = model, graphs
+        self._model, self.graphs = model, graphs
         self._runner, self._runner_lock = StepRunner(model, graphs, form), threading.Lock()
         self._next_in_line = threading.Lock()
         self._news = threading.Condition()  # guards the three that follow
@@ -51,6 +52,11 @@ class Scheduler:
     @property
     def is_shared(self) -> bool:
         return len(self.company) > 1
+
+    @property
+    def model_state(self) -> ModelState | None:
+        """In which the last step ran."""
+        return self._runner.state
 
     @contextlib.contextmanager
     def joined(self) -> Iterator[None]:
@@ -92,26 +98,39 @@ class Scheduler:
 
     def _wake_worker(self) -> None:
         if not self._has_worker:
-            threading.Thread(target=self._work, name="fastpatch shared steps").start()
-            self._has_worker = True
+            try:
+                threading.Thread(target=self._work, name="fastpatch shared steps").start()
+                self._has_worker = True
+            except RuntimeError:  # Some versions of Python start no thread once the main one has ended.
+                self._send_back_newcomers()
         self._news.notify()
 
+    def _send_back_newcomers(self) -> None:
+        send_back(self._requests, self._rides)
+        self._requests, self._rides, self._has_worker = [], [], False
+
     def _work(self) -> None:
-        device = self._model.device
-        worker = Worker(self._model, self.form, self._runner, self.company)
-        is_gpu = device.type == "cuda"
-        with generating(Generating(self._graphs.budget)), torch.cuda.device(device if is_gpu else -1):
-            riders, last_step = set[object](), torch.cuda.Event() if is_gpu else None
-            while (rides := self._gather(worker, riders, last_step)) is not None:
-                with self.runner():
-                    worker.run_round(rides)
-                riders = {ride.caller for ride in rides}
-                if riders and last_step:
-                    last_step.record(self.form.stream)
-                del rides  # whose rows may be the last to hold their pages
+        worker, device = Worker(self._model, self.form, self._runner, self.company), self._model.device
+        try:
+            with generating(Generating(self.graphs.budget)), torch.cuda.device(device if device.type == "cuda" else -1):
+                self._run_rounds(worker, torch.cuda.Event() if device.type == "cuda" else None)
+        except RuntimeError:  # The GPU has failed, which each caller will hear from torch.
+            with self._news:
+                send_back((*worker.running, *worker.waiting), ())
+                self._send_back_newcomers()
         with self.runner() as runner:
             if not self.company:
                 runner.close()
+
+    def _run_rounds(self, worker: Worker, last_step: torch.cuda.Event | None) -> None:
+        riders = set[object]()
+        while (rides := self._gather(worker, riders, last_step)) is not None:
+            with self.runner():
+                worker.run_round(rides)
+            riders = {ride.caller for ride in rides}
+            if riders and last_step:
+                last_step.record(self.form.stream)
+            del rides  # whose rows may be the last to hold their pages
 
     def _gather(self, worker: Worker, riders: set[object], last_step: torch.cuda.Event | None) -> list[Ride] | None:
         """Waits for work, and gives the next step's rides. None ends the thread.

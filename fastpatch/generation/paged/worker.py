@@ -19,7 +19,7 @@ from fastpatch.generation.loops.transfer import Download, upload
 from fastpatch.generation.paged import rows as paged_rows
 from fastpatch.generation.paged.company import Company
 from fastpatch.generation.paged.forms import CallForm
-from fastpatch.generation.paged.requests import Request, Ride
+from fastpatch.generation.paged.requests import Request, Ride, send_back
 from fastpatch.generation.paged.runner import Demand, StepRunner
 from fastpatch.generation.prompt import run_prompt
 from fastpatch.graphs.failures import NotReplayable
@@ -55,12 +55,8 @@ class Worker:
                 self._admit()
                 if self.running or rides:
                     self._step(rides)
-        except Exception as failure:
-            reason = str(failure) if isinstance(failure, NotReplayable) else "a shared step failed"
-            for ride in (ride for ride in rides if not ride.logits.done()):
-                ride.logits.set_exception(NotReplayable(reason))
-            for request in requests:
-                request.release()
+        except Exception:
+            send_back(requests, rides)
             self.running, self._picked, self.waiting = [], [], deque()
 
     @contextlib.contextmanager

@@ -29,7 +29,8 @@ class Counting:
         self.log.append(f"step{text.shape[1]}")
         return self.prefill(text)
 
-    step_ahead = step
+    def step_ahead(self, text):
+        return self.step(text) if self.can_run_ahead else None
 
     def is_step_outdated(self):
         return False

@@ -5,6 +5,7 @@ import torch
 import transformers
 from paging import pair, ragged, seeded
 
+from calls import Listener
 from fastpatch import patch_report
 from fastpatch.compat import generation
 from fastpatch.generation.paged import runner
@@ -185,3 +186,22 @@ def test_a_callback_that_changes_the_model_is_obeyed_from_the_next_step(device, 
         for model in (ours, stock)
     )
     assert torch.equal(found, expected) and len(steps.rows) == 8
+
+
+@pytest.mark.parametrize("change", [lambda x: setattr(x, "scaling", 2.0), lambda x: x.o_proj.weight.mul_(-3)])
+def test_a_step_that_ran_ahead_is_run_again_if_a_streamer_changes_the_model(device, steps, change):
+    ours, stock = pair(device)
+
+    class Meddler(Listener):
+        def __init__(self, model):
+            super().__init__()
+            self.attention = model.model.layers[0].self_attn
+
+        def put(self, tokens):
+            super().put(tokens)
+            if len(self.heard) == 5:
+                change(self.attention)
+
+    found, expected = (seeded(x, ragged(x, [61, 4]), max_new_tokens=9, streamer=Meddler(x)) for x in (ours, stock))
+    assert torch.equal(found, expected)
+    assert [first for first, _ in steps.lengths] == [61, 62, 63, 64, 64, 65, 66, 67, 68]

@@ -7,13 +7,14 @@ import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
 import transformers
 from paging import pair, ragged, seeded
 
-from calls import FailingListener, Listener
+from calls import LOGITS, FailingListener, Listener, assert_same_caches
 from fastpatch import patch_report
 from fastpatch.generation.paged.rows import Row
 from fastpatch.generation.paged.worker import Worker
@@ -280,3 +281,28 @@ def test_the_worker_ends_with_the_calls_and_keeps_no_model(device):
 class Words:
     def decode(self, tokens, **_):
         return " ".join(map(str, tokens))
+
+
+def test_calls_run_apart_if_no_thread_can_be_started(device, steps, monkeypatch):
+    ours, stock = pair(device)
+    calls = [ragged(ours, [5]) | {"max_new_tokens": 6}, ragged(ours, [5, 2]) | {"max_new_tokens": 6}]
+    with company(ours, stock), monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", mock.Mock(side_effect=RuntimeError("can't start new thread")))
+        results = [ours.generate(**options) for options in calls]
+        assert not steps.rows
+    assert_as_stock_alone(stock, calls, results)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mistral"])
+@pytest.mark.parametrize("padding", [0, 2])
+def test_a_call_that_returns_its_cache_shares_its_steps_unless_it_has_padding(device, steps, model_type, padding):
+    ours, stock = pair(device, model_type, **{"sliding_window": 8} if model_type == "mistral" else {})
+    options = {name: x[1:] for name, x in ragged(ours, [62, 62 - padding]).items()} | LOGITS
+    expected = stock.generate(**options, max_new_tokens=9)
+    options |= {"max_new_tokens": 9, "eos_token_id": int(expected.sequences[0, -3])}
+    with company(ours, stock):
+        found = ours.generate(**options)
+        assert bool(steps.rows) == (not padding)
+    expected = stock.generate(**options)
+    torch.testing.assert_close(found.logits, expected.logits, atol=1e-3, rtol=1e-3)
+    assert_same_caches(found, expected)
