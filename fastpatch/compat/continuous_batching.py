@@ -53,7 +53,8 @@ def plain_batch(model: Model, args: tuple[Any, ...], kwargs: Inputs) -> Batch | 
     if type(new_tokens) is not int or new_tokens < 1:
         return None
     assert prompts
-    room = (sizes.num_blocks or math.inf) * sizes.page_size / (max(map(len, prompts)) + new_tokens)
+    block_tokens = getattr(sizes, "page_size", sizes.block_size)  # renamed after 5.17
+    room = (sizes.num_blocks or math.inf) * block_tokens / (max(map(len, prompts)) + new_tokens)
     ends = [] if config.eos_token_id is None else torch.tensor(config.eos_token_id, device="cpu").flatten().tolist()
     descriptions = list(map(processors.describe, processors.members(model._get_logits_processor(config))))
     most = min(room, sizes.max_requests_per_batch or math.inf)

@@ -203,6 +203,21 @@ def is_fed_plainly(model: Model, model_kwargs: Inputs) -> bool:
     return all(_is_stock(model, name) for name in _FEEDING) and model_kwargs.get("token_type_ids") is None
 
 
+def feeds_all_steps_alike(model: Model) -> bool:
+    """Whether one step's inputs show those of all others, but for the text, its positions and its mask.
+
+    A model's own way to prepare them may drop or pass on arguments, as long as it looks into no tensor or cache.
+    """
+    name, classes = _FEEDING[0], model.__class__.__mro__
+    if reads_outputs(model) or name in vars(model):
+        return False
+    *overrides, stock = (vars(cls)[name] for cls in classes if name in vars(cls))
+    return not any(map(is_replaced, (*overrides, stock))) and all(
+        inspect.isfunction(x) and set(inspect.unwrap(x).__code__.co_names) <= {"super", name, "get", "pop"}
+        for x in overrides
+    )
+
+
 def reads_outputs(model: Model) -> bool:
     """Whether the next inputs may depend on more of a step's outputs than its cache."""
     return not _is_stock(model, _FEEDING[1])

@@ -1,4 +1,5 @@
 import pytest
+from paging import steps  # noqa: F401 (a fixture)
 
 
 @pytest.fixture(autouse=True)

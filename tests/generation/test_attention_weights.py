@@ -18,9 +18,7 @@ def weights_of(result):
     "options", [{}, {"num_beams": 2}, {"eos_token_id": list(range(3, 64, 4)), "min_new_tokens": 4}]
 )
 def test_each_step_returns_stocks_weights(device, model_type, options):
-    ours, stock = pair(device, model_type)
-    for model in ours, stock:
-        model.set_attn_implementation("eager")
+    ours, stock = pair(device, model_type, _attn_implementation="eager")
     earlier = []
     for rows, cut in (2, 0), (2, 2), (3, 1):
         earlier.append(assert_same(ours, stock, rows=rows, cut=cut, output_attentions=True, **options))
@@ -30,9 +28,7 @@ def test_each_step_returns_stocks_weights(device, model_type, options):
 
 
 def test_once_a_window_is_full_the_weights_are_stocks_all_the_same(device):
-    ours, stock = pair(device, "mistral", sliding_window=20)
-    for model in ours, stock:
-        model.set_attn_implementation("eager")
+    ours, stock = pair(device, "mistral", sliding_window=20, _attn_implementation="eager")
     found, expected = (generate(x, 24, output_attentions=True, return_dict_in_generate=True) for x in (ours, stock))
     torch.testing.assert_close(found.attentions, expected.attentions, atol=1e-4, rtol=1e-3)
     assert patch_report(ours).replayed

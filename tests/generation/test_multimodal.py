@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 import transformers
 
@@ -79,3 +80,17 @@ def test_cross_attention_layers_among_the_others_with_a_mask_that_grows(device):
         "cross_attention_mask": torch.ones(1, 4, 1, 4, dtype=torch.long),
     }
     assert reason_after_comparing(ours, stock, **inputs) == "6 steps were replayed"
+
+
+@pytest.mark.parametrize("family", ["Llava", "Gemma3"])
+def test_equal_texts_with_other_images_decode_on_pages(device, steps, family):
+    text = TEXT | {"num_hidden_layers": 2, "num_key_value_heads": 1, "head_dim": 32}
+    parts = {"vision_config": VISION | {"num_attention_heads": 2}, "text_config": text, "image_token_index": 120}
+    config = getattr(transformers, f"{family}Config")(**parts, mm_tokens_per_image=4, image_seq_length=4)
+    ours, stock = pair(transformers.AutoModelForImageTextToText, config, device)
+    tokens = torch.tensor([[5, *[120] * 4, 7, 8]] * 2, device=device)
+    inputs = {"input_ids": tokens, "pixel_values": torch.randn(2, 3, 28, 28, device=device), "max_new_tokens": 6}
+    inputs |= {"token_type_ids": (tokens == 120).long()} if family == "Gemma3" else {}
+    found, expected = ours.generate(**inputs), stock.generate(**inputs, **LOGITS)
+    assert torch.equal(found, expected.sequences) and not torch.allclose(*expected.logits[1], atol=1e-2)
+    torch.testing.assert_close(steps.logits, list(expected.logits[1:]), atol=1e-3, rtol=1e-3)

@@ -18,7 +18,7 @@ from fastpatch.generation.decoder import ModelDecoder
 from fastpatch.generation.loops.call import Call
 from fastpatch.generation.loops.transfer import upload
 from fastpatch.generation.paged import rows as paged_rows
-from fastpatch.generation.paged.forms import MASK, POSITIONS
+from fastpatch.generation.paged.forms import MASK, POSITIONS, has_only_text
 from fastpatch.generation.paged.prompts import Prompts
 from fastpatch.generation.paged.requests import Ride
 from fastpatch.generation.paged.rows import HOST, Row
@@ -84,7 +84,8 @@ class PagedDecoder(ModelDecoder):
 
     def _run_distinct_prompts(self, input_ids: Tensor) -> Tensor:
         """In company it also moves the keys into pages, so that a call holds nothing while it waits for memory."""
-        form, twins, given = self._scheduler.form, self._prompts.twins, self._first_inputs[1]
+        form, given = self._scheduler.form, self._first_inputs[1]
+        twins = self._prompts.twins if has_only_text(form, given) else range(self._count)
         places = {twin: place for place, twin in enumerate(dict.fromkeys(twins))}
         inputs, tokens = given | {form.cache_keyword: form.new_cache()}, input_ids
         if len(places) < self._count:
@@ -95,17 +96,18 @@ class PagedDecoder(ModelDecoder):
         logits = outputs.logits[:, -1]
         logits = logits[upload(self._sources, torch.long, self._device)] if self._sources else logits.clone()
         if self._scheduler.is_shared:
-            self._enter_pages(inputs[form.cache_keyword])
+            self._enter_pages(inputs[form.cache_keyword], input_ids.shape[1])
+        self.model_kwargs[form.cache_keyword] = inputs[form.cache_keyword]
         self._begin(input_ids, outputs)
         return logits
 
     def prepare_step(self, text: Tensor) -> None:
-        self._settle()
+        self._settle(text)
         if self._layout is None:
             super().prepare_step(text)
 
     def step(self, text: Tensor) -> Tensor:
-        self._settle()
+        self._settle(text)
         logits = self._step_or_leave(self._layout, text) if self._layout else None
         return super().step(text) if logits is None else logits
 
@@ -153,18 +155,18 @@ class PagedDecoder(ModelDecoder):
         self._leave_pages(layout)
         return None
 
-    def _settle(self) -> None:
+    def _settle(self, text: Tensor) -> None:
         """Before a step: puts the rows into pages if they belong there, and otherwise each into the stock cache."""
         if self._layout is None and self._wants_pages:
             with contextlib.suppress(torch.OutOfMemoryError):
-                self._enter_pages(self.cache)
+                self._enter_pages(self.cache, text.shape[1] - 1)
             self._may_use_pages = False
         if self._sources:
             self.cache.reorder_cache(upload(self._sources, torch.long, self._device))
             self._sources = None
 
-    def _enter_pages(self, cache: Any) -> None:
-        """Does nothing if pages cannot serve the call."""
+    def _enter_pages(self, cache: Any, length: int) -> None:
+        """The cache must have seen so many tokens. Does nothing if pages cannot serve the call."""
         prompts, scheduler = self._prompts, self._scheduler
         if not (self._may_use_pages and prompts.is_padded_on_the_left):
             return
@@ -174,12 +176,12 @@ class PagedDecoder(ModelDecoder):
             with scheduler.runner() as runner:
                 runner.require_pages()
                 self._session.hand_back_cache()
-                layout, added = paged_rows.layout_of(cache), length_of(cache) - prompts.tokens.shape[1]
+                layout, added = paged_rows.layout_of(cache), length - prompts.tokens.shape[1]
                 firsts = list(dict.fromkeys(prompts.twins)) if self._sources else range(self._count)
                 lengths = [prompts.lengths[row] + added for row in firsts]
                 offsets = [prompts.position_offsets[row] for row in firsts]
                 reach = max(Row(*pair).reach for pair in zip(lengths, offsets, strict=True))
-                if reach > scheduler.form.limit:
+                if reach > scheduler.form.limit or length_of(cache) != length:
                     return
                 runner.step_for(layout, self._count, reach, Demand(len(scheduler.company), scheduler.is_shared))
         except NotReplayable:
@@ -193,7 +195,7 @@ class PagedDecoder(ModelDecoder):
                 rows[x] if twin == row else rows[x].fork()
                 for row, (x, twin) in enumerate(zip(self._sources, prompts.twins, strict=True))
             ]
-        self._layout, self._rows, self._length, self._sources = layout, dict(enumerate(rows)), length_of(cache), None
+        self._layout, self._rows, self._length, self._sources = layout, dict(enumerate(rows)), length, None
         self._session.close(keeps_cache=False)
         caches.drop_keys(cache)
 

@@ -40,23 +40,35 @@ class CallForm:
         return caches.shallow_copy(self.empty_cache)
 
 
+def _given(inputs: Inputs) -> Inputs:
+    return {name: x for name, x in inputs.items() if x is not None and not (type(x) is dict and not x)}
+
+
+def has_only_text(form: CallForm, model_kwargs: Inputs) -> bool:
+    """Whether the prompt has no inputs that the steps lack, as an image is."""
+    return _given(model_kwargs).keys() <= {POSITIONS, MASK, form.cache_keyword, *dict(form.settings)}
+
+
 def form_of(model: Model, input_ids: Tensor, config: Config, model_kwargs: Inputs) -> CallForm | None:
-    """None unless the model is given only tokens, their positions, a padding mask and a new cache of keys."""
-    keyword, device = caches.keyword_in(model_kwargs), model.device
-    if not keyword or model.config.is_encoder_decoder or not generation.is_fed_plainly(model, model_kwargs):
+    """None unless the steps are given only tokens, their positions, a padding mask and a cache of keys."""
+    keyword, device, cls = caches.keyword_in(model_kwargs), model.device, model.__class__
+    if not keyword or model.config.is_encoder_decoder or config.is_assistant or not model_kwargs.get("use_cache"):
         return None
-    cache, rest = model_kwargs[keyword], {k: x for k, x in model_kwargs.items() if x is not None and k != keyword}
-    positions, mask = rest.pop(POSITIONS, None), rest.pop(MASK, input_ids)
-    for x in input_ids, positions, mask:
+    cache, positions, mask = model_kwargs[keyword], model_kwargs.get(POSITIONS), model_kwargs.get(MASK)
+    for x in input_ids, positions, input_ids if mask is None else mask:
         if type(x) is not Tensor or x.device != device or x.dim() != 2 or x.is_floating_point() or not x.numel():
             return None
         if x.shape[1] != input_ids.shape[1] or len(x) not in (1 if x is positions else None, len(input_ids)):
             return None
-    if not (rest.get("use_cache") and all(isinstance(x, bool | int | float | str) for x in rest.values())):
-        return None
     if caches.is_paired(cache) or not (caches.can_crop_anywhere(cache) and caches.is_known_and_empty(cache)):
         return None
-    if not generation.takes(model.__class__, MASK) or config.is_assistant:
+    if not (generation.takes(cls, MASK) and generation.feeds_all_steps_alike(model)):
+        return None
+    rest = _given(generation.step_inputs(model, input_ids, 1, model_kwargs))
+    if rest.pop(keyword, None) is not cache or (MASK in rest) != (mask is not None) or POSITIONS not in rest:
+        return None
+    rest = {name: x for name, x in rest.items() if name not in (TOKENS, POSITIONS, MASK)}
+    if not all(isinstance(x, bool | int | float | str) for x in rest.values()):
         return None
     windows = tuple(map(caches.window_of, cache.layers))
     limits = (max(_MOST_WINDOWS * window, _LONGEST_WITH_ANY_WINDOW) for window in windows if window)

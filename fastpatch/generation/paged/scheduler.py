@@ -111,16 +111,20 @@ class Scheduler:
 
     def _work(self) -> None:
         worker, device = Worker(self._model, self.form, self._runner, self.company), self._model.device
-        try:
-            with generating(Generating(self.graphs.budget)), torch.cuda.device(device if device.type == "cuda" else -1):
+        with contextlib.ExitStack() as as_the_callers:
+            as_the_callers.enter_context(generating(Generating(self.graphs.budget)))
+            try:
+                if device.type == "cuda":
+                    as_the_callers.enter_context(torch.cuda.device(device))
+                    as_the_callers.enter_context(torch.cuda.stream(self.form.stream))
                 self._run_rounds(worker, torch.cuda.Event() if device.type == "cuda" else None)
-        except RuntimeError:  # The GPU has failed, which each caller will hear from torch.
-            with self._news:
-                send_back((*worker.running, *worker.waiting), ())
-                self._send_back_newcomers()
-        with self.runner() as runner:
-            if not self.company:
-                runner.close()
+            except RuntimeError:  # The GPU has failed, which each caller will hear from torch.
+                with self._news:
+                    send_back((*worker.running, *worker.waiting), ())
+                    self._send_back_newcomers()
+            with self.runner() as runner:
+                if not self.company:
+                    runner.close()
 
     def _run_rounds(self, worker: Worker, last_step: torch.cuda.Event | None) -> None:
         riders = set[object]()
@@ -129,7 +133,7 @@ class Scheduler:
                 worker.run_round(rides)
             riders = {ride.caller for ride in rides}
             if riders and last_step:
-                last_step.record(self.form.stream)
+                last_step.record()
             del rides  # whose rows may be the last to hold their pages
 
     def _gather(self, worker: Worker, riders: set[object], last_step: torch.cuda.Event | None) -> list[Ride] | None:

@@ -8,6 +8,7 @@ from fastpatch.compat.generation import Inputs
 from fastpatch.generation.loops.call import Call
 from fastpatch.generation.loops.sampling import NO_DISTRIBUTION
 from fastpatch.generation.loops.transfer import upload
+from fastpatch.generation.paged.forms import has_only_text
 from fastpatch.generation.paged.prompts import Prompts
 from fastpatch.generation.paged.requests import request_for
 from fastpatch.generation.paged.scheduler import Scheduler
@@ -20,7 +21,7 @@ def serve(scheduler: Scheduler, call: Call, model_kwargs: Inputs, outcome: Outco
     The streamer runs here, in the caller's thread, behind the steps. An exception there cancels only this request.
     """
     text = call.input_ids
-    if len(text) > 1 or not (request := request_for(call, [])):
+    if len(text) > 1 or not has_only_text(scheduler.form, model_kwargs) or not (request := request_for(call, [])):
         return call, False
     prompts = Prompts.read(text, model_kwargs)
     if not (prompts.is_padded_on_the_left and prompts.counts_from_zero and prompts.lengths[0] < scheduler.form.limit):

@@ -4,10 +4,9 @@ Each round runs the prompts of new requests as one batch, queues a step for all 
 that it has fed to that step. So the GPU does not wait for the host.
 """
 
-import contextlib
 import itertools
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -49,22 +48,16 @@ class Worker:
 
     def run_round(self, rides: list[Ride]) -> None:
         """Whatever goes wrong, each call goes on alone from there, and meets the cause itself if it lasts."""
-        requests = *self.running, *self.waiting
+        requests, autocast = (*self.running, *self.waiting), self._form.autocast
         try:
-            with self._as_the_callers():
+            # Autocast keeps its casts of the weights while it lasts, so it must not last longer than a round.
+            with torch.no_grad(), torch.autocast(self._model.device.type, autocast, enabled=autocast is not None):
                 self._admit()
                 if self.running or rides:
                     self._step(rides)
         except Exception:
             send_back(requests, rides)
             self.running, self._picked, self.waiting = [], [], deque()
-
-    @contextlib.contextmanager
-    def _as_the_callers(self) -> Iterator[None]:
-        form = self._form
-        casts = torch.autocast(self._model.device.type, form.autocast) if form.autocast else contextlib.nullcontext()
-        with torch.no_grad(), casts, torch.cuda.stream(form.stream) if form.stream else contextlib.nullcontext():
-            yield
 
     def _admit(self) -> None:
         """Runs the prompts of the requests that have waited longest, and of fewer if memory is short."""

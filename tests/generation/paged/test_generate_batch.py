@@ -12,7 +12,8 @@ from transformers import ContinuousBatchingConfig, GenerationConfig
 
 from fastpatch import patch_report, unpatch_model
 
-SMALL = {"num_blocks": 16, "max_batch_tokens": 64, "auto_switch_to_flash": False, "use_cuda_graph": False}
+SMALL = {"num_blocks": 16, "max_batch_tokens": 64, "use_cuda_graph": False}
+SMALL |= {"auto_switch_to_flash": False} if hasattr(ContinuousBatchingConfig, "auto_switch_to_flash") else {}
 
 
 def run(model, config=None, sizes=None, **options):

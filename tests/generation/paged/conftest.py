@@ -1,1 +1,0 @@
-from paging import steps  # noqa: F401 (a fixture)
