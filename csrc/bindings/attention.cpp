@@ -2,11 +2,10 @@
 
 #include "bindings/export.h"
 #include "bindings/tensors.h"
+#include "kernels/attention/key_ranges.h"
 
 namespace fastpatch::attention_binding {
 namespace {
-
-int64_t packed_words(int rows, int keys) { return mask_words(rows, keys); }
 
 // Of a [batch, length, heads, head_size] tensor.
 HeadArray tokens_of(Tensor x) { return {pointer<void>(x), stride(x, 0), stride(x, 2), stride(x, 1)}; }
@@ -52,12 +51,27 @@ cudaError_t pack(AttentionParams& p, OptionalTensor key_mask, cudaStream_t strea
   return pack_mask(mask, const_cast<uint32_t*>(p.mask), stream);
 }
 
-// `out` is [batch, queries, heads, head_size]. `packed_mask` is [batch, packed_words(rows, keys)].
+void find_ranges(Tensor mask, Tensor places, Tensor ranks, Tensor ranges) {
+  const KeyRangesParams p{bool_mask(mask), pointer<int>(places), pointer<int>(ranks), int(ranges.size(0)),
+                          pointer<KeyRange>(ranges)};
+  launch_on_device_of(mask, "key_ranges", [&](cudaStream_t stream) { return key_ranges(p, stream); });
+}
+
+// If there are texts, each is a batch entry of these arrays from then on, whose index is its first token.
+Texts texts_of(OptionalTensor ranges, OptionalTensor tiles, std::initializer_list<HeadArray*> arrays) {
+  if (!tiles.has_value()) return {};
+  for (HeadArray* array : arrays) array->batch_stride = array->token_stride;
+  return {pointer<KeyRange>(ranges), pointer<TextTileEntry>(tiles), int(tiles.value().size(0))};
+}
+
+// `out` is [batch, queries, heads, head_size]. `packed_mask` is [batch, mask_words(rows, keys)].
 void forward(Tensor q, Tensor k, Tensor v, OptionalTensor key_mask, OptionalTensor packed_mask, OptionalTensor bias,
              OptionalTensor seed, Tensor out, Tensor log_sum_exp, double scale, bool causal, int dropped_levels,
-             OptionalTensor lists, OptionalTensor tile_counter, bool portable) {
+             OptionalTensor lists, OptionalTensor tile_counter, bool portable, OptionalTensor ranges,
+             OptionalTensor tiles) {
   AttentionParams p = params_of(q, k, v, packed_mask, bias, seed, out, log_sum_exp, scale, causal, dropped_levels);
   p.lists = lists_of(lists), p.tile_counter = pointer<unsigned>(tile_counter);
+  p.texts = texts_of(ranges, tiles, {&p.q, &p.k, &p.v, &p.out});
   launch_on_device_of(q, "attention", [&](cudaStream_t stream) {
     const cudaError_t status = pack(p, key_mask, stream);
     return status == cudaSuccess ? attention(p, portable, stream) : status;
@@ -68,13 +82,14 @@ void forward(Tensor q, Tensor k, Tensor v, OptionalTensor key_mask, OptionalTens
 void backward(Tensor q, Tensor k, Tensor v, OptionalTensor key_mask, OptionalTensor packed_mask, OptionalTensor bias,
               OptionalTensor seed, Tensor out, Tensor log_sum_exp, double scale, bool causal, int dropped_levels,
               Tensor grad_out, OptionalTensor grad_log_sum_exp, Tensor statistics, Tensor grad_q, Tensor grad_k,
-              Tensor grad_v, OptionalTensor grad_bias) {
+              Tensor grad_v, OptionalTensor grad_bias, OptionalTensor ranges, OptionalTensor tiles) {
   AttentionBackwardParams p{
       params_of(q, k, v, packed_mask, bias, seed, out, log_sum_exp, scale, causal, dropped_levels)};
   p.grad_out = tokens_of(grad_out), p.grad_log_sum_exp = pointer<float>(grad_log_sum_exp);
   p.statistics = pointer<QueryStatistics>(statistics);
   p.grad_q = heads_of(grad_q), p.grad_k = heads_of(grad_k), p.grad_v = heads_of(grad_v);
   p.grad_bias = pointer<float>(grad_bias);
+  p.texts = texts_of(ranges, tiles, {&p.q, &p.k, &p.v, &p.out, &p.grad_out, &p.grad_q, &p.grad_k, &p.grad_v});
   launch_on_device_of(q, "attention_backward", [&](cudaStream_t stream) {
     const cudaError_t status = pack(p, key_mask, stream);
     return status == cudaSuccess ? attention_backward(p, stream) : status;
@@ -86,5 +101,5 @@ void backward(Tensor q, Tensor k, Tensor v, OptionalTensor key_mask, OptionalTen
 
 FASTPATCH_EXPORT(attention, fastpatch::attention_binding::forward);
 FASTPATCH_EXPORT(attention_backward, fastpatch::attention_binding::backward);
+FASTPATCH_EXPORT(key_ranges, fastpatch::attention_binding::find_ranges);
 FASTPATCH_EXPORT(pack_mask, fastpatch::attention_binding::pack_alone);
-FASTPATCH_EXPORT(attention_mask_words, fastpatch::attention_binding::packed_words);

@@ -5,6 +5,9 @@ import torch
 
 from fastpatch.ops.attention.flash import attention
 from fastpatch.ops.attention.packed_mask import pack_mask, packed_attention
+from fastpatch.ops.attention.packed_tokens import PackedTokens
+from fastpatch.ops.attention.text_attention import text_attention
+from fastpatch.ops.attention.texts import find_texts
 from launches import both_ways, noise
 
 
@@ -38,4 +41,18 @@ def attentions():
     attention(*noise(3, 1, 700, 130, 128), 0.1, True, None, noise(700, 41))
 
 
-LAUNCHES = [attention_gradients, attentions]
+def text_attentions():
+    real = (torch.arange(333) >= torch.tensor([[0], [150], [333], [332]])).cuda()
+    tokens, distances = PackedTokens(real), (torch.arange(333)[:, None] - torch.arange(333)).cuda()
+    for seen, size in itertools.product([distances >= 0, distances.abs() < 40], [40, 128, 256]):
+        texts = find_texts(seen & real[:, None], tokens)
+        q, k, v = (tokens.pack(noise(4, 333, heads, size)).transpose(1, 2) for heads in (2, 1, 1))
+        for portable in "10":
+            os.environ["FASTPATCH_PORTABLE_ATTENTION"] = portable
+            text_attention(q, k, v, *texts, 0.1)
+        if size <= 128:
+            both_ways(tokens.unpack_heads(text_attention(q, k, v, *texts, 0.1)[0].transpose(1, 2)))
+            text_attention(*(x.detach().float() for x in (q, k, v)), *texts, 0.1)
+
+
+LAUNCHES = [attention_gradients, attentions, text_attentions]

@@ -28,6 +28,26 @@ cudaError_t pack_mask(const BoolMask& mask, uint32_t* packed, cudaStream_t strea
 
 constexpr int kDropoutLevels = 1 << 15;
 
+struct alignas(8) KeyRange {
+  int first, end;
+};
+
+constexpr int kTextTile = 128;
+
+// Up to kTextTile tokens of one text.
+struct alignas(16) TextTileEntry {
+  int start, length;  // of the text
+  int first_token;    // counted from the text's start
+  int rounded_start;  // where the text would start if each filled whole tiles
+};
+
+// Texts that are packed into one axis of queries and keys.
+struct Texts {
+  const KeyRange* ranges;  // for each query, inside its text and not empty; neither end ever decreases
+  const TextTileEntry* tiles;
+  int count;  // of the tiles
+};
+
 struct AttentionParams {
   HeadArray q, k, v, out;
   DType dtype;         // fp32 only with heads of up to 128, and no lists, dropout or backward pass
@@ -46,7 +66,10 @@ struct AttentionParams {
   int dropped_levels;      // its rate, in units of 1 / kDropoutLevels
   BlockLists lists;        // optional [batch, heads, tiles], for causal attention without bias or dropout
   unsigned* tile_counter;  // optional scratch space, by which blocks share out tiles of unequal length
-  int section_heads;       // set by attention()
+  // Optional, for a batch of one without `causal`, a mask, a bias, dropout or lists. Each array's batch_stride is then
+  // its token_stride.
+  Texts texts = {};
+  int section_heads;  // set by attention()
 };
 
 // Takes the wgmma path on Hopper, unless `portable`, in fp32 or with dropout.
@@ -66,7 +89,7 @@ struct QueryStatistics {
 struct AttentionBackwardParams : AttentionParams {
   HeadArray grad_out;
   const float* grad_log_sum_exp;     // optional
-  QueryStatistics* statistics;       // scratch space, [batch, heads, queries rounded up to whole tiles]
+  QueryStatistics* statistics;       // scratch space, [batch, heads, queries] with each row or text in whole tiles
   HeadArray grad_q, grad_k, grad_v;  // each with `heads` heads: the caller sums over a group
   float* grad_bias;                  // optional [batch, query tiles, heads, 2 * bias_radius + 1], for the caller to sum
 };

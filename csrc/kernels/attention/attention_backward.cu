@@ -4,6 +4,7 @@
 #include "kernels/attention/attention_bias_gradient.cuh"
 #include "kernels/attention/attention_dropout.cuh"
 #include "kernels/attention/attention_mma.cuh"
+#include "kernels/attention/attention_texts.cuh"
 
 namespace fastpatch {
 namespace {
@@ -47,11 +48,12 @@ __device__ void drop(float* grads, const Pack<uint32_t, 4>& kept) {
 }
 
 // Of one of this thread's two queries. Padding and queries that see no key get weights of zero.
-template <class T, int kHeadSize>
-__device__ QueryStatistics statistics_of(const AttentionBackwardParams& p, int batch, int head, int query) {
+template <class T, int kHeadSize, class Filter>
+__device__ QueryStatistics statistics_of(const AttentionBackwardParams& p, const Filter& filter, int batch, int head,
+                                         int query) {
   float mean = 0.f, log_sum = -INFINITY;
-  const int64_t index = (int64_t(batch) * p.heads + head) * p.queries + query;
-  if (query < p.queries) {
+  const int64_t index = filter.first_log_sum(batch, head) + query;
+  if (query < filter.queries()) {
     const T* out = head_start<T>(p.out, batch, head) + query * p.out.token_stride;
     const T* grad = head_start<T>(p.grad_out, batch, head) + query * p.grad_out.token_stride;
 #pragma unroll
@@ -67,21 +69,72 @@ __device__ QueryStatistics statistics_of(const AttentionBackwardParams& p, int b
   return log_sum == -INFINITY ? QueryStatistics{INFINITY, 0.f} : QueryStatistics{log_sum * kLog2E, mean};
 }
 
+// Of the row or text that this block works on.
+template <class Walk>
 __device__ QueryStatistics* statistics_row(const AttentionBackwardParams& p, int batch, int head) {
+  if constexpr (Walk::kTexts)
+    return p.statistics + int64_t(head) * p.texts.count * kTextTile +
+           TextTile<kOwn>::entry(p, blockIdx.x).rounded_start;
   return p.statistics + (int64_t(batch) * p.heads + head) * ceil_div(p.queries, kOwn) * kOwn;
 }
 
+// The keys that a block owns, in a batch of equal rows.
+struct KeyTile {
+  int batch, head, kv_head, first_key;
+
+  __device__ KeyTile(const AttentionParams& p, unsigned index) {
+    const unsigned tiles = (p.keys + kOwn - 1) / kOwn, slab = index / tiles;
+    batch = slab / p.heads, head = slab % p.heads, kv_head = head / (p.heads / p.kv_heads);
+    first_key = index % tiles * kOwn;
+  }
+
+  __device__ int queries(const AttentionParams& p) const { return p.queries; }
+  __device__ int keys(const AttentionParams& p) const { return p.keys; }
+};
+
+// Texts have as many keys as queries, and so the same tiles of them.
+struct TextKeyTile : TextTile<kOwn> {
+  int first_key;
+
+  __device__ TextKeyTile(const AttentionParams& p, unsigned index) : TextTile(p, index), first_key(first_query) {}
+};
+
 // The first query, and one past the last, of those whose mask may show a key of this tile.
-__device__ int2 queries_that_see(const AttentionParams& p, int batch, int tile_key) {
-  const uint32_t* ranges = mask_ranges(p, batch);
+__device__ int2 queries_that_see(const AttentionParams& p, const KeyTile& tile) {
+  const uint32_t* ranges = mask_ranges(p, tile.batch);
   if (!ranges) return {0, p.queries};
   int begin = p.queries, end = 0;
   for (int group = threadIdx.x % kWarpSize; group < mask_groups(p.mask_rows); group += kWarpSize) {
-    if (tile_key + kOwn <= ranges[2 * group] || tile_key >= ranges[2 * group + 1]) continue;
+    if (tile.first_key + kOwn <= ranges[2 * group] || tile.first_key >= ranges[2 * group + 1]) continue;
     begin = min(begin, group * kMaskGroup);
     end = p.mask_rows == 1 ? p.queries : min((group + 1) * kMaskGroup, p.queries);
   }
   return {__reduce_min_sync(~0u, begin), __reduce_max_sync(~0u, end)};
+}
+
+__device__ int2 queries_that_see(const AttentionParams& p, const TextKeyTile& tile) {
+  int begin = tile.length, end = 0;
+  for (int first = threadIdx.x % kWarpSize * kOwn; first < tile.length; first += kWarpSize * kOwn) {
+    const int lowest = tile.range_of(p, first).first, past_highest = tile.range_of(p, first + kOwn - 1).end;
+    if (tile.first_key + kOwn <= lowest || tile.first_key >= past_highest) continue;
+    begin = min(begin, first), end = min(first + kOwn, tile.length);
+  }
+  return {__reduce_min_sync(~0u, begin), __reduce_max_sync(~0u, end)};
+}
+
+// Applies the queries' ranges to transposed scores. `first_key` is the first of this warp's 16.
+template <int N>
+__device__ void hide_by_ranges(float (&scores)[N], const AttentionParams& p, const TextKeyTile& tile, int first_query,
+                               int first_key) {
+  if (tile.range_of(p, first_query + 2 * N - 1).first <= first_key &&
+      tile.range_of(p, first_query).end >= first_key + 16)
+    return;
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    const KeyRange range = tile.range_of(p, first_query + lane_column() + column_of(i));
+    const int key = first_key + lane_row() + 8 * half_of(i);
+    if (key < range.first || key >= range.end) scores[i] = -INFINITY;
+  }
 }
 
 // In a row of the packed mask, bit 0 of the result is this key, and bit 2 the key eight places later.
@@ -105,7 +158,7 @@ __device__ void hide_by_rows(float (&scores)[N], const AttentionParams& p, int b
 
 #endif
 
-template <class T, int kHeadSize>
+template <class T, int kHeadSize, class Walk>
 __global__ void __launch_bounds__(kThreads, Tiles<T, kHeadSize>::kResidentBlocks)
     attention_backward_queries_kernel(const __grid_constant__ AttentionBackwardParams p) {
 #if __CUDA_ARCH__ >= 800
@@ -114,22 +167,22 @@ __global__ void __launch_bounds__(kThreads, Tiles<T, kHeadSize>::kResidentBlocks
   auto& shared = *reinterpret_cast<Tiles<T, kHeadSize>*>(memory);
   auto &q = shared.own[0], &grad_out = shared.own[1];
 
-  const QueryTile<kOwn> tile(p, blockIdx.x);
-  const KeyBlocks<kKeys, false> blocks(p, tile);
+  const typename Walk::template Tile<kOwn> tile(p, blockIdx.x);
+  const typename Walk::template Blocks<kKeys> blocks(p, tile);
+  const int queries = tile.queries(p), keys = tile.keys(p);
   const auto fetch_keys = [&](int step) {
     auto& [k, v] = shared.walked[step % 2];
-    k.template fetch<kThreads>(p.k, tile.batch, tile.kv_head, blocks.span(step).first, p.keys, p.head_size);
-    v.template fetch<kThreads>(p.v, tile.batch, tile.kv_head, blocks.span(step).first, p.keys, p.head_size);
+    k.template fetch<kThreads>(p.k, tile.batch, tile.kv_head, blocks.span(step).first, keys, p.head_size);
+    v.template fetch<kThreads>(p.v, tile.batch, tile.kv_head, blocks.span(step).first, keys, p.head_size);
   };
   if (blocks.count) {
-    q.template fetch<kThreads>(p.q, tile.batch, tile.head, tile.first_query, p.queries, p.head_size);
-    grad_out.template fetch<kThreads>(p.grad_out, tile.batch, tile.head, tile.first_query, p.queries, p.head_size);
+    q.template fetch<kThreads>(p.q, tile.batch, tile.head, tile.first_query, queries, p.head_size);
+    grad_out.template fetch<kThreads>(p.grad_out, tile.batch, tile.head, tile.first_query, queries, p.head_size);
     fetch_keys(0);
   }
   const float* bias =
       BiasTable<kKeys>::fill(reinterpret_cast<float*>(&shared + 1), p, tile.head, threadIdx.x, kThreads);
-  const KeyFilter<kKeys, false> filter{p, mask_bits(p, tile.batch),
-                                       tile.first_query + int(threadIdx.x / kWarpSize * 16)};
+  const typename Walk::template Filter<kKeys> filter(p, tile, threadIdx.x / kWarpSize);
   const Dropout dropout(p, tile.batch, tile.head);
 
   const int64_t table = (tile.batch * ceil_div(p.queries, kOwn) + tile.first_query / kOwn) * p.heads + tile.head;
@@ -141,8 +194,8 @@ __global__ void __launch_bounds__(kThreads, Tiles<T, kHeadSize>::kResidentBlocks
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int query = filter.first_query + lane_row() + 8 * half;
-    statistics[half] = statistics_of<T, kHeadSize>(p, tile.batch, tile.head, query);
-    if (lane_column() == 0) statistics_row(p, tile.batch, tile.head)[query] = statistics[half];
+    statistics[half] = statistics_of<T, kHeadSize>(p, filter, tile.batch, tile.head, query);
+    if (lane_column() == 0) statistics_row<Walk>(p, tile.batch, tile.head)[query] = statistics[half];
   }
 
   float grad_q[kHeadSize / 2] = {};
@@ -178,7 +231,7 @@ __global__ void __launch_bounds__(kThreads, Tiles<T, kHeadSize>::kResidentBlocks
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int query = filter.first_query + lane_row() + 8 * half;
-    if (query < p.queries) write_row<T>(grad_q, half, p.scale, p.grad_q, tile.batch, tile.head, query, p.head_size);
+    if (query < queries) write_row<T>(grad_q, half, p.scale, p.grad_q, tile.batch, tile.head, query, p.head_size);
   }
 #else
   __trap();
@@ -186,7 +239,7 @@ __global__ void __launch_bounds__(kThreads, Tiles<T, kHeadSize>::kResidentBlocks
 }
 
 // Works on the transposed scores: a row is a key.
-template <class T, int kHeadSize>
+template <class T, int kHeadSize, class Walk>
 __global__ void __launch_bounds__(kThreads, Tiles<T, kHeadSize>::kResidentBlocks)
     attention_backward_keys_kernel(const __grid_constant__ AttentionBackwardParams p) {
 #if __CUDA_ARCH__ >= 800
@@ -195,25 +248,27 @@ __global__ void __launch_bounds__(kThreads, Tiles<T, kHeadSize>::kResidentBlocks
   auto& shared = *reinterpret_cast<Tiles<T, kHeadSize>*>(memory);
   auto &k = shared.own[0], &v = shared.own[1];
 
-  const unsigned tiles = (p.keys + kOwn - 1) / kOwn, slab = blockIdx.x / tiles;
-  const int batch = slab / p.heads, head = slab % p.heads, kv_head = head / (p.heads / p.kv_heads);
-  const int tile_key = blockIdx.x % tiles * kOwn, first_key = tile_key + threadIdx.x / kWarpSize * 16;
+  const std::conditional_t<Walk::kTexts, TextKeyTile, KeyTile> tile(p, blockIdx.x);
+  const int batch = tile.batch, head = tile.head, kv_head = tile.kv_head, queries = tile.queries(p),
+            keys = tile.keys(p);
+  const int tile_key = tile.first_key, first_key = tile_key + threadIdx.x / kWarpSize * 16;
   const int past = p.keys - p.queries;
-  const int2 seeing = queries_that_see(p, batch, tile_key);
+  const int2 seeing = queries_that_see(p, tile);
   const int begin = max(seeing.x, p.causal ? max(tile_key - past, 0) / kQueries * kQueries : 0), end = seeing.y;
-  const bool has_mask_rows = p.mask && p.mask_rows > 1;
+  const bool has_mask_rows = !Walk::kTexts && p.mask && p.mask_rows > 1;
 
   const auto fetch_queries = [&](int first) {
     auto& [q, grad_out] = shared.walked[first / kQueries % 2];
-    q.template fetch<kThreads>(p.q, batch, head, first, p.queries, p.head_size);
-    grad_out.template fetch<kThreads>(p.grad_out, batch, head, first, p.queries, p.head_size);
+    q.template fetch<kThreads>(p.q, batch, head, first, queries, p.head_size);
+    grad_out.template fetch<kThreads>(p.grad_out, batch, head, first, queries, p.head_size);
     if (const int query = 2 * threadIdx.x; query < kQueries) {
-      copy_async(&shared.statistics[first / kQueries % 2][query], statistics_row(p, batch, head) + first + query, true);
+      copy_async(&shared.statistics[first / kQueries % 2][query], statistics_row<Walk>(p, batch, head) + first + query,
+                 true);
     }
   };
   if (begin < end) {
-    k.template fetch<kThreads>(p.k, batch, kv_head, tile_key, p.keys, p.head_size);
-    v.template fetch<kThreads>(p.v, batch, kv_head, tile_key, p.keys, p.head_size);
+    k.template fetch<kThreads>(p.k, batch, kv_head, tile_key, keys, p.head_size);
+    v.template fetch<kThreads>(p.v, batch, kv_head, tile_key, keys, p.head_size);
     fetch_queries(begin);
   }
   const float* bias = BiasTable<kQueries>::fill(reinterpret_cast<float*>(&shared + 1), p, head, threadIdx.x, kThreads);
@@ -237,6 +292,7 @@ __global__ void __launch_bounds__(kThreads, Tiles<T, kHeadSize>::kResidentBlocks
         if (corner + lane_row() - lane_column() > column_of(i) - 8 * half_of(i)) scores[i] = -INFINITY;
       }
     }
+    if constexpr (Walk::kTexts) hide_by_ranges(scores, p, tile, first, first_key);
     if (has_mask_rows) hide_by_rows(scores, p, batch, first, first_key + lane_row());
     grad_out.add_dot_products(grads, v);
     uint32_t weights[kQueries / 4], operand[kQueries / 4];
@@ -261,7 +317,7 @@ __global__ void __launch_bounds__(kThreads, Tiles<T, kHeadSize>::kResidentBlocks
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int key = first_key + lane_row() + 8 * half;
-    if (key >= p.keys) continue;
+    if (key >= keys) continue;
     // Rows do not mix, so a padded key's is worked out like any other and dropped here.
     if (p.mask && !has_mask_rows && !(bits_from(mask_bits(p, batch), key) & 1)) {
 #pragma unroll
@@ -277,6 +333,17 @@ __global__ void __launch_bounds__(kThreads, Tiles<T, kHeadSize>::kResidentBlocks
 #endif
 }
 
+template <class T, int kHeadSize, class Walk>
+cudaError_t launch(const AttentionBackwardParams& p, cudaStream_t stream) {
+  const int bytes = sizeof(Tiles<T, kHeadSize>) + BiasTable<Tiles<T, kHeadSize>::kStep>::bytes(p);
+  const unsigned query_tiles = Walk::template Tile<kOwn>::count(p);
+  const unsigned key_tiles = Walk::kTexts ? query_tiles : grid_of(ceil_div(p.keys, kOwn) * p.heads * p.batch);
+  const cudaError_t status = launch_with_shared(attention_backward_queries_kernel<T, kHeadSize, Walk>, query_tiles,
+                                                kThreads, bytes, stream, p);
+  if (status != cudaSuccess) return status;
+  return launch_with_shared(attention_backward_keys_kernel<T, kHeadSize, Walk>, key_tiles, kThreads, bytes, stream, p);
+}
+
 }  // namespace
 
 cudaError_t attention_backward(AttentionBackwardParams p, cudaStream_t stream) {
@@ -285,13 +352,7 @@ cudaError_t attention_backward(AttentionBackwardParams p, cudaStream_t stream) {
     return dispatch_value<64, 128>(std::max(power_of_two_for(p.head_size, 256), 64), [&](auto head_size) {
       using T = typename decltype(tag)::type;
       constexpr int kHeadSize = decltype(head_size)::value;
-      const int bytes = sizeof(Tiles<T, kHeadSize>) + BiasTable<Tiles<T, kHeadSize>::kStep>::bytes(p);
-      const auto launch = [&](auto kernel, int length) {
-        return launch_with_shared(kernel, grid_of(ceil_div(length, kOwn) * p.heads * p.batch), kThreads, bytes, stream,
-                                  p);
-      };
-      const cudaError_t status = launch(attention_backward_queries_kernel<T, kHeadSize>, p.queries);
-      return status == cudaSuccess ? launch(attention_backward_keys_kernel<T, kHeadSize>, p.keys) : status;
+      return p.texts.count ? launch<T, kHeadSize, TextWalk>(p, stream) : launch<T, kHeadSize, DenseWalk>(p, stream);
     });
   });
 }

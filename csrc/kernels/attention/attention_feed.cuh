@@ -2,14 +2,14 @@
 #pragma once
 
 #include "common/hopper.cuh"
-#include "kernels/attention/attention_tile.cuh"
+#include "kernels/attention/attention_texts.cuh"
 
 namespace fastpatch {
 
-template <int kHeadSizeOf, bool kIsListed, int kConsumersOf = 2>
+template <int kHeadSizeOf, class Walk, int kConsumersOf = 2>
 struct Tiling {
   static constexpr int kHeadSize = kHeadSizeOf;
-  static constexpr bool kListed = kIsListed;
+  static constexpr bool kListed = Walk::kListed, kTexts = Walk::kTexts;
   static constexpr int kConsumers = kConsumersOf;
   static constexpr int kQueries = 64 * kConsumers, kKeys = kHeadSize == 256 ? 64 : 128;
   static constexpr int kKeysInBox = kListed ? kListKeys : kKeys, kSlabs = kHeadSize / kSlabColumns;
@@ -19,10 +19,14 @@ struct Tiling {
   static constexpr int kConsumerWarps = kConsumers * kWarpgroupSize / kWarpSize;
   static constexpr int kProducerRegisters = kConsumers == 3 ? 32 : 40, kConsumerRegisters = kConsumers == 3 ? 160 : 232;
 
+  using Tile = typename Walk::template Tile<kQueries>;
+  using Blocks = typename Walk::template Blocks<kKeys>;
+  using Filter = typename Walk::template Filter<kKeys>;
+
   // A count of blocks below zero ends the work.
   struct Job {
-    QueryTile<kQueries> tile;
-    KeyBlocks<kKeys, kListed> blocks;
+    Tile tile;
+    Blocks blocks;
   };
   // The bias tables follow this.
   struct Shared {
@@ -67,17 +71,19 @@ __device__ void plan_and_feed_queries(const AttentionParams& p, const CUtensorMa
       job.blocks.count = -1;
       return planned.arrive();
     }
-    QueryTile<Shape::kQueries> tile(p, index);
+    typename Shape::Tile tile(p, index);
     // These tiles rarely divide a length. The partial one is then the first, which has the fewest keys.
     if (Shape::kConsumers == 3 && p.causal) tile.first_query -= Shape::kQueries - 1 - (p.queries - 1) % Shape::kQueries;
-    const KeyBlocks<Shape::kKeys, Shape::kListed> blocks(p, tile);
+    const typename Shape::Blocks blocks(p, tile);
     job = {tile, blocks};
     planned.arrive();
     if (blocks.count == 0) continue;
     TransactionBarrier& full = shared.q_ring.claim(use);
     auto& stage = shared.q[use++ % Shape::kQueryStages];
     full.arrive_expecting(sizeof(stage));
-    fetch_rows<Shape>(stage, 0, map, full, tile.first_query, tile.head, tile.batch);
+    // A text's last tile runs on into the next text, so only a count from the first token of all stops at their end.
+    const int text_start = Shape::kTexts ? tile.batch : 0;
+    fetch_rows<Shape>(stage, 0, map, full, text_start + tile.first_query, tile.head, tile.batch - text_start);
   }
 }
 

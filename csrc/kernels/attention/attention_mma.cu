@@ -1,6 +1,7 @@
 // The portable attention kernel, for sm_80 and later. Values load during q k^T, and the next keys during p v.
 #include "kernels/attention/attention_dropout.cuh"
 #include "kernels/attention/attention_mma.cuh"
+#include "kernels/attention/attention_texts.cuh"
 
 namespace fastpatch {
 namespace {
@@ -17,28 +18,28 @@ struct Tiles {
   TokenTile<T, kHeadSize, kKeys> k, v;
 };
 
-template <class T, int kHeadSize, bool kListed>
+template <class T, int kHeadSize, class Walk>
 __global__ void __launch_bounds__(Tiles<T, kHeadSize>::kThreads, Tiles<T, kHeadSize>::kResidentBlocks)
     attention_mma_kernel(const __grid_constant__ AttentionParams p) {
 #if __CUDA_ARCH__ >= 800
   using Shared = Tiles<T, kHeadSize>;
   constexpr int kKeys = Shared::kKeys, kThreads = Shared::kThreads;
+  constexpr bool kMayDrop = std::is_same_v<Walk, DenseWalk>;
   extern __shared__ __align__(16) char memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
 
-  const QueryTile<Shared::kQueries> tile(p, blockIdx.x);
-  const KeyBlocks<kKeys, kListed> blocks(p, tile);
+  const typename Walk::template Tile<Shared::kQueries> tile(p, blockIdx.x);
+  const typename Walk::template Blocks<kKeys> blocks(p, tile);
   const auto fetch = [&](auto& target, const HeadArray& source, int first_key) {
-    target.template fetch<kThreads>(source, tile.batch, tile.kv_head, first_key, p.keys, p.head_size);
+    target.template fetch<kThreads>(source, tile.batch, tile.kv_head, first_key, tile.keys(p), p.head_size);
   };
   if (blocks.count) {
-    shared.q.template fetch<kThreads>(p.q, tile.batch, tile.head, tile.first_query, p.queries, p.head_size);
+    shared.q.template fetch<kThreads>(p.q, tile.batch, tile.head, tile.first_query, tile.queries(p), p.head_size);
     fetch(shared.k, p.k, blocks.span(0).first);
   }
   const float* bias =
       BiasTable<kKeys>::fill(reinterpret_cast<float*>(&shared + 1), p, tile.head, threadIdx.x, kThreads);
-  Softmax<kKeys, kListed> softmax{{p, mask_bits(p, tile.batch), tile.first_query + int(threadIdx.x / kWarpSize * 16)},
-                                  bias};
+  Softmax<typename Walk::template Filter<kKeys>> softmax{{p, tile, int(threadIdx.x / kWarpSize)}, bias};
 
   float out[kHeadSize / 2] = {};
   for (int step = 0; step < blocks.count; ++step) {
@@ -61,7 +62,7 @@ __global__ void __launch_bounds__(Tiles<T, kHeadSize>::kThreads, Tiles<T, kHeadS
     } else {
       uint32_t weights[kKeys / 4];
       to_operand<T>(scores, weights);
-      if (!kListed && p.seed) {
+      if (kMayDrop && p.seed) {
         const Dropout dropout(p, tile.batch, tile.head);
 #pragma unroll
         for (int key = 0; key < kKeys; key += 16) {
@@ -73,16 +74,16 @@ __global__ void __launch_bounds__(Tiles<T, kHeadSize>::kThreads, Tiles<T, kHeadS
       shared.v.add_weighted(out, weights);
     }
   }
-  softmax.template write<T>(out, tile.batch, tile.head, kListed ? 1.f : Dropout(p, tile.batch, tile.head).scale);
+  softmax.template write<T>(out, tile.batch, tile.head, kMayDrop ? Dropout(p, tile.batch, tile.head).scale : 1.f);
 #else
   __trap();
 #endif
 }
 
-template <class T, int kHeadSize, bool kListed>
+template <class T, int kHeadSize, class Walk>
 cudaError_t launch(const AttentionParams& p, cudaStream_t stream) {
   using Shared = Tiles<T, kHeadSize>;
-  return launch_with_shared(attention_mma_kernel<T, kHeadSize, kListed>, QueryTile<Shared::kQueries>::count(p),
+  return launch_with_shared(attention_mma_kernel<T, kHeadSize, Walk>, Walk::template Tile<Shared::kQueries>::count(p),
                             Shared::kThreads, sizeof(Shared) + BiasTable<Shared::kKeys>::bytes(p), stream, p);
 }
 
@@ -92,13 +93,16 @@ cudaError_t attention_mma(const AttentionParams& p, cudaStream_t stream) {
   if (p.dtype == DType::kFloat32) {
     if (p.seed || p.lists.data) return cudaErrorInvalidValue;
     return dispatch_value<32, 64, 128>(std::max(power_of_two_for(p.head_size, 512), 32), [&](auto head_size) {
-      return launch<float, decltype(head_size)::value, false>(p, stream);
+      constexpr int kHeadSize = decltype(head_size)::value;
+      return p.texts.count ? launch<float, kHeadSize, TextWalk>(p, stream)
+                           : launch<float, kHeadSize, DenseWalk>(p, stream);
     });
   }
   return dispatch_attention(p, [&](auto tag, auto head_size) {
     using T = typename decltype(tag)::type;
     constexpr int kHeadSize = decltype(head_size)::value;
-    return p.lists.data ? launch<T, kHeadSize, true>(p, stream) : launch<T, kHeadSize, false>(p, stream);
+    if (p.texts.count) return launch<T, kHeadSize, TextWalk>(p, stream);
+    return p.lists.data ? launch<T, kHeadSize, ListedWalk>(p, stream) : launch<T, kHeadSize, DenseWalk>(p, stream);
   });
 }
 

@@ -12,7 +12,7 @@ struct TokenTile {
 
   T rows[kTokens][kHeadSize + kPack];  // the 8 rows of a matrix fall in different banks
 
-  // Starts to copy the tokens from `first` on. Those past `length`, and features past `head_size`, become zeros.
+  // Starts to copy the tokens from `first` on. Those outside `length`, and features past `head_size`, become zeros.
   template <int kThreads>
   __device__ void fetch(const HeadArray& source, int batch, int head, int first, int length, int head_size) {
     constexpr int kPacks = kHeadSize / kPack;
@@ -21,7 +21,7 @@ struct TokenTile {
 #pragma unroll
     for (int pass = 0; pass < kTokens; pass += kThreads / kPacks) {
       const int row = pass + threadIdx.x / kPacks;
-      const bool valid = first + row < length && column < head_size;
+      const bool valid = unsigned(first + row) < length && column < head_size;
       copy_async(&rows[row][column], valid ? start + (first + row) * source.token_stride + column : start, valid);
     }
   }

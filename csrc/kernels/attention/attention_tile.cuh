@@ -27,6 +27,9 @@ struct QueryTile {
     batch = slab / p.heads;
     kv_head = head / (p.heads / p.kv_heads);
   }
+
+  __device__ int queries(const AttentionParams& p) const { return p.queries; }
+  __device__ int keys(const AttentionParams& p) const { return p.keys; }
 };
 
 template <class T>
@@ -143,10 +146,26 @@ struct BiasTable {
   }
 };
 
+// This lane's bits for the first `count` keys of a block.
+inline __device__ uint32_t bits_before(int count) {
+  const unsigned own = max(count - lane_column(), 0);
+  return __funnelshift_lc(~0u, 0u, own / 8 * 2 + min(own % 8, 2u));
+}
+
+// Hides the keys whose bits are not set from one of this thread's two rows.
+template <int kScores>
+__device__ void keep_scores(float (&scores)[kScores], int half, uint32_t seen) {
+#pragma unroll
+  for (int i = 0; i < kScores; ++i) {
+    if (half_of(i) == half && !(seen >> (i / 4 * 2 + i % 2) & 1)) scores[i] = -INFINITY;
+  }
+}
+
 // Which keys one warp's 16 queries see.
-template <int kKeys, bool kListed>
+template <int kKeysOf, bool kListed>
 struct KeyFilter {
-  static constexpr int kScores = kKeys / 2;  // for each thread
+  static constexpr int kKeys = kKeysOf, kScores = kKeys / 2;  // for each thread
+  static constexpr bool kMayHaveBias = !kListed;
   // Two words of the mask: one for each of this thread's rows, or for each of a list's two blocks.
   using KeyBits = Pack<uint32_t, 2>;
   static constexpr bool kTwoBlocks = kListed && kKeys > kListKeys;
@@ -155,7 +174,13 @@ struct KeyFilter {
   const uint32_t* mask;  // its bits
   int first_query;       // of the warp
 
+  template <int kQueries>
+  __device__ KeyFilter(const AttentionParams& p, const QueryTile<kQueries>& tile, int warp)
+      : p(p), mask(mask_bits(p, tile.batch)), first_query(tile.first_query + 16 * warp) {}
+
   __device__ int position() const { return first_query + p.keys - p.queries; }
+  __device__ int queries() const { return p.queries; }
+  __device__ int64_t first_log_sum(int batch, int head) const { return (int64_t(batch) * p.heads + head) * p.queries; }
 
   // Apart from hide_keys(), so that the load can be in flight beside the product.
   __device__ KeyBits load_key_bits(KeySpan span) const {
@@ -169,12 +194,6 @@ struct KeyFilter {
         bits[i] = mask[int64_t(row) * mask_row_words(p.keys) + key / 128 * 4 + threadIdx.x % 4];
     }
     return bits;
-  }
-
-  // This lane's bits for the first `count` keys of a block.
-  static __device__ uint32_t bits_before(int count) {
-    const unsigned own = max(count - lane_column(), 0);
-    return __funnelshift_lc(~0u, 0u, own / 8 * 2 + min(own % 8, 2u));
   }
 
   static __device__ uint32_t joined(uint32_t low, uint32_t high) { return __byte_perm(low, high, 0x5410); }
@@ -195,19 +214,29 @@ struct KeyFilter {
       const int end = p.causal ? min(p.keys, position + lane_row() + 8 * half + 1) : p.keys;
       const uint32_t present = bits_before(end - span.first);
       const uint32_t seen = bits[half] & (kTwoBlocks ? joined(present, bits_before(end - span.second)) : present);
-#pragma unroll
-      for (int i = 0; i < kScores; ++i) {
-        if (half_of(i) == half && !(seen >> (i / 4 * 2 + i % 2) & 1)) scores[i] = -INFINITY;
-      }
+      keep_scores(scores, half, seen);
     }
   }
 };
 
-// The online softmax of one warp's 16 queries, in base 2.
-template <int kKeys, bool kListed>
-struct Softmax : KeyFilter<kKeys, kListed> {
+// How a kernel finds its tiles, their blocks of keys and the keys that each query sees, in a batch of equal rows.
+template <bool kIsListed>
+struct BatchWalk {
+  static constexpr bool kListed = kIsListed, kTexts = false;
+  template <int kQueries>
+  using Tile = QueryTile<kQueries>;
+  template <int kKeys>
+  using Blocks = KeyBlocks<kKeys, kListed>;
+  template <int kKeys>
   using Filter = KeyFilter<kKeys, kListed>;
-  using Filter::first_query, Filter::kScores, Filter::p;
+};
+using DenseWalk = BatchWalk<false>;
+using ListedWalk = BatchWalk<true>;
+
+// The online softmax of one warp's 16 queries, in base 2.
+template <class Filter>
+struct Softmax : Filter {
+  using Filter::first_query, Filter::kKeys, Filter::kScores, Filter::p;
   using typename Filter::KeyBits;
 
   const float* bias;  // at distance 0
@@ -217,7 +246,7 @@ struct Softmax : KeyFilter<kKeys, kListed> {
   __device__ void update(float (&scores)[kScores], KeySpan span, const KeyBits& bits) {
     const int distance = span.first - this->position();  // at the block's corner
     float factor = p.scale * kLog2E, shift = 0.f;
-    if (!kListed && bias) {
+    if (Filter::kMayHaveBias && bias) {
       // Away from the diagonal the bias is one number, which folds into the exponent for free.
       if (distance - 15 >= p.bias_radius) {
         shift = bias[p.bias_radius];
@@ -261,9 +290,8 @@ struct Softmax : KeyFilter<kKeys, kListed> {
   // Writes the log-sum-exp of one of this thread's rows, and gives the factor that normalises its output.
   __device__ float finish(int half, int batch, int head) const {
     const float total = Group<>{4}.reduce_in_warp(sum[half], Sum{});
-    if (const unsigned query = first_query + lane_row() + 8 * half; query < p.queries && lane_column() == 0) {
-      p.log_sum_exp[(int64_t(batch) * p.heads + head) * p.queries + query] =
-          (maximum[half] + __log2f(total)) * (1.f / kLog2E);
+    if (const unsigned query = first_query + lane_row() + 8 * half; query < this->queries() && lane_column() == 0) {
+      p.log_sum_exp[this->first_log_sum(batch, head) + query] = (maximum[half] + __log2f(total)) * (1.f / kLog2E);
     }
     return total == 0.f ? 0.f : fast_reciprocal(total);
   }
@@ -274,7 +302,7 @@ struct Softmax : KeyFilter<kKeys, kListed> {
     for (int half = 0; half < 2; ++half) {
       const float inverse = finish(half, batch, head) * scale;
       const int query = first_query + lane_row() + 8 * half;
-      if (unsigned(query) < p.queries) write_row<T>(out, half, inverse, p.out, batch, head, query, p.head_size);
+      if (unsigned(query) < this->queries()) write_row<T>(out, half, inverse, p.out, batch, head, query, p.head_size);
     }
   }
 };

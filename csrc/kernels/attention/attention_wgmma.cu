@@ -44,7 +44,7 @@ __device__ void write_lines(const AttentionParams& p, const Softmax& softmax, co
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         const int row = 8 * half + 4 * i;
-        if (unsigned(softmax.first_query + row + lane / 8) < p.queries && slab + column < p.head_size)
+        if (unsigned(softmax.first_query + row + lane / 8) < softmax.queries() && slab + column < p.head_size)
           store(start + row * p.out.token_stride + slab, packs[i]);
       }
     }
@@ -56,7 +56,7 @@ __device__ void consume(const AttentionParams& p, typename Shape::Shared& shared
   constexpr int kHeadSize = Shape::kHeadSize, kKeys = Shape::kKeys, kConsumers = Shape::kConsumers;
   using Job = typename Shape::Job;
   const int warp = __shfl_sync(~0u, threadIdx.x / kWarpSize, 0) - kWarpgroupSize / kWarpSize;
-  const bool biased = !Shape::kListed && p.bias, leads = threadIdx.x % kWarpSize == 0;
+  const bool biased = Shape::Filter::kMayHaveBias && p.bias, leads = threadIdx.x % kWarpSize == 0;
 
   unsigned round = 0, tile_use = 0, use = 0;
   float scores[kKeys / 2], out[kHeadSize / 2];
@@ -103,8 +103,8 @@ __device__ void consume(const AttentionParams& p, typename Shape::Shared& shared
   const auto pass_turn = [&] { barrier_arrive(1 + (consumer + 1) % kConsumers, 2 * kWarpgroupSize); };
 
   const auto softmax_of = [&](const Job& job) {
-    return Softmax<kKeys, Shape::kListed>{{p, mask_bits(p, job.tile.batch), job.tile.first_query + 16 * warp},
-                                          BiasTable<kKeys>::centre(bias_stage<Shape>(p, shared, tile_use), p)};
+    return Softmax<typename Shape::Filter>{{p, job.tile, warp},
+                                           BiasTable<kKeys>::centre(bias_stage<Shape>(p, shared, tile_use), p)};
   };
   // Tiles without keys get their zeros on the way.
   const auto next_job = [&] {
@@ -189,7 +189,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL)
   extern __shared__ char memory[];
   auto& shared = *reinterpret_cast<typename Shape::Shared*>(memory + -shared_address(memory) % kSlabAlignment);
-  const bool biased = !Shape::kListed && p.bias;
+  const bool biased = Shape::Filter::kMayHaveBias && p.bias;
   if (threadIdx.x == 0) {
     constexpr int kWarps = Shape::kConsumerWarps;
     shared.job_ring.init(1, kWarps * kWarpSize + 2 + (biased ? kWarpSize : 0));  // all that take_job()
@@ -225,14 +225,15 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
 template <class T, class Shape>
 cudaError_t launch(AttentionParams p, cudaStream_t stream) {
   TensorMaps maps;
+  const int key_batch = Shape::kTexts ? p.keys : p.batch;  // A text may start at any token.
   if (!describe(maps.q, p.q, p.batch, p.heads, p.queries, p.head_size, Shape::kQueries) ||
-      !describe(maps.k, p.k, p.batch, p.kv_heads, p.keys, p.head_size, Shape::kKeysInBox) ||
-      !describe(maps.v, p.v, p.batch, p.kv_heads, p.keys, p.head_size, Shape::kKeysInBox)) {
+      !describe(maps.k, p.k, key_batch, p.kv_heads, p.keys, p.head_size, Shape::kKeysInBox) ||
+      !describe(maps.v, p.v, key_batch, p.kv_heads, p.keys, p.head_size, Shape::kKeysInBox)) {
     return cudaErrorInvalidValue;
   }
   const int bytes =
       kSlabAlignment + sizeof(typename Shape::Shared) + Shape::kStages * BiasTable<Shape::kKeys>::bytes(p);
-  const unsigned tiles = QueryTile<Shape::kQueries>::count(p);
+  const unsigned tiles = Shape::Tile::count(p);
   const unsigned blocks = std::min<unsigned>(tiles, multiprocessor_count());
   // Fixed shares cannot even out lists, or causal tiles over several sections.
   const bool uneven = Shape::kListed || (p.causal && p.section_heads < int64_t(p.heads) * p.batch);
@@ -249,13 +250,14 @@ cudaError_t attention_wgmma(const AttentionParams& p, cudaStream_t stream) {
   return dispatch_attention(p, [&](auto tag, auto head_size) {
     using T = typename decltype(tag)::type;
     constexpr int kHeadSize = decltype(head_size)::value;
-    if (p.lists.data) return launch<T, Tiling<kHeadSize, true>>(p, stream);
+    if (p.lists.data) return launch<T, Tiling<kHeadSize, ListedWalk>>(p, stream);
+    if (p.texts.count) return launch<T, Tiling<kHeadSize, TextWalk>>(p, stream);
     // Small heads are bound by the softmax, which a third warpgroup hides better, unless its tiles are left part empty.
     if constexpr (kHeadSize == 64) {
       if (ceil_div(p.queries, 192) * 192 * 5 < ceil_div(p.queries, 128) * 128 * 6)
-        return launch<T, Tiling<kHeadSize, false, 3>>(p, stream);
+        return launch<T, Tiling<kHeadSize, DenseWalk, 3>>(p, stream);
     }
-    return launch<T, Tiling<kHeadSize, false>>(p, stream);
+    return launch<T, Tiling<kHeadSize, DenseWalk>>(p, stream);
   });
 }
 

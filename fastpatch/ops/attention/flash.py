@@ -34,6 +34,8 @@ MAX_BIAS_RADIUS = 1024  # the table must fit in shared memory
 MAX_FP32_HEAD_SIZE = 128
 MAX_TRAINED_HEAD_SIZE = 128  # the gradients of a key and a value must fit in registers
 _BACKWARD_TILE = 64  # the kernel's kBackwardTile
+TEXT_TILE = 128  # the kernel's kTextTile
+_NO_TEXTS = None, None
 _OPERANDS = "Tensor q, Tensor k, Tensor v, Tensor? key_mask, Tensor? bias, Tensor? seed"
 _SETTINGS = "float scale, bool causal, int dropped_levels"
 _TYPES = HALF_TYPES | {torch.float32, torch.bool, torch.int64}
@@ -108,6 +110,11 @@ def allocate(q: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     return new_empty(q, (batch, queries, heads, head_size)), new_empty(q, (batch, heads, queries), torch.float32)
 
 
+def allocate_packed_mask(like: Tensor, rows: int, keys: int) -> Tensor:
+    """Room for the bits of a mask for each batch entry of `like`, which attention.h lays out."""
+    return new_empty(like, (like.shape[0], (rows + 127) // 128 * 4 + rows * ((keys + 127) // 128) * 4), torch.int32)
+
+
 def _kernel_operands(
     q: Tensor,
     k: Tensor,
@@ -119,7 +126,7 @@ def _kernel_operands(
 ) -> tuple[Tensor | None, ...]:
     if key_mask is not None:
         key_mask, rows = with_dense_rows(key_mask), 1 if key_mask.dim() == 2 else q.shape[2]
-        packed = new_empty(q, (q.shape[0], kernels.attention_mask_words(rows, k.shape[2])), torch.int32)
+        packed = allocate_packed_mask(q, rows, k.shape[2])
     return aligned(q), aligned(k), aligned(v), key_mask, packed, contiguous(bias), seed
 
 
@@ -136,15 +143,16 @@ def launch_attention(
     wants_log_sum_exp: bool = True,
     lists: Tensor | None = None,
     packed: Tensor | None = None,
+    texts: Sequence[Tensor | None] = _NO_TEXTS,
 ) -> tuple[Tensor, Tensor]:
     """The kernel always writes the log-sum-exp. `lists` limits each tile of queries to some blocks of keys.
 
-    A mask that is `packed` already takes the place of `key_mask`.
+    A mask that is `packed` already takes the place of `key_mask`, and so do `texts`, as texts.py has them.
     """
     outputs, tile_counter = allocate(q), new_empty(q, (1,), torch.int32) if causal else None
     operands = _kernel_operands(q, k, v, key_mask, bias, seed, packed)
     settings = scale, causal, dropped_levels, lists, tile_counter, portable_is_forced()
-    launch(kernels.attention, *operands, *outputs, *settings)
+    launch(kernels.attention, *operands, *outputs, *settings, *texts)
     return outputs
 
 
@@ -160,13 +168,13 @@ def _backward_reference(
     return gradients_of(forward, [q, k, v, bias], incoming)[: 3 + trains_bias]
 
 
-def _token_major(x: Tensor, heads: int) -> Tensor:
+def token_major(x: Tensor, heads: int) -> Tensor:
     """An empty [batch, heads, tokens, size] with tokens outermost in memory, as a projection's backward reads it."""
     return x.new_empty(len(x), x.shape[2], heads, x.shape[3]).transpose(1, 2)
 
 
 def _allocate_backward(q: Tensor, k: Tensor, v: Tensor, _: Tensor | None, bias: Any, *rest: Any) -> list[Tensor]:
-    return [_token_major(x, x.shape[1]) for x in (q, k, v)] + ([bias.new_empty(bias.shape)] if rest[-1] else [])
+    return [token_major(x, x.shape[1]) for x in (q, k, v)] + ([bias.new_empty(bias.shape)] if rest[-1] else [])
 
 
 def _launch_into(
@@ -178,25 +186,28 @@ def _launch_into(
     bias: Any,
     seed: Tensor | None,
     *rest: Any,
+    texts: Sequence[Any] = _NO_TEXTS,
 ) -> Tensor | None:
     """Writes the gradients of q, k and v to `targets`, which all have q's head count. Returns that of the bias."""
     out, log_sum_exp, grad, grad_log_sum_exp, *settings, trains_bias = rest
     batch, heads, queries, _ = q.shape
     tiles = -(-queries // _BACKWARD_TILE)
-    statistics = log_sum_exp.new_empty((batch, heads, tiles * _BACKWARD_TILE, 2))
+    rounded_queries = tiles * _BACKWARD_TILE if texts is _NO_TEXTS else len(texts[1]) * TEXT_TILE
+    statistics = log_sum_exp.new_empty((batch, heads, rounded_queries, 2))
     tables = log_sum_exp.new_empty((1, batch * tiles, bias.numel())) if trains_bias else None
     forward = *_kernel_operands(q, k, v, key_mask, bias, seed), aligned(out), log_sum_exp.contiguous(), *settings
-    kernels.attention_backward(*forward, aligned(grad), contiguous(grad_log_sum_exp), statistics, *targets, tables)
+    incoming = aligned(grad), contiguous(grad_log_sum_exp)
+    kernels.attention_backward(*forward, *incoming, statistics, *targets, tables, *texts)
     if tables is None:
         return None
     reduce_into(grad_bias := bias.new_empty(bias.shape), tables, "sum")
     return grad_bias
 
 
-def _launch_backward(*arguments: Any) -> list[Tensor]:
+def launch_backward(*arguments: Any, texts: Sequence[Any] = _NO_TEXTS) -> list[Tensor]:
     heads, groups = arguments[0].shape[1], arguments[1].shape[1]
-    grads = [_token_major(x, heads) for x in arguments[:3]]
-    grad_bias = _launch_into(grads, *arguments)
+    grads = [token_major(x, heads) for x in arguments[:3]]
+    grad_bias = _launch_into(grads, *arguments, texts=texts)
     if groups != heads:
         grads[1:] = [x.transpose(1, 2).unflatten(2, (groups, -1)).sum(3).transpose(1, 2) for x in grads[1:]]
     return grads if grad_bias is None else [*grads, grad_bias]
@@ -216,10 +227,14 @@ def _limit(
     return kernel_limit(q, k, v, bias, scale, takes_fp32=seed is None and not needs_grad)
 
 
+def backward_limit(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float) -> str | None:
+    size = q.shape[3]
+    return f"head size {size}" if size > MAX_TRAINED_HEAD_SIZE else kernel_limit(q, k, v, bias, scale)
+
+
 def _backward_limit(*arguments: Any) -> str | None:
     q, k, v, _, bias = arguments[:5]
-    size = q.shape[3]
-    return f"head size {size}" if size > MAX_TRAINED_HEAD_SIZE else kernel_limit(q, k, v, bias, arguments[10])
+    return backward_limit(q, k, v, bias, arguments[10])
 
 
 def attention_backward_into(targets: Sequence[Tensor], *arguments: Any) -> Tensor | None:
@@ -257,7 +272,7 @@ _backward = define_op(
     f"({_OPERANDS}, Tensor out, Tensor log_sum_exp, Tensor grad, Tensor? grad_log_sum_exp, {_SETTINGS}, "
     "bool trains_bias) -> Tensor[]",
     reference=_backward_reference,
-    launch=_launch_backward,
+    launch=launch_backward,
     allocate=_allocate_backward,
     dtypes=_TYPES,
     limit=_backward_limit,

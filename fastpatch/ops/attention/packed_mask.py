@@ -36,8 +36,7 @@ def _pack_reference(mask: Tensor) -> Tensor:
 
 
 def _allocate_packed(mask: Tensor) -> Tensor:
-    batch, rows, keys = mask.shape
-    return mask.new_empty((batch, -(-rows // (2 * _GROUP)) * 4 + rows * -(-keys // _CHUNK) * 4), dtype=torch.int32)
+    return flash.allocate_packed_mask(mask, *mask.shape[1:])
 
 
 def _launch_packing(mask: Tensor) -> Tensor:

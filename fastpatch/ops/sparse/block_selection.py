@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastpatch.ops.attention.flash import falls_back_by_design, kernel_limit
+from fastpatch.ops.attention.flash import allocate_packed_mask, falls_back_by_design, kernel_limit
 from fastpatch.ops.core.dispatch import FLOAT_TYPES, define_op
 from fastpatch.ops.core.layout import aligned, contiguous, with_dense_rows
 from fastpatch.ops.core.library import kernels
@@ -109,7 +109,7 @@ def _launch_prefill(
     q_means: Tensor, summaries: Tensor, key_mask: Tensor | None, tally: Tensor | None, *settings: Any
 ) -> Tensor:
     lists = _allocate_prefill(q_means, summaries, key_mask, tally, *settings)
-    packed = None if key_mask is None else lists.new_empty(len(lists), kernels.attention_mask_words(1, settings[1]))
+    packed = None if key_mask is None else allocate_packed_mask(lists, 1, settings[1])
     kernels.select_for_prefill(
         aligned(q_means), aligned(summaries), contiguous(key_mask), packed, lists, tally, *settings
     )
