@@ -70,7 +70,9 @@ def layer_histories(model: nn.Module) -> list[LayerHistory]:
 
 def programs_of(found: list[LayerHistory]) -> Programs:
     refused = Counter(history.reason for history in found if history.reason)
-    return Programs(sum(history.calls for history in found), sum(history.served for history in found), dict(refused))
+    padded = Counter(history.why_padded for history in found if history.why_padded)
+    calls, served, packed = (sum(getattr(x, name) for x in found) for name in ("calls", "served", "packed"))
+    return Programs(calls, served, dict(refused), packed, dict(padded))
 
 
 def _note(module: nn.Module, kind: str) -> str:

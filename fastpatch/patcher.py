@@ -19,6 +19,7 @@ from fastpatch.patching import methods
 from fastpatch.patching.limits import LIMITED_KINDS
 from fastpatch.patching.loss import forward as loss_forward
 from fastpatch.patching.loss import rule as loss
+from fastpatch.patching.padding import forward as padding
 from fastpatch.patching.probing import probe
 from fastpatch.patching.probing.verdict import Findings, Verdict, is_scripted
 from fastpatch.patching.rules import KINDS, RULES, attention, layer
@@ -40,6 +41,7 @@ def patch_model(
     cuda_graphs: bool | str | Iterable[str] = True,
     sparse_attention: SparseAttentionConfig | bool | None = None,
     fused_loss: bool = False,
+    skip_padding: bool = False,
     strict: bool = False,
 ) -> Model:
     """Swaps, in place, each module that is shown to compute what one of ours does. Returns `model`.
@@ -48,8 +50,9 @@ def patch_model(
     cover a matching module's descendants. `cuda_graphs` says what is replayed: any of "generate", "forward" and
     "training". True means all three, and False none. `sparse_attention`, True or a SparseAttentionConfig, makes
     attention on long texts approximate. With `fused_loss=True`, a training call with labels never holds all the logits,
-    and returns None for them. `strict=True` raises RuntimeError if the CUDA library, or a GPU that it supports, is
-    missing. A second call replaces the first. If this raises, the model is as it was.
+    and returns None for them. With `skip_padding=True`, hidden states are zeros at pad positions, which need not be
+    computed. `strict=True` raises RuntimeError if the CUDA library, or a GPU that it supports, is missing. A second
+    call replaces the first. If this raises, the model is as it was.
     """
     check_module(model)
     chosen_kinds = KINDS if kinds is None else _strings("kinds", kinds)
@@ -61,6 +64,7 @@ def patch_model(
     is_dense = sparse_attention is None or sparse_attention is False
     config = None if is_dense else as_config("sparse_attention", sparse_attention)
     check_bool("fused_loss", fused_loss)
+    check_bool("skip_padding", skip_padding)
     check_bool("strict", strict)
     if strict and (problem := gpu_problem(range(torch.cuda.device_count()))):
         raise RuntimeError(f"strict=True, but fastpatch cannot run its kernels: {problem}")
@@ -72,6 +76,8 @@ def patch_model(
     verdicts = _narrow(verdicts, (*chosen_kinds, loss.KIND), selected)
     if config:
         _require_a_sparse_layer(verdicts, dense_reasons)
+    if skip_padding:
+        padding.require_a_base_model(model)
     with all_or_nothing(model):
         replaced = _undo(model)
         for module, verdict in verdicts.items():
@@ -84,6 +90,8 @@ def patch_model(
             if fused_loss:
                 loss_forward.install(module)
         passes.install(model, uses)
+        if skip_padding:
+            padding.install(model)
     for method in replaced:
         method.release()
     return model
@@ -114,7 +122,8 @@ def _undo(model: nn.Module) -> list[methods.Method]:
     detached: list[methods.Method] = [*passes.installed_in(model)]  # which another's wrapper may cover
     for module in model.modules():
         restore(module)
-        vars(module).pop(LIMITED_KINDS, None)
+        for name in LIMITED_KINDS, padding.SKIPS_PADDING:
+            vars(module).pop(name, None)
         detached += methods.detach_all(module)
     return detached
 

@@ -41,4 +41,5 @@ def add_patch_options(parser: argparse.ArgumentParser) -> None:
     sparse = "approximate attention, for long texts"
     parser.add_argument("--sparse-attention", "--sparse", action="store_true", help=sparse)
     parser.add_argument("--fused-loss", action="store_true", help="train without holding, or returning, the logits")
+    parser.add_argument("--skip-padding", action="store_true", help="give zeros for the hidden states of padding")
     parser.add_argument("--strict", action="store_true", help="fail to load a model if the kernels cannot run")

@@ -13,7 +13,7 @@ from fastpatch.cli.job_report import JobReport
 from fastpatch.patcher import modules_named, patch_model
 from fastpatch_launcher.job import Job
 
-_OPT_INS = "sparse_attention", "fused_loss"  # patch_model refuses these for a model that cannot use them
+_OPT_INS = "sparse_attention", "fused_loss", "skip_padding"  # patch_model refuses these where they cannot apply
 _is_loading = ContextVar("fastpatch_is_loading", default=False)
 
 

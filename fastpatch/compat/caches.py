@@ -1,10 +1,9 @@
 """What we rely on in transformers' caches: the kinds of layer, and the attributes in which each keeps its state."""
 
-import contextlib
 import copy
 import functools
 import importlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -175,18 +174,20 @@ def assign(cache: Cache, index: int, attributes: dict[str, Any]) -> None:
     vars(cache.layers[index]).update(attributes)
 
 
-@contextlib.contextmanager
-def undone_on_failure(cache: Cache | None, index: int | None) -> Iterator[None]:
-    """For a cache that has a `layout_at` this index. Its `update` changes no tensor in place."""
+def undoing(cache: Cache | None, index: int | None) -> Callable[[], None]:
+    """A function that undoes any later update at this index, where the cache has a `layout_at`.
+
+    Such an update changes no tensor in place.
+    """
     layers = [] if cache is None else cache.layers
     count, states = len(layers), [(layer, vars(layer).copy()) for layer in layers[index or 0 :][:1]]
-    try:
-        yield
-    except Exception:
+
+    def undo() -> None:
         del layers[count:]
         for layer, state in states:
             layer.__dict__ = state
-        raise
+
+    return undo
 
 
 def take_layer(cache: Cache, other: Cache, index: int | None) -> None:

@@ -39,6 +39,13 @@ def is_replaceable(module: nn.Module) -> bool:
     return name in _REPLACED and _HOME in sys.modules and not is_replaced(_registry().get(name))
 
 
+def treats_tokens_alone(module: nn.Module) -> bool:
+    """Whether these experts run only transformers' code, which sorts the tokens but drops none and mixes none."""
+    return is_replaceable(module) and not any(
+        is_replaced(getattr(module, name, None)) for name in ("forward", "_apply_gate", "_apply_post_expert_norm")
+    )
+
+
 def _names(module: Any) -> tuple[str, str]:
     return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
 

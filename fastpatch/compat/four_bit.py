@@ -14,9 +14,18 @@ _STATE_TENSORS = ("absmax", "code", "offset")
 _GEMM_ARGUMENTS = "A B shapeB absmax blocksize quant_type bias absmax_8bit absmax_code absmax_offset"
 
 
+def _layer_class() -> Any:
+    return getattr(sys.modules.get("bitsandbytes.nn"), "Linear4bit", ())  # what was never imported has no instances
+
+
+def is_layer(module: nn.Module) -> bool:
+    """Whether it is a 4-bit linear layer, and of no subclass."""
+    return type(module) is _layer_class()
+
+
 def layers_of(model: nn.Module) -> dict[str, Any]:
     """The 4-bit linear layers, by name."""
-    kind = getattr(sys.modules.get("bitsandbytes.nn"), "Linear4bit", ())  # what was never imported has no instances
+    kind = _layer_class()
     return {name: module for name, module in model.named_modules() if isinstance(module, kind)}
 
 

@@ -35,6 +35,7 @@ _MODE_SETTINGS = (
     *("token_healing", "stop_strings", "cache_implementation"),
 )
 _FEEDING = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
+SEE_THE_CACHE = (*_FEEDING, "_prefill")  # the methods that our loops call with it
 # The methods that each of our loops stands in for, beside transformers' loop itself.
 _PARTS = {
     SAMPLING: ("_has_unfinished_sequences",),

@@ -15,6 +15,7 @@ from fastpatch.graphs.capture import autocast_dtype
 from fastpatch.graphs.failures import NotReplayable
 from fastpatch.ops.core.dispatch import PLAIN_TENSORS
 from fastpatch.passes.tree import Flat, cloned, flatten, unflatten
+from fastpatch.patching.padding import forward as padding
 from fastpatch.patching.t5.attention import with_path_chosen
 
 _LARGEST_HOST_TENSOR = 16  # as a cache's window size; its values count as settings
@@ -129,7 +130,7 @@ class Call:
 
 def _forward_of(twin: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     args, kwargs = with_path_chosen(twin, args, kwargs)
-    return twin.forward(*args, **kwargs)
+    return padding.call(twin, twin.forward, padding.parameter_names(twin), args, kwargs)
 
 
 def hides_nothing(mask: Tensor) -> bool:

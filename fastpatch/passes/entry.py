@@ -1,7 +1,6 @@
 """The `forward` that patch_model puts on each transformers model and stack of layers, to replay its passes."""
 
 import functools
-import inspect
 import weakref
 from collections.abc import Callable, Collection
 from contextvars import ContextVar
@@ -26,6 +25,8 @@ from fastpatch.passes.graphs import PassGraphs
 from fastpatch.passes.parts import stacks_in
 from fastpatch.passes.routing import Router
 from fastpatch.patching.methods import Method
+from fastpatch.patching.padding import forward as padding
+from fastpatch.patching.padding.context import FORBIDDEN, skipping
 from fastpatch.patching.t5.attention import with_path_chosen
 from fastpatch.pickles import pickled_as
 
@@ -50,7 +51,7 @@ class Passes(Method):
         self.graphs = {use: PassGraphs(is_training=use == TRAINING) for use in self.uses}
         self.is_on = True  # another's wrapper may still call it after an unpatch
         _installed.add(self)
-        self._parameter_names = list(inspect.signature(type(model).forward).parameters)[1:]
+        self._parameter_names = padding.parameter_names(model)
 
     @property
     def is_stock_in_eval(self) -> bool:
@@ -69,7 +70,7 @@ class Passes(Method):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_compiling():
-            return self.__wrapped__(*args, **kwargs)
+            return padding.call(self.model, self.__wrapped__, self._parameter_names, args, kwargs)
         outer, generating = _outer.get(), context.current.get()
         if generating and generating.step and generating.backbone is self.model:
             return generating.step(dict(zip(self._parameter_names, args, strict=False), **kwargs))
@@ -82,6 +83,7 @@ class Passes(Method):
         outcome = outer[0] if outer and outer[0] else Outcome()
         reason, use = outcome.reason, TRAINING if self._needs_gradients(args, kwargs) else FORWARD
         try:
+            obstacle = obstacle or padding.replay_obstacle(self.model, self._parameter_names, args, kwargs)
             if obstacle or is_observed(with_gradients=use == TRAINING):
                 outcome.reason = obstacle or OBSERVED
                 return self._eager(None, args, kwargs)
@@ -125,7 +127,8 @@ class Passes(Method):
             return self._eager(None, args, kwargs)
 
         decoding = generating.budget if generating else None
-        return Router(model, self.graphs[use], outcome, call, (args, kwargs), eager, is_training, decoding).run()
+        with skipping(FORBIDDEN):  # A replay must have the launches of an eager call, whatever its mask holds.
+            return Router(model, self.graphs[use], outcome, call, (args, kwargs), eager, is_training, decoding).run()
 
     def _require_replayable(self, use: str, device: torch.device, kwargs: dict[str, Any]) -> None:
         if use not in self.uses:
@@ -150,7 +153,7 @@ class Passes(Method):
     def _forward(self, /, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = with_path_chosen(self.model, args, kwargs)
         with sharing_packed_masks():
-            return self.__wrapped__(*args, **kwargs)
+            return padding.call(self.model, self.__wrapped__, self._parameter_names, args, kwargs)
 
 
 def _cache_obstacle(kwargs: dict[str, Any]) -> str | None:

@@ -38,6 +38,11 @@ class Programs:
     calls: int = 0
     served: int = 0  # by a program
     refused: Mapping[str, int] = field(default_factory=dict)  # the layers that have had to run as written, by reason
+    packed: int = 0  # of those served, the calls that ran on real tokens alone
+    padded: Mapping[str, int] = field(default_factory=dict)  # the layers that could not skip padding, by reason
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update({"padded": {}} | state)  # Older pickles lack it.
 
 
 @pickled_as("PatchReport")
@@ -74,6 +79,9 @@ class PatchReport:
         if (programs := self.programs).calls:
             calls.append(("programs", f"ran {programs.served} of {programs.calls} calls of layers"))
             calls += [("", f"not in {count}, as the layer {reason}") for reason, count in programs.refused.items()]
+        if programs.packed or programs.padded:
+            calls.append(("packed", f"{programs.packed} calls of layers ran on real tokens alone"))
+            calls += [("", f"not in {count}, as the layer {reason}") for reason, count in programs.padded.items()]
         lines = [f"fastpatch: backend {self.backend} ({self.backend_reason})", *aligned(calls)]
         rows = [*_grouped("patched", self.patched), *_grouped("skipped", self.skipped)]
         lines += [f"modules: {len(self.patched)} patched, {len(self.skipped)} skipped"]

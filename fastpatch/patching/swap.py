@@ -37,6 +37,7 @@ class Patched(nn.Module):
     _fastpatch_plan: Any  # what the rule learned about this module: immutable plain data
     _fastpatch_guards: Guards
     _fastpatch_has_programs: ClassVar[bool] = False
+    _fastpatch_may_skip_padding: Any = False
     _fastpatch_never_skipped: ClassVar[str | None] = None  # why no program may stand for a layer that has this patch
 
     def __init_subclass__(cls, **options: Any) -> None:

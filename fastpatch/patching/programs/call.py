@@ -1,5 +1,6 @@
 """One call of a layer, taken apart into its tensors and two keys."""
 
+import copy
 from collections.abc import Hashable
 from typing import Any
 
@@ -7,6 +8,8 @@ import torch
 from torch import Tensor
 
 from fastpatch.compat import caches
+from fastpatch.ops.attention.packed_tokens import PackedTokens
+from fastpatch.ops.attention.texts import Texts
 from fastpatch.programs.symbolic.tracer import Untraceable
 from fastpatch.programs.templates import CONSTANTS
 
@@ -27,6 +30,7 @@ class LayerCall:
         "form",
         "given",
         "held_keys",
+        "is_packed",
         "kwargs",
         "layouts",
     )
@@ -35,10 +39,11 @@ class LayerCall:
         """`held` has the layer's weights."""
         self.args, self.kwargs, self._cache_index = args, kwargs, cache_index
         self.cache: Any = None
+        self.is_packed = False
         self.held_keys: tuple[Tensor, ...] | None = None  # of the cache, if a program may extend them itself
         self.given: list[Tensor] = []  # its tensors, as they came
         self._places: dict[int, int] = {}
-        self._inputs: list[Tensor] | None = None
+        self._inputs: list[Any] | None = None
         self._facts: list[Any] = [autocast_settings(), torch.is_inference_mode_enabled(), *kwargs]
         self._layouts: list[Any] = []
         self._add((*args, *kwargs.values()))
@@ -52,7 +57,7 @@ class LayerCall:
         return self.given[0].device
 
     @property
-    def inputs(self) -> list[Tensor]:
+    def inputs(self) -> list[Any]:
         """Its tensors, as a program takes them.
 
         After a convolution, as in Whisper, the hidden states are transposed, and would stay so through all layers. One
@@ -68,6 +73,22 @@ class LayerCall:
     @property
     def is_copied(self) -> bool:
         return self.inputs is not self.given
+
+    @property
+    def mask_at(self) -> int | None:
+        """The place among its tensors of its one boolean mask with a row for each token, if it has as many keys."""
+        if (x := self.given[0]).dim() < 3:
+            return None
+        shape = len(x), 1, x.shape[1], x.shape[1]
+        places = [at for at, mask in enumerate(self.given) if mask.dtype is torch.bool and mask.shape == shape]
+        return places[0] if len(places) == 1 else None
+
+    def packed(self, tokens: PackedTokens, texts: Texts) -> "LayerCall":
+        """The same call, as a packed program takes it."""
+        twin = copy.copy(self)
+        twin.is_packed, twin._inputs = True, [tokens, *texts, *self.inputs]
+        twin.layouts = self.layouts, tokens.count, len(texts.tiles)
+        return twin
 
     def _add(self, values: tuple[Any, ...]) -> None:
         facts, tensors, index = self._facts, self.given, self._cache_index

@@ -24,6 +24,7 @@ from fastpatch.patching.programs.attempts import saving_hooks
 from fastpatch.patching.programs.history import LayerHistory
 from fastpatch.patching.programs.kind import NO_RESULT
 from fastpatch.patching.programs.missing import ProgramMissing
+from fastpatch.patching.programs.skipping import SkippingCall
 from fastpatch.patching.programs.tracing import Subject
 from fastpatch.patching.programs.watchers import ProgramUse, programs, setting, without_modes
 
@@ -55,14 +56,33 @@ def _call_layer(
     forward: Forward, layer: nn.Module, args: Any, kwargs: Any, device: torch.device, *, is_repeat: bool = False
 ) -> tuple[Any, bool]:
     """Gives the result, and whether that is a program's. With `is_repeat`, it must be one again."""
-    history, is_watched = _history_of(layer), _is_watched()
+    history = _history_of(layer)
+    skipping = SkippingCall.of(layer, history, args[0] if args else next(iter(kwargs.values())), is_repeat=is_repeat)
+    outcome = _run_layer(forward, layer, history, args, kwargs, device, skipping, is_repeat)
+    if skipping:
+        skipping.finish()
+    return outcome
+
+
+def _run_layer(
+    forward: Forward,
+    layer: nn.Module,
+    history: LayerHistory,
+    args: Any,
+    kwargs: Any,
+    device: torch.device,
+    skipping: SkippingCall | None,
+    is_repeat: bool,
+) -> tuple[Any, bool]:
+    is_watched = _is_watched()
     trace = active_trace() if is_watched else None
     with trace.paused() if trace else _AS_IT_IS:
         with without_modes() if is_watched else _AS_IT_IS:
             described = history.describe(layer, args, kwargs, device, is_repeat=is_repeat)
         if described:
             state, call, held = described
-            result = state.kind.run(call, held, state.cache_index)
+            runner = skipping.on(state.kind) if skipping else state.kind
+            result = runner.run(call, held, state.cache_index)
     if not described:
         return forward(layer, *args, **kwargs), False
     if result is not NO_RESULT:
@@ -80,7 +100,7 @@ def _call_layer(
             return forward(layer, *args, **kwargs), False
     subject = Subject(layer, forward, state.module_ids, state.cache_index, held)
     with without_garbage_collection():
-        result, history.reason = state.kind.run_and_trace(subject, call, lambda: state.held(layer) is not None)
+        result, history.reason = runner.run_and_trace(subject, call, lambda: state.held(layer) is not None)
     history.served += history.reason is None and not is_repeat
     return result, history.reason is None
 

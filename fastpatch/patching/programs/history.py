@@ -20,7 +20,10 @@ class LayerHistory:
         self.states: list[LayerState] = []  # the latest first
         self.calls = 0
         self.served = 0  # the calls that a program has run
+        self.packed = 0  # those of them that ran on real tokens alone
+        self.why_padded: str | None = None  # what keeps the layer, as it is now, from skipping padding
         self.reason: str | None = None  # why the last one that could have had a program had none
+        self.packed_in_checkpoints: dict[Hashable, None] = {}  # the sizes of the latest such calls
         self._changes = 0
         self._notes: dict[Hashable, bool] = {}
 
@@ -45,13 +48,13 @@ class LayerHistory:
         for state in (states := self.states):
             if (held := state.held(layer)) is not None:
                 if state is not states[0]:
-                    self.states = sorted(states, key=lambda other: other is not state)
+                    self.states, self.why_padded = sorted(states, key=lambda other: other is not state), None
                 self._changes = 0
                 return state, held
         if may_rest and self._changes >= _MOST_CHANGES:
             self._changes = (self._changes + 1) % (_MOST_CHANGES + _CALLS_TO_REST)
             raise Untraceable("changes between its calls")
-        self._changes += 1
+        self._changes, self.why_padded = self._changes + 1, None
         state = LayerState(layer, device)
         self.states = [state, *states][:_STATES_KEPT]
         if (held := state.held(layer)) is None:  # as a NaN never equals its copy
@@ -65,6 +68,11 @@ class LayerHistory:
             self._notes[key] = is_served
         for key in list(self._notes)[:-_MOST_NOTES]:
             self._notes.pop(key, None)
+
+    def note_packed(self, sizes: Hashable) -> None:
+        """Takes the sizes of a call that has run on its real tokens, and that a checkpoint may repeat."""
+        earlier = [other for other in self.packed_in_checkpoints if other != sizes]
+        self.packed_in_checkpoints = dict.fromkeys([*earlier[-_MOST_NOTES:], sizes])
 
     def was_served(self, keys: Sequence[Hashable]) -> bool | None:
         """By the first of these keys that has been noted."""

@@ -22,8 +22,12 @@ from fastpatch.patching.programs.call import LayerCall
 from fastpatch.patching.programs.checks import ProgramDiffers, require_close, require_identical
 from fastpatch.patching.programs.tracing import Subject, trace_of
 from fastpatch.patching.programs.watchers import ProgramUse, programs, without_modes
+from fastpatch.programs.packing.rewrite import packed_program
+from fastpatch.programs.packing.shapes import MixesTokens, TokenShapes
 from fastpatch.programs.patterns.rewrite import rewritten
 from fastpatch.programs.symbolic.functions import SymbolicProgram, function_of, program_of
+from fastpatch.programs.symbolic.lines import Line
+from fastpatch.programs.symbolic.source import Source
 from fastpatch.programs.symbolic.tracer import Untraceable
 
 NO_RESULT = object()
@@ -44,7 +48,9 @@ class _FixesALength(Untraceable):
 class LayerKind:
     def __init__(self, named: list[Any], *, is_training: bool, may_draw: bool, has_users_modules: bool) -> None:
         self.programs: dict[Hashable, list[SymbolicProgram]] = {}  # by the form of their calls
-        self._is_training, self._may_draw, self._has_users_modules = is_training, may_draw, has_users_modules
+        self.packed_programs: dict[Hashable, list[SymbolicProgram]] = {}  # the same, on real tokens alone
+        self._mixing: dict[Hashable, str] = {}  # by form, why a program has no packed one
+        self._is_training, self.may_draw, self._has_users_modules = is_training, may_draw, has_users_modules
         self._named = named  # The facts by which it is found hold their ids.
         self._ready: dict[Hashable, tuple[SymbolicProgram, Any]] = {}  # with any plan, by a call's form and layouts
         self._refusals: dict[Hashable, Refusal] = {}  # by form
@@ -59,7 +65,7 @@ class LayerKind:
 
     def drop_outdated_programs(self) -> None:
         if (guards := self._guards) and not guards.hold():
-            self.programs, self._ready, self._guards = {}, {}, None
+            self.programs, self.packed_programs, self._mixing, self._ready, self._guards = {}, {}, {}, {}, None
 
     def run(self, call: LayerCall, held: list[Any], cache_index: int | None) -> Any:
         """The result of a program, or NO_RESULT if none serves this call."""
@@ -69,19 +75,21 @@ class LayerKind:
             self._served += 1
             return known.run(plan, *call.inputs, *held, call.cache, cache_index)
         # A capture must find its program at once, as it would keep what another launched before a guard failed.
-        programs = self.programs.get(call.form, [])
+        table = self.packed_programs if call.is_packed else self.programs
+        programs = table.get(call.form, [])
         for program in [known] if known else programs:
-            draws = RandomState(call.device, may_draw=self._may_draw)
+            draws, undo = RandomState(call.device, may_draw=self.may_draw), caches.undoing(call.cache, cache_index)
             try:
-                with caches.undone_on_failure(call.cache, cache_index), Attempt() as attempt:
+                with Attempt() as attempt:
                     result, plan = program.check(*call.inputs, *held, call.cache, cache_index)
             except Exception as error:  # A guard has failed, or the layer as written will say what is wrong.
+                undo()
                 if is_interruption(error):
                     raise
                 draws.restore()
                 continue
             if not known and program is not programs[0]:
-                self.programs[call.form] = sorted(programs, key=lambda other: other is not program)
+                table[call.form] = sorted(programs, key=lambda other: other is not program)
             if not (known and has_modes):
                 self._note_ready(call, program, None if has_modes else plan)
             attempt.commit()
@@ -98,6 +106,12 @@ class LayerKind:
             return Refusal("needs a new trace for too many of its calls", lets_parts_run=True)
         return self._refusals.get(call.form)
 
+    def why_padded(self, call: LayerCall) -> str | None:
+        """What is known to keep all calls of this form from skipping their padding."""
+        if refusal := self._refusals.get(call.form):
+            return refusal.reason
+        return None if call.form in self.packed_programs else self._mixing.get(call.form)
+
     def run_and_trace(
         self, subject: Subject, call: LayerCall, is_unchanged: Callable[[], bool]
     ) -> tuple[Any, str | None]:
@@ -105,7 +119,7 @@ class LayerKind:
         before = None if call.cache is None else caches.shallow_copy(call.cache)
         inputs = *call.inputs, *subject.held  # Any copy is made now, in case the layer changes its input.
         with without_modes():
-            draws = RandomState(call.device, may_draw=self._may_draw)
+            draws = RandomState(call.device, may_draw=self.may_draw)
             # The code of the user's modules is followed before it runs, so that this run shows what it changes.
             if self._has_users_modules:
                 self._guard(subject, call.device)
@@ -116,7 +130,7 @@ class LayerKind:
         try:
             with without_modes(), programs(ProgramUse.OFF), saving_nothing():
                 self._vouch_for(subject, list(ran.functions.values()), call.device, is_unchanged)
-                program = self._checked_program(subject, call, before, result, draws)
+                program, packed = self._checked_programs(subject, call, before, result, draws)
                 if not (is_unchanged() and self._guards and self._guards.hold()):
                     raise Untraceable("keeps state")
             with draws.repeated(), Attempt() as fused:
@@ -138,6 +152,8 @@ class LayerKind:
             return result, reason
         else:
             self.programs.setdefault(call.form, []).append(program)
+            if packed:
+                self.packed_programs.setdefault(call.form, []).append(packed)
             self._note_ready(call, program, None)
             fused.commit()
         if reason:
@@ -149,11 +165,12 @@ class LayerKind:
             caches.take_layer(call.cache, before, subject.cache_index)
         return result, reason
 
-    def _checked_program(
+    def _checked_programs(
         self, subject: Subject, call: LayerCall, cache: caches.Cache | None, as_written: Any, draws: RandomState
-    ) -> SymbolicProgram:
+    ) -> tuple[SymbolicProgram, SymbolicProgram | None]:
+        """The call's program, and its packed form if it has one."""
         with draws.repeated():
-            source = trace_of(subject, call, cache, may_draw=self._may_draw)
+            source = trace_of(subject, call, cache, may_draw=self.may_draw)
         if source.fixes_a_length:
             raise _FixesALength("computes with a length, and would need a trace for each")
         fused = rewritten(source, require_close, trains=self._is_training or torch.is_grad_enabled())
@@ -164,7 +181,17 @@ class LayerKind:
         if spare is not None and subject.cache_index is not None:
             ours, expected = (caches.attributes_at(x, subject.cache_index) for x in (spare, call.cache))
             require_identical(ours, expected, compares_strides=False)
-        return program_of(source, fused.lines)
+        return program_of(source, fused.lines), self._packed(source, fused.lines, subject, call)
+
+    def _packed(self, source: Source, lines: list[Line], subject: Subject, call: LayerCall) -> SymbolicProgram | None:
+        if (mask_at := call.mask_at) is None:
+            return None
+        try:
+            weights = [x for x in subject.held if isinstance(x, torch.Tensor)]
+            return packed_program(source, lines, TokenShapes(source, call.inputs, weights, mask_at), len(call.inputs))
+        except MixesTokens as mixing:
+            self._mixing[call.form] = str(mixing)
+            return None
 
     def _guard(self, subject: Subject, device: torch.device) -> Walk:
         """Watches the classes, globals and shared objects that its code reads, from now on."""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fastpatch.compat import caches, layer_index
+from fastpatch.compat import caches, experts, four_bit, layer_index
 from fastpatch.guards.switches import torch_switches
 from fastpatch.patching import limits
 from fastpatch.patching.programs.attempts import saving_hooks
@@ -56,5 +56,8 @@ def trace_of(subject: Subject, call: LayerCall, cache: caches.Cache | None, *, m
         for module, stand_in in zip(subject.layer.modules(), twin.modules(), strict=True):
             if module in leaves:
                 stand_in._compiled_call_impl = functools.partial(_call_leaf, tracer, module)
+            if four_bit.is_layer(module) or experts.treats_tokens_alone(module):
+                inner = stand_in._compiled_call_impl or stand_in._call_impl
+                stand_in._compiled_call_impl = functools.partial(tracer.tokenwise, inner)
         with tracer.limited_to(limits.kinds_of(twin)):
             return tracer.trace(lambda: traced.finished(subject.forward(twin, *args, **kwargs)))

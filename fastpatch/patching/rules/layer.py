@@ -8,6 +8,7 @@ from torch import nn
 from fastpatch.compat import modeling
 from fastpatch.patching.probing.reads import guards_for
 from fastpatch.patching.probing.verdict import Findings, Verdict, is_scripted
+from fastpatch.patching.rules import attention
 from fastpatch.patching.rules.norm import is_norm_verdict
 from fastpatch.patching.swap import Patched
 
@@ -18,6 +19,11 @@ LISTS = nn.ModuleList, nn.ModuleDict, nn.Sequential
 class PatchedLayer(Patched):
     label = "FastResidualLayer"
     _fastpatch_has_programs = True
+    _fastpatch_plan: bool  # whether all layers of its stack have attention, and so a mask that hides padding
+
+    @property
+    def _fastpatch_may_skip_padding(self) -> bool:
+        return self._fastpatch_plan
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return super().forward(*args, **kwargs)
@@ -39,10 +45,19 @@ def _layers_in(module: nn.Module, findings: Findings, *, is_in_a_layer: bool = F
         yield from _layers_in(child, findings, is_in_a_layer=is_in_a_layer or is_layer)
 
 
+def _in_stacks_of_attention(model: nn.Module, findings: Findings) -> set[nn.Module]:
+    """Elsewhere a convolution or a recurrence may read what the layer before has left at a pad position."""
+    attentions = {module for module, verdict in findings.verdicts.items() if verdict.kind == attention.KIND}
+    stacks = (list(module.children()) for module in model.modules() if isinstance(module, LISTS))
+    return {x for stack in stacks if not any(attentions.isdisjoint(x.modules()) for x in stack) for x in stack}
+
+
 def add_to(findings: Findings, model: nn.Module) -> None:
     """Gives the patch to each layer that no other rule has patched. The model itself may be one."""
     layers = list(_layers_in(model, findings))
     is_lone_layer = modeling.is_layer(model) or (not layers and _has_a_norm(model, findings))
+    may_skip_padding = _in_stacks_of_attention(model, findings)
     for layer in [model] if is_lone_layer and not (modeling.is_model(model) or isinstance(model, LISTS)) else layers:
         if findings.verdicts.get(layer, Verdict(KIND)).mixin is None:
-            findings.verdicts[layer] = Verdict(KIND, PatchedLayer, guards=findings.remember(layer, guards_for))
+            guards = findings.remember(layer, guards_for)
+            findings.verdicts[layer] = Verdict(KIND, PatchedLayer, layer in may_skip_padding, guards=guards)

@@ -1,9 +1,17 @@
 """Collects the lines of a trace, and names what they use."""
 
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
-from fastpatch.programs.symbolic.lines import Kind, Line
+from fastpatch.programs.symbolic.lines import Kind, Line, Value
+
+
+class TokenwisePart(NamedTuple):
+    """The lines of a module that is known to give each row of its result from that row of its operands."""
+
+    lines: list[Line]
+    operands: list[str]
+    result: Value
 
 
 class Source:
@@ -13,6 +21,7 @@ class Source:
         self.result = ""  # the expression that it returns
         self.constants: dict[str, Any] = {}
         self.fixes_a_length = False  # whether the code has used one as a plain number, and so serves no other
+        self.tokenwise_parts: list[TokenwisePart] = []
         self._derived: dict[str, str] = {}  # the variable of each expression
         self._guards: set[str] = set()
         self._count = 0

@@ -21,7 +21,7 @@ from fastpatch.ops.core.layout import is_packed
 from fastpatch.ops.core.operands import argument, device_of, storage_of, tensors_in, written_by
 from fastpatch.programs.symbolic.lines import Call, Kind, Line, Value
 from fastpatch.programs.symbolic.sizes import Shape, Size
-from fastpatch.programs.symbolic.source import Source
+from fastpatch.programs.symbolic.source import Source, TokenwisePart
 
 # What a function may ask of a tensor. The first answers are the same at every size, and a guard repeats the last.
 _FIXED = """dtype device layout dim ndim ndimension is_cuda is_cpu is_meta is_nested is_sparse is_mps is_xpu itemsize
@@ -108,6 +108,16 @@ class Tracer:
         outer, self._kinds = self._kinds, kinds
         yield
         self._kinds = outer
+
+    def tokenwise(self, module: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Calls a module that is known to treat each token alone, although its lines may not show that."""
+        start, result = len(self._source.lines), module(*args, **kwargs)
+        if isinstance(result, Tensor) and result in self._names:
+            operands = [self._text_of(x) for x in tensors_in([*args, *kwargs.values()])]
+            with self._in_a_call():
+                part = TokenwisePart(self._source.lines[start:], operands, self._value_of(result))
+            self._source.tokenwise_parts.append(part)
+        return result
 
     def refuse(self, what: str) -> NoReturn:
         self._refusal = self._refusal or what  # in case the function catches this

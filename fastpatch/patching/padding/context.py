@@ -1,0 +1,74 @@
+"""What a forward tells its layers about padding that they may skip, and when that is worth it."""
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from fastpatch.graphs import recording
+from fastpatch.ops.core.dispatch import is_transformed
+
+# Of a call's tokens times the square of its width. Below this the GPU waits for the host, and a graph gains more.
+LEAST_WORK = 2**33
+# Packing moves each token twice in each layer. That costs as much as this many features of the layer's own work.
+_FEATURES_FOR_MOVING, _LEAST_SHARE = 64, 1 / 16
+
+
+@dataclass(eq=False)
+class Padding:
+    shape: tuple[int, ...]  # the batch and the length
+    real: Tensor | None = None  # true for real tokens; None if all are, as in texts that come packed
+    # The caller has not asked for this, so no result may change. A layer then skips only if all the others do.
+    must_not_show: bool = False
+    has_been_skipped: bool = False
+    is_withdrawn: bool = False  # A layer has run on it, and so the later ones must too.
+
+    def is_of(self, states: Tensor) -> bool:
+        """Whether these are [batch, length, width] for its positions. Texts that come packed may share their positions."""
+        has_its_rows = self.real is None or states.shape[:1] == self.shape[:1]
+        return states.dim() == 3 and states.shape[1:2] == self.shape[1:] and has_its_rows
+
+
+class PaddingNeeded(Exception):
+    """Padding that must not show has been skipped, and a later layer needs it."""
+
+
+FORBIDDEN = Padding(())  # for a forward in which no model may skip any
+current: ContextVar[Padding | None] = ContextVar("fastpatch_padding", default=None)
+
+
+@contextlib.contextmanager
+def skipping(padding: Padding) -> Iterator[None]:
+    token = current.set(padding)
+    try:
+        yield
+    finally:
+        current.reset(token)
+
+
+def _width_of(model: nn.Module) -> int:
+    config = vars(model).get("config")
+    width = getattr(getattr(config, "text_config", config), "hidden_size", 0)
+    return width if type(width) is int else 0
+
+
+def is_large(model: nn.Module, tokens: object) -> bool:
+    """Whether this tensor, with a value for each token, is of a call that keeps the GPU busy."""
+    if type(tokens) is not Tensor or tokens.dim() < 2 or tokens.shape[-1] < 2:
+        return False
+    return tokens.numel() * _width_of(model) ** 2 >= LEAST_WORK
+
+
+def can_read(x: Tensor) -> bool:
+    """Whether the host may read this tensor now, and layers on its device could run as programs."""
+    if x.device.type not in recording.DEVICE_TYPES or torch._C._len_torch_dispatch_stack() or is_transformed():
+        return False
+    return not torch.cuda.is_current_stream_capturing()
+
+
+def has_enough_padding(model: nn.Module, mask: Tensor, real_tokens: int) -> bool:
+    least_share = _LEAST_SHARE + _FEATURES_FOR_MOVING / max(_width_of(model), 4 * _FEATURES_FOR_MOVING)
+    return 0 < real_tokens <= (1 - least_share) * mask.numel()

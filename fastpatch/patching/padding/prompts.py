@@ -1,0 +1,70 @@
+"""Skips the padding of a prompt in `generate`, where the caller gets to see nothing but the last position's logits.
+
+The traces show that the layers need no padding. No trace covers the model's code between and after them. So skipped
+positions hold NaN, which would spread to the logits if that code read them, and the prompt would then run again.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from fastpatch.compat import caches, generation, modeling
+from fastpatch.patching.padding import context
+from fastpatch.patching.padding.context import Padding, PaddingNeeded
+from fastpatch.patching.padding.forward import SKIPS_PADDING
+from fastpatch.patching.padding.watchers import has_watchers, is_users
+from fastpatch.patching.programs.entry import histories
+from fastpatch.patching.programs.history import LayerHistory
+
+_READS_PADDING = "is in a model whose own code reads padding"
+
+
+def _histories_of(modules: Iterable[nn.Module]) -> list[LayerHistory]:
+    return [histories[x] for x in modules if getattr(type(x), "_fastpatch_has_programs", False) and x in histories]
+
+
+def _unseen_padding(model: Any, inputs: dict[str, Any], cache: Any) -> Padding | None:
+    """None unless it is worth skipping. For a large prompt it waits for the GPU, as transformers is about to."""
+    mask: Any = inputs.get("attention_mask")
+    if not context.is_large(model, mask) or mask.dim() != 2 or len(mask) == 1 or SKIPS_PADDING in vars(model):
+        return None
+    if model.config.is_encoder_decoder or modeling.returns_inner_states(model, inputs):
+        return None
+    if not (cache is None or caches.is_known_and_empty(cache)) or not context.can_read(mask):
+        return None
+    real = mask != 0
+    real_tokens, real_ends = torch.stack([real.sum(), real[:, -1].sum()]).tolist()
+    if real_ends < len(real) or not context.has_enough_padding(model, mask, real_tokens):
+        return None
+    if any(history.why_padded for history in _histories_of(model.modules())) or has_watchers(model):
+        return None
+    if any(is_users(getattr(model, name, None)) for name in generation.SEE_THE_CACHE):
+        return None
+    return Padding(real.shape, real, must_not_show=True)
+
+
+def _has_nan(outputs: Any) -> bool:
+    return bool(outputs.logits[:, -1].isnan().any())
+
+
+def skipping_unseen_padding(model: Any, inputs: dict[str, Any], prefill: Callable[[], Any]) -> Any:
+    """Gives the outputs of `prefill`, which runs the model on these inputs. Their cache must be for nobody to see."""
+    cache = inputs.get(caches.keyword_in(inputs) or "")
+    if (padding := _unseen_padding(model, inputs, cache)) is None:
+        return prefill()
+    empty, has_spread = None if cache is None else caches.shallow_copy(cache), False
+    with contextlib.suppress(PaddingNeeded), context.skipping(padding):
+        outputs = prefill()
+        if not (has_spread := padding.has_been_skipped and _has_nan(outputs)):
+            return outputs
+        del outputs
+    if cache is not None:
+        vars(cache).update(vars(empty))
+    outputs = prefill()
+    if has_spread and not _has_nan(outputs):
+        for history in _histories_of(model.modules()):
+            history.why_padded = _READS_PADDING
+    return outputs
