@@ -104,7 +104,7 @@ class ModelDecoder(contextlib.AbstractContextManager["ModelDecoder"]):
 
     @_between_callbacks
     def prefill(self, input_ids: Tensor) -> Tensor:
-        outputs = run_prompt(self._model, input_ids, self._config, self.model_kwargs)
+        outputs = run_prompt(self._model, input_ids, self._config, self.model_kwargs, shows_cache=self._keeps_cache)
         self._begin(input_ids, outputs)
         return outputs.logits[:, -1].clone()  # a view would keep all the prompt's logits
 
