@@ -61,3 +61,15 @@ def compare(ours, stock, make_inputs, calls=WARM_UP + 2):
         inputs = make_inputs()
         assert_same_output(ours(**inputs), stock(**inputs))
     return counts(ours).replayed - before
+
+
+def ragged(device, lengths=(24, 7, 1, 12), side="right"):
+    """A batch that is largely padding."""
+    inputs = text(device, len(lengths), max(lengths))
+    mask = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).long().to(device)
+    return inputs | {"attention_mask": mask if side == "right" else mask.flip(1)}
+
+
+def packed_calls(model):
+    """How many calls of its layers have run on real tokens alone."""
+    return patch_report(model).programs.packed

@@ -10,7 +10,9 @@ from fastpatch.generation.turns import host_turn
 from fastpatch.patching.padding.prompts import skipping_unseen_padding
 
 
-def run_prompt(model: Model, input_ids: Tensor, config: Config, model_kwargs: Inputs, *, shows_cache: bool = False) -> Any:
+def run_prompt(
+    model: Model, input_ids: Tensor, config: Config, model_kwargs: Inputs, *, shows_cache: bool = False
+) -> Any:
     """The model's outputs, with the cache of `model_kwargs` filled. Only their last position's logits are valid."""
 
     def run() -> Any:

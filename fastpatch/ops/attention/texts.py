@@ -1,7 +1,7 @@
 """Reads a model's mask once, to find the texts among packed tokens and the range of keys that each token sees.
 
-A text is a stretch of tokens that see nothing outside it, and that nothing outside it sees. So a padded row is one text,
-and a row whose positions start again is several.
+A text is a stretch of tokens that see nothing outside it, and that nothing outside it sees. So a padded row is one
+text, and a row whose positions start again is several.
 """
 
 import itertools

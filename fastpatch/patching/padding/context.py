@@ -27,7 +27,7 @@ class Padding:
     is_withdrawn: bool = False  # A layer has run on it, and so the later ones must too.
 
     def is_of(self, states: Tensor) -> bool:
-        """Whether these are [batch, length, width] for its positions. Texts that come packed may share their positions."""
+        """Whether these are [batch, length, width] for its positions. Rows that come packed may share those."""
         has_its_rows = self.real is None or states.shape[:1] == self.shape[:1]
         return states.dim() == 3 and states.shape[1:2] == self.shape[1:] and has_its_rows
 

@@ -120,7 +120,7 @@ class SkippingCall:
         return self.run(call, subject.held, subject.cache_index), None
 
     def finish(self) -> None:
-        """Raises PaddingNeeded if the layer has run on padding that an earlier one had skipped, and that must not show."""
+        """Raises PaddingNeeded if the layer has run on skipped padding that must not show."""
         history, padding = self._history, self._padding
         if padding is None:
             return

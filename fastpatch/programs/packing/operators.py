@@ -6,24 +6,30 @@ from fastpatch.ops.activation.gated_activation import gated_activation
 from fastpatch.ops.norm.norm_kernel import norm
 from fastpatch.programs.symbolic.lines import Call
 
-# The first group changes only a layout. The second takes sizes, which may count tokens.
-VIEWS = frozenset(
-    ["transpose", "permute", "movedim", "swapaxes", "t", "T", "mT", "unsqueeze", "chunk", "split", "unbind", "narrow", "select", "getitem"]
-)
-RESHAPES = frozenset(["view", "reshape", "flatten", "unflatten", "expand"])
-CASTS = frozenset(["to", "type", "type_as", "float", "half", "bfloat16", "double", "long", "int", "bool", "contiguous", "clone", "detach"])
-ELEMENTWISE = frozenset(
-    ["add", "radd", "sub", "rsub", "mul", "rmul", "div", "truediv", "rtruediv", "rdiv", "neg", "pow", "square", "sqrt", "rsqrt", "reciprocal", "abs", "exp", "expm1", "log", "log1p", "floor", "ceil", "round", "sign", "sin", "cos", "tanh", "erf", "sigmoid", "logsigmoid", "relu", "leaky_relu", "elu", "gelu", "silu", "mish", "softplus", "clamp", "clip", "clamp_min", "clamp_max", "maximum", "minimum", "addcmul", "lerp", "eq", "ne", "lt", "le", "gt", "ge", "and", "or", "invert", "where", "masked_fill", "empty_like", "zeros_like", "ones_like", "dropout", "gated_activation"]
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+VIEWS = _names("transpose permute movedim swapaxes t T mT unsqueeze chunk split unbind narrow select getitem")
+RESHAPES = _names("view reshape flatten unflatten expand")  # Only these may take a size that counts tokens.
+CASTS = _names("to type type_as float half bfloat16 double long int bool contiguous clone detach")
+ELEMENTWISE = _names(
+    """add radd sub rsub mul rmul div truediv rtruediv rdiv neg pow square sqrt rsqrt reciprocal abs exp expm1 log log1p
+    floor ceil round sign sin cos tanh erf sigmoid logsigmoid relu leaky_relu elu gelu silu mish softplus clamp clip
+    clamp_min clamp_max maximum minimum addcmul lerp eq ne lt le gt ge and or invert where masked_fill empty_like
+    zeros_like ones_like dropout gated_activation"""
 )
 
 # These take one operand of tokens, at this place among their tensors, and weights. They work on its last axis.
 WITH_WEIGHTS = {"linear": 0, "matmul": 0, "mm": 0, "addmm": 1, "layer_norm": 0, "rms_norm": 0, "fastpatch_norm": 0}
 
 # These work along the axes that an argument names, which stands at this place if it is no keyword.
-_ALONG_AN_AXIS = dict.fromkeys(
-    ["softmax", "log_softmax", "sum", "mean", "var", "max", "min", "amax", "amin", "argmax", "cumsum", "sort", "cat", "stack", "glu"], 1
-)
-_ALONG_AN_AXIS |= {"gather": 1, "scatter": 1, "topk": 2, "normalize": 2, "repeat_interleave": 2}
+_ALONG_AN_AXIS = {
+    **dict.fromkeys(_names("softmax log_softmax sum mean var max min amax amin argmax cumsum sort"), 1),
+    **dict.fromkeys(_names("cat stack glu gather scatter"), 1),
+    **dict.fromkeys(_names("topk normalize repeat_interleave"), 2),
+}
 _OUR_OPS = {gated_activation: "gated_activation", norm: "fastpatch_norm"}
 
 
@@ -46,5 +52,5 @@ def axes_worked_on(name: str, call: Call) -> list[int] | None:
     if name not in _ALONG_AN_AXIS:
         return None
     axes = call.kwargs.get("dim", next(iter(call.args[_ALONG_AN_AXIS[name] :]), -1 if name == "topk" else None))
-    listed = list(axes) if isinstance(axes, tuple | list) else [axes]
+    listed: list[Any] = list(axes) if isinstance(axes, tuple | list) else [axes]
     return listed if listed and all(type(axis) is int for axis in listed) else None

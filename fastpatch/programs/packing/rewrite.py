@@ -12,7 +12,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from fastpatch.ops.attention.text_attention import text_attention
-from fastpatch.programs.packing.shapes import BATCH, LENGTH, MixesTokens, TokenShapes, blank, sized
+from fastpatch.programs.packing.shapes import BATCH, LENGTH, MixesTokens, TokenShapes, blank, is_of_cache, sized
 from fastpatch.programs.symbolic.functions import SymbolicProgram, function_of, program_of
 from fastpatch.programs.symbolic.lines import VARIABLE, Kind, Line, needed
 from fastpatch.programs.symbolic.source import Source
@@ -61,7 +61,7 @@ def _packed_lines(source: Source, lines: Sequence[Line], found: TokenShapes, tex
             gone.add(line.assigned[1])
         elif line.kind.reads_only_layouts and not gone.isdisjoint(line.read):
             gone.update(line.assigned)
-        elif first in found.updates or line.kind is Kind.UPDATES:
+        elif first in found.updates or is_of_cache(line):
             yield from _cache_lines(line)
         elif not _is_on_sizes(line, found):
             yield line
@@ -70,7 +70,7 @@ def _packed_lines(source: Source, lines: Sequence[Line], found: TokenShapes, tex
 def _cache_lines(line: Line) -> Iterator[Line]:
     """The cache gets padded keys and values, and the program goes on with the packed ones."""
     keys, values = (name for name in line.read if name[0] == "t")
-    if line.kind is Kind.UPDATES:
+    if is_of_cache(line):
         padded = {name: f"tokens.unpack_heads({name})" for name in (keys, values)}
         yield replace(line, targets="", expression=_with_names(line.expression, padded))
     if line.targets:

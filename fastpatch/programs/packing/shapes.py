@@ -40,6 +40,11 @@ def blank(shape: Shape) -> Tensor:
     return torch.empty(shape, dtype=torch.bool, device="meta")
 
 
+def is_of_cache(line: Line) -> bool:
+    """Whether it updates the cache, by that object's own method or by assignment."""
+    return line.kind is Kind.UPDATES or line.expression.startswith("cache.")
+
+
 def _leading(shape: Shape) -> Shape:
     """As far as its last axis of tokens."""
     return shape[: max(axis for axis, size in enumerate(shape) if size in _COUNTS) + 1]
@@ -132,7 +137,7 @@ class TokenShapes:
         method, function = _CALLED.match(line.expression).groups()  # type: ignore[union-attr]
         called = line.call.function if line.call else self._source.constants.get(function)
         name = method.strip("_") if method else operators.name_of(called) if called else ""
-        # Without gradients, draws must be stock's: in generate, and for a reentrant checkpoint, whose second run is padded.
+        # The draws must be stock's in generate, and in a reentrant checkpoint, whose second run is padded.
         if name == "dropout" and not torch.is_grad_enabled():
             raise MixesTokens("has dropout without gradients")
         try:
@@ -150,7 +155,7 @@ class TokenShapes:
         call = line.call
         if called is attention_op and call:
             return self._attention(line, call)
-        if called is append_keys or line.kind is Kind.UPDATES:
+        if called is append_keys or is_of_cache(line):
             return self._cache_line(line, tensors)
         if not self.of_mask.isdisjoint(tensors):
             return self._view_of_mask(line)
@@ -160,7 +165,7 @@ class TokenShapes:
             return self._view(line, name, tensors, counts)
         if counts:
             return None
-        if line.kind is Kind.CHANGES or call is None:
+        if not line.assigned:
             return self._change(line, name, tensors)
         if name in operators.CASTS:
             self._shared.update(tensors, line.assigned)
@@ -168,6 +173,8 @@ class TokenShapes:
         if name in operators.ELEMENTWISE or (name in ("max", "min") and len(tensors) == 2):
             shape = self._broadcast(tensors)
             return [shape] if _has_each_token_once(shape) else None
+        if call is None:
+            return None
         if called is rope_op:
             q, k, *tables = (self.shapes[x][:2] for x in tensors)
             return (
