@@ -45,6 +45,11 @@ class _Index:
         return int
 
 
+def watched_number(number: int, report: Callable[[], None]) -> Any:
+    """A stand-in for any other int, which reports each use."""
+    return _Index(number, report)
+
+
 def is_watched_index(value: object) -> bool:
     """Whether this is the layer's own index, as a twin from `watched` has it."""
     return type(value) is _Index

@@ -38,6 +38,7 @@ _CHECKPOINT = "_gradient_checkpointing_func"
 LAYER_INDEX = "layer_idx"  # picks a layer's part of the cache
 FREE_SETTINGS = frozenset({"_attn_implementation"})  # which the patches read afresh on each call
 CACHE_KEYWORDS = ("past_key_values", "cache")  # renamed after 5.17
+LONGEST_TEXTS = ("max_length_q", "max_length_k")  # come with packed texts, and only flash attention reads them
 T5_STACK_ARGUMENTS = frozenset(
     "input_ids inputs_embeds attention_mask encoder_hidden_states encoder_attention_mask use_cache cache_position "  # noqa: SIM905
     "return_dict output_attentions output_hidden_states num_items_in_batch".split()

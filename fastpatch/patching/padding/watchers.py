@@ -1,5 +1,6 @@
 """Whether any code but the libraries' own can see, or change, what passes between a model's modules."""
 
+import functools
 from typing import Any
 
 from torch import nn
@@ -12,7 +13,7 @@ from fastpatch.patching.swap import has_edited_class, has_foreign_forward, is_ou
 
 def is_users(function: Any) -> bool:
     """Whether it is, or wraps, a function or a class of the user's."""
-    function = getattr(function, "__func__", function)
+    function = function.func if type(function) is functools.partial else getattr(function, "__func__", function)
     return function is not None and (
         origin_of(home_of(function)) is Origin.USER or is_users(getattr(function, "__wrapped__", None))
     )

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastpatch.compat import caches
+from fastpatch.compat import caches, modeling
 from fastpatch.ops.attention.packed_tokens import PackedTokens
 from fastpatch.ops.attention.texts import Texts
 from fastpatch.programs.symbolic.tracer import Untraceable
@@ -46,11 +46,18 @@ class LayerCall:
         self._inputs: list[Any] | None = None
         self._facts: list[Any] = [autocast_settings(), torch.is_inference_mode_enabled(), *kwargs]
         self._layouts: list[Any] = []
+        if modeling.LONGEST_TEXTS[0] in kwargs:
+            kwargs = kwargs | dict.fromkeys(self.unread_numbers, 0)
         self._add((*args, *kwargs.values()))
         if torch.is_grad_enabled():
             self._facts.append(bytes([getattr(x, "requires_grad", False) for x in (*self.given, *held)]))
         self.form: Hashable = tuple(self._facts)
         self.layouts: Hashable = tuple(self._layouts)
+
+    @property
+    def unread_numbers(self) -> dict[str, int]:
+        """The keywords that change with each batch. They stay out of the form, and so a trace must not read them."""
+        return {name: x for name in modeling.LONGEST_TEXTS if type(x := self.kwargs.get(name)) is int}
 
     @property
     def device(self) -> torch.device:

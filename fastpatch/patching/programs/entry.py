@@ -53,12 +53,12 @@ def _is_eligible(layer: nn.Module, x: Tensor, wanted: ProgramUse) -> bool:
 
 
 def _call_layer(
-    forward: Forward, layer: nn.Module, args: Any, kwargs: Any, device: torch.device, *, is_repeat: bool = False
+    forward: Forward, layer: nn.Module, args: Any, kwargs: Any, x: Tensor, *, is_repeat: bool = False
 ) -> tuple[Any, bool]:
     """Gives the result, and whether that is a program's. With `is_repeat`, it must be one again."""
     history = _history_of(layer)
-    skipping = SkippingCall.of(layer, history, args[0] if args else next(iter(kwargs.values())), is_repeat=is_repeat)
-    outcome = _run_layer(forward, layer, history, args, kwargs, device, skipping, is_repeat)
+    skipping = SkippingCall.of(layer, history, x, is_repeat=is_repeat)
+    outcome = _run_layer(forward, layer, history, args, kwargs, x.device, skipping, is_repeat)
     if skipping:
         skipping.finish()
     return outcome
@@ -116,7 +116,7 @@ def _call_checkpointed(
     history, is_in_backward = _history_of(layer), torch._C._current_graph_task_id() != -1
     was_served = history.was_served(keys) if is_in_backward and wanted is not ProgramUse.OFF else None
     if was_served or (was_served is None and _is_eligible(layer, x, wanted)):
-        result, is_served = _call_layer(forward, layer, args, kwargs, x.device, is_repeat=bool(was_served))
+        result, is_served = _call_layer(forward, layer, args, kwargs, x, is_repeat=bool(was_served))
     else:
         result, is_served = forward(layer, *args, **kwargs), False
     if not is_in_backward:
@@ -135,7 +135,7 @@ def with_programs(forward: Forward) -> Forward:
                 if saving_hooks() and not is_transformed():
                     return _call_checkpointed(forward, self, args, kwargs, x, wanted)
                 if _is_eligible(self, x, wanted):
-                    return _call_layer(forward, self, args, kwargs, x.device)[0]
+                    return _call_layer(forward, self, args, kwargs, x)[0]
         return forward(self, *args, **kwargs)
 
     return forward_or_program

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from fastpatch.compat import caches
 from fastpatch.ops.attention.packed_tokens import PackedTokens
 from fastpatch.ops.attention.texts import Texts, find_texts
-from fastpatch.patching.padding.context import Padding, PaddingNeeded, current
+from fastpatch.patching.padding.context import FORBIDDEN, Padding, PaddingNeeded, current
 from fastpatch.patching.programs.attempts import Attempt, RandomState, saving_hooks
 from fastpatch.patching.programs.call import LayerCall
 from fastpatch.patching.programs.history import LayerHistory
@@ -35,6 +35,8 @@ _readings: "weakref.WeakKeyDictionary[torch.UntypedStorage, _Reading]" = weakref
 
 
 def _read(mask: Tensor, padding: Padding | None) -> Packing | None:
+    if padding is FORBIDDEN:
+        return None
     real = mask.diagonal(0, 1, 2)
     if padding and not (real.all() if padding.real is None else torch.equal(real, padding.real.to(real.device))):
         return None
@@ -67,8 +69,9 @@ class SkippingCall:
         """`x` is the call's first argument."""
         if is_repeat:
             return cls(history, None) if history.packed_in_checkpoints else None
-        padding = current.get()
-        may_skip = padding and padding.is_of(x) and not padding.is_withdrawn and layer._fastpatch_may_skip_padding
+        if (padding := current.get() or FORBIDDEN) is FORBIDDEN:  # A second run must then find its mask noted as such.
+            return cls(history, FORBIDDEN) if history.packed_in_checkpoints and saving_hooks() else None
+        may_skip = padding.is_of(x) and not padding.is_withdrawn and layer._fastpatch_may_skip_padding
         return cls(history, padding) if may_skip else None
 
     def on(self, kind: LayerKind) -> "SkippingCall":
@@ -79,7 +82,7 @@ class SkippingCall:
         assert self._kind
         history, mask_at = self._history, call.mask_at
         reason = "has no boolean mask, as with eager attention" if mask_at is None else self._kind.why_padded(call)
-        if self._padding:
+        if self._padding not in (None, FORBIDDEN):
             history.why_padded = reason
         if reason or mask_at is None:
             return None
@@ -122,7 +125,7 @@ class SkippingCall:
     def finish(self) -> None:
         """Raises PaddingNeeded if the layer has run on skipped padding that must not show."""
         history, padding = self._history, self._padding
-        if padding is None:
+        if padding is None or padding is FORBIDDEN:
             return
         if self._has_run_packed:
             history.packed, padding.has_been_skipped = history.packed + 1, True

@@ -49,6 +49,8 @@ def trace_of(subject: Subject, call: LayerCall, cache: caches.Cache | None, *, m
         tracer.parameter(f"quantised{number}", leaf)
     traced = TracedCache(tracer, cache, subject.cache_index, call.held_keys)
     args, kwargs = call.arguments_with(traced, call.copies)
+    for name, value in call.unread_numbers.items():
+        kwargs[name] = layer_index.watched_number(value, functools.partial(tracer.refuse, f"reads {name}"))
     uses_index = functools.partial(tracer.refuse, "uses its index in the stack")
     with layer_index.watched(subject.layer, subject.cache_index, None, uses_index) as twin:
         if limits.has_mixed_kinds(twin):

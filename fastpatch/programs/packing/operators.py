@@ -28,7 +28,7 @@ WITH_WEIGHTS = {"linear": 0, "matmul": 0, "mm": 0, "addmm": 1, "layer_norm": 0, 
 _ALONG_AN_AXIS = {
     **dict.fromkeys(_names("softmax log_softmax sum mean var max min amax amin argmax cumsum sort"), 1),
     **dict.fromkeys(_names("cat stack glu gather scatter"), 1),
-    **dict.fromkeys(_names("topk normalize repeat_interleave"), 2),
+    **dict.fromkeys(_names("topk repeat_interleave"), 2),
 }
 _OUR_OPS = {gated_activation: "gated_activation", norm: "fastpatch_norm"}
 

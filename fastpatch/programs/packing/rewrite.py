@@ -86,7 +86,7 @@ def packed_program(source: Source, lines: Sequence[Line], found: TokenShapes, in
     result = _with_names(source.result, {name: f"tokens.unpack({name})" for name in returned})
     body = needed(list(_packed_lines(source, lines, found, ", ".join(texts))), result, checks=True)
     read = {name for line in needed(source.lines, source.result, checks=True) for name in line.read}
-    inputs = [name for name in source.parameters[:input_count] if name in read]
+    inputs = [name for name in source.parameters[:input_count] if name in read or name == source.parameters[0]]
     padded = {name: source.variable() for name in inputs if name in found.of_tokens}
     check = source.constant(_size_check(source, found, inputs), "has_traced_sizes")
     opening = [Line(Kind.GUARDS, "", _with_names(f"{check}({', '.join(inputs)})", padded))]

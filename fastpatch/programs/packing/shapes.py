@@ -56,7 +56,7 @@ def _token_strides(x: Tensor) -> list[tuple[int, int]]:
     for size, stride in zip(x.shape, x.stride(), strict=True):
         if size == BATCH * LENGTH:
             found += [(BATCH, stride * LENGTH), (LENGTH, stride)]
-        elif size >= LENGTH // 2 or size % BATCH == 0:
+        elif size >= LENGTH // 2 or _counts_tokens(size):
             found.append((size, stride))
     return sorted(found)
 

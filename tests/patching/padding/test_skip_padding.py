@@ -107,22 +107,26 @@ def test_a_hook_between_layers_gets_padded_states_and_may_change_them(device):
     assert compare(ours, stock, ragged(device)) == 2
 
 
-@pytest.mark.parametrize(("mode", "packed"), [(torch.no_grad, 1), (torch.inference_mode, 0)])
-def test_a_hook_may_let_real_tokens_see_padding(device, mode, packed):
+def test_a_mask_that_shows_padding_to_real_tokens_keeps_it(device):
     def unmask(_module, _args, kwargs):
-        kwargs["attention_mask"][..., -1] = True
+        kwargs["attention_mask"][:, :, 0, -1] = True
 
-    (ours, stock), inputs = pair(device, "llama"), ragged(device)
+    ours, stock = pair(device, "llama")
     for model in ours, stock:
         model.layers[0].register_forward_pre_hook(unmask, with_kwargs=True)
+    assert compare(ours, stock, ragged(device)) == 0
+
+
+@pytest.mark.parametrize(("mode", "packed"), [(torch.no_grad, 2), (torch.inference_mode, 0)])
+def test_a_mask_that_changes_between_layers_is_read_again(device, mode, packed):
+    def narrow(_module, _args, kwargs):
+        kwargs["attention_mask"].triu_(-3)
+
+    ours, stock = pair(device, "llama")
+    for model in ours, stock:
+        model.layers[1].register_forward_pre_hook(narrow, with_kwargs=True)
     with mode():
-        assert compare(ours, stock, inputs) == 0
-        ours, stock = pair(device, "llama")
-        for model in ours, stock:
-            model.layers[1].register_forward_pre_hook(
-                lambda _m, _a, kwargs: kwargs["attention_mask"].triu_(-3).any() and None, with_kwargs=True
-            )
-        assert compare(ours, stock, inputs) == 2 * packed
+        assert compare(ours, stock, ragged(device)) == packed
 
 
 @torch.no_grad()
@@ -169,8 +173,8 @@ def test_bad_input():
         patch_model(torch.nn.LayerNorm(4), skip_padding=True)
 
 
-def flattened(device):
-    texts = [{"input_ids": torch.randint(8, tiny_models.LAST_TOKEN, (n,)).tolist()} for n in (9, 1, 140, 20)]
+def flattened(device, lengths=(9, 1, 140, 20)):
+    texts = [{"input_ids": torch.randint(8, tiny_models.LAST_TOKEN, (n,)).tolist()} for n in lengths]
     batch = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)(texts)
     return {name: x.to(device) if torch.is_tensor(x) else x for name, x in batch.items()} | {"use_cache": False}
 
@@ -183,6 +187,15 @@ def test_texts_that_come_packed_take_the_same_path_without_the_option(device, mo
     rows = {"input_ids": inputs["input_ids"].expand(2, -1), "position_ids": inputs["position_ids"], "use_cache": False}
     torch.testing.assert_close(ours(**rows).logits, stock(**rows).logits, atol=1e-4, rtol=1e-4)
     assert packed_calls(ours) == 4
+
+
+@torch.no_grad()
+def test_their_longest_length_needs_no_trace_of_its_own(device):
+    ours, stock = any_pair(device, "llama", "ForCausalLM")
+    for longest in range(10, 30):
+        inputs = flattened(device, (3, longest))
+        torch.testing.assert_close(ours(**inputs).logits, stock(**inputs).logits, atol=1e-4, rtol=1e-4)
+    assert packed_calls(ours) == 40
 
 
 @pytest.fixture
@@ -222,9 +235,13 @@ def test_gradients(device, dtype, model_type, checkpoints):
     assert packed_calls(ours) == 4 and torch.equal(gradients(ours, *batches), results[0])
 
 
-def test_gradients_of_texts_that_come_packed(device, dtype):
-    (ours, stock), inputs = any_pair(device, "llama", "ForCausalLM", dtype), flattened(device)
-    assert_as_accurate(*(gradients(model, inputs) for model in (ours, stock, copy.deepcopy(stock).double())))
+@pytest.mark.parametrize("checkpoints", [False, True])
+def test_gradients_of_texts_that_come_packed_beside_one_that_fills_its_row(device, dtype, checkpoints):
+    ours, stock = any_pair(device, "mistral", "ForCausalLM", dtype)
+    if checkpoints:
+        ours.gradient_checkpointing_enable({"use_reentrant": False})
+    batches = flattened(device, (30, 20)), flattened(device, (50,))
+    assert_as_accurate(*(gradients(model, *batches) for model in (ours, stock, copy.deepcopy(stock).double())))
     assert packed_calls(ours) == 2
 
 
