@@ -159,6 +159,13 @@ def test_an_option_is_left_out_only_for_the_models_that_cannot_use_it(join_a_job
     ]
 
 
+def test_skip_padding(join_a_job):
+    join_a_job("--skip-padding")
+    mask = torch.ones_like(TOKENS).index_fill(1, torch.tensor(1), 0)
+    states = transformers.AutoModel.from_pretrained("bert", use_kernels=False)(TOKENS, mask).last_hidden_state
+    assert torch.equal(states.any(-1), mask.bool())
+
+
 def test_strict_fails_the_load_if_the_kernels_cannot_run(join_a_job, monkeypatch):
     join_a_job("--strict")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)

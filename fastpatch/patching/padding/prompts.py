@@ -5,7 +5,7 @@ positions hold NaN, which would spread to the logits if that code read them, and
 """
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -22,8 +22,10 @@ from fastpatch.patching.programs.history import LayerHistory
 _READS_PADDING = "is in a model whose own code reads padding"
 
 
-def _histories_of(modules: Iterable[nn.Module]) -> list[LayerHistory]:
-    return [histories[x] for x in modules if getattr(type(x), "_fastpatch_has_programs", False) and x in histories]
+def _layers_of(model: nn.Module) -> list[tuple[nn.Module, LayerHistory]]:
+    """Those that have run."""
+    layers = (x for x in model.modules() if getattr(type(x), "_fastpatch_has_programs", False))
+    return [(layer, history) for layer in layers if (history := histories.get(layer))]
 
 
 def _unseen_padding(model: Any, inputs: dict[str, Any], cache: Any) -> Padding | None:
@@ -39,7 +41,7 @@ def _unseen_padding(model: Any, inputs: dict[str, Any], cache: Any) -> Padding |
     real_tokens, real_ends = torch.stack([real.sum(), real[:, -1].sum()]).tolist()
     if real_ends < len(real) or not context.has_enough_padding(model, mask, real_tokens):
         return None
-    if any(history.why_padded for history in _histories_of(model.modules())) or has_watchers(model):
+    if any(history.restarts_prompts(layer) for layer, history in _layers_of(model)) or has_watchers(model):
         return None
     if any(is_users(getattr(model, name, None)) for name in generation.SEE_THE_CACHE):
         return None
@@ -65,6 +67,6 @@ def skipping_unseen_padding(model: Any, inputs: dict[str, Any], prefill: Callabl
         vars(cache).update(vars(empty))
     outputs = prefill()
     if has_spread and not _has_nan(outputs):
-        for history in _histories_of(model.modules()):
-            history.why_padded = _READS_PADDING
+        for _, history in _layers_of(model):
+            history.note_padding_needed(_READS_PADDING)
     return outputs

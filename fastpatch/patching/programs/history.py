@@ -21,7 +21,7 @@ class LayerHistory:
         self.calls = 0
         self.served = 0  # the calls that a program has run
         self.packed = 0  # those of them that ran on real tokens alone
-        self.why_padded: str | None = None  # what keeps the layer, as it is now, from skipping padding
+        self.why_padded: str | None = None  # why the last one that could have skipped its padding did not
         self.reason: str | None = None  # why the last one that could have had a program had none
         self.packed_in_checkpoints: dict[Hashable, None] = {}  # the sizes of the latest such calls
         self._changes = 0
@@ -48,13 +48,13 @@ class LayerHistory:
         for state in (states := self.states):
             if (held := state.held(layer)) is not None:
                 if state is not states[0]:
-                    self.states, self.why_padded = sorted(states, key=lambda other: other is not state), None
+                    self.states = sorted(states, key=lambda other: other is not state)
                 self._changes = 0
                 return state, held
         if may_rest and self._changes >= _MOST_CHANGES:
             self._changes = (self._changes + 1) % (_MOST_CHANGES + _CALLS_TO_REST)
             raise Untraceable("changes between its calls")
-        self._changes, self.why_padded = self._changes + 1, None
+        self._changes += 1
         state = LayerState(layer, device)
         self.states = [state, *states][:_STATES_KEPT]
         if (held := state.held(layer)) is None:  # as a NaN never equals its copy
@@ -68,6 +68,19 @@ class LayerHistory:
             self._notes[key] = is_served
         for key in list(self._notes)[:-_MOST_NOTES]:
             self._notes.pop(key, None)
+
+    def note_padding_needed(self, reason: str) -> None:
+        """A prompt has had to run again for this layer, and so would all others while the layer stays as it is."""
+        self.why_padded = reason
+        for state in self.states[:1]:
+            state.kind.restarts_prompts = True
+
+    def restarts_prompts(self, layer: nn.Module) -> bool:
+        for state in self.states:
+            if state.kind.restarts_prompts and state.held(layer) is not None:
+                state.kind.drop_outdated_programs()
+                return state.kind.restarts_prompts
+        return False
 
     def note_packed(self, sizes: Hashable) -> None:
         """Takes the sizes of a call that has run on its real tokens, and that a checkpoint may repeat."""

@@ -49,6 +49,7 @@ class LayerKind:
     def __init__(self, named: list[Any], *, is_training: bool, may_draw: bool, has_users_modules: bool) -> None:
         self.programs: dict[Hashable, list[SymbolicProgram]] = {}  # by the form of their calls
         self.packed_programs: dict[Hashable, list[SymbolicProgram]] = {}  # the same, on real tokens alone
+        self.restarts_prompts = False  # It has needed the padding that the layers before it had skipped.
         self._mixing: dict[Hashable, str] = {}  # by form, why a program has no packed one
         self._is_training, self.may_draw, self._has_users_modules = is_training, may_draw, has_users_modules
         self._named = named  # The facts by which it is found hold their ids.
@@ -65,7 +66,8 @@ class LayerKind:
 
     def drop_outdated_programs(self) -> None:
         if (guards := self._guards) and not guards.hold():
-            self.programs, self.packed_programs, self._mixing, self._ready, self._guards = {}, {}, {}, {}, None
+            self.programs, self._ready, self._guards = {}, {}, None
+            self.packed_programs, self._mixing, self.restarts_prompts = {}, {}, False
 
     def run(self, call: LayerCall, held: list[Any], cache_index: int | None) -> Any:
         """The result of a program, or NO_RESULT if none serves this call."""

@@ -55,7 +55,7 @@ def _packing_of(mask: Tensor, padding: Padding | None) -> Packing | None:
 
 
 class SkippingCall:
-    """It stands in for the layer's kind. Without `padding`, it is a checkpoint's second run."""
+    """It runs and traces in the place of the layer's kind. Without `padding`, it is a checkpoint's second run."""
 
     def __init__(self, history: LayerHistory, padding: Padding | None) -> None:
         self._history, self._padding = history, padding
@@ -135,5 +135,7 @@ class SkippingCall:
         if self._kind is None:
             history.why_padded = history.reason
         if padding.must_not_show and padding.has_been_skipped:
+            if history.why_padded:
+                history.note_padding_needed(history.why_padded)
             raise PaddingNeeded
         padding.is_withdrawn = padding.must_not_show

@@ -2,9 +2,11 @@
 
 import copy
 
+import peft
 import pytest
 import torch
 import transformers
+from quantised import four_bit
 
 from fastpatch import patch_model, patch_report
 from fastpatch.generation import prompt
@@ -80,6 +82,19 @@ def test_in_bf16_every_call_has_the_same_bits_and_is_as_accurate_as_stock(device
 @pytest.mark.parametrize("options", [{"num_beams": 2}, {"use_cache": False}], ids=str)
 def test_other_loops(device, options):
     assert compare(*pair(device), **options) == 2
+
+
+@pytest.mark.parametrize("weights", ["LoRA", "4 bits"])
+def test_adapters_and_quantised_layers(device, weights):
+    def model():
+        torch.manual_seed(0)
+        if weights == "LoRA":
+            adapter = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM")
+            return peft.get_peft_model(tiny("llama", device), adapter).eval()
+        four_bit(quantised := tiny("llama", device), tiny("llama", device), compute_dtype=torch.float32)
+        return quantised
+
+    assert compare(patch_model(model()), model()) == 2
 
 
 def test_a_holed_mask_and_inference_mode(device):
@@ -172,6 +187,9 @@ def test_if_a_later_layer_mixes_tokens_the_prompt_runs_again_and_only_once(devic
         model.model.layers[1].mlp.act_fn = torch.nn.Softmax(dim=1)
     assert [compare(ours, stock) for _ in range(3)] == [1, 0, 0]
     assert patch_report(ours).programs.padded == {"runs softmax, which may mix tokens": 1}
+    for model in ours, stock:
+        model.model.layers[1].mlp.act_fn = torch.nn.Softmax(dim=2)
+    assert compare(ours, stock) == 2 and not patch_report(ours).programs.padded
 
 
 def test_so_it_does_if_the_models_own_code_reads_padding(device):
@@ -189,3 +207,4 @@ def test_dropout_draws_stocks_masks(device):
         torch.manual_seed(0)
         results.append(model.generate(**inputs, **OPTIONS | {"max_new_tokens": 1}))
     assert torch.equal(*results) and not packed_calls(ours)
+    assert compare(ours.eval(), stock.eval()) == 2
