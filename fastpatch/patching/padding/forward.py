@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from fastpatch.compat import modeling
+from fastpatch.patching.loss.rule import output_layer
 from fastpatch.patching.methods import Method
 from fastpatch.patching.padding import context
 from fastpatch.patching.padding.context import FORBIDDEN, Padding
@@ -32,7 +33,7 @@ def _is_base_model(model: Any) -> bool:
     """Whether it has no head, and its hidden states are for the positions that its `attention_mask` is."""
     names = set(parameter_names(model))
     takes_text = "attention_mask" in names and not names.isdisjoint(("input_ids", "inputs_embeds"))
-    return takes_text and names.isdisjoint(("decoder_input_ids", "labels")) and model.base_model is model
+    return takes_text and "decoder_input_ids" not in names and model.base_model is model and output_layer(model) is None
 
 
 def _may_come_packed(model: nn.Module, named: Arguments) -> bool:

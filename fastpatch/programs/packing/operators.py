@@ -27,7 +27,7 @@ WITH_WEIGHTS = {"linear": 0, "matmul": 0, "mm": 0, "addmm": 1, "layer_norm": 0, 
 # These work along the axes that an argument names, which stands at this place if it is no keyword.
 _ALONG_AN_AXIS = {
     **dict.fromkeys(_names("softmax log_softmax sum mean var max min amax amin argmax cumsum sort"), 1),
-    **dict.fromkeys(_names("cat stack glu gather scatter"), 1),
+    **dict.fromkeys(_names("cat concat stack glu gather scatter"), 1),
     **dict.fromkeys(_names("topk repeat_interleave"), 2),
 }
 _OUR_OPS = {gated_activation: "gated_activation", norm: "fastpatch_norm"}

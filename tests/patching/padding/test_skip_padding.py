@@ -40,7 +40,7 @@ def compare(ours, stock, inputs):
 @pytest.mark.parametrize(
     ("model_type", "overrides"),
     [("bert", {}), ("roberta", {}), ("distilbert", {}), ("electra", {}), ("modernbert", {"local_attention": 16}),
-     ("nomic_bert", {}), ("llama", {}), ("gemma3_text", {}), ("gpt2", {})],
+     ("nomic_bert", {}), ("llama", {}), ("gemma3_text", {}), ("gemma3", {}), ("gpt2", {})],
 )  # fmt: skip
 def test_any_shape_and_either_side(device, model_type, overrides, cuda_graphs):
     ours, stock = pair(device, model_type, patch={"cuda_graphs": cuda_graphs}, **overrides)
