@@ -46,6 +46,12 @@ def treats_tokens_alone(module: nn.Module) -> bool:
     )
 
 
+def chooses_by_length(module: nn.Module) -> bool:
+    """Whether such experts, on plain weights, work out from the number of tokens which function to run."""
+    is_choosing = implementation_of(module) == "auto" and not module.training and treats_tokens_alone(module)
+    return is_choosing and (weights := weights_of(module)) is not None and not any(x.is_meta for x in weights)
+
+
 def _names(module: Any) -> tuple[str, str]:
     return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch._C._dynamo.guards import TensorGuards, dict_version
 
-from fastpatch.compat import layer_index, modeling
+from fastpatch.compat import experts, layer_index, modeling
 from fastpatch.graphs.outline import Outline
 from fastpatch.guards.origins import Origin, origin_of
 from fastpatch.guards.snapshots import SameObject, can_change_in_place
@@ -50,7 +50,7 @@ class LayerState:
     """
 
     def __init__(self, layer: nn.Module, device: torch.device) -> None:
-        outline, self.cache_index = Outline(device, is_opaque=_is_quantised_leaf), layer_index.index_of(layer)
+        outline, self.cache_index = Outline(device, is_opaque=_is_called_whole), layer_index.index_of(layer)
         outline.add_module(layer, ignores_index=self.cache_index is not None)
         weights, modules, leaves = distinct(outline.tensors), outline.modules, outline.opaque
         places = {id(x): at for at, x in enumerate(weights)}
@@ -91,7 +91,7 @@ class LayerState:
         self._quick_check = TensorGuards(*weights, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
     def held(self, layer: nn.Module) -> list[Any] | None:
-        """What the layer gives its programs: its weights, and then its quantised leaves. None if it has changed."""
+        """What its programs get: its weights, and then the modules that they call whole. None if it has changed."""
         weights: list[Any] = [weight() for weight in self._weights]
         try:
             if self._classes_now() != self._classes or self._collections != self._copies:
@@ -119,6 +119,11 @@ class LayerState:
 def _own_attributes(layer: nn.Module) -> dict[str, Any]:
     """Like `_copy_of`, and it keeps no table of hooks alive either, as a hook may lead back to the layer."""
     return {name: x if type(x) in CONSTANTS else SameObject(x) for name, x in vars(layer).items()}
+
+
+def _is_called_whole(module: nn.Module) -> bool:
+    """Whether a program calls it as it is. A trace of experts that choose by the length would serve no other."""
+    return _is_quantised_leaf(module) or experts.chooses_by_length(module)
 
 
 def _is_quantised_leaf(module: nn.Module) -> bool:

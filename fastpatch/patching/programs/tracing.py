@@ -1,4 +1,4 @@
-"""Traces one call of a layer. That runs on a twin, with stand-ins for its cache, its index and its quantised leaves."""
+"""Traces one call of a layer. That runs on a twin, with stand-ins for its cache, its index and its opaque parts."""
 
 import functools
 from collections.abc import Callable, Collection
@@ -26,7 +26,7 @@ class Subject(NamedTuple):
     forward: Callable[..., Any]
     module_ids: Collection[int]  # of the modules that its own state covers
     cache_index: int | None
-    held: list[Any]  # its weights, and then its quantised leaves
+    held: list[Any]  # its weights, and then the modules that a program calls whole
 
 
 def _call_leaf(tracer: Tracer, leaf: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -46,7 +46,7 @@ def trace_of(subject: Subject, call: LayerCall, cache: caches.Cache | None, *, m
     tracer = Tracer(call.inputs, weights, _settings, may_draw=may_draw)
     leaves = subject.held[len(weights) :]
     for number, leaf in enumerate(leaves):
-        tracer.parameter(f"quantised{number}", leaf)
+        tracer.parameter(f"module{number}", leaf)
     traced = TracedCache(tracer, cache, subject.cache_index, call.held_keys)
     args, kwargs = call.arguments_with(traced, call.copies)
     for name, value in call.unread_numbers.items():

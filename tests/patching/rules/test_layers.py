@@ -3,6 +3,7 @@
 import collections
 import copy
 import sys
+from collections import Counter
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 import tiny_models
 from fastpatch import patch_model, patch_report
+from fastpatch.compat import experts
 from support import assert_as_accurate, launched_kernels, logits, tiny
 
 LLAMA = {"gate": 2, "rope": 2, "add, norm": 2}
@@ -42,13 +44,9 @@ def assert_same(ours, stock):
 def test_each_family_gets_all_that_apply(device, fused, model_type):
     stock = tiny(model_type, device, torch.bfloat16)
     ours = patch_model(copy.deepcopy(stock))
-    found, refusals = fused.of(lambda: logits(ours)), patch_report(ours).programs.refused
-    if "computes with a length" in str(
-        refusals
-    ):  # On a GPU, transformers may choose the experts' function in that way.
-        assert hasattr(stock.model.layers[0].mlp, "experts") and found["rope"] == 2
-    else:
-        assert found == FUSIONS[model_type]
+    expected = Counter(FUSIONS[model_type])
+    expected -= {"gate": sum(map(experts.chooses_by_length, stock.modules()))}  # A program calls those whole.
+    assert fused.of(lambda: logits(ours)) == expected
     exact = copy.deepcopy(stock).float()
     assert_as_accurate(logits(ours), logits(stock), logits(exact))
 
