@@ -62,8 +62,8 @@ template <class Shape>
 __device__ void plan_and_feed_queries(const AttentionParams& p, const CUtensorMap& map, typename Shape::Shared& shared,
                                       unsigned tiles) {
   for (unsigned round = 0, use = 0;; ++round) {
-    // To take a tile more than one ahead could keep it from a block that runs out of work.
-    if (Shape::kQueryStages > 1) shared.q_ring.claim(use);
+    // To take a tile more than one ahead could keep it from a block that runs out of work. Texts have fixed shares.
+    if (Shape::kQueryStages > 1 && !Shape::kTexts) shared.q_ring.claim(use);
     const unsigned index = next_tile(p, round);
     TransactionBarrier& planned = shared.job_ring.claim(round);
     auto& job = shared.jobs[round % Shape::kJobStages];

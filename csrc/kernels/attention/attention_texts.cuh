@@ -32,6 +32,12 @@ struct TextTile {
   __device__ int queries(const AttentionParams&) const { return length; }
   __device__ int keys(const AttentionParams&) const { return length; }
 
+  // Asks L1 for the ranges that a warp's filter will read.
+  __device__ void prefetch_ranges(const AttentionParams& p, int warp) const {
+    const int query = min(first_query + 16 * warp + int(threadIdx.x % 16), length - 1);
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(p.texts.ranges + batch + query));
+  }
+
   // Counted from the text's start. A query past its end gets the last one's.
   __device__ KeyRange range_of(const AttentionParams& p, int query) const {
     const KeyRange range = p.texts.ranges[batch + min(query, length - 1)];

@@ -110,6 +110,9 @@ __device__ void consume(const AttentionParams& p, typename Shape::Shared& shared
   const auto next_job = [&] {
     for (;;) {
       const Job job = take_job<Shape>(shared, round++);
+      if constexpr (Shape::kTexts) {
+        if (job.blocks.count > 0) job.tile.prefetch_ranges(p, warp);
+      }
       if (job.blocks.count) return job;
       const float zeros[kHeadSize / 2] = {};
       softmax_of(job).template write<T>(zeros, job.tile.batch, job.tile.head);

@@ -4,7 +4,6 @@ A text is a stretch of tokens that see nothing outside it, and that nothing outs
 text, and a row whose positions start again is several.
 """
 
-import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -53,13 +52,15 @@ key_ranges = define_op(
 )
 
 
-def _tiles(bounds: list[int]) -> list[tuple[int, int, int, int]]:
+def _tiles(starts: np.ndarray, count: int) -> np.ndarray:
     """Long texts come first, and in each its late tokens, so that no multiprocessor is left waiting at the end."""
-    tiles: list[tuple[int, int, int, int]] = []
-    for length, start in sorted(((end - start, start) for start, end in itertools.pairwise(bounds)), reverse=True):
-        rounded_start = len(tiles) * TEXT_TILE
-        tiles += [(start, length, first, rounded_start) for first in reversed(range(0, length, TEXT_TILE))]
-    return tiles
+    lengths = np.diff(starts, append=count)
+    order = np.argsort(-lengths, kind="stable")
+    starts, lengths = starts[order], lengths[order]
+    ends = (tiles := -(-lengths // TEXT_TILE)).cumsum()
+    text = np.repeat(np.arange(len(tiles)), tiles)
+    firsts, rounded_starts = ends[text] - 1 - np.arange(len(text)), (ends - tiles)[text]
+    return np.stack([starts[text], lengths[text], firsts * TEXT_TILE, rounded_starts * TEXT_TILE], 1).astype(np.int32)
 
 
 def find_texts(mask: Tensor, tokens: PackedTokens) -> Texts | None:
@@ -72,5 +73,5 @@ def find_texts(mask: Tensor, tokens: PackedTokens) -> Texts | None:
     own = np.arange(tokens.count, dtype=np.int32)
     if (first > own).any() or (end <= own).any() or (first[1:] < first[:-1]).any() or (end[1:] < end[:-1]).any():
         return None
-    bounds = [0, *own[1:][first[1:] == end[:-1]].tolist(), tokens.count]
-    return Texts(ranges, torch.from_numpy(np.array(_tiles(bounds), np.int32)).to(mask.device))
+    starts = np.flatnonzero(np.append(True, first[1:] == end[:-1]))
+    return Texts(ranges, torch.from_numpy(_tiles(starts, tokens.count)).to(mask.device))

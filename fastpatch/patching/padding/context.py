@@ -1,14 +1,15 @@
 """What a forward tells its layers about padding that they may skip, and when that is worth it."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
 
 from fastpatch.graphs import recording
+from fastpatch.ops.attention.packed_tokens import PackedTokens
 from fastpatch.ops.core.dispatch import is_transformed
 
 # Of a call's tokens times the square of its width. Below this the GPU waits for the host, and a graph gains more.
@@ -21,10 +22,12 @@ _FEATURES_FOR_MOVING, _LEAST_SHARE = 64, 1 / 16
 class Padding:
     shape: tuple[int, ...]  # the batch and the length
     real: Tensor | None = None  # true for real tokens; None if all are, as in texts that come packed
+    is_unwatched: Callable[[], bool] = lambda: True  # whether only the libraries' code runs between the layers
     # The caller has not asked for this, so no result may change. A layer then skips only if all the others do.
     must_not_show: bool = False
     has_been_skipped: bool = False
     is_withdrawn: bool = False  # A layer has run on it, and so the later ones must too.
+    tokens: dict[torch.device, PackedTokens] = field(default_factory=dict)  # which the layers of all masks share
 
     def is_of(self, states: Tensor) -> bool:
         """Whether these are [batch, length, width] for its positions. Rows that come packed may share those."""

@@ -3,6 +3,7 @@
 Whether the layers skip any padding depends on the call. So the model's hidden states get their zeros here, afterwards.
 """
 
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -58,19 +59,18 @@ def replay_obstacle(model: nn.Module, names: Sequence[str], args: Any, kwargs: A
 def _padding_to_skip(model: nn.Module, named: Arguments, real: Tensor | None) -> Padding | None:
     """For a large call it waits for the GPU, as transformers is about to."""
     if real is not None:
-        is_worth_it = context.is_large(model, real) and context.can_read(real)
-        is_worth_it = is_worth_it and context.has_enough_padding(model, real, int(real.sum()))
-        padding = Padding(real.shape, real) if is_worth_it else None
-    elif (
-        _may_come_packed(model, named)
-        and (positions := named["position_ids"]).dim() == 2
-        and context.can_read(positions)
-    ):
-        padding = Padding(positions.shape) if (positions.diff() != 1).any() else None
+        shape, may_gain = real.shape, context.is_large(model, real) and context.can_read(real)
+        if not (may_gain and context.has_enough_padding(model, real, int(real.sum()))):
+            return None
+    elif _may_come_packed(model, named) and (positions := named["position_ids"]).dim() == 2:
+        shape = positions.shape
+        if not (context.can_read(positions) and (positions.diff() != 1).any()):
+            return None
     else:
         return None
-    # Inference mode counts no changes in place, so only there can a layer not tell whether its mask has changed.
-    return None if padding is None or (torch.is_inference_mode_enabled() and has_watchers(model)) else padding
+    padding = Padding(shape, real, functools.cache(lambda: not has_watchers(model)))
+    # Inference mode counts no changes in place, so a layer could not tell that a hook has changed its mask.
+    return padding if not torch.is_inference_mode_enabled() or padding.is_unwatched() else None
 
 
 def _with_zeros(states: Any, real: Tensor) -> Any:

@@ -40,7 +40,12 @@ def _read(mask: Tensor, padding: Padding | None) -> Packing | None:
     real = mask.diagonal(0, 1, 2)
     if padding and not (real.all() if padding.real is None else torch.equal(real, padding.real.to(real.device))):
         return None
-    tokens = PackedTokens(real, math.nan if padding and padding.must_not_show else 0.0)
+    tokens: PackedTokens | None
+    if padding is None:
+        tokens = PackedTokens(real)
+    elif (tokens := padding.tokens.get(mask.device)) is None:
+        fill = math.nan if padding.must_not_show else 0.0
+        tokens = padding.tokens[mask.device] = PackedTokens(real, fill, padding.is_unwatched)
     texts = find_texts(mask, tokens) if tokens.count else None
     return texts and (tokens, texts)
 

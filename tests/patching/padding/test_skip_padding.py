@@ -10,6 +10,7 @@ import transformers
 
 import tiny_models
 from fastpatch import patch_model, patch_report, unpatch_model
+from fastpatch.ops.attention import packed_tokens
 from fastpatch.patching import sdpa
 from fastpatch.patching.padding import context
 from pass_cases import TRAINING_WARM_UP, WARM_UP, counts, packed_calls, ragged, text
@@ -39,8 +40,9 @@ def compare(ours, stock, inputs):
 @pytest.mark.parametrize("cuda_graphs", [True, False])
 @pytest.mark.parametrize(
     ("model_type", "overrides"),
-    [("bert", {}), ("roberta", {}), ("distilbert", {}), ("electra", {}), ("modernbert", {"local_attention": 16}),
-     ("nomic_bert", {}), ("llama", {}), ("gemma3_text", {}), ("gemma3", {}), ("gpt2", {})],
+    [("bert", {}), ("roberta", {}), ("distilbert", {"dim": 128}), ("electra", {}),
+     ("nomic_bert", {}), ("llama", {}), ("gemma3_text", {}), ("gemma3", {}), ("gpt2", {}),
+     ("modernbert", {"local_attention": 16})],
 )  # fmt: skip
 def test_any_shape_and_either_side(device, model_type, overrides, cuda_graphs):
     ours, stock = pair(device, model_type, patch={"cuda_graphs": cuda_graphs}, **overrides)
@@ -115,6 +117,21 @@ def test_a_mask_that_shows_padding_to_real_tokens_keeps_it(device):
     for model in ours, stock:
         model.layers[0].register_forward_pre_hook(unmask, with_kwargs=True)
     assert compare(ours, stock, ragged(device)) == 0
+
+
+def test_unchanged_states_are_not_packed_again_and_changed_ones_are(device, monkeypatch):
+    def take_tokens(x, index, *rest, original=packed_tokens.take_tokens):
+        gathers.append(len(index) == 1)
+        return original(x, index, *rest)
+
+    def add_one(self, *args, original=torch.nn.Module.__call__, **kwargs):
+        return original(self, *args, **kwargs).add_(torch.arange(128, device=device) / 128)
+
+    (ours, stock), gathers = pair(device), []
+    monkeypatch.setattr(packed_tokens, "take_tokens", take_tokens)
+    assert compare(ours, stock, ragged(device)) == 2 and sum(gathers) == 1
+    monkeypatch.setattr(type(stock.encoder.layer[0]), "__call__", as_torchs(add_one))
+    assert compare(ours, stock, ragged(device)) == 2 and sum(gathers) == 3
 
 
 @pytest.mark.parametrize(("mode", "packed"), [(torch.no_grad, 2), (torch.inference_mode, 0)])
