@@ -59,6 +59,15 @@ FUNCTIONS = {
         lambda x, a, b, bias: gated_activation(F.linear(x, a), F.linear(x.neg(), b), SILU),
         "op neg op gated_activation",
     ),
+    "a gate in halves": (lambda x, a, b, bias: gated_activation(*F.linear(x, a, bias).chunk(2, dim=-1), SILU), "op"),
+    "a gate in the second half": (
+        lambda x, a, b, bias: gated_activation(*F.linear(x, a).chunk(2, -1)[::-1], SILU),
+        "op",
+    ),
+    "a half that is read again": (
+        lambda x, a, b, bias: gated_activation(*(y := F.linear(x, a).chunk(2, -1)), SILU) + y[1],
+        "op chunk gated_activation add",
+    ),
     "an mlp": (lambda x, a, b, bias: x + F.linear(F.gelu(F.linear(x, a, bias), approximate="tanh"), b), "op op"),
     "other activations": (lambda x, a, b, bias: F.relu(F.linear(F.silu(F.linear(x, a)), b)), "op op"),
     "an unknown activation": (lambda x, a, b, bias: F.linear(x, a).tanh(), "op tanh"),
