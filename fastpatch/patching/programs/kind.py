@@ -191,8 +191,11 @@ class LayerKind:
         try:
             weights = [x for x in subject.held if isinstance(x, torch.Tensor)]
             return packed_program(source, lines, TokenShapes(source, call.inputs, weights, mask_at), len(call.inputs))
-        except MixesTokens as mixing:
-            self._mixing[call.form] = str(mixing)
+        except Exception as error:  # The padded program is no worse for it.
+            if is_interruption(error):
+                raise
+            is_known = isinstance(error, MixesTokens)
+            self._mixing[call.form] = str(error) if is_known else f"could not be packed ({summary(error)})"
             return None
 
     def _guard(self, subject: Subject, device: torch.device) -> Walk:

@@ -46,7 +46,7 @@ def trace_of(subject: Subject, call: LayerCall, cache: caches.Cache | None, *, m
     tracer = Tracer(call.inputs, weights, _settings, may_draw=may_draw)
     leaves = subject.held[len(weights) :]
     for number, leaf in enumerate(leaves):
-        tracer.parameter(f"module{number}", leaf)
+        tracer.parameter(f"{type(leaf).__name__}_{number}", leaf)
     traced = TracedCache(tracer, cache, subject.cache_index, call.held_keys)
     args, kwargs = call.arguments_with(traced, call.copies)
     for name, value in call.unread_numbers.items():

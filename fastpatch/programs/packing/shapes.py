@@ -66,9 +66,8 @@ def _has_each_token_once(shape: Shape) -> bool:
 
 
 def _counts_tokens(value: Any) -> bool:
-    return any(
-        size and (size % BATCH == 0 or size % LENGTH == 0) for size in (value if isinstance(value, tuple) else [value])
-    )
+    sizes = value if isinstance(value, tuple) else [value]
+    return any(size and (size % BATCH == 0 or size % LENGTH == 0) for size in sizes)
 
 
 class TokenShapes:
@@ -85,9 +84,7 @@ class TokenShapes:
         self.of_mask = {self.mask}  # the mask, and its views
         self.of_memory: set[str] = set()  # the sizes that follow from more than the `shapes`
         self.attentions: dict[str, Call] = {}  # by their first result
-        self.updates: dict[
-            str, list[str]
-        ] = {}  # of the cache: the keys and values that each takes, by its first result
+        self.updates: set[str] = set()  # the results of the cache's updates
         self._scope: dict[str, Any] = dict(source.constants)
         self._shared: set[str] = set()  # the tensors whose memory another may have too
         for name, x in zip(source.parameters, (*inputs, *weights), strict=False):
@@ -176,12 +173,9 @@ class TokenShapes:
         if call is None:
             return None
         if called is rope_op:
-            q, k, *tables = (self.shapes[x][:2] for x in tensors)
-            return (
-                [self.shapes[x] for x in tensors[:2]]
-                if q == k == (BATCH, LENGTH) and {x[1] for x in tables} == {LENGTH}
-                else None
-            )
+            q, k, *tables = (self.shapes[x] for x in tensors)
+            is_by_token = q[:2] == k[:2] == (BATCH, LENGTH) and all(x[1] == LENGTH for x in tables)
+            return [q, k] if is_by_token else None
         return self._along_features(name, call, tensors)
 
     def _broadcast(self, tensors: list[str]) -> Shape:
@@ -192,14 +186,11 @@ class TokenShapes:
         shape = self.shapes[tensors[0]]
         if scattered := _SCATTER.match(line.expression):
             lead = _leading(shape)
-            is_alone = int(scattered[1]) % len(shape) >= len(lead) and all(
-                _leading(self.shapes[x]) == lead for x in tensors
-            )
+            is_after_tokens = int(scattered[1]) % len(shape) >= len(lead)
+            is_alone = is_after_tokens and all(_leading(self.shapes[x]) == lead for x in tensors)
         else:
-            is_alone = (
-                not operators.ELEMENTWISE.isdisjoint((name, name.removeprefix("i")))
-                and self._broadcast(tensors) == shape
-            )
+            is_elementwise = not operators.ELEMENTWISE.isdisjoint((name, name.removeprefix("i")))
+            is_alone = is_elementwise and self._broadcast(tensors) == shape
         return [] if is_alone and tensors[0] not in self._shared else None
 
     def _view(self, line: Line, name: str, tensors: list[str], counts: list[str]) -> list[Shape] | None:
@@ -248,6 +239,5 @@ class TokenShapes:
         if len(tensors) != 2 or not self._are_heads(tensors):
             return None
         self._shared.update(tensors, line.assigned)
-        if line.assigned:
-            self.updates[line.assigned[0]] = tensors
+        self.updates.update(line.assigned)
         return [self.shapes[x] for x in tensors[: len(line.assigned)]]
