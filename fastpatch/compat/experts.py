@@ -39,6 +39,19 @@ def is_replaceable(module: nn.Module) -> bool:
     return name in _REPLACED and _HOME in sys.modules and not is_replaced(_registry().get(name))
 
 
+def treats_tokens_alone(module: nn.Module) -> bool:
+    """Whether these experts run only transformers' code, which sorts the tokens but drops none and mixes none."""
+    return is_replaceable(module) and not any(
+        is_replaced(getattr(module, name, None)) for name in ("forward", "_apply_gate", "_apply_post_expert_norm")
+    )
+
+
+def chooses_by_length(module: nn.Module) -> bool:
+    """Whether such experts, on plain weights, work out from the number of tokens which function to run."""
+    is_choosing = implementation_of(module) == "auto" and not module.training and treats_tokens_alone(module)
+    return is_choosing and (weights := weights_of(module)) is not None and not any(x.is_meta for x in weights)
+
+
 def _names(module: Any) -> tuple[str, str]:
     return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
 

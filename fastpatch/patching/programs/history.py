@@ -20,7 +20,10 @@ class LayerHistory:
         self.states: list[LayerState] = []  # the latest first
         self.calls = 0
         self.served = 0  # the calls that a program has run
+        self.packed = 0  # those of them that ran on real tokens alone
+        self.why_padded: str | None = None  # why the last one that could have skipped its padding did not
         self.reason: str | None = None  # why the last one that could have had a program had none
+        self.packed_in_checkpoints: dict[Hashable, None] = {}  # the sizes of the latest such calls
         self._changes = 0
         self._notes: dict[Hashable, bool] = {}
 
@@ -65,6 +68,24 @@ class LayerHistory:
             self._notes[key] = is_served
         for key in list(self._notes)[:-_MOST_NOTES]:
             self._notes.pop(key, None)
+
+    def note_padding_needed(self, reason: str) -> None:
+        """A prompt has had to run again for this layer, and so would all others while the layer stays as it is."""
+        self.why_padded = reason
+        for state in self.states[:1]:
+            state.kind.restarts_prompts = True
+
+    def restarts_prompts(self, layer: nn.Module) -> bool:
+        for state in self.states:
+            if state.kind.restarts_prompts and state.held(layer) is not None:
+                state.kind.drop_outdated_programs()
+                return state.kind.restarts_prompts
+        return False
+
+    def note_packed(self, sizes: Hashable) -> None:
+        """Takes the sizes of a call that has run on its real tokens, and that a checkpoint may repeat."""
+        earlier = [other for other in self.packed_in_checkpoints if other != sizes]
+        self.packed_in_checkpoints = dict.fromkeys([*earlier[-_MOST_NOTES:], sizes])
 
     def was_served(self, keys: Sequence[Hashable]) -> bool | None:
         """By the first of these keys that has been noted."""
