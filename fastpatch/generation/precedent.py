@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from fastpatch.graphs.fusion.lookahead import Reads
 from fastpatch.graphs.host_reads import Noted
 from fastpatch.graphs.layers import EqualLayers
+from fastpatch.programs.decode.lookahead import Reads
 
 _LONGEST_WAIT = 2.0  # seconds
 

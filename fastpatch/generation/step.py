@@ -24,10 +24,9 @@ from fastpatch.graphs.cache import ModelState
 from fastpatch.graphs.capture import ConditionFailed, Graph
 from fastpatch.graphs.closeness import is_same
 from fastpatch.graphs.failures import NotNow, NotReplayable
-from fastpatch.graphs.fusion.lookahead import order_of
 from fastpatch.graphs.host_reads import Noted
-from fastpatch.graphs.recording import unowned
-from fastpatch.ops.core.operands import on_host_if_small, plain_parts, storage_of
+from fastpatch.ops.core.operands import on_host_if_small, plain_parts, storage_of, unowned
+from fastpatch.programs.decode.lookahead import order_of
 
 STEPS_TO_VERIFY = 2
 _MOST_ROUNDINGS = (

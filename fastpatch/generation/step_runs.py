@@ -18,12 +18,11 @@ from fastpatch.graphs.capture import Mode, reference, trial
 from fastpatch.graphs.closeness import is_close, is_same
 from fastpatch.graphs.exact import exact_sums, precise_rows
 from fastpatch.graphs.failures import NotNow, NotReplayable
-from fastpatch.graphs.fusion import fused, limited_to
-from fastpatch.graphs.fusion.launches import Plan, Rules
-from fastpatch.graphs.fusion.quantized import packed_product
 from fastpatch.graphs.host_reads import Noted
 from fastpatch.graphs.layers import Skips, shortened
 from fastpatch.patching import limits
+from fastpatch.programs.decode.plan import Plan
+from fastpatch.programs.decode.tracer import fused, limited_to
 from fastpatch.sparse.attention import sharing_selections
 from fastpatch.sparse.rule import plans_of
 
@@ -33,11 +32,6 @@ POISON = 1e4  # zero times this is zero, and no other weight on it can go unseen
 
 class FusionDiffers(NotNow):
     """The fused step has missed the rule for closeness, against the step that stock's operators compute."""
-
-
-def _four_bit_patterns() -> Rules:
-    operator = four_bit.product_operator()
-    return {operator: functools.partial(packed_product, operator, four_bit.described)} if operator else {}
 
 
 class StepRuns:
@@ -59,7 +53,8 @@ class StepRuns:
             is_mixed = limits.has_mixed_kinds(in_place)
             self._ours = limits.add_switches(twin_of(in_place), limited_to) if is_mixed else in_place
         chosen = limits.kinds_of(model) if precedent.fuses else frozenset()
-        self.plan = Plan(precedent.weights, self._device, _four_bit_patterns(), [*precedent.reads], kinds=chosen)
+        packed = {operator: four_bit.described} if (operator := four_bit.product_operator()) else {}
+        self.plan = Plan(precedent.weights, self._device, packed, [*precedent.reads], kinds=chosen)
         self.skips: Skips = {}
 
     def _on_static_cache(self, model: Model) -> Tensor:
@@ -76,7 +71,7 @@ class StepRuns:
         if not self._precedent.repeats_layers:
             self.skips = {}
             return self._on_static_cache(self._ours)
-        call, self.skips = self._precedent.layers.for_one_run(self._device)
+        call, self.skips = self._precedent.layers.for_one_run()
         return self._on_static_cache(shortened(self._ours, {}, call))
 
     def fusing(self, *, poisons: bool = False) -> Mode:
@@ -88,7 +83,8 @@ class StepRuns:
 
     def _fused_part(self, skips: Skips, *, repeats_layers: bool) -> Tensor:
         """It leaves the plan as the last whole run has left it."""
-        call = self._precedent.layers.for_one_run(self._device)[0] if repeats_layers else None
+        layers = self._precedent.layers
+        call = layers.for_one_run(shares_programs=repeats_layers)[0] if self._precedent.repeats_layers else None
         step = functools.partial(self._on_static_cache, shortened(self._ours, skips, call))
         return trial(step, self._device, functools.partial(fused, self.plan.for_another_function(), poisons=True))
 

@@ -14,6 +14,7 @@ from fastpatch.graphs.failures import NotNow, explained
 from fastpatch.graphs.footprint import Footprint
 from fastpatch.graphs.host_reads import HostReads, NoDraws, Noted
 from fastpatch.ops.core.operands import storage_of
+from fastpatch.programs.decode import tracer
 
 Result = TypeVar("Result")
 Mode = Callable[[], AbstractContextManager[Any]]
@@ -58,7 +59,10 @@ def reference(function: Callable[[], Result], device: torch.device, mode: Mode, 
 
 def _undone(function: Callable[[], Result], device: torch.device, mode: Mode, reads: NoDraws) -> Result:
     with capture_context(device), mode(), reads.watching_literals(), Footprint(reads, undoes=True):
-        return tree_map_only(Tensor, Tensor.clone, function())  # before the undoing, in case it is a view of state
+        result = function()
+        tracer.launch_all()  # This and the copy come before the undoing, as the result may be a view of state.
+        with torch._C._DisableTorchDispatch():
+            return tree_map_only(Tensor, Tensor.clone, result)
 
 
 class Graph(Generic[Result]):

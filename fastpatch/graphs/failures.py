@@ -14,12 +14,11 @@ from torch import nn
 from fastpatch.compat import choices
 from fastpatch.guards.origins import Origin, origin_of
 from fastpatch.guards.trace import is_signal_handler
-from fastpatch.programs.recorder import Recorder
 
 BEING_CHECKED = "its graph was being checked"
 _OURS, _TORCH = (str(folder) + os.sep for folder in (Path(__file__).parents[1], Path(torch.__file__).parent))
 _CAPTURE = str(Path(__file__).with_name("capture.py"))
-_RELAYS = ("__torch_dispatch__", "__torch_function__", "_relay")  # they only pass on another's call
+_RELAYS = ("__torch_dispatch__", "__torch_function__", "_relay", "_run_at_once")  # they only pass on another's call
 
 Frames = Iterable[tuple[FrameType, int]]  # each with its line, the innermost first
 
@@ -38,7 +37,7 @@ class OwnCode(NotReplayable):
 
 def _is_library(frame: FrameType) -> bool:
     code = frame.f_code
-    return code.co_filename.startswith((_TORCH, "<")) or code.co_name in _RELAYS or code is Recorder.launch.__code__
+    return code.co_filename.startswith((_TORCH, "<")) or code.co_name in _RELAYS
 
 
 def _in_the_model(frames: Frames) -> list[tuple[FrameType, int]]:

@@ -55,5 +55,6 @@ class Footprint(Interceptor):
         super().__exit__(*failure)
         while self._originals:
             x, original = self._originals.pop()
-            with torch.inference_mode() if x.is_inference() else contextlib.nullcontext():
+            mode = torch.inference_mode() if x.is_inference() else contextlib.nullcontext()
+            with mode, torch._C._DisableTorchDispatch():  # A fused run that has failed would never launch it.
                 x.copy_(original)

@@ -20,7 +20,7 @@ from fastpatch.compat.choices import DRAWS
 from fastpatch.graphs.failures import NotReplayable, calling_line, reason_for
 from fastpatch.ops.core.dispatch import Interceptor
 from fastpatch.ops.core.operands import argument, device_of, is_lookup, looked_up, storage_of, tensors_in
-from fastpatch.programs import recorder
+from fastpatch.programs.decode import tracer
 
 aten = torch.ops.aten
 _READS: dict[Any, Callable[..., Tensor]] = {
@@ -119,7 +119,7 @@ class NoDraws(Interceptor):
         """Layer drop draws a number on the host even when it is off. A replay draws it too, to keep the stream."""
         if func is not aten.rand.default or args[0] or kwargs["device"].type != "cpu":
             raise _refusal(DRAWS)
-        recorder.spoil()
+        tracer.spoil()
         self.host_draws.append(lambda: func(*args, **kwargs))
         number = torch.empty((), **kwargs)
         return self._undrawn.setdefault(storage_of(number), number)
@@ -169,7 +169,8 @@ class HostReads(NoDraws):
                 raise _refusal("would copy weights for each token in a graph")
 
     def _read(self, value: Tensor) -> Any:
-        recorder.spoil()
+        tracer.spoil()
+        tracer.end_stretch()  # The eager run must wait for the value, and the capture must fuse as that did.
         line = calling_line()
         turn = line, self._turns[line]
         self._turns[line] += 1
@@ -219,11 +220,14 @@ def _check_bounds(func: Any, args: Any) -> None:
         size = args[0].shape[axis] if args[0].dim() else 1
         lowest = -size if func.overloadpacket in _INDEXINGS else 0
         if index.numel():
-            least, most = index.aminmax()
-            with torch._C._DisableTorchDispatch():  # these reads are ours, not the model's
-                is_inside = lowest <= int(least) <= int(most) < size
-            if not is_inside:
-                raise _refusal("would look past the end of a table")
+            reason = reason_for("would look past the end of a table")
+            tracer.when_written(functools.partial(_require_within, range(lowest, size), reason), index)
+
+
+def _require_within(bounds: range, reason: str, index: Tensor) -> None:
+    with torch._C._DisableTorchDispatch():  # these reads are ours, not the model's
+        if not all(int(x) in bounds for x in index.aminmax()):
+            raise NotReplayable(reason)
 
 
 def _is_data_dependent(func: Any, kwargs: dict[str, Any]) -> bool:

@@ -16,14 +16,13 @@ from torch.overrides import TorchFunctionMode
 
 from fastpatch.compat import caches, layer_index
 from fastpatch.compat.twins import twin_of
-from fastpatch.graphs import fusion
-from fastpatch.graphs.fusion.launches import Launches, Unfinished, between_operators
 from fastpatch.graphs.outline import Outline
 from fastpatch.ops.core.dispatch import PLAIN_TENSORS, hand_over, is_intercepted
 from fastpatch.ops.core.operands import tensors_in
-from fastpatch.programs import recorder
+from fastpatch.programs.decode.backlog import OpenNorm
+from fastpatch.programs.decode.tracer import Tracer, between_operators, running, spoil
+from fastpatch.programs.draft import Draft
 from fastpatch.programs.program import Program
-from fastpatch.programs.recorder import Draft
 
 LayerCall = Callable[[int, nn.Module, tuple[Any, ...], dict[str, Any]], Any]  # takes the layer with its number
 Skips = dict[int, int]  # by its turn, a call that a check may leave out, with the turn of an equal one
@@ -80,7 +79,7 @@ class _ForeignAddresses(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.data_ptr and not sys._getframe(1).f_globals.get("__name__", "").startswith("fastpatch."):
-            recorder.spoil()
+            spoil()
         return func(*args, **(kwargs or {}))
 
 
@@ -97,7 +96,7 @@ class _Result(NamedTuple):
 
     output: Any
     changes: Any  # to the objects that it was given, and to its part of the cache
-    unfinished: Unfinished
+    open_norm: OpenNorm | None
     written: list[Tensor]  # older tensors that it has changed in place
     filled: list[Tensor]  # caches to which it has added tokens
 
@@ -120,61 +119,64 @@ class _Layer(NamedTuple):
 
 
 class _Call:
-    """One call of a layer. Making it ends the fusion's open work, but for what the layer may still join."""
+    """One call of a layer, whose first launch may take in the `open_norm` that came before it."""
 
     def __init__(
         self,
         layer: nn.Module,
         described: _Layer,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        launches: Launches,
-        device: torch.device,
+        arguments: tuple[tuple[Any, ...], dict[str, Any]],
+        open_norm: OpenNorm | None,
+        tracer: Tracer,
     ) -> None:
-        self._layer, self._args, self._kwargs, self._launches = layer, args, kwargs, launches
+        self._layer, self._open_norm, self._tracer = layer, open_norm, tracer
+        self._args, self._kwargs = args, kwargs = arguments
         self._cache, self._index = next(filter(caches.is_known, (*args, *kwargs.values())), None), described.cache_index
-        self._outline = outline = Outline(device)
+        self._outline = outline = Outline(tracer.run.plan.device)
         if self._cache is not None:
             outline.set_aside(self._cache)
-        outline.add((args, *kwargs.items(), *layer_index.cached_for(self._cache, self._index)))
-        unfinished = Outline(device)  # apart, as the layer may change it
-        unfinished.add(launches.finish_layer(outline.tensors))
-        given = [*outline.tensors, *unfinished.tensors]
-        tensors = (*given, *(described.tensors() or ()))
+        outline.add((args, *kwargs.items(), *layer_index.cached_for(self._cache, self._index), open_norm))
+        tensors = (*outline.tensors, *(described.tensors() or ()))
         self._inputs = [x if type(x) in PLAIN_TENSORS else x.as_subclass(Tensor) for x in tensors]
         places: dict[int, int] = {}
         aliases = [places.setdefault(x.data_ptr(), len(places)) for x in self._inputs]
-        states = [(launches.is_weight(x), launches.is_settled(x)) for x in given]
-        self.key = described.kind, *outline.facts, *unfinished.facts, *aliases, *states
+        states = [(tracer.run.is_weight(x), tracer.run.is_settled(x)) for x in outline.tensors]
+        self.key = described.kind, *outline.facts, *aliases, *states
 
     def record(self) -> tuple[Any, Program | None]:
         """Runs the layer as written. There is no program if it has done more than one can."""
-        launches = self._launches
-        written, filled = len(launches.written), len(launches.filled)
-        watching = layer_index.watched(self._layer, self._index, self._cache, recorder.spoil)
-        draft = between_operators(lambda: Draft(self._inputs))
+        tracer, backlog = self._tracer, self._tracer.backlog
+        written, filled = len(tracer.written), len(tracer.filled)
 
         def finish() -> Program | None:
-            if launches.has_put_off_launches:
-                return None
-            unfinished, changes = launches.finish_layer(self._inputs), self._outline.changes()
-            result = _Result(output, changes, unfinished, launches.written[written:], launches.filled[filled:])
-            return None if changes is None else draft.finish(result)
+            open_norm, changes = backlog.end_layer(), self._outline.changes()
+            if open_norm:
+                draft.add_buffer(open_norm.out)
+            program = draft.finish(
+                _Result(output, changes, open_norm, tracer.written[written:], tracer.filled[filled:])
+            )
+            is_whole = not (draft.is_spoiled or backlog.nodes or tracer.blank or changes is None)
+            backlog.resume(open_norm)
+            return program if is_whole else None
 
-        with recorder.adding_to(draft):
-            with watching as twin, _ForeignAddresses():
+        draft = backlog.draft = between_operators(lambda: Draft(self._inputs))
+        backlog.resume(self._open_norm)
+        try:
+            with layer_index.watched(self._layer, self._index, self._cache, spoil) as twin, _ForeignAddresses():
                 output = _run(twin, self._args, self._kwargs)
             return output, between_operators(finish)
+        finally:
+            backlog.draft = None
 
     def repeat(self, program: Program) -> Any:
-        """Runs the program of an equal call, which has the unfinished launch among its instructions."""
-        self._launches.open = None
+        """Runs the program of an equal call, which has the open norm among its launches."""
         with torch._C.DisableTorchFunction():
             written = program.build(program.result.members[_WRITTEN], self._inputs)
             made = _repeat(self._inputs, written, program)
-            output, changes, unfinished, _, filled = program.build(program.result, [*self._inputs, *made])
+            output, changes, open_norm, _, filled = program.build(program.result, [*self._inputs, *made])
             self._outline.apply(changes)
-            self._launches.resume(unfinished, filled)
+            self._tracer.run.note_changes(filled)
+            self._tracer.backlog.resume(open_norm)
         return output
 
 
@@ -190,15 +192,18 @@ class EqualLayers:
     def __init__(self) -> None:
         self._layers: dict[int, _Layer] = {}  # by their numbers
 
-    def for_one_run(self, device: torch.device) -> tuple[LayerCall, Skips]:
-        """The function that calls the layers, and the skips that it fills in. Those leave two calls of each kind."""
+    def for_one_run(self, *, shares_programs: bool = True) -> tuple[LayerCall, Skips]:
+        """The function that calls the layers, and the skips that it fills in. Those leave two calls of each kind.
+
+        The launches are the same whether or not the layers share programs.
+        """
         skips: Skips = {}
-        return _Run(skips, self._layers, device), skips
+        return _Run(skips, self._layers, _MOST_UNUSED if shares_programs else 0), skips
 
 
 class _Run:
-    def __init__(self, skips: Skips, layers: dict[int, _Layer], device: torch.device) -> None:
-        self._skips, self._layers, self._device = skips, layers, device
+    def __init__(self, skips: Skips, layers: dict[int, _Layer], most_unused: int) -> None:
+        self._skips, self._layers, self._most_unused = skips, layers, most_unused
         self._kinds: dict[Hashable, tuple[object, Outline]] = {}  # an outline keeps alive what its facts name by id
         self._recorded: dict[Hashable, _Recorded] = {}
         self._repeated: set[int] = set()  # the turns of the calls whose programs have served another
@@ -206,7 +211,7 @@ class _Run:
 
     def _describe(self, number: int, layer: nn.Module) -> _Layer:
         if number not in self._layers or self._layers[number].tensors() is None:
-            outline, index = Outline(self._device), layer_index.index_of(layer)
+            outline, index = Outline(running().run.plan.device), layer_index.index_of(layer)
             outline.add_module(layer, ignores_index=index is not None)
             kind, _ = self._kinds.setdefault(tuple(outline.facts), (object(), outline))
             references, addresses = [*map(weakref.ref, outline.tensors)], [x.data_ptr() for x in outline.tensors]
@@ -214,17 +219,18 @@ class _Run:
         return self._layers[number]
 
     def __call__(self, number: int, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._turn, launches = self._turn + 1, fusion.running()
-        if self._unused == _MOST_UNUSED or launches.has_put_off_launches:
+        self._turn, tracer = self._turn + 1, running()
+        open_norm, backlog = between_operators(tracer.backlog.end_layer), tracer.backlog
+        if self._unused == self._most_unused or backlog.nodes:
+            backlog.resume(open_norm)
             return _run(layer, args, kwargs)
-        call = between_operators(
-            lambda: _Call(layer, self._describe(number, layer), args, kwargs, launches, self._device)
-        )
+        call = between_operators(lambda: _Call(layer, self._describe(number, layer), (args, kwargs), open_norm, tracer))
         if (recorded := self._recorded.get(call.key)) is None:
             output, program = call.record()
             self._recorded[call.key], self._unused = _Recorded(program, self._turn, call), self._unused + 1
             return output
         if recorded.program is None:
+            backlog.resume(open_norm)
             return _run(layer, args, kwargs)
         output, self._unused = call.repeat(recorded.program), 0
         if recorded.turn in self._repeated and _can_hand_on(output, args, kwargs):

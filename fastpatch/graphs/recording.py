@@ -12,6 +12,7 @@ import torch
 from fastpatch.graphs import other_threads
 from fastpatch.graphs.failures import NotNow, is_interruption, summary
 from fastpatch.ops.core.garbage import without_garbage_collection
+from fastpatch.ops.core.operands import unowned
 
 DEVICE_TYPES = ("cuda",)
 _RARE_PRIORITY = -2  # torch hands out the same 32 streams of a priority to everyone, and few ask for this one
@@ -32,14 +33,6 @@ def _segments_of(pool: tuple[int, int]) -> list[range]:
     for number in pool:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(number))
     return [range(x["address"], x["address"] + x["total_size"]) for x in torch.cuda.memory_snapshot(pool)]
-
-
-def unowned(x: torch.Tensor) -> torch.Tensor:
-    """An alias of a tensor that does not keep its memory alive. Something else must, for as long as it is read."""
-    owner = x.untyped_storage()
-    storage = torch._C._construct_storage_from_data_pointer(owner.data_ptr(), x.device, owner.nbytes())
-    with torch._C._DisableTorchDispatch(), torch.no_grad():
-        return x.new_empty(0).set_(storage, x.storage_offset(), x.shape, x.stride())  # type: ignore[arg-type]
 
 
 class SharedMemory:

@@ -15,7 +15,7 @@ from fastpatch.graphs.capture import Graph
 from fastpatch.graphs.failures import NotNow, NotReplayable, is_interruption, summary
 from fastpatch.graphs.host_reads import NoDraws
 from fastpatch.ops.core.dispatch import Gradients
-from fastpatch.ops.core.operands import storage_of
+from fastpatch.ops.core.operands import storage_of, unowned
 from fastpatch.passes.call import Call, differentiable
 from fastpatch.passes.checks import are_same_gradients
 from fastpatch.passes.forward import ForwardPass
@@ -155,7 +155,7 @@ class TrainingPass(ForwardPass):
         assert self.graph and self._backward
 
         def alias(x: Tensor) -> Tensor:
-            return recording.unowned(x) if storage_of(x) in state.guards.storages else memory.disowned(x)
+            return unowned(x) if storage_of(x) in state.guards.storages else memory.disowned(x)
 
         saved.let_go(alias)
         self._disown_result(memory)

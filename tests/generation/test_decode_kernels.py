@@ -1,6 +1,7 @@
 """The decode kernels are checked before they are trusted, give the same bits in each call, and obey the options."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -8,22 +9,23 @@ import torch
 import tiny_models
 from calls import LOGITS, assert_same, assert_same_caches, generate, idle_entries, kernels_of_a_step, pair
 from fastpatch import patch_model, patch_report, verify
-from fastpatch.graphs.fusion.launches import Launches
 from fastpatch.ops.linear import matvec
+from fastpatch.programs.decode.patterns import residual
 from support import tiny
 
 
 @pytest.fixture
 def dropped_residual(monkeypatch):
     """A fault in a fused launch: it adds zeros in place of the residual."""
-    add_epilogue = Launches.add_epilogue
+    add_epilogue = residual.add_epilogue
 
-    def faulty(launches, epilogue, *args, **settings):
-        if epilogue == matvec.ADD:
-            settings["residual"] = torch.zeros_like(settings["residual"])
-        return add_epilogue(launches, epilogue, *args, **settings)
+    def faulty(trace, node, epilogue, views, residual):
+        return add_epilogue(
+            trace, node, epilogue, views, residual=zeros(residual.shape, residual.dtype, residual.device)
+        )
 
-    monkeypatch.setattr(Launches, "add_epilogue", faulty)
+    zeros = functools.cache(lambda shape, dtype, device: torch.zeros(shape, dtype=dtype, device=device))
+    monkeypatch.setattr(residual, "add_epilogue", faulty)
 
 
 @pytest.mark.usefixtures("dropped_residual")

@@ -11,7 +11,7 @@ from calls import LOGITS, assert_same, generate, pair
 from fastpatch import patch_report
 from fastpatch.generation.state import cache as static_cache
 from fastpatch.generation.step import Step
-from fastpatch.graphs.fusion import pointwise
+from fastpatch.programs.decode import pointwise_shapes
 from tape import as_torchs
 
 LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 16, "long_factor": [3.0] * 16}
@@ -106,13 +106,13 @@ def test_code_that_only_a_larger_cache_leads_astray_is_found_out(device, monkeyp
 def test_a_kernel_that_only_more_rows_reach_is_checked_too(device, monkeypatch):
     ours, stock = pair(device, num_hidden_layers=4)
     assert_same(ours, stock)
-    simplified, aten = pointwise.simplified, torch.ops.aten
+    as_computed = pointwise_shapes.as_computed
 
-    def faulty(func, args):
-        is_residual = func is aten.add.Tensor and args[0].shape == (20, 1, 128)
-        return simplified(aten.sub.Tensor if is_residual else func, args)
+    def faulty(node):
+        is_residual = node.name == "add" and node.result.shape == (20, 1, 128)
+        return ("sub", node.args) if is_residual else as_computed(node)
 
-    monkeypatch.setattr(pointwise, "simplified", faulty)
+    monkeypatch.setattr(pointwise_shapes, "as_computed", faulty)
     assert_same(ours, stock, rows=20, new=30)
     assert "unfused" in patch_report(ours).replays["generate"].verdict
 

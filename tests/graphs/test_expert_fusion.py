@@ -5,14 +5,13 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+from decode_steps import fused
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from calls import forced, generate, kernels_of_a_step, pair, prompts
 from fastpatch import patch_model, patch_report
 from fastpatch.compat.experts import reading_in_place
 from fastpatch.graphs.capture import trial
-from fastpatch.graphs.fusion import Plan, fused
-from fastpatch.ops.core.operands import storage_of
 from fastpatch.ops.linear.experts import Products, expert_linear
 from fastpatch.ops.linear.routing import Routing
 from fastpatch.ops.pointwise import program
@@ -60,15 +59,17 @@ def test_a_block_takes_three_launches(device, model_type, rows, launches):
     model = tiny(model_type, device, torch.half, **BLOCKS[model_type])
     for x in *block_of(model).parameters(), *block_of(model).buffers():
         x.normal_(std=0.15)
-    block, weights = block_of(reading_in_place(model, bool, {})), set(map(storage_of, model.parameters()))
+    block, weights = block_of(reading_in_place(model, bool, {})), list(model.parameters())
     x = torch.randn(rows, 1, model.config.hidden_size).to(device, torch.half)
     launches.clear()
-    with fused(Plan(weights), poisons=True):
+    with fused(device, weights):
         result = block(x)
     assert launches == ["routing", "products gate", "products sum"]
     torch.testing.assert_close(result, block_of(model)(x), atol=2e-2, rtol=1e-2)
     # A trial looks at each index before it is used.
-    torch.testing.assert_close(trial(lambda: block(x), x.device, lambda: fused(Plan(weights))), result, atol=0, rtol=0)
+    torch.testing.assert_close(
+        trial(lambda: block(x), x.device, lambda: fused(device, weights)), result, atol=0, rtol=0
+    )
 
 
 @pytest.mark.parametrize("model_type", ["qwen3_moe", "deepseek_v3", "gpt_oss"])
@@ -127,7 +128,7 @@ def test_the_report_lists_only_experts_that_stay_stock(dtype, implementation, wi
 def test_ties_and_nan_are_ranked_as_on_a_gpu(device, experts, count, dtype, launches):
     logits = torch.randn(16, experts).mul(4).round().to(device, dtype)
     logits[0], logits[1, 1::3], logits[2, 2:] = 0, torch.nan, -torch.inf
-    with fused(Plan(()), poisons=True):
+    with fused(device):
         values, chosen = logits.topk(count)
     expected = logits.cpu().sort(descending=True, stable=True)
     torch.testing.assert_close(values.cpu(), expected.values[:, :count], atol=0, rtol=0, equal_nan=True)
@@ -196,7 +197,7 @@ def test_any_routing_gives_its_own_results(device, step, has_experts, launches, 
         values, index = (probabilities := x.softmax(1)).topk(2)
         return step(x, probabilities, values, index), values, index
 
-    with fused(Plan({storage_of(weight)}), poisons=True):
+    with fused(device, [weight]):
         results = route(fresh)
         if has_experts:
             expert_linear(rows, results[2], weight, None, None, False)
@@ -239,7 +240,7 @@ def test_any_gate_gives_its_own_results(device, gate, is_fused, launches):
         out = expert_linear(hidden, index, down, None, weights, False)
         return product, hidden, out, out + out, out + x[0], x + out, out + x
 
-    with fused(Plan({storage_of(up), storage_of(down)}), poisons=True):
+    with fused(device, [up, down]):
         results = block()
     assert launches[0] == "products" + " gate" * is_fused
     torch.testing.assert_close(results, block(), atol=5e-3, rtol=4e-3)

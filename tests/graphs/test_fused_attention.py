@@ -5,10 +5,10 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from decode_steps import fused
 
 from calls import assert_same, forced, generate, pair, prompts
 from fastpatch import patch_report
-from fastpatch.graphs.fusion import Plan, fused
 from fastpatch.ops.attention import rope
 from fastpatch.ops.attention.cache_write import cache_write
 from fastpatch.ops.attention.new_token import NewToken
@@ -97,7 +97,7 @@ def test_a_token_reaches_a_cache_whose_one_head_is_broadcast(device, launches):
         return F.scaled_dot_product_attention(q, *cache.expand(-1, -1, 4, -1, -1)), cache
 
     cache = original.clone()
-    with fused(Plan(()), poisons=True):
+    with fused(device):
         results = run(cache)
     assert launches == [SELF]
     torch.testing.assert_close(results, run(original), atol=1e-4, rtol=1e-4)
@@ -174,7 +174,7 @@ def test_attention_that_is_spelled_out(device, name, batch, queries, launches):
         weights = (ATTENTIONS | LOOK_ALIKES)[name](q @ repeated(k).mT, mask, sinks)
         return torch.matmul(weights, repeated(v)), weights
 
-    with fused(Plan(()), poisons=True):
+    with fused(device):
         results = step()
     torch.testing.assert_close(results, step(), atol=1e-4, rtol=1e-4)
     assert len(launches) == (name in ATTENTIONS)
@@ -190,7 +190,7 @@ def test_weights_that_nobody_reads_are_never_made(device):
             made.append(func.overloadpacket.__name__)
             return func(*args, **(kwargs or {}))
 
-    with Watcher(), fused(Plan(())):
+    with Watcher(), fused(device):
         out = with_sinks(q @ repeated(k).mT, sinks)[..., :-1] @ repeated(v)
     assert not {"_softmax", "cat", "amax"} & set(made)
     torch.testing.assert_close(out, with_sinks(q @ repeated(k).mT, sinks)[..., :-1] @ repeated(v), atol=1e-4, rtol=1e-4)
@@ -207,7 +207,7 @@ def test_sdpa_with_an_additive_mask_that_changes(device, hidden, launches):
             F.scaled_dot_product_attention(q, k, v, mask.copy_(mask.flip(-1)))
         ]
 
-    with fused(Plan(()), poisons=True):
+    with fused(device):
         results = step(original.clone())
     torch.testing.assert_close(results, step(original.clone()), atol=1e-4, rtol=1e-4)
     assert launches == 2 * [CROSS]
@@ -243,7 +243,7 @@ def test_any_order_around_the_new_token_gives_its_own_results(device, step, expe
         return step(*heads, cache, lambda *new: cache_write(*cache, *new, position)), cache
 
     cache = original.clone()
-    with fused(Plan(()), poisons=True):
+    with fused(device):
         results = run(cache)
     assert launches == expected
     torch.testing.assert_close(results, run(original), atol=1e-4, rtol=1e-4)

@@ -6,14 +6,14 @@ import pytest
 import recurrent_cases as cases
 import torch
 import torch.nn.functional as F
+from decode_steps import fused
 
 from calls import assert_same, generate, kernels_of_a_step, pair
 from fastpatch import patch_report
-from fastpatch.graphs.fusion import Plan, fused
-from fastpatch.graphs.fusion.pending import Pending
 from fastpatch.ops.activation.activations import GELU, SILU
 from fastpatch.ops.norm.norm_kernel import GATE_AFTER, GATE_BEFORE
 from fastpatch.ops.norm.variants import Recipe, gated_normalize
+from fastpatch.ops.pointwise import program
 from fastpatch.ops.recurrent.convolution import ConvolutionStep, convolution_step
 from fastpatch.ops.recurrent.delta_rule import DeltaRule, delta_rule
 from fastpatch.ops.recurrent.state_space import StateSpace, state_space
@@ -45,7 +45,7 @@ def compare(step, tensors, launches):
     plain = [x.clone() for x in tensors]
     expected = step(*plain)
     launches.clear()
-    with fused(Plan(()), poisons=True):
+    with fused(tensors[0].device):
         results = step(*tensors)
     torch.testing.assert_close([results, tensors], [expected, plain], atol=2e-5, rtol=2e-5)
     return launches
@@ -212,8 +212,8 @@ def test_after_the_state_space_model(device, after, expected, launches):
 
 @pytest.mark.parametrize("keeps_the_copy", [False, True])
 def test_a_state_that_goes_through_a_copy_is_updated_in_place(device, keeps_the_copy, launches, monkeypatch):
-    written, write = [], Pending.write
-    monkeypatch.setattr(Pending, "write", lambda *args: written.append(1) or write(*args))
+    written, write = [], program.run
+    monkeypatch.setattr(program, "run", lambda programs: written.append(1) or write(programs))
 
     def step(x, step, b, c, log_rate, bias, skip, state, *convolution):
         convolved, copy = convolution_step(*convolution, True), state.clone()

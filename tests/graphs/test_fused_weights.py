@@ -6,13 +6,12 @@ import peft
 import pytest
 import torch
 import torch.nn.functional as F
+from decode_steps import fused
 from quantised import eight_bit, four_bit
 from torch import nn
 
 from calls import forced, prompts
 from fastpatch import patch_model, patch_report
-from fastpatch.graphs.fusion import Plan, fused
-from fastpatch.ops.core.operands import storage_of
 from fastpatch.ops.linear import matvec
 from support import assert_as_accurate, tiny
 
@@ -206,7 +205,7 @@ def test_look_alikes(device, step, expected, launches):
     }
     for name, tensor in tensors.items():
         w.register_buffer(name, tensor.to(device))
-    with fused(Plan(set(map(storage_of, w.buffers()))), poisons=True):
+    with fused(device, w.buffers()):
         results = step(x, w)
     torch.testing.assert_close(results, step(x, w), atol=6e-3, rtol=4e-3)
     assert launches == expected if expected is not None else all("Tensor+" not in x for x in launches)

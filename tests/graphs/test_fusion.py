@@ -5,15 +5,14 @@ import inspect
 import pytest
 import torch
 import torch.nn.functional as F
+from decode_steps import fused
 from torch import nn
 
 from calls import assert_same, generate, pair, recorded_steps
 from fastpatch import ops, patch_report
-from fastpatch.graphs.fusion import Plan, attention, fused
 from fastpatch.ops.activation.gated_activation import gated_activation
-from fastpatch.ops.core.operands import storage_of
+from fastpatch.ops.attention.new_token import NewToken
 from fastpatch.ops.linear import matvec
-from fastpatch.ops.norm import norm_kernel
 from tape import as_torchs
 
 
@@ -100,7 +99,7 @@ def test_any_order_of_ops_gives_its_own_results(device, step, expected, launches
     layers = nn.ModuleList(nn.Linear(16, 16) for _ in range(4)).to(device, torch.half)
     x = torch.randn(2, 16).to(device, torch.half)
     fresh = x.clone()
-    with fused(Plan(set(map(storage_of, layers.parameters()))), poisons=True):
+    with fused(device, layers.parameters()):
         results = step(fresh, layers)
     torch.testing.assert_close(results, step(x, layers), atol=4e-3, rtol=4e-3)
     assert launches == expected
@@ -146,14 +145,16 @@ def test_sdpa_on_repeated_heads_reads_them_in_place(device, queries, masked, rea
         torch.randn(1, heads, length, 32, device=device).half() for heads, length in [(6, queries), (2, 40), (2, 40)]
     )
     mask = (torch.rand(1, 1, queries, 40, device=device) < 0.7) if masked else None
-    heads, real = [], attention.decode_attention
-    monkeypatch.setattr(attention, "decode_attention", lambda *args: heads.append(args[1].shape[1]) or real(*args))
+    heads, real = [], NewToken.attend
+    monkeypatch.setattr(
+        NewToken, "attend", lambda *args, **early: heads.append(args[2].shape[1]) or real(*args, **early)
+    )
 
     def step():
         keys, values = (x[:, :, None].expand(1, 2, 3, 40, 32).reshape(1, 6, 40, 32) for x in (k, v))
         return F.scaled_dot_product_attention(q, keys, values, mask), keys * 2 if reads_the_copy else None
 
-    with fused(Plan(()), poisons=True):
+    with fused(device):
         results = step()
     torch.testing.assert_close(results, step(), atol=4e-3, rtol=4e-3)
     assert heads == [2]
@@ -162,7 +163,7 @@ def test_sdpa_on_repeated_heads_reads_them_in_place(device, queries, masked, rea
 def test_a_copy_that_was_put_off_is_made_before_its_source_changes(device):
     x = torch.randn(1, 2, 1, 4, 8, device=device)
     expected = x.expand(1, 2, 3, 4, 8).clone()
-    with fused(Plan(()), poisons=True):
+    with fused(device):
         repeated = x.expand(1, 2, 3, 4, 8).reshape(1, 6, 4, 8)
         x.zero_()
     assert torch.equal(repeated.view_as(expected), expected)
@@ -179,6 +180,5 @@ def test_past_the_rows_of_a_matvec_the_norms_and_gates_still_fuse(device, model_
     ours, stock = pair(device, model_type)
     assert_same(ours, stock, rows=600, new=4)
     (launched,) = recorded_steps(ours)[0].precedent.launches
-    ops = {**vars(norm_kernel), "gated_activation": gated_activation}
-    counts = {name: sum(x in (ops[name], ops[name].into) for x, _ in launched) for name in expected}
+    counts = {name: launched.count(name) for name in expected}
     assert all(counts[name] >= count // 2 for name, count in expected.items()), counts  # Equal layers are listed once.

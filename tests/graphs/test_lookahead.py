@@ -2,7 +2,7 @@
 
 import torch
 
-from fastpatch.graphs.fusion import lookahead
+from fastpatch.programs.decode import lookahead
 
 
 def test_each_byte_is_asked_for_once_and_no_further_ahead_than_the_limit(monkeypatch):

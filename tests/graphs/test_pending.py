@@ -3,12 +3,13 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from decode_steps import fused
 from transformers.models.t5.modeling_t5 import T5Attention
 
-from fastpatch.graphs.fusion import fused
-from fastpatch.graphs.fusion.launches import Plan
 from fastpatch.ops.core.dispatch import Interceptor
 from fastpatch.ops.pointwise import program
+from fastpatch.programs.decode import tracer
+from fastpatch.programs.decode.plan import Plan
 from support import FLOATS
 
 
@@ -36,7 +37,7 @@ def compare(monkeypatch, step, *tensors):
     """Gives the operators that ran. A GPU must give torch's own bits, where a CPU's kernels round more often."""
     expected = step(*(x.clone() for x in tensors))
     copies = [x.clone() for x in tensors]
-    with Operators(monkeypatch) as operators, fused(Plan(()), poisons=True):
+    with Operators(monkeypatch) as operators, fused(tensors[0].device):
         results = step(*copies)
     for ours, theirs in zip(results, expected, strict=True):
         eps = torch.finfo(ours.dtype).eps * 2 if ours.is_floating_point() and ours.is_cpu else 0
@@ -114,7 +115,7 @@ def test_any_order_of_operators(device, step, expected, monkeypatch):
 
 def test_code_that_allocates_may_read_without_an_operator(device):
     x = torch.arange(4, device=device)
-    with fused(Plan(()), poisons=True):
+    with fused(device):
         y, out = x + 1, torch.empty_like(x)
         with torch._C._DisableTorchDispatch():
             out.copy_(y)
@@ -122,10 +123,10 @@ def test_code_that_allocates_may_read_without_an_operator(device):
 
 
 def test_tensors_on_the_host_are_written_at_once():
-    with fused(Plan((), torch.device("cuda", 0)), poisons=True):
+    with tracer.fused(Plan((), torch.device("meta")), poisons=True):
         assert (torch.arange(3) + 1).tolist() == [1, 2, 3]
 
 
 def test_a_lookup_past_the_end_is_still_an_error():
-    with pytest.raises((IndexError, RuntimeError), match="out of"), fused(Plan(())):
+    with pytest.raises((IndexError, RuntimeError), match="out of"), fused("cpu"):
         torch.randn(4, 3)[:, torch.arange(2) + 2].sum()

@@ -199,7 +199,7 @@ def define_op(
             for output, result in zip(outputs, tensors_in([chosen(*args)]), strict=True):
                 output.copy_(result)
 
-    vars(call).update(reference=reference, choose=choose, into=into, is_listed=is_listed)
+    vars(call).update(reference=reference, allocate=allocate, choose=choose, into=into, is_listed=is_listed)
     vars(call)["_schema"] = torch._C.parse_schema(name + schema)
     return call
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 aten = torch.ops.aten
 ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
@@ -55,10 +55,16 @@ def byte_span(x: Tensor) -> range:
     return range(start * x.itemsize, (start + count) * x.itemsize)
 
 
-def is_same_view(a: Tensor, b: Tensor) -> bool:
-    if (a.data_ptr(), a.shape, a.dtype, a.device) != (b.data_ptr(), b.shape, b.dtype, b.device):
-        return False
-    return all(size == 1 or a.stride(axis) == b.stride(axis) for axis, size in enumerate(a.shape))
+def view_in(storage: UntypedStorage, like: Tensor) -> Tensor:
+    """The view of this storage that `like` is of its own."""
+    with torch._C._DisableTorchDispatch():
+        return like.new_empty(0).set_(storage, like.storage_offset(), like.shape, like.stride())  # type: ignore[arg-type]
+
+
+def unowned(x: Tensor) -> Tensor:
+    """An alias of a tensor that does not keep its memory alive. Something else must, for as long as it is read."""
+    owner = x.untyped_storage()
+    return view_in(torch._C._construct_storage_from_data_pointer(owner.data_ptr(), x.device, owner.nbytes()), x)
 
 
 def argument(func: Any, args: Any, kwargs: dict[str, Any], name: str, missing: Any) -> Any:

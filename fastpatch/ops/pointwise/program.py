@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from fastpatch.ops.core.library import device_problem, kernels
+from fastpatch.ops.core.operands import storage_of
 
 TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.bool)  # the kernel's ScalarType
 MOST_LENGTH = 88  # registers live in shared memory
@@ -71,7 +72,8 @@ class Program:
         return self._append(op, dtype, tuple(registers), 0 if constant is None else constant)
 
     def _append(self, op: Op, dtype: torch.dtype, operands: tuple[Register | None, ...], constant: Any) -> Register:
-        key = op, dtype, operands, constant.data_ptr() if isinstance(constant, Tensor) else repr(constant)
+        place = (storage_of(constant), constant.storage_offset()) if isinstance(constant, Tensor) else repr(constant)
+        key = op, dtype, operands, place
         if key not in self._known:
             if len(self.instructions) == MOST_LENGTH:
                 raise TooLong

@@ -1,0 +1,39 @@
+"""Tells each launch what it may read, or ask L2 for, while the launches ahead of it still run."""
+
+import itertools
+
+from torch import Tensor
+
+from fastpatch.ops.attention.new_token import NewToken
+from fastpatch.ops.linear.experts import Products
+from fastpatch.ops.linear.matvec import Matvec
+from fastpatch.programs.decode.trace import Node, Trace
+from fastpatch.programs.decode.views import is_same_view, share_memory
+
+
+def _is_settled(trace: Trace, node: Node, x: Tensor) -> bool:
+    """Whether no earlier launch of the run writes it."""
+    if trace.maker_of(x) or not trace.run.is_settled(x):
+        return False
+    return not any(share_memory([x], earlier.changed) for earlier in trace.before(node) if earlier.changed)
+
+
+def _link_experts(trace: Trace) -> None:
+    """The second product of a block knows its experts from the first, which in turn asks for their weights."""
+    launches = [launch for _, launch in trace.launches(Products)]
+    for first, second in itertools.pairwise(launches):
+        if is_same_view(first.index, second.index) and trace.run.is_weight(second.weight):
+            second.reads_early = not any(share_memory([second.index], node.changed) for node in trace.nodes)
+            if (len(first.weight), first.weight.dtype) == (len(second.weight), second.weight.dtype):
+                first.upcoming = second.weight
+
+
+def apply(trace: Trace) -> None:
+    _link_experts(trace)
+    for node in trace.calls_of(NewToken.attend):
+        token, _, k, v, _, _, sinks = node.args[:7]
+        early = k, v, sinks, *(token.rotation.operands[4:] if token.rotation else ())
+        is_settled = all(x is None or _is_settled(trace, node, x) for x in early)
+        node.kwargs = {"is_settled": is_settled}
+    for node in trace.calls_of(Matvec.run):
+        node.function = trace.run.lookahead.run

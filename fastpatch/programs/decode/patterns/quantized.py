@@ -1,0 +1,65 @@
+"""A product with a quantised weight becomes a linear layer that reads the weight as it is stored.
+
+Libraries spell 8-bit products with torch's operators, as `x @ (data.float() * scales).to(x.dtype)` or as
+`(x @ data.to(x.dtype)) * scales`. Nothing reads the casts afterwards, so they never run.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastpatch.ops.linear.weights import EightBit
+from fastpatch.programs.decode.matvecs import replace_with_layer
+from fastpatch.programs.decode.trace import Node, Trace, aten
+from fastpatch.programs.decode.views import is_same_view
+
+KIND = "mlp"
+
+
+def _eight_bit(trace: Trace, cast: Any, scales: Any) -> EightBit | None:
+    """`cast` is of the [inputs, outputs] data, and `scales` was broadcast against it."""
+    data, scales = trace.before_cast(cast), trace.uncast(scales)
+    if data is None or data.dim() != 2 or data.dtype not in (torch.int8, torch.float8_e4m3fn):
+        return None
+    if not trace.run.is_weight(scales) or scales.shape[:-1] not in ((), (1,)):
+        return None
+    return EightBit(data.t(), (scales[0] if scales.dim() == 2 else scales).expand(data.shape[1]))
+
+
+def _dequantized(trace: Trace, x: Tensor) -> EightBit | None:
+    """The weight whose transpose `x` is."""
+    product = trace.maker_of(x := trace.uncast(x))
+    if not (product and product.function is aten.mul.Tensor and all(isinstance(y, Tensor) for y in product.args)):
+        return None
+    (cast, scales), result = product.args, product.result
+    if cast.shape != result.shape or result.dim() != 2:
+        return None
+    if is_same_view(x, result):
+        return _eight_bit(trace, cast, scales)
+    return _eight_bit(trace, cast.t(), torch.atleast_2d(scales).t()) if is_same_view(x, result.t()) else None
+
+
+def _replace_packed(trace: Trace, node: Node) -> None:
+    """A library may multiply in fp32, between two casts from and to the half type that our kernel needs."""
+    described = trace.run.plan.packed_products[node.function](*node.args)
+    x, *parts = node.operands
+    if not (described and all(map(trace.run.is_weight, parts))) or replace_with_layer(trace, [node], x, *described):
+        return
+    for reader in trace.readers_of(node.result) if described[1] is None else ():
+        if reader.function is aten._to_copy.default and trace.made_by(reader.args[0], node.function):
+            any(replace_with_layer(trace, [reader], rows, *described) for rows in trace.casts_of(x))
+
+
+def apply(trace: Trace) -> None:
+    for node in trace.calls_of(*trace.run.plan.packed_products):
+        _replace_packed(trace, node)
+    for node in trace.calls_of(aten.mm.default, aten.addmm.default):
+        bias, x, transposed = (None, *node.args)[-3:]
+        if (weight := _dequantized(trace, transposed)) is not None:
+            replace_with_layer(trace, [node], x, weight, bias)
+    for node in trace.calls_of(aten.mul.Tensor):
+        x, cast = trace.arguments_of(node.args[0], aten.mm.default, 2)
+        if x is not None and (weight := _eight_bit(trace, cast, node.args[1])) is not None:
+            if node.result.shape == (len(x), len(weight)):
+                replace_with_layer(trace, [node], x, weight, None)
