@@ -1,5 +1,7 @@
 """Fuses some code as if it were a decode step."""
 
+import contextlib
+
 import torch
 
 from fastpatch.ops.core.operands import storage_of
@@ -7,6 +9,9 @@ from fastpatch.programs.decode import tracer
 from fastpatch.programs.decode.plan import Plan
 
 
+@contextlib.contextmanager
 def fused(device, weights=()):
-    """Results hold NaN until they are written."""
-    return tracer.fused(Plan(set(map(storage_of, weights)), torch.empty(0, device=device).device), poisons=True)
+    """Gives a list that gains the name of each launch. Results hold NaN until they are written."""
+    plan = Plan(set(map(storage_of, weights)), torch.empty(0, device=device).device)
+    with tracer.fused(plan, poisons=True):
+        yield plan.launched

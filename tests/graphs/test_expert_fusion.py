@@ -182,6 +182,7 @@ OTHERS = [
     ],
     lambda x, p, v, i: [p.masked_fill(x[0] > 0, -torch.inf), p[:2].mul_(2), v.view(2, 4).div_(x[:2]), p.T.div_(3)],
     lambda x, p, v, i: [sum([p] * 60), x.zero_()],
+    lambda x, p, v, i: [x.mul_(2), p + x, (p * x).sum(1)],
     lambda x, p, v, i: [p.repeat(5, 1).softmax(1), p.view(2, 2, 4) * x[:2], p.view(2, 2, 4) * x[0].view(2, 2, 1)],
 ]
 
@@ -199,9 +200,9 @@ def test_any_routing_gives_its_own_results(device, step, has_experts, launches, 
 
     with fused(device, [weight]):
         results = route(fresh)
-        if has_experts:
-            expert_linear(rows, results[2], weight, None, None, False)
+        product = expert_linear(rows, results[2], weight, None, None, False) if has_experts else None
     torch.testing.assert_close(results, route(x))
+    assert product is None or product.isfinite().all()
     assert not (has_experts and step in HELD) or launches == ["routing", "products"]
 
 

@@ -17,24 +17,15 @@ from support import assert_as_accurate, tiny
 
 @pytest.fixture
 def launches(monkeypatch):
-    """Each attention launch in short. A rotation or a write that runs without one is listed too."""
-    seen, attend, run = [], NewToken.attend, NewToken.run
-    is_attending = False
+    """Each attention launch in short."""
+    seen, attend = [], NewToken.attend
 
-    def note(token, **more):
-        steps = {"rotate": token.rotation, "write": token.write, **more}
-        seen.append(" ".join(name for name, step in steps.items() if step))
+    def note(token, q, k, v, mask, bias, sinks, scale, softcap, *, is_settled):
+        steps = {"rotate": token.rotation, "write": token.write, "attend": True, "sinks": sinks is not None}
+        seen.append(" ".join(name for name, x in (steps | {"softcap": softcap, "early": is_settled}).items() if x))
+        return attend(token, q, k, v, mask, bias, sinks, scale, softcap, is_settled=is_settled)
 
-    def attend_noted(token, q, k, v, mask, bias, sinks, scale, softcap, *, is_settled):
-        nonlocal is_attending
-        note(token, attend=True, sinks=sinks is not None, softcap=softcap, early=is_settled)
-        is_attending = True
-        out = attend(token, q, k, v, mask, bias, sinks, scale, softcap, is_settled=is_settled)
-        is_attending = False
-        return out
-
-    monkeypatch.setattr(NewToken, "attend", attend_noted)
-    monkeypatch.setattr(NewToken, "run", lambda token: (is_attending or note(token), run(token)))
+    monkeypatch.setattr(NewToken, "attend", note)
     return seen
 
 
@@ -53,9 +44,6 @@ SELF, CROSS = "write attend early", "attend early"
     ],
 )
 def test_a_layer_has_one_launch_for_each_attention(device, model_type, dtype, overrides, layer, launches):
-    """The first layer of each kind also makes a mask or a bias, so the last of four is looked at."""
-    if (model_type, device) == ("t5", "cpu"):  # there, transformers adds each layer's bias to its mask, after the write
-        layer = ["attend", CROSS]
     settings = overrides | (
         {"num_layers": 4, "num_decoder_layers": 4} if model_type == "t5" else {"num_hidden_layers": 4}
     )
@@ -128,7 +116,7 @@ def with_sinks(scores, sinks):
 
 def changed_later(x, change):
     x = x.softmax(-1)
-    change.mul_(0.5)
+    change.sub_(2)
     return x
 
 
@@ -142,6 +130,7 @@ ATTENTIONS = {
     "all hidden": lambda x, mask, sinks: (x + torch.full_like(mask, torch.finfo(x.dtype).min)).softmax(-1),
     "capped": lambda x, mask, sinks: ((x * 0.3 / 2).tanh() * 2 + mask).softmax(-1),
     "sinks": lambda x, mask, sinks: with_sinks(x * 0.2 + mask, sinks)[..., :-1],
+    "a new mask changes": lambda x, mask, sinks: changed_later(x + (own := mask.clamp(min=-3)), own),
 }
 LOOK_ALIKES = {
     "no softmax": lambda x, mask, sinks: x * 0.01,
@@ -158,7 +147,7 @@ LOOK_ALIKES = {
     "first column dropped": lambda x, mask, sinks: with_sinks(x, sinks)[..., 1:],
     "less another maximum": lambda x, mask, sinks: (x - x.max(1, keepdim=True).values).softmax(-1),
     "changed in place": lambda x, mask, sinks: x.softmax(-1).mul_(2),
-    "mask changes": lambda x, mask, sinks: changed_later(x + (own := mask.clamp(min=-3)), own),
+    "an older mask changes": lambda x, mask, sinks: changed_later(x + mask, mask[..., 1]),
 }
 
 
@@ -170,13 +159,14 @@ def test_attention_that_is_spelled_out(device, name, batch, queries, launches):
     mask = torch.where(torch.rand(batch, 1, queries, 40, device=device) < 0.7, 0.0, torch.finfo(q.dtype).min)
     mask[..., 1], sinks = 0, torch.randn(6, device=device) + 3
 
-    def step():
+    def step(mask):
         weights = (ATTENTIONS | LOOK_ALIKES)[name](q @ repeated(k).mT, mask, sinks)
         return torch.matmul(weights, repeated(v)), weights
 
+    copy = mask.clone()
     with fused(device):
-        results = step()
-    torch.testing.assert_close(results, step(), atol=1e-4, rtol=1e-4)
+        results = step(copy)
+    torch.testing.assert_close(results, step(mask), atol=1e-4, rtol=1e-4)
     assert len(launches) == (name in ATTENTIONS)
 
 
@@ -222,12 +212,12 @@ def read(q, keys, values):
     [
         (lambda q, k, v, cache, put: [put(k, v), read(q, *cache), q, k], [f"rotate {SELF}"]),
         (lambda q, k, v, cache, put: [put(k, v), read(q, *cache), read(q, *cache)], [f"rotate {SELF}", "attend"]),
-        (lambda q, k, v, cache, put: [put(k, v), read(q * 2, *cache)], ["rotate write", "attend"]),
-        (lambda q, k, v, cache, put: [put(k, v), read(q, *cache.unbind()[::-1])], ["rotate write", "attend"]),
-        (lambda q, k, v, cache, put: [put(k, v), read(q, *cache[..., :9, :])], ["rotate write", "attend"]),
+        (lambda q, k, v, cache, put: [put(k, v), read(q * 2, *cache)], ["rotate", SELF]),
+        (lambda q, k, v, cache, put: [put(k, v), read(q, *cache.unbind()[::-1])], ["rotate", "write", "attend"]),
+        (lambda q, k, v, cache, put: [put(k, v), read(q, *cache[..., :9, :])], ["rotate", "write", "attend"]),
         (lambda q, k, v, cache, put: [put(v, k), read(q, *cache)], ["rotate", SELF]),
         (lambda q, k, v, cache, put: [put(k, k), read(q, *cache)], ["rotate", SELF]),
-        (lambda q, k, v, cache, put: [cache.mul_(2), put(k, v), read(q, *cache)], ["rotate", "write attend"]),
+        (lambda q, k, v, cache, put: [cache.mul_(2), put(k, v), read(q, *cache)], ["rotate write attend"]),
         (lambda q, k, v, cache, put: [read(q, *cache), put(k, v)], ["rotate", CROSS, "write"]),
         (lambda q, k, v, cache, put: [read(q, *cache.flip(3))], ["rotate", "attend"]),
     ],
@@ -243,7 +233,8 @@ def test_any_order_around_the_new_token_gives_its_own_results(device, step, expe
         return step(*heads, cache, lambda *new: cache_write(*cache, *new, position)), cache
 
     cache = original.clone()
-    with fused(device):
+    with fused(device) as launched:
         results = run(cache)
-    assert launches == expected
+    apart, attentions = {"rope": "rotate", "cache_write": "write"}, iter(launches)
+    assert [apart.get(name) or next(attentions) for name in launched if name in (*apart, "attend")] == expected
     torch.testing.assert_close(results, run(original), atol=1e-4, rtol=1e-4)

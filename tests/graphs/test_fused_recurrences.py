@@ -145,7 +145,7 @@ def repeated(x):
         (lambda q, k, *rest: (repeated(q), repeated(k), *gates(*rest)), "rates beta_is_logit"),
         (lambda q, k, *rest: (repeated(q), k.repeat(1, 1, 2, 1), *gates(*rest)), "rates beta_is_logit"),
         (lambda q, k, s, b, a, c: (q, k, a.exp() * F.softplus(s + c), 2 * b.sigmoid()), ""),
-        (lambda q, k, s, b, a, c: (q, k, -a.exp() * F.softplus(s + c, beta=2), (-b).sigmoid()), ""),
+        (lambda q, k, s, b, a, c: (q, k, -a.exp() * F.softplus(s + c, beta=2), (-b).sigmoid()), "beta_is_logit"),
         (lambda q, k, s, b, a, c: (q, k, -a.exp() * F.softplus(torch.add(s, c, alpha=2)), b.tanh()), ""),
         (lambda q, k, s, b, a, c: (q, k, -a[:1].exp() * F.softplus(s + c), b[:1].sigmoid().expand_as(b)), ""),
         (lambda q, k, s, b, a, c: (q, k, *(x.view(4, 1, 2).transpose(0, 2) for x in gates(s, b, a, c))), ""),
@@ -167,7 +167,7 @@ def test_before_the_delta_rule(device, before, expected, launches):
         (lambda out, new, state, z: [state.copy_(new), state.mul_(2), new], "in place"),
         (lambda out, new, state, z: [state.copy_(new), new.mul_(2), state + 1], "in place"),
         (lambda out, new, state, z: [state.clone(), state.copy_(new)], "in place"),
-        (lambda out, new, state, z: [new + 1, state.copy_(new)], ""),
+        (lambda out, new, state, z: [new + 1, state.copy_(new)], "in place"),
         (lambda out, new, state, z: [(state * 2).copy_(new)], ""),
         (lambda out, new, state, z: [state.copy_(new.mT)], ""),
         (lambda out, new, state, z: [state.mT.copy_(new)], ""),
@@ -211,10 +211,7 @@ def test_after_the_state_space_model(device, after, expected, launches):
 
 
 @pytest.mark.parametrize("keeps_the_copy", [False, True])
-def test_a_state_that_goes_through_a_copy_is_updated_in_place(device, keeps_the_copy, launches, monkeypatch):
-    written, write = [], program.run
-    monkeypatch.setattr(program, "run", lambda programs: written.append(1) or write(programs))
-
+def test_a_state_that_goes_through_a_copy_is_updated_in_place(device, keeps_the_copy, launches):
     def step(x, step, b, c, log_rate, bias, skip, state, *convolution):
         convolved, copy = convolution_step(*convolution, True), state.clone()
         out, new = state_space(x, step, b, c, -log_rate.exp(), bias, skip, copy, 0.0, math.inf, x.dtype)
@@ -224,4 +221,6 @@ def test_a_state_that_goes_through_a_copy_is_updated_in_place(device, keeps_the_
 
     tensors = [*cases.state_space(device, torch.float32, heads=8), *cases.convolution(device, torch.float32)]
     assert compare(step, tensors, launches) == ["", "rate_is_log in place"]
-    assert bool(written) == keeps_the_copy
+    with fused(device) as launched:
+        results = step(*tensors)
+    assert (launched == ["ConvolutionStep", "StateSpace"]) == (results[2] is None)

@@ -162,6 +162,9 @@ def test_scales_that_are_replaced_or_changed_in_place(device, name):
         assert_as_accurate_steps(ours, stock, exact)
 
 
+LOW_RANK = [["Tensor"], ["Tensor"]]  # its two products, by themselves
+
+
 def low_rank(x, w):
     return F.linear(F.linear(x.float(), w.down), w.up)
 
@@ -170,8 +173,8 @@ def low_rank(x, w):
     ("step", "expected"),
     [
         (lambda x, w: [(F.linear(x, w.base) + low_rank(x, w) * 0.5).half()], [["Tensor+"]]),
-        (lambda x, w: [((y := F.linear(x, w.base)) + (z := low_rank(x, w))).half(), y, z], [["Tensor+"]]),
-        (lambda x, w: [F.linear(x, w.base) + low_rank(x, w)], [["Tensor"]]),
+        (lambda x, w: [((y := F.linear(x, w.base)) + (z := low_rank(x, w))).half(), y, z], [["Tensor+"], *LOW_RANK]),
+        (lambda x, w: [F.linear(x, w.base) + low_rank(x, w)], [["Tensor"], *LOW_RANK]),
         (lambda x, w: [(F.linear(x, w.base) + low_rank(x.flip(0), w)).half()], None),
         (lambda x, w: [(F.linear(x, w.base) + low_rank(x * 2, w)).half()], None),
         (lambda x, w: [(F.linear(x, w.base) + low_rank(x.long(), w)).half()], None),
@@ -181,7 +184,7 @@ def low_rank(x, w):
         (lambda x, w: [(F.linear(x, w.base) - low_rank(x, w)).half()], None),
         (lambda x, w: [(F.linear(x, w.base) * 2 + low_rank(x, w)).half()], None),
         (lambda x, w: [(F.linear(x, w.base) + F.linear(F.linear(x.float(), w.down).tanh(), w.up)).half()], None),
-        (lambda x, w: [(y := F.linear(x, w.base)) + w.bias, y], [["Tensor"], ["Tensor"]]),
+        (lambda x, w: [(y := F.linear(x, w.base)) + w.bias, y], [["Tensor"]]),
         (lambda x, w: [(y := F.linear(x, w.base)).float(), y + w.bias], [["Tensor"]]),
         (lambda x, w: [(y := F.linear(x, w.base)).float(), y.add_(w.bias)], [["Tensor"]]),
         (lambda x, w: [F.linear(x, w.base) * 2 + w.bias], [["Tensor"]]),

@@ -105,6 +105,7 @@ class Trace:
 
     def __init__(self, nodes: Sequence[Node], held: Collection[int], run: Run) -> None:
         self.held, self.run = held, run
+        self._changed = {storage_of(x) for node in nodes for x in node.changed}
         self.set_nodes(nodes)
 
     def set_nodes(self, nodes: Sequence[Node]) -> None:
@@ -141,10 +142,19 @@ class Trace:
         """The node of whose result `x` is any view."""
         return self._makers.get(storage_of(x)) if isinstance(x, Tensor) else None
 
-    def made_by(self, x: Any, *functions: Any) -> Node | None:
-        """The call of one of these functions of which `x` is a whole result, in any shape."""
+    def is_repeatable(self, node: Node, until: Node | None = None) -> bool:
+        """Whether its operands stay as they are until another node, or to the end. If so, a later node may read them."""
+        if self._changed.isdisjoint(node.reads):
+            return True
+        later = self.nodes[self.nodes.index(node) + 1 : self.nodes.index(until) if until else None]
+        return not any(share_memory(other.changed, node.operands) for other in later if other.changed)
+
+    def made_by(self, x: Any, *functions: Any, until: Node | None = None) -> Node | None:
+        """The call of one of these functions of which `x` is a whole result, in any shape, if it is repeatable."""
         node = self.maker_of(x)
-        return node if node and node.function in functions and any(is_reshape_of(x, y) for y in node.results) else None
+        if not (node and node.function in functions and any(is_reshape_of(x, y) for y in node.results)):
+            return None
+        return node if self.is_repeatable(node, until) else None
 
     def arguments_of(self, x: Any, function: Any, count: int = 1) -> tuple[Any, ...]:
         """Those from which `function` makes `x`, in this very shape. Otherwise, so many None."""
@@ -156,7 +166,7 @@ class Trace:
         if not ((node := self.maker_of(x)) and node.function in CASTS and x.dtype is node.result.dtype):
             return None
         source, result = layout_of(node.args[0]), layout_of(node.result)
-        if source.axes != result.axes:
+        if source.axes != result.axes or not self.is_repeatable(node):
             return None
         return node.args[0].as_strided(x.shape, x.stride(), source.offset + x.storage_offset())
 
@@ -174,7 +184,7 @@ class Trace:
         """Puts new nodes in the place of old ones, and says if it could. They make all of the old results that are read.
 
         Nodes that lie between the old ones go before the new ones, or after them if they must. It cannot be done if one
-        would have to do both, or if a new node would read a tensor that has been changed since an earlier node read it.
+        would have to do both.
         """
         places = sorted(map(self.nodes.index, olds))
         first, last = places[0], places[-1]
@@ -190,21 +200,12 @@ class Trace:
                 after.append(node)
             passed.append(node)
             late |= node.makes
-        if any(new.reads & node.makes for new in news for node in after) or self._reads_too_late(olds, news, last):
+        if any(new.reads & node.makes for new in news for node in after):
             return False
         self.nodes[first : last + 1] = [*before, *news, *after]
         self._makers.update((storage, new) for new in news for storage in new.makes)
         self.is_edited = True
         return True
-
-    def _reads_too_late(self, olds: Sequence[Node], news: Sequence[Node], last: int) -> bool:
-        read = {storage for old in olds for storage in old.reads}
-        gained = [x for new in news for x in new.operands if storage_of(x) not in read and not self.maker_of(x)]
-        for place, node in enumerate(self.nodes[:last]) if gained else ():
-            if node.changed and node not in olds and (stale := [x for x in gained if share_memory([x], node.changed)]):
-                if any(share_memory(stale, earlier.operands) for earlier in self.nodes[:place]):
-                    return True
-        return False
 
     def fuse(self, nodes: Sequence[Node], launch: Any, *scratch: Tensor) -> bool:
         """Replaces the nodes with one launch, which writes all that they did, and perhaps some `scratch` too."""

@@ -19,7 +19,7 @@ def _factors(trace: Trace, y: Any) -> tuple[Any, Any]:
     if product := trace.made_by(y, aten.mm.default):
         x, weight = product.args[0], trace.uncast(product.args[1].t())
     elif (linear := linear_of(trace, y)) and linear.layer.bias is None and not linear.layer.adapter:
-        x, weight = linear.x, linear.layer.weight
+        x, weight = (linear.x, linear.layer.weight) if trace.is_repeatable(linear.node) else (None, None)
     return (x, weight) if trace.run.is_weight(weight) else (None, None)
 
 
@@ -36,7 +36,7 @@ def _adapt(trace: Trace, node: Node, y: Any, change: Any) -> None:
     if down is None or node.result.dtype is not out.dtype or not node.result.is_contiguous():
         return
     shares_input = any(is_reshape_of(source, linear.x) for source in trace.casts_of(x))
-    if shares_input and matvec.takes_adapter(linear.x, linear.layer.weight, down, up):
+    if shares_input and trace.is_repeatable(linear.node) and matvec.takes_adapter(linear.x, linear.layer.weight, down, up):
         linear.extend(trace, node, adapter=Adapter(down, up, scale, node.result.view(out.shape)))
 
 

@@ -18,7 +18,7 @@ def are_alike(*tensors: Any) -> bool:
 def apply(trace: Trace) -> None:
     for node in trace.calls_of(aten.add.Tensor):
         for normed, residual in node.args, node.args[::-1]:
-            if (maker := trace.made_by(normed, norm)) and trace.readers_of(normed) == [node]:
+            if (maker := trace.made_by(normed, norm, until=node)) and trace.readers_of(normed) == [node]:
                 call = NormCall(*maker.args)
                 if call.can_precede_a_step and are_alike(call.x, normed, residual):
                     fused = call._replace(other=residual, fusion=ADD_AFTER)

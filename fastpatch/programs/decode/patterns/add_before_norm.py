@@ -11,7 +11,7 @@ KIND = "residual"
 def apply(trace: Trace) -> None:
     for node in trace.calls_of(norm):
         call = NormCall(*node.args)
-        add = trace.made_by(call.x, aten.add.Tensor)
+        add = trace.made_by(call.x, aten.add.Tensor, until=node)
         if add and call.can_follow_an_add and are_alike(call.x, *add.args) and not matvec.takes(call.x):
             fused = call._replace(x=add.args[0], other=add.args[1], fusion=ADD_BEFORE)
             if add not in map(trace.maker_of, (call.weight, call.bias)):

@@ -44,8 +44,9 @@ def _norms_of(trace: Trace, out: Tensor) -> list[tuple[Node, NormCall]]:
 def _convolution(trace: Trace, node: Node) -> None:
     launch = ConvolutionStep(*node.args, out=node.result)  # type: ignore[misc]
     a, b = (_floats(trace, x, launch.x.shape) for x in trace.arguments_of(launch.x, aten.mul.Tensor, 2))
-    is_product = a is not None and b is not None and a.dtype is b.dtype is launch.x.dtype
-    _ = (is_product and trace.fuse([node], replace(launch, x=a, in_gate=b))) or trace.fuse([node], launch)  # type: ignore[arg-type]
+    if a is not None and b is not None and a.dtype is b.dtype is launch.x.dtype:
+        launch.x, launch.in_gate = a, b
+    trace.fuse([node], launch)
 
 
 def _gate_convolution(trace: Trace, node: Node, launch: ConvolutionStep) -> None:
@@ -71,15 +72,15 @@ def _unrepeated(trace: Trace, x: Tensor) -> Tensor:
     return source[:, :, :, 0] if x.shape == (batch, tokens, heads * repeats, size) else x
 
 
-def _uncopied(trace: Trace, state: Any) -> Any:
+def _uncopied(trace: Trace, state: Any, reader: Node) -> Any:
     """A layer may hand its update a copy of the state, and then copy that back. Neither need be made."""
-    (source,) = trace.arguments_of(state, aten.clone.default)
-    return source if source is not None and is_state(source, source.shape) else state
+    copy = trace.made_by(state, aten.clone.default, until=reader)
+    return copy.args[0] if copy and is_state(copy.args[0], state.shape) else state
 
 
 def _delta_rule(trace: Trace, node: Node) -> None:
-    plain = DeltaRule(*node.args, *node.results)
-    launch, shape = replace(plain, state=_uncopied(trace, plain.state)), plain.beta.shape
+    launch = DeltaRule(*node.args, *node.results)
+    launch.state, shape = _uncopied(trace, launch.state, node), launch.beta.shape
     if (q := _unrepeated(trace, launch.q)).shape == (k := _unrepeated(trace, launch.k)).shape:
         launch.q, launch.k = q, k
     if (logit := _floats(trace, *trace.arguments_of(launch.beta, aten.sigmoid.default), shape)) is not None:
@@ -93,7 +94,7 @@ def _delta_rule(trace: Trace, node: Node) -> None:
     )
     if log_rate is not None and step is not None and bias is not None and bias.is_contiguous():
         launch.decay, launch.rates = step, (log_rate, bias)
-    _ = trace.fuse([node], launch) or trace.fuse([node], plain)
+    trace.fuse([node], launch)
 
 
 def _norm_delta_rule(trace: Trace, node: Node, launch: DeltaRule) -> None:
@@ -121,11 +122,11 @@ def _norm_delta_rule(trace: Trace, node: Node, launch: DeltaRule) -> None:
 
 
 def _state_space(trace: Trace, node: Node) -> None:
-    plain = StateSpace(*node.args[:-1], *node.results)
-    launch = replace(plain, state=_uncopied(trace, plain.state))
+    launch = StateSpace(*node.args[:-1], *node.results)
+    launch.state = _uncopied(trace, launch.state, node)
     if (log_rate := _log_of_rate(trace, launch.rate, launch.x.shape[2])) is not None:
         launch.rate, launch.rate_is_log = log_rate, True
-    _ = trace.fuse([node], launch) or trace.fuse([node], plain)
+    trace.fuse([node], launch)
 
 
 def _with_gate(trace: Trace, node: Node, x: Tensor, gate: Any, gated: Tensor) -> Node | None:
@@ -155,8 +156,8 @@ def _gate_state_space(trace: Trace, node: Node, launch: StateSpace) -> None:
 
 def _update_in_place(trace: Trace, store: Node) -> None:
     """Whatever else reads the new state gets a copy of it."""
-    state, new_state = store.args[0], _uncopied(trace, store.args[1])
-    if not (node := trace.made_by(new_state, DeltaRule.run, StateSpace.run)):
+    state, new_state = store.args[0], _uncopied(trace, store.args[1], store)
+    if not (node := trace.made_by(new_state, DeltaRule.run, StateSpace.run, until=store)):
         return
     launch = node.args[0]
     if is_same_view(new_state, launch.new_state) and is_same_view(launch.state, state):

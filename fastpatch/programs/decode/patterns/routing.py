@@ -45,6 +45,7 @@ def _as_row_ops(node: Node) -> list[Node]:
 def _routers_nodes(trace: Trace, choice: Node) -> dict[int, Node]:
     """By storage, the nodes that lead to `choice` or follow from the same values, and that one launch could compute."""
     candidates = [node for node in trace.nodes if node.is_pointwise or isinstance(node.function, RowOp)]
+    candidates = [node for node in candidates if node is choice or trace.is_repeatable(node)]
     ancestors = needed(candidates, choice.makes, lambda _: False)
     values = {storage_of(x) for node in ancestors for x in (*node.operands, node.result) if trace.maker_of(x)}
     members: dict[int, Node] = {}

@@ -1,4 +1,4 @@
-"""Pointwise operators that are put off give torch's results, from one launch."""
+"""Small pointwise operators give torch's results, from one launch."""
 
 import pytest
 import torch
@@ -110,7 +110,7 @@ def chain(x, length):
 )
 def test_any_order_of_operators(device, step, expected, monkeypatch):
     names = compare(monkeypatch, step, torch.randn(4, 6, device=device))
-    assert names == expected if expected else set(names) == {"1 programs"}
+    assert (names if expected else set(names)) == (expected or {"1 programs"})
 
 
 def test_code_that_allocates_may_read_without_an_operator(device):
