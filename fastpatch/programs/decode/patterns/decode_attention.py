@@ -8,30 +8,25 @@ import functools
 import torch
 from torch import Tensor
 
-from fastpatch.ops.attention.cache_write import cache_write
 from fastpatch.ops.attention.decode import decode_attention
+from fastpatch.ops.attention.pages import pages_behind, whole_stand_in
 from fastpatch.programs.decode.attention import are_queries_alike, attention
 from fastpatch.programs.decode.trace import Node, Trace, aten, copy_node, stand_in
-from fastpatch.programs.decode.views import is_same_view, share_memory
+from fastpatch.programs.decode.views import share_memory
 
 KIND = "attention"
 
 
 def _unrepeated(trace: Trace, x: Tensor) -> Tensor:
     """The distinct heads of [batch, heads, keys, size]."""
+    if pages_behind(x):
+        return whole_stand_in(x)
     if (copy := trace.made_by(x, aten.clone.default)) and x.is_contiguous():
         source = copy.args[0]
         if source.dim() == 5 and not source.stride(2) and (len(source), *source.shape[3:]) == (len(x), *x.shape[2:]):
             return source[:, :, 0]
         x = source if source.shape == x.shape and not source.stride(1) else x
-    if x.stride(1):
-        return x
-    # The heads of a cache that only stands for its pages are all in one place, and so are repeated without a copy.
-    for write in trace.calls_of(cache_write):
-        for cache in write.changed:
-            if not cache.stride(1) and x.shape[1] % cache.shape[1] == 0 and is_same_view(cache[:, 0], x[:, 0]):
-                return cache
-    return x[:, 0, None]  # A slice would keep the stride of 0, and be copied for it.
+    return x if x.stride(1) else x[:, 0, None]  # A slice would keep the stride of 0, and be copied for it.
 
 
 def _shown_by(bias: Tensor) -> Tensor:
