@@ -19,7 +19,7 @@ from fastpatch.ops.core.dispatch import FLOAT_TYPES, define_op
 from fastpatch.ops.core.launch_list import launch, new_empty
 from fastpatch.ops.core.layout import packed
 from fastpatch.ops.core.library import has_wgmma, kernels
-from fastpatch.ops.linear.tiling import ROW_STEP, ProductShape, tiling_for
+from fastpatch.ops.linear.tiling import ROW_STEP, ProductShape, Tiling, tiling_for
 
 MOST_WEIGHTS, NO_ACTIVATION = 3, -1
 _MOST_ROWS = 2**30
@@ -63,15 +63,26 @@ def _allocate(x: Tensor, *others: Any) -> list[Tensor]:
     return [new_empty(x, (*leading, weight.shape[0])) for weight in weights if weight is not None]
 
 
-def _launch(x: Tensor, *others: Any) -> list[Tensor]:
+def _tiling(x: Tensor, *others: Any) -> Tiling | None:
     *tensors, activation = others
     widths = tuple(weight.shape[0] for weight in tensors[:MOST_WEIGHTS] if weight is not None)
     depth, has_epilogue = x.shape[-1], activation != NO_ACTIVATION or tensors[-1] is not None
     rows = x.numel() // depth
     product = ProductShape(rows + -rows % ROW_STEP, widths, depth, x.element_size(), has_epilogue)
-    if (tiling := tiling_for(product, x.get_device())) is None:
-        return _reference(x, *others)
-    results = _allocate(x, *others)
+    return tiling_for(product, x.get_device())
+
+
+def has_kernel_for(x: Tensor, *others: Any) -> bool:
+    """Whether the op would launch its kernel on these arguments, which are on a GPU, and not leave them to cuBLAS."""
+    return not _limit(x, *others) and _tiling(x, *others) is not None
+
+
+def _launch(x: Tensor, *others: Any, outputs: Sequence[Tensor] = ()) -> list[Tensor]:
+    *tensors, activation = others
+    if (tiling := _tiling(x, *others)) is None:
+        results = _reference(x, *others)
+        return list(map(Tensor.copy_, outputs, results)) or results
+    results = list(outputs) or _allocate(x, *others)
     operands = [None if tensor is None else packed(tensor) for tensor in (x, *tensors)]
     launch(kernels.linear, *operands, *[*results, None, None][:MOST_WEIGHTS], activation, *tiling.tile, tiling.splits)
     return results

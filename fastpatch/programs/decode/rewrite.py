@@ -16,6 +16,7 @@ from fastpatch.programs.decode.patterns import (
     experts,
     head_norms,
     linear,
+    many_rows,
     new_token,
     outer_product,
     outputs,
@@ -51,6 +52,7 @@ FUSIONS = (
     cache_epilogue,
     new_token,
     prologue,
+    many_rows,
     add_before_norm,
     outer_product,
 )

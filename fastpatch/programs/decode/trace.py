@@ -20,6 +20,7 @@ from fastpatch.programs.decode.views import is_reshape_of, layout_of, share_memo
 from fastpatch.programs.templates import tensors_within
 
 aten = torch.ops.aten
+PRODUCTS = (aten.mm.default, aten.addmm.default)
 CASTS = (aten._to_copy.default, aten.clone.default)
 MOST_ELEMENTS = 2**16  # of a pointwise program; past this, torch's vectorised kernels are faster
 Launch = TypeVar("Launch")

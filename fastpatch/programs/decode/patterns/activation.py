@@ -11,9 +11,10 @@ from fastpatch.ops.activation.activations import GELU, GELU_TANH, RELU, SILU
 from fastpatch.ops.activation.gated_activation import gated_activation
 from fastpatch.ops.core.dispatch import is_plain_float
 from fastpatch.ops.linear import matvec
-from fastpatch.programs.decode.matvecs import add_epilogue, matvec_of
+from fastpatch.ops.linear.matvec import Matvec
+from fastpatch.programs.decode.matvecs import add_epilogue
 from fastpatch.programs.decode.pointwise_shapes import is_row_major
-from fastpatch.programs.decode.trace import Node, Trace, aten
+from fastpatch.programs.decode.trace import PRODUCTS, Node, Trace, aten
 
 KIND = "mlp"
 ACTIVATIONS = aten.silu.default, aten.relu.default, aten.gelu.default, gated_activation
@@ -38,7 +39,8 @@ def _as_gate(trace: Trace, node: Node, activated: Any, up: Any) -> bool:
     gate = maker.args[0]
     if not (gate.shape, gate.dtype) == (activated.shape, activated.dtype) == (up.shape, up.dtype):
         return False
-    if maker.is_pointwise and not all(matvec_of(trace.maker_of(x)) for x in (gate, up)):
+    sources = map(trace.maker_of, (gate, up))
+    if maker.is_pointwise and not all(x and x.function in (Matvec.run, *PRODUCTS) for x in sources):
         return False
     return node.result.is_contiguous() and trace.replace([node], Node(gated_activation, (gate, up, kind), node.results))
 

@@ -36,7 +36,11 @@ def _adapt(trace: Trace, node: Node, y: Any, change: Any) -> None:
     if down is None or node.result.dtype is not out.dtype or not node.result.is_contiguous():
         return
     shares_input = any(is_reshape_of(source, linear.x) for source in trace.casts_of(x))
-    if shares_input and trace.is_repeatable(linear.node) and matvec.takes_adapter(linear.x, linear.layer.weight, down, up):
+    if (
+        shares_input
+        and trace.is_repeatable(linear.node)
+        and matvec.takes_adapter(linear.x, linear.layer.weight, down, up)
+    ):
         linear.extend(trace, node, adapter=Adapter(down, up, scale, node.result.view(out.shape)))
 
 

@@ -1,12 +1,12 @@
 """A product of a few rows with a weight becomes a launch of one linear layer, which later patterns extend."""
 
 from fastpatch.programs.decode.matvecs import replace_with_layer
-from fastpatch.programs.decode.trace import Trace, aten
+from fastpatch.programs.decode.trace import PRODUCTS, Trace, aten
 
 KIND = "mlp"
 
 
 def apply(trace: Trace) -> None:
-    for node in trace.calls_of(aten.mm.default, aten.addmm.default):
+    for node in trace.calls_of(*PRODUCTS):
         bias, x, transposed = (None, *node.args)[-3:]
         replace_with_layer(trace, [node], x, transposed.t(), bias)

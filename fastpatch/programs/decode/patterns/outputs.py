@@ -5,13 +5,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 
 from fastpatch.ops.activation.gated_activation import gated_activation
 from fastpatch.ops.attention.rope import rope_op
+from fastpatch.ops.linear.linear import linear
 from fastpatch.ops.norm.norm_kernel import add_then_norm, norm, norm_then_add
 from fastpatch.programs.decode.trace import CASTS, Node, Trace
 
-_TAKE_OUTPUTS = norm, norm_then_add, add_then_norm, gated_activation, rope_op
+_TAKE_OUTPUTS = norm, norm_then_add, add_then_norm, gated_activation, rope_op, linear
 _OPTIONS = {"dtype", "layout", "device", "pin_memory"}  # of a new tensor, which an output stands for
 
 
@@ -22,8 +24,7 @@ def out_variant(operator: Any) -> tuple[Any, list[str]] | None:
     def inputs(overload: Any) -> list[Any]:
         return [(x.name, x.type) for x in overload._schema.arguments if not x.is_out and x.name not in _OPTIONS]
 
-    packet = getattr(operator, "overloadpacket", None)
-    for overload in (getattr(packet, name) for name in packet.overloads()) if packet else ():
+    for overload in (getattr(operator.overloadpacket, name) for name in operator.overloadpacket.overloads()):
         names = [x.name for x in overload._schema.arguments if x.is_out]
         if names and inputs(overload) == inputs(operator) and torch.Tag.generated not in overload.tags:
             return overload, names
@@ -36,7 +37,7 @@ def _writing(node: Node) -> Node:
         function, args = function.into, (results, *args)
     elif function in CASTS:
         function, args, kwargs = Tensor.copy_, (*results, *args), {}
-    elif variant := out_variant(function):
+    elif isinstance(function, OpOverload) and (variant := out_variant(function)):
         function, kwargs = variant[0], {name: x for name, x in kwargs.items() if name not in _OPTIONS}
         kwargs |= zip(variant[1], results, strict=True)
     else:

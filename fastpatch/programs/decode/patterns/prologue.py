@@ -24,7 +24,11 @@ def fits_prologue(trace: Trace, node: Node) -> bool:
 def _norm_before(trace: Trace, node: Node, op: object) -> tuple[Node, NormCall] | None:
     """The call of `op` that makes the input of a launch, and no other operand of it."""
     x = node.args[0].x
-    if not ((maker := trace.made_by(x, op, until=node)) and fits_prologue(trace, maker) and maker.result.shape[-1] == x.shape[1]):
+    if not (
+        (maker := trace.made_by(x, op, until=node))
+        and fits_prologue(trace, maker)
+        and maker.result.shape[-1] == x.shape[1]
+    ):
         return None
     return (maker, NormCall(*maker.args)) if sum(storage_of(y) in maker.makes for y in node.operands) == 1 else None
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fastpatch.ops.linear.weights import EightBit
 from fastpatch.programs.decode.matvecs import replace_with_layer
-from fastpatch.programs.decode.trace import Node, Trace, aten
+from fastpatch.programs.decode.trace import PRODUCTS, Node, Trace, aten
 from fastpatch.programs.decode.views import is_same_view
 
 KIND = "mlp"
@@ -54,7 +54,7 @@ def _replace_packed(trace: Trace, node: Node) -> None:
 def apply(trace: Trace) -> None:
     for node in trace.calls_of(*trace.run.plan.packed_products):
         _replace_packed(trace, node)
-    for node in trace.calls_of(aten.mm.default, aten.addmm.default):
+    for node in trace.calls_of(*PRODUCTS):
         bias, x, transposed = (None, *node.args)[-3:]
         if (weight := _dequantized(trace, transposed)) is not None:
             replace_with_layer(trace, [node], x, weight, bias)
