@@ -55,13 +55,20 @@ def _with_epilogue(trace: Trace, node: Node, views: Sequence[Tensor], residual: 
     return _replace(trace, [node], products, residual, activation)
 
 
+def _is_ready(trace: Trace, residual: Tensor, y: Tensor) -> bool:
+    """A pointwise operator that comes after the product, such as LoRA's scale, can add as well as the epilogue."""
+    maker, product = trace.maker_of(residual), trace.maker_of(y)
+    if not product or maker is product or not is_packed(residual):
+        return False
+    return not (maker and maker.is_pointwise) or maker in trace.before(product)
+
+
 def apply(trace: Trace) -> None:
     for node in trace.calls_of(gated_activation):
         _with_epilogue(trace, node, [y for y in node.args[:2] if y is not None], None, node.args[2])
     for node in trace.calls_of(aten.add.Tensor) if trace.run.allows("residual") else ():
         for y, residual in (node.args, node.args[::-1]) if are_alike(*node.args) else ():
-            is_apart = is_packed(residual) and trace.maker_of(residual) is not trace.maker_of(y)
-            if is_apart and _with_epilogue(trace, node, [y], residual, NO_ACTIVATION):
+            if _is_ready(trace, residual, y) and _with_epilogue(trace, node, [y], residual, NO_ACTIVATION):
                 break
     trace.set_nodes(trace.nodes)
     rest = [product for node in trace.calls_of(*PRODUCTS) if (product := _product_of(trace, node.result))]
