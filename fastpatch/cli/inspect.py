@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 
 import torch
 
-from fastpatch.cli import arguments, programs
+from fastpatch.cli import arguments, programs, step_program
 from fastpatch.cli.loading import Checkpoint
 from fastpatch.cli.output import Outcome, note
 from fastpatch.inspection import gpu_problem, patch_report
@@ -18,7 +18,7 @@ _FIELDS = "patched", "skipped", "left_stock", "replays", "backend", "backend_rea
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_for_loading(parser)
     flags.add_cuda_graphs(parser)
-    parser.add_argument("--program", action="store_true", help="also trace the layers, and print their programs")
+    parser.add_argument("--program", action="store_true", help="also print the programs of its layers and decode step")
     parser.set_defaults(dtype="auto")
 
 
@@ -38,4 +38,6 @@ def run(args: argparse.Namespace) -> Outcome:
     if args.program:
         found = programs.listings(model, torch.device("cpu") if problem else torch.device("cuda", 0))
         data["programs"], text = [x._asdict() for x in found], f"{text}\n\n{programs.as_text(found)}"
+        if (step := step_program.listing(model)) is not None:
+            data["step_program"], text = step, f"{text}\n\na decode step:\n{step}"
     return Outcome({"architecture": type(checkpoint.skeleton).__name__} | data, text)

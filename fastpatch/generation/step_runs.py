@@ -22,7 +22,9 @@ from fastpatch.graphs.host_reads import Noted
 from fastpatch.graphs.layers import Skips, shortened
 from fastpatch.patching import limits
 from fastpatch.programs.decode.plan import Plan
-from fastpatch.programs.decode.tracer import fused, limited_to
+from fastpatch.programs.decode.tracer import fused, limited_to, running
+from fastpatch.programs.draft import Draft
+from fastpatch.programs.program import Program
 from fastpatch.sparse.attention import sharing_selections
 from fastpatch.sparse.rule import plans_of
 
@@ -91,6 +93,17 @@ class StepRuns:
     def fused_layer_by_layer(self) -> Tensor:
         """Like `fused`, with the Python of every layer."""
         return self._fused_part({}, repeats_layers=False)
+
+    def program(self) -> Program:
+        """For printing: all the launches of the step, but for those of the layers that the last whole run skipped."""
+        call, draft = self._precedent.layers.for_one_run(shares_programs=False)[0], Draft([])
+
+        def step() -> Tensor:
+            running().backlog.draft = draft
+            return self._on_static_cache(shortened(self._ours, self.skips, call))
+
+        trial(step, self._device, functools.partial(fused, self.plan.for_another_function()))
+        return draft.finish(None)
 
     def unfused(self, skips: Skips, mode: Mode = contextlib.nullcontext, model: Model | None = None) -> Tensor:
         """The step on stock's cache."""

@@ -51,7 +51,7 @@ class Draft:
         if not is_plain_strided(x) and (not isinstance(x, torch.nn.Parameter) or hasattr(x, "__tensor_flatten__")):
             raise UnknownValue(type(x).__name__)
         if made := self._made.get(x.untyped_storage()):
-            return _view_of(made[0], x, x.storage_offset() * x.itemsize - made[1])
+            return _view_of(made[0], x, int(x.storage_offset()) * x.itemsize - made[1])
         if not (inputs := self._input_spans.get(storage_of(x))):
             return x
         span = byte_span(x)
@@ -80,13 +80,13 @@ class Draft:
         outputs: Sequence[Tensor] = (),
         changed: Sequence[Tensor] = (),
     ) -> None:
-        """Takes a call with the new tensors that it returns, those that it is given to fill, and those that it changes."""
+        """Takes a call, with the new tensors that it returns or is given to fill, and older ones that it changes."""
         for x in (*returned, *outputs):
             if x is not None:
                 self.add_buffer(x)
         self.is_spoiled |= any(isinstance(self._template_of(x), Tensor) for x in changed)  # A constant is no scratch.
-        results = tuple(map(self._template_of, returned))
-        self._instructions.append(Instruction(name, function, self._template_of(arguments), results))
+        results, filled = (tuple(map(self._template_of, tensors)) for tensors in (returned, outputs))
+        self._instructions.append(Instruction(name, function, self._template_of(arguments), results, filled))
 
     def finish(self, result: Any) -> Program:
         return Program(self._instructions, self._template_of(result), self._buffers, self._devices, self._input_count)

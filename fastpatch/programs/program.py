@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastpatch.ops.core.operands import tensors_in
-from fastpatch.programs.templates import Operand, build, operands_in, text_of
+from fastpatch.programs.templates import Operand, build, operands_in
 
 
 class Instruction(NamedTuple):
@@ -18,6 +18,7 @@ class Instruction(NamedTuple):
     function: Callable[..., Any]
     arguments: Any  # a template of the positional and the keyword arguments
     results: tuple[Operand | None, ...]  # for each tensor that it returns, the buffer that this becomes, if it is new
+    outputs: tuple[Operand, ...]  # the buffers among its arguments that it fills
 
 
 def _is_laid_out_as(x: Tensor, operand: Operand) -> bool:
@@ -38,7 +39,7 @@ class Program:
 
     def __post_init__(self) -> None:
         last_uses: dict[int, int] = {}
-        for number, (*_, arguments, results) in enumerate(self.instructions):
+        for number, (_, _, arguments, results, _) in enumerate(self.instructions):
             last_uses.update((x.buffer, number) for x in (*operands_in(arguments), *results) if x is not None)
         self._kept = {operand.buffer for operand in operands_in(self.result)}
         self._freed_after: list[list[int]] = [[] for _ in self.instructions]
@@ -47,16 +48,17 @@ class Program:
                 self._freed_after[number].append(buffer)
 
     def __str__(self) -> str:
-        """A line for each launch. Inputs are named with an x, and the other buffers with a t."""
+        """A line for each launch, with the buffers that it makes and reads. An x is an input, and no constant shows."""
 
-        def name_of(x: Operand) -> str:
-            return f"x{x.buffer}" if x.buffer < self.input_count else f"t{x.buffer - self.input_count}"
+        def name_of(buffer: int) -> str:
+            return f"x{buffer}" if buffer < self.input_count else f"t{buffer - self.input_count}"
 
         lines = []
-        for name, _, arguments, results in self.instructions:
-            args, kwargs = (text_of(x, name_of)[1:-1] for x in arguments.members.values())
-            targets, given = ", ".join(name_of(x) for x in results if x), ", ".join(filter(None, (args, kwargs)))
-            lines.append(f"{targets} = " * bool(targets) + (given if given.startswith(name) else f"{name}({given})"))
+        for name, _, arguments, results, outputs in self.instructions:
+            made = dict.fromkeys(x.buffer for x in (*results, *outputs) if x)
+            read = dict.fromkeys(x.buffer for x in operands_in(arguments) if x.buffer not in made)
+            targets = ", ".join(f"{name_of(buffer)}{list(self.buffers[buffer].shape)}" for buffer in made)
+            lines.append(f"{targets} = " * bool(made) + f"{name}({', '.join(map(name_of, read))})")
         return "\n".join(lines)
 
     def run(self, inputs: Sequence[Tensor]) -> list[Tensor | None]:
@@ -64,7 +66,7 @@ class Program:
         buffers: list[Any] = [*inputs, *[None] * (len(self.buffers) - len(inputs))]
         view = self._viewer(buffers)
         with torch._C.DisableTorchFunction(), torch._C._DisableAutocast():  # autocast's casts are instructions
-            for (_, function, arguments, results), freed in zip(self.instructions, self._freed_after, strict=True):
+            for (_, function, arguments, results, _), freed in zip(self.instructions, self._freed_after, strict=True):
                 args, kwargs = build(arguments, view)
                 for operand, x in zip(results, tensors_in([function(*args, **kwargs)]), strict=False):
                     if operand is None:

@@ -89,20 +89,3 @@ def tensors_within(value: Any) -> list[Tensor]:
         elif not (type(member) in CONSTANTS or isinstance(member, enum.Enum)):
             found += tensors_within(member)
     return found
-
-
-def text_of(template: Any, name_of: Callable[[Operand], str]) -> str:
-    """Much like the value's `repr`. A launch shows only its operands, and the settings that are not their defaults."""
-    if type(template) is Operand:
-        return f"{name_of(template)}{list(template.shape)}"
-    if isinstance(template, Tensor):
-        return f"constant{list(template.shape)}"
-    if type(template) is not Container:
-        return f"({', '.join(text_of(x, name_of) for x in template)})" if type(template) is tuple else str(template)
-    kind, members, _ = template
-    if kind in (tuple, list):
-        return f"[{', '.join(text_of(x, name_of) for x in members.values())}]"
-    names = getattr(kind, "_fields", members)
-    given = [(name, x) for name, x in zip(names, members.values(), strict=True) if x is not None]
-    fields = (f"{name}={text_of(x, name_of)}" for name, x in given if x is not getattr(kind, name, None))
-    return f"{kind.__name__ * (kind is not dict)}({', '.join(fields)})"

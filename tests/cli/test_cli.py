@@ -123,6 +123,16 @@ def test_inspect_prints_one_program_for_equal_layers_and_says_why_others_have_no
     assert "no program, as the layer takes a" in run("inspect", "t5", "--program")
 
 
+@pytest.mark.parametrize("name", ["config only", "t5"])
+def test_inspect_prints_the_launches_of_a_decode_step(run, name):
+    listing = run("inspect", name, "--program", "--json")["step_program"]
+    assert (
+        "norm+matvec" in listing
+        and "cache_write+decode_attention(" in listing
+        and listing in run("inspect", name, "--program")
+    )
+
+
 @pytest.mark.parametrize("name", ["llama", "t5", "classifier"])
 def test_verify_passes(run, device, name):
     result = run("verify", name, "--text", TEXT, "--device", device, "--reference-on-cpu", "--json")

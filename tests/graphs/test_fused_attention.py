@@ -236,5 +236,5 @@ def test_any_order_around_the_new_token_gives_its_own_results(device, step, expe
     with fused(device) as launched:
         results = run(cache)
     apart, attentions = {"rope": "rotate", "cache_write": "write"}, iter(launches)
-    assert [apart.get(name) or next(attentions) for name in launched if name in (*apart, "attend")] == expected
+    assert [apart.get(x) or next(attentions) for x in launched if x in apart or "decode_attention" in x] == expected
     torch.testing.assert_close(results, run(original), atol=1e-4, rtol=1e-4)

@@ -13,7 +13,6 @@ from fastpatch import patch_report
 from fastpatch.ops.activation.activations import GELU, SILU
 from fastpatch.ops.norm.norm_kernel import GATE_AFTER, GATE_BEFORE
 from fastpatch.ops.norm.variants import Recipe, gated_normalize
-from fastpatch.ops.pointwise import program
 from fastpatch.ops.recurrent.convolution import ConvolutionStep, convolution_step
 from fastpatch.ops.recurrent.delta_rule import DeltaRule, delta_rule
 from fastpatch.ops.recurrent.state_space import StateSpace, state_space
@@ -223,4 +222,4 @@ def test_a_state_that_goes_through_a_copy_is_updated_in_place(device, keeps_the_
     assert compare(step, tensors, launches) == ["", "rate_is_log in place"]
     with fused(device) as launched:
         results = step(*tensors)
-    assert (launched == ["ConvolutionStep", "StateSpace"]) == (results[2] is None)
+    assert (launched == ["convolution_step", "state_space+copy_"]) == (results[2] is None)

@@ -173,7 +173,7 @@ def low_rank(x, w):
     ("step", "expected"),
     [
         (lambda x, w: [(F.linear(x, w.base) + low_rank(x, w) * 0.5).half()], [["Tensor+"]]),
-        (lambda x, w: [((y := F.linear(x, w.base)) + (z := low_rank(x, w))).half(), y, z], [["Tensor+"], *LOW_RANK]),
+        (lambda x, w: [((y := F.linear(x, w.base)) + (z := low_rank(x, w))).half(), y, z], [*LOW_RANK, ["Tensor+"]]),
         (lambda x, w: [F.linear(x, w.base) + low_rank(x, w)], [["Tensor"], *LOW_RANK]),
         (lambda x, w: [(F.linear(x, w.base) + low_rank(x.flip(0), w)).half()], None),
         (lambda x, w: [(F.linear(x, w.base) + low_rank(x * 2, w)).half()], None),

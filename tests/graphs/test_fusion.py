@@ -12,7 +12,9 @@ from calls import assert_same, generate, pair, recorded_steps
 from fastpatch import ops, patch_report
 from fastpatch.ops.activation.gated_activation import gated_activation
 from fastpatch.ops.attention.new_token import NewToken
+from fastpatch.ops.core.library import has_wgmma
 from fastpatch.ops.linear import matvec
+from fastpatch.programs.decode.patterns import many_rows
 from tape import as_torchs
 
 
@@ -121,7 +123,7 @@ def test_a_reader_that_no_capture_sees_is_caught():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("target", [lambda x: x, torch.zeros_like, lambda x: x * 2], ids=["input", "zeros", "product"])
-def test_nothing_is_put_off_past_a_kernel_that_has_no_operator(target, launches):
+def test_nothing_is_left_unwritten_past_a_kernel_that_has_no_operator(target, launches):
     class Unseen(nn.Linear):
         def forward(self, x):
             y = target(x)
@@ -147,7 +149,9 @@ def test_sdpa_on_repeated_heads_reads_them_in_place(device, queries, masked, rea
     mask = (torch.rand(1, 1, queries, 40, device=device) < 0.7) if masked else None
     heads, real = [], NewToken.attend
     monkeypatch.setattr(
-        NewToken, "attend", lambda *args, **early: heads.append(args[2].shape[1]) or real(*args, **early)
+        NewToken,
+        "attend",
+        lambda *args, **early: heads.append(args[2].shape[1]) or real(*args, **early),
     )
 
     def step():
@@ -160,7 +164,7 @@ def test_sdpa_on_repeated_heads_reads_them_in_place(device, queries, masked, rea
     assert heads == [2]
 
 
-def test_a_copy_that_was_put_off_is_made_before_its_source_changes(device):
+def test_a_copy_that_no_launch_needed_is_made_before_its_source_changes(device):
     x = torch.randn(1, 2, 1, 4, 8, device=device)
     expected = x.expand(1, 2, 3, 4, 8).clone()
     with fused(device):
@@ -172,13 +176,61 @@ def test_a_copy_that_was_put_off_is_made_before_its_source_changes(device):
 @pytest.mark.parametrize(
     ("model_type", "expected"),
     [
-        ("llama", {"add_then_norm": 2, "gated_activation": 2}),
-        ("gemma3_text", {"norm_then_add": 4, "gated_activation": 2}),
+        ("llama", ["norm", "linear", "rope+cache_write+decode_attention", "linear", "norm", "linear", "linear"]),
+        (
+            "gemma3_text",
+            [
+                "linear",
+                "rope+cache_write+decode_attention",
+                "linear",
+                "norm_then_add",
+                "norm",
+                "linear",
+                "linear",
+                "norm_then_add",
+            ],
+        ),
     ],
 )
-def test_past_the_rows_of_a_matvec_the_norms_and_gates_still_fuse(device, model_type, expected):
+@pytest.mark.parametrize("rows", [20, 600])
+def test_past_the_rows_of_a_matvec_the_norms_and_gates_still_fuse(device, model_type, expected, rows):
     ours, stock = pair(device, model_type)
+    assert_same(ours, stock, rows=rows, new=4)
+    (launched,) = recorded_steps(ours)[0].precedent.launches
+    if device == "cpu" or has_wgmma(0):
+        assert " ".join(expected) in " ".join(launched)
+
+
+def test_without_the_linear_op_an_add_joins_the_norm_after_it(device, monkeypatch):
+    monkeypatch.setattr(many_rows, "apply", lambda trace: None)
+    ours, stock = pair(device)
     assert_same(ours, stock, rows=600, new=4)
     (launched,) = recorded_steps(ours)[0].precedent.launches
-    counts = {name: launched.count(name) for name in expected}
-    assert all(counts[name] >= count // 2 for name, count in expected.items()), counts  # Equal layers are listed once.
+    assert "mm add_then_norm mm mm gated_activation mm" in " ".join(launched)
+
+
+@pytest.mark.parametrize(
+    ("step", "expected"),
+    [
+        (lambda x, m: [layer(x) for layer in m], "linear linear"),
+        (lambda x, m: [F.silu(m[0](x)) * m[1](x)], "linear"),
+        (lambda x, m: [gated_activation(*m[0](x).chunk(2, -1)[::-1], 0)], "linear"),
+        (lambda x, m: [F.gelu(y := m[0](x)) * m[1](x), y], "linear gated_activation"),
+        (lambda x, m: [F.gelu(m[0](x)) * m[1](x.flip(0))], "flip linear linear gated_activation"),
+        (lambda x, m: [x + m[1](m[0](x).relu())], "linear linear"),
+        (lambda x, m: [(y := m[0](x)) + y], "linear pointwise"),
+        (lambda x, m: [m[0](x) + m[1](x) * 2], "linear pointwise"),
+        (lambda x, m: [m[0](x) + x[0]], "linear pointwise"),
+        (lambda x, m: [m[0](x), m[1](x.mul_(2))], "addmm mul_ linear"),
+        (lambda x, m: [F.linear(x, m[0].weight * 2)], "pointwise mm"),
+    ],
+)
+@torch.no_grad()
+def test_any_order_of_ops_on_many_rows_gives_its_own_results(device, step, expected):
+    layers = nn.ModuleList(nn.Linear(64, 64) for _ in range(4)).to(device, torch.half)
+    x = torch.randn(24, 64).to(device, torch.half)
+    fresh = x.clone()
+    with fused(device, layers.parameters()) as launched:
+        results = step(fresh, layers)
+    torch.testing.assert_close(results, step(x, layers), atol=4e-3, rtol=4e-3)
+    assert " ".join(launched) == expected or (device == "cuda" and not has_wgmma(0))

@@ -96,7 +96,7 @@ def chain(x, length):
     ("step", "expected"),
     [
         (lambda x: [(x + 1, (x > 0).all(), x * 2)[2]], ["1 programs"]),
-        (lambda x: [(x > -9).all() & (x > 0)], ["1 programs", "all", "copy_", "1 programs", "1 programs"]),
+        (lambda x: [(x > -9).all() & (x > 0)], ["1 programs", "all", "1 programs"]),
         (lambda x: [x + 1, x.mul_(2), x + 1], ["1 programs", "mul_", "1 programs"]),
         (lambda x: [(y := x + 1) * 2, y[0].zero_(), y * 2], ["2 programs", "zero_", "1 programs"]),
         (lambda x: [(x + 1).sum(0) + 1], ["1 programs", "sum", "1 programs"]),
@@ -104,7 +104,7 @@ def chain(x, length):
         (lambda x: [x.T * 2, torch.add(x, x, alpha=2), x.double() + 1], ["mul", "add", "_to_copy", "add"]),
         (lambda x: [x.expand(3000, 4, 6) + 1, x[:0] + 1], ["add", "add"]),
         (lambda x: [x + i for i in range(70)], ["70 programs"]),
-        (lambda x: [chain(x, 120)], 3 * ["1 programs"]),
+        (lambda x: [chain(x, 120)], 2 * ["1 programs"]),
         (lambda x: [chain(x, 6)], None),
     ],
 )

@@ -1,38 +1,30 @@
-"""A recorded program computes on other inputs what the code would, or there is no program."""
+"""A program computes on other inputs what the fused code would, or its draft says that it is spoiled."""
 
 import weakref
-from dataclasses import dataclass
 
 import pytest
 import torch
+from decode_steps import fused
 
 from fastpatch.ops.norm.variants import rms_norm
-from fastpatch.programs import recorder
-from fastpatch.programs.recorder import Draft, Recorder
+from fastpatch.programs.decode import tracer
+from fastpatch.programs.draft import Draft
 
 
-def record(function, *inputs):
-    draft = Draft(inputs)
-    with Recorder([]), recorder.adding_to(draft):
-        return draft.finish(function(*inputs))
+def record(function, *inputs, weights=()):
+    with fused(inputs[0].device, weights):
+        draft = tracer.running().backlog.draft = Draft(inputs)
+        result = function(*inputs)
+    program = draft.finish(result)
+    return None if draft.is_spoiled else program
 
 
 def run(program, *inputs):
     return program.build(program.result, [*inputs, *program.run(inputs)])
 
 
-@dataclass
-class Scaled:
-    source: torch.Tensor
-    out: torch.Tensor
-    factor: float
-
-    def run(self):
-        self.out.copy_(self.source * self.factor)
-
-
-def with_a_launch(x, y):
-    recorder.launch(Scaled.run, Scaled(x[1:], (out := torch.empty_like(x))[1:], 3.0))
+def with_an_allocation(x, y):
+    (out := torch.empty_like(x))[1:] = x[1:] * 3
     return out[1:] + y[1:]
 
 
@@ -42,7 +34,7 @@ FUNCTIONS = {
     "another dtype's view": lambda x, y: (x + y).view(torch.int32)[:, 3:] + x.view(torch.int32)[:, 3:],
     "one of our ops": lambda x, y: rms_norm(x, y[0]),
     "a change in place": lambda x, y: x[1].add_(y[2]) * 2,
-    "a launch that writes its output": with_a_launch,
+    "an allocation that is filled in part": with_an_allocation,
     "autocast": lambda x, y: torch.autocast(x.device.type, torch.bfloat16)(torch.mm)(x, y.t()),
 }
 
@@ -75,7 +67,7 @@ OLDER = torch.zeros(8)
         lambda x: x.as_strided((16,), (1,), 0) + 1,
         lambda x: (x + 1).unsqueeze_(0),
         lambda x: (x + 1, object()),
-        lambda x: (recorder.spoil(), x + 1),
+        lambda x: (tracer.spoil(), x + 1),
     ],
     ids=["a read", "a write to a constant", "a view past an input", "a new shape in place", "an object", "a report"],
 )
@@ -88,9 +80,21 @@ def test_a_program_keeps_nothing_that_the_code_made_and_frees_each_buffer_after_
 
     def chain(x):
         for _ in range(3):
-            made.append(weakref.ref((x := x + 1).untyped_storage()))
+            made.append(weakref.ref((x := x.cumsum(0)).untyped_storage()))
         return x
 
     program = record(chain, torch.zeros(4))
     assert [storage() for storage in made] == [None] * 3
     assert [x is not None for x in program.run([torch.zeros(4)])] == [False, False, True]
+
+
+def test_values_that_nothing_reads_are_not_stored_and_the_rest_can_be_printed():
+    def step(x, weight):
+        _ = (x * 2).softmax(-1)
+        return (x @ weight.T + x).sort().values
+
+    x, weight = torch.randn(2, 8), torch.randn(8, 8)
+    assert str(record(step, x, weight, weights=[weight])).splitlines() == [
+        "t1[2, 8], t0[2, 8] = matvec+add(x0, x1)",
+        "t2[2, 8], t3[2, 8] = sort(t0)",
+    ]

@@ -64,7 +64,8 @@ def view_in(storage: UntypedStorage, like: Tensor) -> Tensor:
 def unowned(x: Tensor) -> Tensor:
     """An alias of a tensor that does not keep its memory alive. Something else must, for as long as it is read."""
     owner = x.untyped_storage()
-    return view_in(torch._C._construct_storage_from_data_pointer(owner.data_ptr(), x.device, owner.nbytes()), x)
+    storage: Any = torch._C._construct_storage_from_data_pointer(owner.data_ptr(), x.device, owner.nbytes())
+    return view_in(storage, x)
 
 
 def argument(func: Any, args: Any, kwargs: dict[str, Any], name: str, missing: Any) -> Any:

@@ -148,11 +148,6 @@ class Matvec:
         """What the layers read."""
         return self.norm.out if self.norm else self.sandwich.total if self.sandwich else self.x
 
-    def has_room_for(self, weight: Weight) -> bool:
-        """Whether a layer with this weight can still join."""
-        is_alike = all(weights.kind_of(layer.weight) == weights.kind_of(weight) for layer in self.layers)
-        return not self.epilogue and len(self.layers) < MOST_LAYERS and is_alike
-
     def run(self) -> None:
         if self.x.is_cuda and self.layers and all(weights.is_readable(layer.weight, self.x) for layer in self.layers):
             self._launch()

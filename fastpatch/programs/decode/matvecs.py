@@ -26,7 +26,7 @@ def replace_with_layer(trace: Trace, nodes: Sequence[Node], x: Tensor, weight: W
     if x.dtype is not out.dtype or not out.is_contiguous() or not (bias is None or is_bias(trace, x, weight, bias)):
         return False
     launch = Matvec(x.view(-1, x.shape[-1]), layers=[Layer(weight, bias, out.view(-1, len(weight)))])
-    return trace.replace(nodes, Node.of(launch, out))
+    return trace.replace(nodes, Node.of(launch, "matvec", out))
 
 
 def matvec_of(node: Node | None) -> Matvec | None:
@@ -55,11 +55,12 @@ def linear_of(trace: Trace, y: Any) -> Linear | None:
 
 def joined(a: Matvec, b: Matvec) -> Matvec | None:
     """One launch for the layers of both, of which at most one may have an epilogue."""
+    a, b = (b, a) if b.epilogue else (a, b)
     layers = [*a.layers, *b.layers]
-    if not is_same_view(a.x, b.x) or (a.epilogue and b.epilogue) or len(layers) > matvec.MOST_LAYERS:
+    if not is_same_view(a.x, b.x) or b.epilogue or len(layers) > matvec.MOST_LAYERS:
         return None
     is_alike = len({weights.kind_of(layer.weight) for layer in layers}) == 1
-    return replace(b if b.epilogue else a, layers=layers) if is_alike else None
+    return replace(a, layers=layers) if is_alike else None
 
 
 def _carve(layers: list[Layer], views: Sequence[Tensor]) -> list[Layer] | None:

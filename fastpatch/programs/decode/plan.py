@@ -1,7 +1,7 @@
 """What the patterns know beyond their trace: about the step, and about the launches that came earlier in its run."""
 
 import weakref
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -24,7 +24,7 @@ class Plan:
     weights: Collection[int]  # the storages that it does not write, and so may be read early
     device: torch.device
     # Other libraries' products with a packed weight. From an operator's arguments, each gives its weight and bias.
-    packed_products: dict[Any, Callable[..., tuple[Weight, Tensor | None] | None]] = field(default_factory=dict)
+    packed_products: Mapping[Any, Callable[..., tuple[Weight, Tensor | None] | None]] = field(default_factory=dict)
     reads: list[Reads] = field(default_factory=list)  # of each launch of linear layers, in the last run
     barriers: set[Hashable] = field(default_factory=set)  # operators after which all must be written
     kinds: Kinds = None

@@ -94,7 +94,7 @@ def simplified(func: Any, args: Any, kwargs: dict[str, Any], result: Tensor) -> 
 
 
 def as_computed(node: Node) -> tuple[str, tuple[Any, ...]]:
-    """The operator and the arguments by which torch's kernel computes a node. A GPU multiplies to divide by a number."""
+    """The operator and the arguments by which torch computes a node. A GPU multiplies to divide by a number."""
     if node.name == "div" and not isinstance(node.args[1], Tensor) and node.result.is_cuda:
         return "mul", (node.args[0], _reciprocal(node.args[1], node.result.device))
     return node.name, node.args

@@ -1,6 +1,7 @@
-"""The operators that can be traced without running, and the layouts of their results. torch's meta kernels import sympy.
+"""The operators that can be traced without running, and the layouts of their results.
 
 Each rule allocates an operator's results. It gives None for a call that torch might refuse, which then runs at once.
+torch's meta kernels would know every operator, but they import sympy, which takes longer than all the rest.
 """
 
 from collections.abc import Callable
@@ -86,7 +87,7 @@ def _scaled_matrix(x: Any, scales: Any) -> Tensor | None:
 
 
 _RULES: dict[Any, Callable[..., Any]] = {
-    **{op: op.allocate for op in (*_OURS, *_RECURRENT)},  # type: ignore[attr-defined]
+    **{op: vars(op)["allocate"] for op in (*_OURS, *_RECURRENT)},
     aten.mm.default: lambda a, b: _product(a, b, 2),
     aten.bmm.default: lambda a, b: _product(a, b, 3),
     aten.addmm.default: _biased_product,
@@ -106,7 +107,7 @@ _RULES: dict[Any, Callable[..., Any]] = {
 
 
 def allocate_results(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Unwritten tensors like those that the call returns, or None. Its operands are on one device, and none is empty."""
+    """Unwritten tensors like those that the call returns, or None. Its operands share a device, and none is empty."""
     if func not in _RULES or (kwargs and func not in (aten._to_copy.default, aten.gelu.default)):
         return None
     try:

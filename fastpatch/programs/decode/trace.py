@@ -5,7 +5,7 @@ asked about like any tensor, and are never read. Each is made by one node and ne
 are older than the trace, are changed in place.
 """
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -37,7 +37,7 @@ class Node:
     kwargs: dict[str, Any] = field(default_factory=dict)
     changed: Sequence[Tensor] = ()  # real tensors that it changes in place
     is_pointwise: bool = False  # whether a pointwise program can hold it
-    name: str = ""
+    name: str = ""  # for a launch, the names of the nodes that it stands for
 
     def __post_init__(self) -> None:
         self.name = self.name or name_of(self.function)
@@ -48,9 +48,9 @@ class Node:
         self.reads = set(map(storage_of, self.operands))
 
     @classmethod
-    def of(cls, launch: Any, *outputs: Tensor, changed: Sequence[Tensor] = ()) -> "Node":
+    def of(cls, launch: Any, name: str, *outputs: Tensor, changed: Sequence[Tensor] = ()) -> "Node":
         """For a launch of ours, which is a dataclass with a `run`."""
-        return cls(type(launch).run, (launch,), outputs=outputs, changed=changed, name=type(launch).__name__)
+        return cls(type(launch).run, (launch,), outputs=outputs, changed=changed, name=name)
 
     @property
     def result(self) -> Tensor:
@@ -72,6 +72,16 @@ def name_of(function: Any) -> str:
     """An operator's has no namespace and no overload."""
     schema = getattr(function, "_schema", None)
     return schema.name.rpartition("::")[2] if schema else getattr(function, "__name__", "")
+
+
+def names_of(nodes: Iterable[Node]) -> str:
+    return "+".join(node.name for node in nodes)
+
+
+def factors_of(product: Node) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The input, the [outputs, inputs] weight and the bias of one of the `PRODUCTS`."""
+    *bias, x, transposed = product.args
+    return x, transposed.t(), bias[0] if bias else None
 
 
 def stand_in(like: Tensor, shape: Sequence[int] | None = None, dtype: torch.dtype | None = None) -> Tensor:
@@ -144,7 +154,7 @@ class Trace:
         return self._makers.get(storage_of(x)) if isinstance(x, Tensor) else None
 
     def is_repeatable(self, node: Node, until: Node | None = None) -> bool:
-        """Whether its operands stay as they are until another node, or to the end. If so, a later node may read them."""
+        """Whether its operands stay as they are until another node, or to the end, so that those may read them."""
         if self._changed.isdisjoint(node.reads):
             return True
         later = self.nodes[self.nodes.index(node) + 1 : self.nodes.index(until) if until else None]
@@ -157,10 +167,23 @@ class Trace:
             return None
         return node if self.is_repeatable(node, until) else None
 
-    def arguments_of(self, x: Any, function: Any, count: int = 1) -> tuple[Any, ...]:
-        """Those from which `function` makes `x`, in this very shape. Otherwise, so many None."""
+    def arguments_of(self, x: Any, function: Any) -> tuple[Any, Any]:
+        """The two from which `function` makes `x`, in this very shape. Otherwise, None for both."""
         node = self.made_by(x, function)
-        return node.args if node and node.result.shape == x.shape and len(node.args) == count else (None,) * count
+        return node.args if node and node.result.shape == x.shape and len(node.args) == 2 else (None, None)
+
+    def argument_of(self, x: Any, function: Any) -> Any:
+        """Likewise, for a call with one argument."""
+        node = self.made_by(x, function)
+        return node.args[0] if node and node.result.shape == x.shape and len(node.args) == 1 else None
+
+    def partners_of(self, x: Tensor, function: Any) -> Iterator[tuple[Node, Tensor, Tensor]]:
+        """Each call that adds or multiplies all of `x` and a like tensor from another node, with those two operands."""
+        for node in (node for node in self.readers_of(x) if node.function is function):
+            for own, other in node.args, node.args[::-1]:
+                is_pair = is_reshape_of(own, x) and isinstance(other, Tensor) and own.shape == other.shape
+                if is_pair and own.dtype is other.dtype and self.maker_of(other) is not self.maker_of(x):
+                    yield node, own, other
 
     def before_cast(self, x: Any) -> Tensor | None:
         """If `x` is a view of a cast or a copy, the same view of its source, where that is laid out alike."""
@@ -182,7 +205,7 @@ class Trace:
         return self.casts_of(x)[-1]
 
     def replace(self, olds: Sequence[Node], *news: Node) -> bool:
-        """Puts new nodes in the place of old ones, and says if it could. They make all of the old results that are read.
+        """Puts new nodes in the place of old ones, and says if it could. They make each old result that is read.
 
         Nodes that lie between the old ones go before the new ones, or after them if they must. It cannot be done if one
         would have to do both.
@@ -211,4 +234,4 @@ class Trace:
     def fuse(self, nodes: Sequence[Node], launch: Any, *scratch: Tensor) -> bool:
         """Replaces the nodes with one launch, which writes all that they did, and perhaps some `scratch` too."""
         results, changed = (x for node in nodes for x in node.results), [x for node in nodes for x in node.changed]
-        return self.replace(nodes, Node.of(launch, *results, *scratch, changed=changed))
+        return self.replace(nodes, Node.of(launch, names_of(nodes), *results, *scratch, changed=changed))

@@ -62,7 +62,7 @@ def between_operators(function: Callable[[], Result]) -> Result:
 
 
 class Tracer(Interceptor):
-    """With `poisons`, a result holds NaN until it is written, which exposes a reader that bypasses torch's operators."""
+    """With `poisons`, a result holds NaN until it is written, which exposes a reader that is no operator."""
 
     def __init__(self, plan: Plan, *, poisons: bool = False) -> None:
         super().__init__()
@@ -236,6 +236,10 @@ def fused(plan: Plan, *, poisons: bool = False) -> Iterator[None]:
             yield
     finally:
         _running.reset(token)
+
+
+def is_running() -> bool:
+    return _running.get() is not None
 
 
 def running() -> Tracer:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from fastpatch.ops.core.dispatch import is_plain_float
 from fastpatch.ops.core.operands import byte_span, storage_of
 
 
@@ -47,6 +48,12 @@ def is_reshape_of(x: Any, y: Tensor) -> bool:
 
 def is_same_view(x: Any, y: Tensor) -> bool:
     return is_reshape_of(x, y) and x.shape == y.shape
+
+
+def are_alike(*tensors: Any) -> bool:
+    """Whether they are contiguous floats of one shape and dtype, as a kernel's addends must be."""
+    are_plain = all(is_plain_float(x) and x.is_contiguous() for x in tensors)
+    return are_plain and len({(x.shape, x.dtype) for x in tensors}) == 1
 
 
 def overlap(a: range, b: range) -> bool:

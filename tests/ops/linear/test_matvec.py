@@ -11,6 +11,7 @@ from fastpatch.ops.activation.activations import ACTIVATIONS
 from fastpatch.ops.linear import matvec, weights
 from fastpatch.ops.linear.matvec import Adapter, Layer, Matvec, Norm, Sandwich, Scaling
 from fastpatch.ops.norm import norm_kernel
+from fastpatch.programs.decode.matvecs import joined
 from support import FLOATS, assert_rounded, doubled, laid_out
 
 
@@ -238,7 +239,7 @@ def test_only_weights_of_one_kind_share_a_launch():
     x = torch.randn(1, 64).half()
     for first in FORMATS:
         launch = Matvec(x, layers=[layer_on(x, 2, form=first)])
-        assert [form for form in FORMATS if launch.has_room_for(layer_on(x, 4, form=form).weight)] == [first]
+        assert [form for form in FORMATS if joined(launch, Matvec(x, layers=[layer_on(x, 4, form=form)]))] == [first]
 
 
 @pytest.mark.gpu

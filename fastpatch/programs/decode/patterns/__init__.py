@@ -1,1 +1,1 @@
-"""Each file has an `apply` that rewrites a trace. With a `KIND`, it applies only where that kind of patch was asked for."""
+"""Each file has an `apply` that rewrites a trace. With a `KIND`, it needs that kind of patch to be on."""

@@ -47,7 +47,8 @@ def _as_gate(trace: Trace, node: Node, activated: Any, up: Any) -> bool:
 
 def apply(trace: Trace) -> None:
     for node in trace.calls_of(aten.mul.Tensor):
-        _ = _as_gate(trace, node, *node.args) or _as_gate(trace, node, *node.args[::-1])
+        if not _as_gate(trace, node, *node.args):
+            _as_gate(trace, node, *node.args[::-1])
     trace.set_nodes(trace.nodes)
     for node in trace.calls_of(*ACTIVATIONS[:-1]):
         if not node.is_pointwise and (kind := activation_of(node)) is not None:

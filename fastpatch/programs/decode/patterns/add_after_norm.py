@@ -1,26 +1,17 @@
 """`residual + norm(x)`, which closes a sublayer of Gemma's, becomes one op."""
 
-from typing import Any
-
-from fastpatch.ops.core.dispatch import is_plain_float
 from fastpatch.ops.norm.norm_kernel import ADD_AFTER, NormCall, norm, norm_then_add
 from fastpatch.programs.decode.trace import Node, Trace, aten
+from fastpatch.programs.decode.views import are_alike
 
 KIND = "residual"
 
 
-def are_alike(*tensors: Any) -> bool:
-    """Whether they are contiguous tensors that a norm's kernel could add."""
-    are_plain = all(is_plain_float(x) and x.is_contiguous() for x in tensors)
-    return are_plain and len({(x.shape, x.dtype) for x in tensors}) == 1
-
-
 def apply(trace: Trace) -> None:
-    for node in trace.calls_of(aten.add.Tensor):
-        for normed, residual in node.args, node.args[::-1]:
-            if (maker := trace.made_by(normed, norm, until=node)) and trace.readers_of(normed) == [node]:
-                call = NormCall(*maker.args)
-                if call.can_precede_a_step and are_alike(call.x, normed, residual):
-                    fused = call._replace(other=residual, fusion=ADD_AFTER)
-                    if trace.replace([node], Node(norm_then_add, fused, node.results)):
-                        break
+    for maker in trace.calls_of(norm):
+        call = NormCall(*maker.args)
+        if not call.can_precede_a_step or len(trace.readers_of(maker.result)) != 1:
+            continue
+        for add, normed, residual in trace.partners_of(maker.result, aten.add.Tensor):
+            if are_alike(call.x, normed, residual) and trace.is_repeatable(maker, until=add):
+                trace.replace([add], Node(norm_then_add, call._replace(other=residual, fusion=ADD_AFTER), add.results))

@@ -2,8 +2,8 @@
 
 from fastpatch.ops.linear import matvec
 from fastpatch.ops.norm.norm_kernel import ADD_BEFORE, NormCall, add_then_norm, norm
-from fastpatch.programs.decode.patterns.add_after_norm import are_alike
 from fastpatch.programs.decode.trace import Node, Trace, aten
+from fastpatch.programs.decode.views import are_alike
 
 KIND = "residual"
 

@@ -9,6 +9,8 @@ KIND = "mlp"
 def apply(trace: Trace) -> None:
     for node in trace.calls_of(aten.add.Tensor):
         y, bias = node.args
-        if trace.run.is_weight(bias) and (linear := linear_of(trace, y)) and trace.is_read_only_by(y, node):
-            if linear.layer.bias is None and y.shape[-1:] == (len(linear.layer.weight),):
-                replace_with_layer(trace, [linear.node, node], linear.x, linear.layer.weight, bias)
+        linear = linear_of(trace, y) if trace.run.is_weight(bias) else None
+        if not linear or linear.layer.bias is not None or y.shape[-1:] != (len(linear.layer.weight),):
+            continue
+        if trace.is_read_only_by(y, node):
+            replace_with_layer(trace, [linear.node, node], linear.x, linear.layer.weight, bias)

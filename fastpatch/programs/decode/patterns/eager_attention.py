@@ -63,8 +63,9 @@ class _Walk:
         if node := self.peek(aten.sub.Tensor):
             x, maxima = node.args
             top = self.trace.made_by(maxima, aten.max.dim, aten.amax.default)
-            if top and is_reshape_of(maxima, top.result) and maxima.shape == (*node.result.shape[:-1], 1):
-                _ = is_same_view(x, top.args[0]) and self.go_to(node, x)
+            is_of_rows = top and is_reshape_of(maxima, top.result) and maxima.shape == (*node.result.shape[:-1], 1)
+            if top and is_of_rows and is_same_view(x, top.args[0]):
+                self.go_to(node, x)
 
     def pass_sinks(self) -> Tensor | None:
         """Gives one for each head."""

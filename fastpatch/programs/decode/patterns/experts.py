@@ -1,4 +1,4 @@
-"""A product with chosen experts becomes a launch. The gate after the first joins it, and the residual add the second."""
+"""A product with chosen experts becomes a launch. The gate joins the first one, and the residual add the second."""
 
 import itertools
 import math
@@ -11,9 +11,8 @@ from fastpatch.ops.activation.activations import GELU, GELU_TANH, SILU
 from fastpatch.ops.linear import experts
 from fastpatch.ops.linear.experts import Gate, Products
 from fastpatch.programs.decode.patterns.activation import ACTIVATIONS, activation_of
-from fastpatch.programs.decode.patterns.add_after_norm import are_alike
 from fastpatch.programs.decode.trace import Node, Trace, aten
-from fastpatch.programs.decode.views import is_reshape_of, is_same_view
+from fastpatch.programs.decode.views import is_same_view
 
 KIND = "mlp"
 
@@ -37,9 +36,9 @@ def _activation(trace: Trace, x: Any) -> tuple[Any, int, float] | None:
     node = trace.made_by(x, *ACTIVATIONS)
     if node and (kind := activation_of(node)) in (SILU, GELU, GELU_TANH) and node.result.shape == x.shape:
         return node.args[0], kind, 1.0
-    factors = trace.arguments_of(x, aten.mul.Tensor, 2)
+    factors = trace.arguments_of(x, aten.mul.Tensor)
     for gate, other in factors, factors[::-1]:
-        source, sharpness = _undone(trace, *trace.arguments_of(other, aten.sigmoid.default), aten.mul.Tensor, 1.0)
+        source, sharpness = _undone(trace, trace.argument_of(other, aten.sigmoid.default), aten.mul.Tensor, 1.0)
         if isinstance(gate, Tensor) and is_same_view(source, gate):
             return gate, SILU, sharpness
     return None
@@ -49,7 +48,7 @@ def _gate_of(trace: Trace, x: Tensor, product: Tensor) -> Gate | None:
     """If `x` is a gate on the two sides of `product`."""
     if product.shape[1] % 16 or x.shape != (len(product), product.shape[1] // 2):
         return None
-    factors = trace.arguments_of(x, aten.mul.Tensor, 2)
+    factors = trace.arguments_of(x, aten.mul.Tensor)
     for left, right in factors, factors[::-1]:
         activated, activated_limit = _capped(trace, left)
         if found := _activation(trace, activated):
@@ -67,23 +66,17 @@ def _gate_of(trace: Trace, x: Tensor, product: Tensor) -> Gate | None:
 def _add_residual(trace: Trace, node: Node, launch: Products) -> None:
     """It does not wait for a residual that comes later, as the first product has asked L2 for its weights."""
     shape, earlier = launch.out.shape, [None, *trace.before(node)]
-    for add in trace.readers_of(launch.out):
-        for update, residual in (add.args, add.args[::-1]) if add.function is aten.add.Tensor else ():
-            if (
-                is_reshape_of(update, launch.out)
-                and are_alike(update, residual)
-                and trace.maker_of(residual) in earlier
-            ):
-                if trace.fuse(
-                    [node, add], replace(launch, residual=residual.view(shape), total=add.result.view(shape))
-                ):
-                    return
+    for add, _, residual in trace.partners_of(launch.out, aten.add.Tensor):
+        if residual.is_contiguous() and trace.maker_of(residual) in earlier:
+            trace.fuse([node, add], replace(launch, residual=residual.view(shape), total=add.result.view(shape)))
+            return
 
 
 def apply(trace: Trace) -> None:
     for node in trace.calls_of(experts.expert_linear):
         if experts.takes(*node.args):
-            trace.replace([node], Node.of(Products(*node.args, node.result), node.result))  # type: ignore[call-arg]
+            fields: Any = *node.args, node.result
+            trace.fuse([node], Products(*fields))
     for (node, first), (_, second) in itertools.pairwise(list(trace.launches(Products))):
         if first.weights is None and (gate := _gate_of(trace, second.x, first.out)):
             maker: Any = trace.maker_of(second.x)

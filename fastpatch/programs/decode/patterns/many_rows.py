@@ -12,9 +12,8 @@ from fastpatch.ops.activation.gated_activation import gated_activation
 from fastpatch.ops.core.layout import is_packed
 from fastpatch.ops.linear import matvec
 from fastpatch.ops.linear.linear import MOST_WEIGHTS, NO_ACTIVATION, has_kernel_for, linear
-from fastpatch.programs.decode.patterns.add_after_norm import are_alike
-from fastpatch.programs.decode.trace import PRODUCTS, Node, Trace, aten
-from fastpatch.programs.decode.views import columns, is_same_view
+from fastpatch.programs.decode.trace import PRODUCTS, Node, Trace, aten, factors_of
+from fastpatch.programs.decode.views import are_alike, columns, is_same_view
 
 KIND = "mlp"
 
@@ -30,10 +29,10 @@ def _product_of(trace: Trace, y: Any) -> _Product | None:
     """The rows of a linear layer's weight that give `y`, which may be some columns of a merged projection."""
     if not ((node := trace.maker_of(y)) and node.function in PRODUCTS and trace.is_repeatable(node)):
         return None
-    bias, x, transposed = (None, *node.args)[-3:]
+    x, weight, bias = factors_of(node)
     if len(x) <= matvec.MOST_ROWS or not (span := columns(y, node.result)) or not is_packed(x):
         return None
-    weight, bias = (t if t is None else t[span.start : span.stop] for t in (transposed.t(), bias))
+    weight, bias = weight[span.start : span.stop], None if bias is None else bias[span.start : span.stop]
     are_weights = all(t is None or (trace.run.is_weight(t) and is_packed(t)) for t in (weight, bias))
     return _Product(node, x, weight, bias) if are_weights else None
 
@@ -41,7 +40,7 @@ def _product_of(trace: Trace, y: Any) -> _Product | None:
 def _replace(trace: Trace, nodes: Sequence[Node], products: Sequence[_Product], *epilogue: Any) -> bool:
     """Has one call make the results of these nodes. The `epilogue` is its residual and its activation."""
     x, spare = products[0].x, [None] * (MOST_WEIGHTS - len(products))
-    args = x, *(p.weight for p in products), *spare, *(p.bias for p in products), *spare, *epilogue
+    args: Any = x, *(p.weight for p in products), *spare, *(p.bias for p in products), *spare, *epilogue
     if not all(is_same_view(p.x, x) for p in products) or (x.is_cuda and not has_kernel_for(*args)):
         return False
     return trace.replace(nodes, Node(linear, args, [node.result.view(len(x), -1) for node in nodes]))

@@ -7,7 +7,7 @@ from fastpatch.ops.attention.decode import decode_attention, decode_limit
 from fastpatch.ops.attention.new_token import NewToken, Rotation, Write
 from fastpatch.ops.attention.rope import rope_op
 from fastpatch.ops.core.operands import tensors_in
-from fastpatch.programs.decode.trace import Node, Trace
+from fastpatch.programs.decode.trace import Node, Trace, names_of
 from fastpatch.programs.decode.views import is_same_view, share_memory
 
 KIND = "attention"
@@ -37,6 +37,7 @@ def apply(trace: Trace) -> None:
             continue
         for token, taken in _tokens(trace, node):
             outputs, changed = [x for y in taken for x in y.results], [x for y in taken for x in y.changed]
-            fused = Node(NewToken.attend, (token, *node.args), node.returned, outputs, changed=changed, name="attend")
+            name = names_of([*taken, node])
+            fused = Node(NewToken.attend, (token, *node.args), node.returned, outputs, changed=changed, name=name)
             if trace.replace([*taken, node], fused):
                 break

@@ -27,21 +27,21 @@ def _launches(nodes: list[Node], stored: Collection[int]) -> list[Node]:
     return _launches(first, {*stored, *(x for node in second for x in node.reads)}) + _launches(second, stored)
 
 
-def _can_wait(node: Node, waiting: dict[int, Node]) -> bool:
-    """A program cannot read another's result as a different dtype."""
-    makers = ((x, waiting.get(storage_of(x))) for x in node.operands)
-    return node.is_pointwise and all(maker is None or maker.result.dtype is x.dtype for x, maker in makers)
+def _must_follow(node: Node, waiting: dict[int, Node]) -> bool:
+    """Whether the waiting nodes must be launched first. A program cannot read one's result as another dtype."""
+    if node.is_pointwise:
+        return any(x.dtype is not maker.result.dtype for x in node.operands if (maker := waiting.get(storage_of(x))))
+    return not node.reads.isdisjoint(waiting) or any(map(node.conflicts_with, waiting.values()))
 
 
 def apply(trace: Trace) -> None:
     last_readers = {storage: place for place, node in enumerate(trace.nodes) for storage in node.reads}
     nodes, waiting = list[Node](), dict[int, Node]()
     for place, node in enumerate(trace.nodes):
-        if waiting and not _can_wait(node, waiting):
-            if not node.reads.isdisjoint(waiting) or any(map(node.conflicts_with, waiting.values())):
-                stored = {x for x in waiting if x in trace.held or last_readers[x] >= place}
-                nodes += _launches(list(waiting.values()), stored)
-                waiting = {}
+        if waiting and _must_follow(node, waiting):
+            stored = {x for x in waiting if x in trace.held or last_readers[x] >= place}
+            nodes += _launches(list(waiting.values()), stored)
+            waiting = {}
         if node.is_pointwise:
             waiting[storage_of(node.result)] = node
         else:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fastpatch.ops.linear.weights import EightBit
 from fastpatch.programs.decode.matvecs import replace_with_layer
-from fastpatch.programs.decode.trace import PRODUCTS, Node, Trace, aten
+from fastpatch.programs.decode.trace import PRODUCTS, Node, Trace, aten, factors_of
 from fastpatch.programs.decode.views import is_same_view
 
 KIND = "mlp"
@@ -27,17 +27,16 @@ def _eight_bit(trace: Trace, cast: Any, scales: Any) -> EightBit | None:
     return EightBit(data.t(), (scales[0] if scales.dim() == 2 else scales).expand(data.shape[1]))
 
 
-def _dequantized(trace: Trace, x: Tensor) -> EightBit | None:
-    """The weight whose transpose `x` is."""
-    product = trace.maker_of(x := trace.uncast(x))
+def _dequantized(trace: Trace, weight: Tensor) -> EightBit | None:
+    product = trace.maker_of(weight := trace.uncast(weight))
     if not (product and product.function is aten.mul.Tensor and all(isinstance(y, Tensor) for y in product.args)):
         return None
     (cast, scales), result = product.args, product.result
     if cast.shape != result.shape or result.dim() != 2:
         return None
-    if is_same_view(x, result):
+    if is_same_view(weight, result.t()):
         return _eight_bit(trace, cast, scales)
-    return _eight_bit(trace, cast.t(), torch.atleast_2d(scales).t()) if is_same_view(x, result.t()) else None
+    return _eight_bit(trace, cast.t(), torch.atleast_2d(scales).t()) if is_same_view(weight, result) else None
 
 
 def _replace_packed(trace: Trace, node: Node) -> None:
@@ -48,18 +47,19 @@ def _replace_packed(trace: Trace, node: Node) -> None:
         return
     for reader in trace.readers_of(node.result) if described[1] is None else ():
         if reader.function is aten._to_copy.default and trace.made_by(reader.args[0], node.function):
-            any(replace_with_layer(trace, [reader], rows, *described) for rows in trace.casts_of(x))
+            for rows in trace.casts_of(x):
+                if replace_with_layer(trace, [reader], rows, *described):
+                    break
 
 
 def apply(trace: Trace) -> None:
     for node in trace.calls_of(*trace.run.plan.packed_products):
         _replace_packed(trace, node)
     for node in trace.calls_of(*PRODUCTS):
-        bias, x, transposed = (None, *node.args)[-3:]
-        if (weight := _dequantized(trace, transposed)) is not None:
+        x, dense, bias = factors_of(node)
+        if (weight := _dequantized(trace, dense)) is not None:
             replace_with_layer(trace, [node], x, weight, bias)
     for node in trace.calls_of(aten.mul.Tensor):
-        x, cast = trace.arguments_of(node.args[0], aten.mm.default, 2)
-        if x is not None and (weight := _eight_bit(trace, cast, node.args[1])) is not None:
-            if node.result.shape == (len(x), len(weight)):
-                replace_with_layer(trace, [node], x, weight, None)
+        x, cast = trace.arguments_of(node.args[0], aten.mm.default)
+        if (weight := _eight_bit(trace, cast, node.args[1])) is not None and node.result.shape == node.args[0].shape:
+            replace_with_layer(trace, [node], x, weight, None)

@@ -12,7 +12,7 @@ from fastpatch.ops.recurrent.convolution import ConvolutionStep, convolution_ste
 from fastpatch.ops.recurrent.delta_rule import LARGEST_HEAD, DeltaRule, HeadNorm, delta_rule
 from fastpatch.ops.recurrent.operands import are_floats, is_state
 from fastpatch.ops.recurrent.state_space import StateSpace, state_space
-from fastpatch.programs.decode.trace import Node, Trace, aten, copy_node, stand_in
+from fastpatch.programs.decode.trace import Node, Trace, aten, copy_node, names_of, stand_in
 from fastpatch.programs.decode.views import is_reshape_of, is_same_view
 
 KIND = "recurrent"
@@ -25,17 +25,6 @@ def _floats(trace: Trace, x: Any, shape: tuple[int, ...]) -> Maybe:
     return x if isinstance(x, Tensor) and x.shape == shape and are_floats(x) else None
 
 
-def _factors_with(trace: Trace, out: Tensor) -> list[tuple[Node, Tensor, Tensor]]:
-    """Each product of all of `out` with a tensor like it, with the two factors."""
-    products = (node for node in trace.readers_of(out) if node.function is aten.mul.Tensor)
-    return [
-        (node, x, y)
-        for node in products
-        for x, y in (node.args, node.args[::-1])
-        if is_reshape_of(x, out) and isinstance(y, Tensor) and (x.shape, x.dtype) == (y.shape, y.dtype)
-    ]
-
-
 def _norms_of(trace: Trace, out: Tensor) -> list[tuple[Node, NormCall]]:
     calls = ((node, NormCall(*node.args)) for node in trace.readers_of(out) if node.function is norm)
     return [(node, call) for node, call in calls if is_reshape_of(call.x, out)]
@@ -43,23 +32,22 @@ def _norms_of(trace: Trace, out: Tensor) -> list[tuple[Node, NormCall]]:
 
 def _convolution(trace: Trace, node: Node) -> None:
     launch = ConvolutionStep(*node.args, out=node.result)  # type: ignore[misc]
-    a, b = (_floats(trace, x, launch.x.shape) for x in trace.arguments_of(launch.x, aten.mul.Tensor, 2))
+    a, b = (_floats(trace, x, launch.x.shape) for x in trace.arguments_of(launch.x, aten.mul.Tensor))
     if a is not None and b is not None and a.dtype is b.dtype is launch.x.dtype:
         launch.x, launch.in_gate = a, b
     trace.fuse([node], launch)
 
 
 def _gate_convolution(trace: Trace, node: Node, launch: ConvolutionStep) -> None:
-    for product, _, gate in _factors_with(trace, launch.out):
-        if gate.shape == launch.out.shape and trace.maker_of(gate) is not node:
-            if trace.fuse([node, product], replace(launch, out_gate=gate, gated=product.result)):
-                return
+    for product, _, gate in trace.partners_of(launch.out, aten.mul.Tensor):
+        fits = gate.shape == launch.out.shape and product.result.is_contiguous()
+        if fits and trace.fuse([node, product], replace(launch, out_gate=gate, gated=product.result)):
+            return
 
 
 def _log_of_rate(trace: Trace, rate: Any, heads: int) -> Maybe:
     """a, if `rate` is -exp(a)."""
-    (power,) = trace.arguments_of(rate, aten.neg.default)
-    log = _floats(trace, *trace.arguments_of(power, aten.exp.default), (heads,))
+    log = _floats(trace, trace.argument_of(trace.argument_of(rate, aten.neg.default), aten.exp.default), (heads,))
     return log if log is not None and log.is_contiguous() else None
 
 
@@ -83,15 +71,12 @@ def _delta_rule(trace: Trace, node: Node) -> None:
     launch.state, shape = _uncopied(trace, launch.state, node), launch.beta.shape
     if (q := _unrepeated(trace, launch.q)).shape == (k := _unrepeated(trace, launch.k)).shape:
         launch.q, launch.k = q, k
-    if (logit := _floats(trace, *trace.arguments_of(launch.beta, aten.sigmoid.default), shape)) is not None:
+    if (logit := _floats(trace, trace.argument_of(launch.beta, aten.sigmoid.default), shape)) is not None:
         launch.beta, launch.beta_is_logit = logit, True
-    rate, step = trace.arguments_of(launch.decay, aten.mul.Tensor, 2)
-    step, bias = trace.arguments_of(*trace.arguments_of(step, aten.softplus.default), aten.add.Tensor, 2)
-    log_rate, step, bias = (
-        _log_of_rate(trace, rate, shape[2]),
-        _floats(trace, step, shape),
-        _floats(trace, bias, shape[2:]),
-    )
+    rate, step = trace.arguments_of(launch.decay, aten.mul.Tensor)
+    step, bias = trace.arguments_of(trace.argument_of(step, aten.softplus.default), aten.add.Tensor)
+    step, bias = _floats(trace, step, shape), _floats(trace, bias, shape[2:])
+    log_rate = _log_of_rate(trace, rate, shape[2])
     if log_rate is not None and step is not None and bias is not None and bias.is_contiguous():
         launch.decay, launch.rates = step, (log_rate, bias)
     trace.fuse([node], launch)
@@ -99,24 +84,14 @@ def _delta_rule(trace: Trace, node: Node) -> None:
 
 def _norm_delta_rule(trace: Trace, node: Node, launch: DeltaRule) -> None:
     shape = launch.out.shape
-    for reader, (x, gate, weight, bias, dtype, eps, offset, _, center, clamp, *kind) in _norms_of(trace, launch.out):
-        if (
-            kind not in ([GATE_AFTER, SILU], [GATE_AFTER, SIGMOID])
-            or weight is None
-            or bias is not None
-            or center
-            or clamp
-        ):
+    for reader, call in _norms_of(trace, launch.out) if shape[1] == 1 and shape[3] <= LARGEST_HEAD else ():
+        x, gate, weight = call[:3]
+        if call.fusion != GATE_AFTER or call.gate not in (SILU, SIGMOID) or call.center or call.clamp:
             continue
-        if (
-            dtype is not x.dtype
-            or not are_floats(x, gate, weight)
-            or shape[1] != 1
-            or not x.shape[-1] == shape[3] <= LARGEST_HEAD
-        ):
+        if weight is None or call.bias is not None or call.dtype is not x.dtype or x.shape[-1] != shape[3]:
             continue
-        if all(y.is_contiguous() and trace.maker_of(y) is not node for y in (gate, weight)):
-            head_norm = HeadNorm(gate.view(shape), weight, reader.result.view(shape), eps, offset, kind[1])
+        if all(are_floats(x, y) and y.is_contiguous() and trace.maker_of(y) is not node for y in (gate, weight)):
+            head_norm = HeadNorm(gate.view(shape), weight, reader.result.view(shape), call.eps, call.offset, call.gate)
             if trace.fuse([node, reader], replace(launch, norm=head_norm)):
                 return
 
@@ -136,7 +111,9 @@ def _with_gate(trace: Trace, node: Node, x: Tensor, gate: Any, gated: Tensor) ->
         return None
     if len(gate) != shape[0] or not gate[0].is_contiguous() or trace.maker_of(gate) is node:
         return None
-    return Node.of(replace(launch, gate=gate.view(shape), gated=gated.view(shape)), *node.results, gated)
+    return Node.of(
+        replace(launch, gate=gate.view(shape), gated=gated.view(shape)), f"{node.name}+gate", *node.results, gated
+    )
 
 
 def _gate_state_space(trace: Trace, node: Node, launch: StateSpace) -> None:
@@ -148,8 +125,8 @@ def _gate_state_space(trace: Trace, node: Node, launch: StateSpace) -> None:
             fused = _with_gate(trace, node, call.x, call.other, rest.x)
             if fused and trace.replace([node, reader], fused, Node(norm, rest, reader.results)):
                 return
-    for product, x, activated in _factors_with(trace, launch.out):
-        fused = _with_gate(trace, node, x, *trace.arguments_of(activated, aten.silu.default), product.result)
+    for product, x, activated in trace.partners_of(launch.out, aten.mul.Tensor):
+        fused = _with_gate(trace, node, x, trace.argument_of(activated, aten.silu.default), product.result)
         if fused and trace.replace([node, product], fused):
             return
 
@@ -162,7 +139,7 @@ def _update_in_place(trace: Trace, store: Node) -> None:
     launch = node.args[0]
     if is_same_view(new_state, launch.new_state) and is_same_view(launch.state, state):
         others = (x for x in node.results if not is_same_view(x, new_state))
-        fused = Node.of(replace(launch, new_state=launch.state), *others, changed=[state])
+        fused = Node.of(replace(launch, new_state=launch.state), names_of([node, store]), *others, changed=[state])
         trace.replace([node, store], fused, copy_node(state, launch.new_state))
 
 

@@ -1,23 +1,23 @@
-"""A residual add joins the linear layer before it."""
-
-from torch import Tensor
+"""A residual add joins the linear layer before it. If layers make both addends, the later one takes it."""
 
 from fastpatch.ops.linear import matvec
 from fastpatch.programs.decode.matvecs import add_epilogue, matvec_of
-from fastpatch.programs.decode.trace import Trace, aten
+from fastpatch.programs.decode.trace import Node, Trace, aten
+from fastpatch.programs.decode.views import are_alike
 
 KIND = "residual"
 
 
+def _join(trace: Trace, node: Node) -> None:
+    addends = {trace.maker_of(out): (out, residual) for out, residual in (node.args, node.args[::-1])}
+    for maker in trace.before(node):
+        if maker in addends and (launch := matvec_of(maker)) and node.result.numel() % len(launch.x) == 0:
+            out, residual = addends[maker]
+            if add_epilogue(trace, node, matvec.ADD, [out], residual=residual.view(len(launch.x), -1)):
+                return
+
+
 def apply(trace: Trace) -> None:
     for node in trace.calls_of(aten.add.Tensor):
-        if not all(isinstance(x, Tensor) and x.shape == node.result.shape and x.is_contiguous() for x in node.args):
-            continue
-        # If layers make both addends, the later one takes the add, so that neither has to move.
-        makers = [(maker, x, y) for x, y in (node.args, node.args[::-1]) if matvec_of(maker := trace.maker_of(x))]
-        for maker, out, residual in sorted(makers, key=lambda found: -trace.nodes.index(found[0])):  # type: ignore[arg-type]
-            rows = len(maker.args[0].x)  # type: ignore[union-attr]
-            if out.numel() % rows == 0 and add_epilogue(
-                trace, node, matvec.ADD, [out], residual=residual.view(rows, -1)
-            ):
-                break
+        if are_alike(*node.args):
+            _join(trace, node)

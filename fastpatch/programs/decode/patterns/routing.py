@@ -46,13 +46,13 @@ def _routers_nodes(trace: Trace, choice: Node) -> dict[int, Node]:
     """By storage, the nodes that lead to `choice` or follow from the same values, and that one launch could compute."""
     candidates = [node for node in trace.nodes if node.is_pointwise or isinstance(node.function, RowOp)]
     candidates = [node for node in candidates if node is choice or trace.is_repeatable(node)]
-    ancestors = needed(candidates, choice.makes, lambda _: False)
-    values = {storage_of(x) for node in ancestors for x in (*node.operands, node.result) if trace.maker_of(x)}
-    members: dict[int, Node] = {}
+    values = {x for node in needed(candidates, choice.makes, lambda _: False) for x in node.reads | node.makes}
     for node in candidates:
-        if (node.makes | node.reads) & values and RoutingProgram(len(choice.result), members).computes(node):
+        values |= node.makes if node.reads & values else set()
+    members: dict[int, Node] = {}
+    for node in needed(candidates, values, lambda _: False):
+        if RoutingProgram(len(choice.result), members).computes(node):
             members[storage_of(node.result)] = node
-            values |= node.makes
     return members
 
 
@@ -65,7 +65,7 @@ def _launch(trace: Trace, choice: Node, experts: Tensor | None) -> None:
         lowered = RoutingProgram(len(choice.result), inlined)
         if lowered.stores(choice, experts):
             stored = [choice, *(node for node in wanted if node is not choice and lowered.stores(node))]
-            if trace.replace(stored, Node.of(lowered.routing, *(node.result for node in stored))):
+            if trace.replace(stored, Node.of(lowered.routing, "routing", *(node.result for node in stored))):
                 return trace.set_nodes(trace.nodes)
     raise AssertionError(f"the routing kernel does not take {choice.function!r}")
 
