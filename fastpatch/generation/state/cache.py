@@ -11,6 +11,7 @@ from torch import Tensor
 from fastpatch.compat import caches
 from fastpatch.compat.caches import Cache, Layer
 from fastpatch.generation.state.adapter import Adapter, Cursor, Layout
+from fastpatch.generation.state.compressed import CompressedLayout
 from fastpatch.generation.state.keys import KeysLayout
 from fastpatch.generation.state.recurrent import RecurrentLayout
 from fastpatch.generation.state.summaries import SummarizedKeys, SummarizedLayout
@@ -80,6 +81,7 @@ def layout_of(
     for part, layers in enumerate(x.layers for x in parts):
         for number, layer in enumerate(layers):
             layouts: list[Layout] = [RecurrentLayout.of(layer, place) for place in caches.recurrent_places(layer)]
+            layouts += (CompressedLayout.of(layer, x, capacity, length) for x in caches.compressed_places(layer))
             if layouts and caches.keeps_history(layer):
                 raise NotReplayable("its recurrent state keeps a history")
             if caches.holds_keys(layer):
@@ -121,7 +123,7 @@ def layout_of(
 
 class StaticCache:
     def __init__(self, layout: CacheLayout, device: torch.device) -> None:
-        self.layout, self.length = layout, 0
+        self.layout, self.length, self.cross_length = layout, 0, 0
         self.position = torch.zeros((), dtype=torch.long, device=device)  # the length, where a graph can read it
         self.adapters = [(kind.build(len(indices), device), indices) for kind, indices in layout.groups]
         self._windows = [adapter for adapter, _ in self.adapters if isinstance(adapter, WindowKeys)]
@@ -135,6 +137,7 @@ class StaticCache:
     def load(self, cache: Cache, mask: Tensor | None) -> None:
         """`mask` is [batch, at least the cache's length], or None if nothing is padding."""
         self.set_length(length_of(cache))
+        self.cross_length = length_of(caches.parts_of(cache)[-1])
         for adapter, layers in self._with_layers(cache):
             adapter.load(layers, self.length)
             if isinstance(adapter, SummarizedKeys):
