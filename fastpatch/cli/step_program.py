@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from fastpatch.cli import capacity, inputs
 from fastpatch.compat import caches
 from fastpatch.generation.inputs import StaticInputs, layout_of
+from fastpatch.generation.outputs import StepOutputs
 from fastpatch.generation.precedent import Precedent
 from fastpatch.generation.state import cache as static_cache
 from fastpatch.generation.step_runs import StepRuns
@@ -51,7 +52,9 @@ def _listing(model: PreTrainedModel, given: dict[str, Any]) -> str:
     static = StaticInputs(layout_of(model, given, cache.layout, cache.length), model.device)
     static.load(given, cache.length, is_new_call=True)
     weights = frozenset(map(storage_of, model.parameters()))
-    runs = StepRuns(model, given, static, cache, Precedent(True, True, output_name="logits", weights=weights))
+    precedent = Precedent(fuses=True, repeats_layers=True, weights=weights)
+    precedent.outputs = StepOutputs(dict, "logits", capacity.vocabulary(model), {})
+    runs = StepRuns(model, given, static, cache, precedent)
     runs.fused()
     lines = [line for line in str(runs.program()).splitlines() if not line.startswith("check(")]
     return "\n".join(lines + [f"({len(runs.skips)} more layers repeat these launches)"] * bool(runs.skips))

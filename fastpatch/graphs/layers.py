@@ -149,7 +149,7 @@ class _Call:
         written, filled = len(tracer.written), len(tracer.filled)
 
         def finish() -> Program | None:
-            open_norm, changes = backlog.end_layer(), self._outline.changes()
+            open_norm, changes = backlog.end_stretch(), self._outline.changes()
             if open_norm:
                 draft.add_buffer(open_norm.out)
             program = draft.finish(
@@ -220,7 +220,7 @@ class _Run:
 
     def __call__(self, number: int, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._turn, tracer = self._turn + 1, running()
-        open_norm, backlog = between_operators(tracer.backlog.end_layer), tracer.backlog
+        open_norm, backlog = between_operators(tracer.backlog.end_stretch), tracer.backlog
         if self._unused == self._most_unused or backlog.nodes:
             backlog.resume(open_norm)
             return _run(layer, args, kwargs)

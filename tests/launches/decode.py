@@ -7,6 +7,7 @@ from fastpatch.ops.attention import pages, rope
 from fastpatch.ops.attention.append_keys import append_keys
 from fastpatch.ops.attention.cache_write import cache_write
 from fastpatch.ops.attention.decode import decode_attention
+from fastpatch.ops.attention.latent import latent_attention
 from fastpatch.ops.attention.new_token import NewToken, Rotation, Write
 from launches import noise
 
@@ -53,4 +54,11 @@ def paged_steps():
         NewToken(write=Write(*cache, k, v, table[0, 0])).attend(q, *cache, *scores, 0.1, 0.0, is_settled=True)
 
 
-LAUNCHES = [decode_steps, paged_steps, appended_keys]
+@torch.no_grad()
+def latent_steps():
+    for heads, keys, sizes in (3, 45, (32, 16)), (20, 301, (512, 64)):
+        queries, cache = ([noise(2, 1, count, size) for size in sizes] for count in (heads, keys))
+        latent_attention(*queries, *cache, (torch.arange(keys) >= torch.tensor([[30], [keys]])).cuda(), 0.1)
+
+
+LAUNCHES = [decode_steps, paged_steps, latent_steps, appended_keys]

@@ -66,6 +66,10 @@ class Backlog:
             return view_in(whole.untyped_storage(), x)
         return x.detach() if type(x) is Tensor else x  # The code may give its own object other data.
 
+    def maker_of(self, x: Tensor) -> Node | None:
+        whole = self._stand_ins.get(x.untyped_storage())
+        return None if whole is None else next(node for node in reversed(self.nodes) if storage_of(whole) in node.makes)
+
     def add(self, function: Any, args: Sequence[Any], results: Sequence[Tensor], **fields: Any) -> None:
         """Each result is all of its memory. If it has been a result before, it now names the new value."""
         args, stand_ins = _mapped(self.traced, args), list(map(unowned, results))
@@ -73,7 +77,7 @@ class Backlog:
         for x, stand_in in zip(results, stand_ins, strict=True):
             self._stand_ins[x.untyped_storage()] = stand_in
             self._unread.add(stand_in.untyped_storage())
-            self._run.made.add(x.untyped_storage())
+            self._run.made.update((x.untyped_storage(), stand_in.untyped_storage()))
 
     def launch_for(self, operands: Sequence[Tensor], changed: Sequence[Tensor]) -> None:
         """Launches what must come before an operator that runs at once."""
@@ -93,7 +97,7 @@ class Backlog:
     def launch_all(self) -> None:
         self._launch(lambda trace: trace.nodes)
 
-    def end_layer(self, *, leaves_norm: bool = True) -> OpenNorm | None:
+    def end_stretch(self, *, leaves_norm: bool = True) -> OpenNorm | None:
         """Launches all but a last norm, and the values that a pattern has made needless, such as attention's weights.
 
         The norm is no longer in the backlog, and must be given to `resume`.

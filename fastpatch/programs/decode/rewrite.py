@@ -15,6 +15,7 @@ from fastpatch.programs.decode.patterns import (
     early_reads,
     experts,
     head_norms,
+    latent_attention,
     linear,
     many_rows,
     new_token,
@@ -35,6 +36,7 @@ from fastpatch.programs.decode.trace import Trace
 # These see the whole trace, and join its operators into our launches.
 FUSIONS = (
     eager_attention,
+    latent_attention,
     decode_attention,
     quantized,
     linear,

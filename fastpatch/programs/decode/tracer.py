@@ -1,16 +1,13 @@
 """Traces the operators of a step without running them. Watching every operator is slow, but a graph pays once.
 
 An operator is traced if the layout of its results is known. Any other runs at once, after the nodes that it depends on.
-
-Triton kernels and C++ extensions use tensors with no operator to show it, so nothing may be left unwritten past them.
-A capture finds them, as its graph grows between two operators. In later runs, the first of those is a barrier.
 """
 
 import contextlib
 import functools
 import math
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
@@ -20,11 +17,11 @@ from torch._ops import OpOverload
 
 from fastpatch.ops.attention.cache_write import cache_write, cache_write_reference
 from fastpatch.ops.core.dispatch import Interceptor, hand_over, is_plain_strided
-from fastpatch.ops.core.library import device_problem, kernels
-from fastpatch.ops.core.operands import ALLOCATIONS, device_of, storage_of, tensors_in, written_by
-from fastpatch.programs.decode import pointwise_shapes, shapes
+from fastpatch.ops.core.operands import ALLOCATIONS, device_of, storage_of, tensors_in, view_in, written_by
+from fastpatch.programs.decode import joins, pointwise_shapes, shapes
 from fastpatch.programs.decode.attention import SdpaAsOneNode
 from fastpatch.programs.decode.backlog import Backlog
+from fastpatch.programs.decode.barriers import Barriers
 from fastpatch.programs.decode.patterns.outputs import out_variant
 from fastpatch.programs.decode.plan import Derivation, Kinds, Plan, Run
 from fastpatch.programs.decode.trace import CASTS, fits_a_program, name_of
@@ -38,13 +35,6 @@ _READ_NO_DATA = {
 }
 _NEVER_REPEATED = {torch.Tag.data_dependent_output, torch.Tag.inplace_view}
 _running: "ContextVar[Tracer | None]" = ContextVar("fastpatch_tracer", default=None)
-
-
-def _captured_nodes(device: torch.device) -> int:
-    """The size of the graph that the current stream is capturing, if any."""
-    if device.type != "cuda" or device_problem(device.index):
-        return 0
-    return kernels.captured_nodes(torch._C._cuda_getCurrentRawStream(device.index))
 
 
 @functools.cache
@@ -72,17 +62,16 @@ class Tracer(Interceptor):
         self.filled: list[Tensor] = []  # and the caches in which they have filled spare slots, which nobody undoes
         self.blank = weakref.WeakSet[UntypedStorage]()  # that the code has allocated, and no operator has written
         self._plan, self._poisons = plan, poisons
-        self._last: Hashable = None  # the last operator, if it left anything unwritten
-        self._graph_size = _captured_nodes(plan.device)
+        self._barriers = Barriers(plan, self.backlog)
 
     def __exit__(self, *failure: Any) -> None:
         super().__exit__(*failure)
         if failure[0] is None:
-            self._look_for_unseen_kernels()
+            self._barriers.before_operator()
             self.backlog.launch_all()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self._look_for_unseen_kernels()
+        self._barriers.before_operator()
         if func is between_operators:
             result = args[0]()
         elif getattr(func, "overloadpacket", None) in _READ_NO_DATA:
@@ -90,18 +79,8 @@ class Tracer(Interceptor):
         else:
             with torch._C.DisableTorchFunction():  # One of our ops arrives with the modes for those still on.
                 result = self._relay(func, args, kwargs or {})
-        self._last = None
-        if self.backlog.nodes and self._plan.device.type == "cuda":
-            self._last = func, *(x.shape for x in tensors_in(args))
-            if self._last in self._plan.barriers:
-                self.backlog.launch_all()
-        self._graph_size = _captured_nodes(self._plan.device)
+        self._barriers.after_operator(func, args)
         return result
-
-    def _look_for_unseen_kernels(self) -> None:
-        if self._graph_size != _captured_nodes(self._plan.device):
-            self._plan.has_unseen_kernels = True
-            self._plan.barriers.update([self._last] if self._last else [])
 
     def spoil(self) -> None:
         """Says that the layer which is being recorded, if any, has done something that its launches do not show."""
@@ -135,8 +114,14 @@ class Tracer(Interceptor):
 
     def _allocate(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
         """The code may be about to launch a kernel that no operator shows."""
+        is_beside = func is aten.new_empty.default and device_of(args, kwargs) == self._plan.device
+        if is_beside and joins.is_expansion(self.backlog.maker_of(args[0]), self.run):
+            x = func(*args, **kwargs)
+            with torch._C._DisableTorchDispatch():
+                self.backlog.add(joins.side_by_side, ([], x.shape, x.dtype, x.device), [x])
+            return x
         if device_of(args, kwargs).type != "meta":
-            self.backlog.end_layer(leaves_norm=False)
+            self.backlog.end_stretch(leaves_norm=False)
         if is_plain_strided(x := func(*args, **kwargs)) and x.numel() and not x.is_meta:
             self.blank.add(x.untyped_storage())
             self.run.made.add(x.untyped_storage())
@@ -158,14 +143,12 @@ class Tracer(Interceptor):
                 self.backlog.draft.add(name_of(func), func, (args, kwargs), new, changed=changed)
         return result
 
-    def is_on_device(self, x: Tensor) -> bool:
-        return x.device == self._plan.device
-
     def _can_trace(self, operands: list[Tensor], changed: list[Tensor], device: torch.device) -> bool:
         """The host reads its own tensors without an operator. An inference tensor can only be changed in its mode."""
         if device not in (self._plan.device, torch.device(self._plan.device.type)) or self.run.kinds == frozenset():
             return False
-        return all(self.is_on_device(x) and x.numel() for x in operands) and not any(map(Tensor.is_inference, changed))
+        are_here = all(x.device == self._plan.device and x.numel() for x in operands)
+        return are_here and not any(map(Tensor.is_inference, changed))
 
     def _trace(self, func: Any, args: Any, kwargs: dict[str, Any], changed: list[Tensor]) -> Any:
         """Gives the call's unwritten result, or None if it must run at once."""
@@ -186,6 +169,10 @@ class Tracer(Interceptor):
         if call[0] is None or not isinstance(target := args[0], Tensor):
             return None
         if self.backlog.is_unwritten(target):
+            last, is_copy = self.backlog.nodes[-1], call[0] is aten.clone.default
+            if is_copy and (joined := joins.with_part(last, self.backlog.traced(target), args[1])):
+                self.backlog.add(joins.side_by_side, joined, [view_in(target.untyped_storage(), last.result)])
+                return target
             return self._add(*call, target=target)
         result = pointwise_shapes.result_of(*call)
         if not result or (tuple(result[0]), result[1]) != (target.shape, target.dtype):
@@ -232,7 +219,7 @@ def fused(plan: Plan, *, poisons: bool = False) -> Iterator[None]:
     plan.launched.clear()
     token = _running.set(tracer)
     try:
-        with tracer, SdpaAsOneNode(lambda q: tracer.run.allows("attention") and tracer.is_on_device(q)):
+        with tracer, SdpaAsOneNode(tracer.run, tracer.backlog.is_unwritten):
             yield
     finally:
         _running.reset(token)
@@ -258,7 +245,7 @@ def launch_all() -> None:
 def end_stretch() -> None:
     """Inside a fused run, has no launch span this point."""
     if tracer := _running.get():
-        between_operators(lambda: tracer.backlog.end_layer(leaves_norm=False))
+        between_operators(lambda: tracer.backlog.end_stretch(leaves_norm=False))
 
 
 def spoil() -> None:

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from fastpatch.ops.attention.decode import decode_attention
 from fastpatch.ops.attention.pages import pages_behind, whole_stand_in
-from fastpatch.programs.decode.attention import are_queries_alike, attention
+from fastpatch.ops.attention.sdpa import unplanned_sdpa
+from fastpatch.programs.decode.attention import are_queries_alike, attention, takes
 from fastpatch.programs.decode.trace import Node, Trace, aten, copy_node, stand_in
 from fastpatch.programs.decode.views import share_memory
 
@@ -44,6 +45,8 @@ def _mask_node(trace: Trace, bias: Tensor) -> Node:
 
 def _lowered(trace: Trace, node: Node) -> list[Node]:
     q, k, v, mask, sinks, scale, softcap = node.args
+    if not takes(q, k, v, mask, sinks):
+        return [Node(unplanned_sdpa, (q, k, v, mask), node.results, kwargs={"scale": scale})]
     (batch, _, queries, size), out, bias, before, after = q.shape, node.result, None, [], []
     if (sources := [_unrepeated(trace, k), _unrepeated(trace, v)])[0].shape == sources[1].shape:
         k, v = sources
