@@ -53,7 +53,7 @@ def _listing(model: PreTrainedModel, given: dict[str, Any]) -> str:
     static.load(given, cache.length, is_new_call=True)
     weights = frozenset(map(storage_of, model.parameters()))
     precedent = Precedent(fuses=True, repeats_layers=True, weights=weights)
-    precedent.outputs = StepOutputs(dict, "logits", capacity.vocabulary(model), {})
+    precedent.outputs = StepOutputs(dict, "logits", columns=0, heads={})
     runs = StepRuns(model, given, static, cache, precedent)
     runs.fused()
     lines = [line for line in str(runs.program()).splitlines() if not line.startswith("check(")]
