@@ -78,3 +78,14 @@ def operands_in(template: Any) -> list[Operand]:
     if type(template) is not Container:
         return [template] if type(template) is Operand else []
     return [operand for name in template.varying for operand in operands_in(template.members[name])]
+
+
+def tensors_within(value: Any) -> list[Tensor]:
+    """All that a template of this value would give a placeholder."""
+    found = []
+    for member in _members_of(value).values():
+        if isinstance(member, Tensor):
+            found.append(member)
+        elif not (type(member) in CONSTANTS or isinstance(member, enum.Enum)):
+            found += tensors_within(member)
+    return found

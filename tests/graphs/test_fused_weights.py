@@ -6,13 +6,12 @@ import peft
 import pytest
 import torch
 import torch.nn.functional as F
+from decode_steps import fused
 from quantised import eight_bit, four_bit
 from torch import nn
 
 from calls import forced, prompts
 from fastpatch import patch_model, patch_report
-from fastpatch.graphs.fusion import Plan, fused
-from fastpatch.ops.core.operands import storage_of
 from fastpatch.ops.linear import matvec
 from support import assert_as_accurate, tiny
 
@@ -163,6 +162,9 @@ def test_scales_that_are_replaced_or_changed_in_place(device, name):
         assert_as_accurate_steps(ours, stock, exact)
 
 
+LOW_RANK = [["Tensor"], ["Tensor"]]  # its two products, by themselves
+
+
 def low_rank(x, w):
     return F.linear(F.linear(x.float(), w.down), w.up)
 
@@ -171,8 +173,8 @@ def low_rank(x, w):
     ("step", "expected"),
     [
         (lambda x, w: [(F.linear(x, w.base) + low_rank(x, w) * 0.5).half()], [["Tensor+"]]),
-        (lambda x, w: [((y := F.linear(x, w.base)) + (z := low_rank(x, w))).half(), y, z], [["Tensor+"]]),
-        (lambda x, w: [F.linear(x, w.base) + low_rank(x, w)], [["Tensor"]]),
+        (lambda x, w: [((y := F.linear(x, w.base)) + (z := low_rank(x, w))).half(), y, z], [*LOW_RANK, ["Tensor+"]]),
+        (lambda x, w: [F.linear(x, w.base) + low_rank(x, w)], [["Tensor"], *LOW_RANK]),
         (lambda x, w: [(F.linear(x, w.base) + low_rank(x.flip(0), w)).half()], None),
         (lambda x, w: [(F.linear(x, w.base) + low_rank(x * 2, w)).half()], None),
         (lambda x, w: [(F.linear(x, w.base) + low_rank(x.long(), w)).half()], None),
@@ -182,7 +184,7 @@ def low_rank(x, w):
         (lambda x, w: [(F.linear(x, w.base) - low_rank(x, w)).half()], None),
         (lambda x, w: [(F.linear(x, w.base) * 2 + low_rank(x, w)).half()], None),
         (lambda x, w: [(F.linear(x, w.base) + F.linear(F.linear(x.float(), w.down).tanh(), w.up)).half()], None),
-        (lambda x, w: [(y := F.linear(x, w.base)) + w.bias, y], [["Tensor"], ["Tensor"]]),
+        (lambda x, w: [(y := F.linear(x, w.base)) + w.bias, y], [["Tensor"]]),
         (lambda x, w: [(y := F.linear(x, w.base)).float(), y + w.bias], [["Tensor"]]),
         (lambda x, w: [(y := F.linear(x, w.base)).float(), y.add_(w.bias)], [["Tensor"]]),
         (lambda x, w: [F.linear(x, w.base) * 2 + w.bias], [["Tensor"]]),
@@ -206,7 +208,7 @@ def test_look_alikes(device, step, expected, launches):
     }
     for name, tensor in tensors.items():
         w.register_buffer(name, tensor.to(device))
-    with fused(Plan(set(map(storage_of, w.buffers()))), poisons=True):
+    with fused(device, w.buffers()):
         results = step(x, w)
     torch.testing.assert_close(results, step(x, w), atol=6e-3, rtol=4e-3)
     assert launches == expected if expected is not None else all("Tensor+" not in x for x in launches)
