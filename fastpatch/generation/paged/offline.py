@@ -7,9 +7,9 @@ from fastpatch.compat import continuous_batching
 from fastpatch.compat.continuous_batching import Batch
 from fastpatch.compat.generation import Model
 from fastpatch.generation.graphs import DecodeGraphs
-from fastpatch.generation.loops.scoring import Filters, split_filters
 from fastpatch.generation.paged.company import Company
 from fastpatch.generation.paged.forms import form_of
+from fastpatch.generation.paged.picking import Text, processing_for
 from fastpatch.generation.paged.requests import Request
 from fastpatch.generation.paged.runner import StepRunner
 from fastpatch.generation.paged.worker import MOST_REQUESTS, Worker
@@ -18,13 +18,13 @@ from fastpatch.graphs.outcome import Outcome
 
 def generate_batch(model: Model, graphs: DecodeGraphs, batch: Batch, outcome: Outcome) -> dict[str, Any] | None:
     """None if transformers must run the call."""
-    start, (filters, others) = time.perf_counter(), split_filters(batch.processors)
-    if others or (filters != Filters() and not batch.draws):
+    start, processing = time.perf_counter(), processing_for(batch.processors, draws=batch.draws)
+    if not processing or processing.bans or processing.picker.penalty is not None:  # Stock has its own rules for those.
         return None
     form = form_of(model.eval(), *continuous_batching.arguments_of_generate(model))  # Stock's leaves it in eval too.
     if form is None or max(map(len, batch.prompts)) + batch.new_tokens > form.limit:
         return None
-    requests = [Request([*x], filters if batch.draws else None, batch.ends, batch.new_tokens) for x in batch.prompts]
+    requests = [Request(Text("q", x), processing, batch.ends, batch.new_tokens) for x in batch.prompts]
     runner = StepRunner(model, graphs, form)
     worker = Worker(model, form, runner, Company(model.device), int(min(batch.most_requests, MOST_REQUESTS)))
     worker.waiting += requests
@@ -36,5 +36,5 @@ def generate_batch(model: Model, graphs: DecodeGraphs, batch: Batch, outcome: Ou
     if not all(request.is_done and request.text[-1] >= 0 for request in requests):
         return None
     outcome.steps += max(request.steps for request in requests)
-    answers = [request.text[len(prompt) :] for request, prompt in zip(requests, batch.prompts, strict=True)]
+    answers = [request.text[len(prompt) :].tolist() for request, prompt in zip(requests, batch.prompts, strict=True)]
     return continuous_batching.outputs(batch.prompts, answers, start, time.perf_counter())

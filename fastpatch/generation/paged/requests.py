@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fastpatch.compat import processors as compat
 from fastpatch.generation.loops.call import Call
-from fastpatch.generation.loops.scoring import Filters, split_filters
+from fastpatch.generation.paged.picking import Processing, Text, processing_for
 from fastpatch.generation.paged.rows import Row
 from fastpatch.graphs.failures import NotReplayable
 from fastpatch.ops.attention.pages import PageLayout
@@ -19,8 +19,8 @@ from fastpatch.ops.attention.pages import PageLayout
 class Request:
     """A whole plain call of one row, which the scheduler runs from its prompt to its end while the caller sleeps."""
 
-    text: list[int]  # the prompt, and then the tokens so far
-    filters: Filters | None  # None for greedy decoding
+    text: Text  # the prompt, and then the tokens so far
+    processing: Processing
     ends: frozenset[int]
     tokens_left: int
     is_streamed: bool = False
@@ -58,17 +58,17 @@ class Request:
             yield from tokens or ()
 
 
-def request_for(call: Call, prompt: list[int]) -> Request | None:
-    """None if the call needs more than temperature, top-k, top-p, min-p, end tokens and a largest length."""
-    config, criteria = call.config, compat.describe_criteria(call.criteria)
-    filters, others = split_filters(list(map(compat.describe, compat.members(call.processors))))
-    if others or not criteria.are_all_known or criteria.timers or criteria.strings or not criteria.lengths:
-        return None
-    if filters != Filters() and not config.do_sample:
+def request_for(call: Call) -> Request | None:
+    """It has no text yet. None unless `picking` knows its processors, and only end tokens and a length stop it."""
+    criteria, descriptions = (
+        compat.describe_criteria(call.criteria),
+        map(compat.describe, compat.members(call.processors)),
+    )
+    processing = processing_for(list(descriptions), draws=bool(call.config.do_sample))
+    if not processing or not criteria.are_all_known or criteria.timers or criteria.strings or not criteria.lengths:
         return None
     tokens_left = min(each.max_length for each in criteria.lengths) - call.input_ids.shape[1]
-    is_streamed = call.streamer is not None
-    return Request(prompt, filters if config.do_sample else None, frozenset(criteria.ends), tokens_left, is_streamed)
+    return Request(Text("q"), processing, frozenset(criteria.ends), tokens_left, call.streamer is not None)
 
 
 @dataclass(eq=False)

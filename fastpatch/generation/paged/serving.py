@@ -21,12 +21,14 @@ def serve(scheduler: Scheduler, call: Call, model_kwargs: Inputs, outcome: Outco
     The streamer runs here, in the caller's thread, behind the steps. An exception there cancels only this request.
     """
     text = call.input_ids
-    if len(text) > 1 or not has_only_text(scheduler.form, model_kwargs) or not (request := request_for(call, [])):
+    if len(text) > 1 or not has_only_text(scheduler.form, model_kwargs) or not (request := request_for(call)):
         return call, False
     prompts = Prompts.read(text, model_kwargs)
-    if not (prompts.is_padded_on_the_left and prompts.counts_from_zero and prompts.lengths[0] < scheduler.form.limit):
+    is_whole = prompts.is_padded_on_the_left and prompts.lengths == [text.shape[1]]  # Processors count padding too.
+    if not (is_whole and prompts.counts_from_zero and text.shape[1] < scheduler.form.limit):
         return call, False
-    request.text, tokens = prompts.tokens[0, -prompts.lengths[0] :].tolist(), []
+    request.text.extend(prompts.tokens[0].tolist())
+    tokens: list[int] = []
     try:
         scheduler.submit(request)
         for token in request.tokens():

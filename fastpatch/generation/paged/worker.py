@@ -12,19 +12,16 @@ import torch
 from torch import Tensor
 
 from fastpatch.compat.generation import Model
-from fastpatch.generation.loops.sampling import noise_for
-from fastpatch.generation.loops.scoring import Filters
 from fastpatch.generation.loops.transfer import Download, upload
 from fastpatch.generation.paged import rows as paged_rows
 from fastpatch.generation.paged.company import Company
 from fastpatch.generation.paged.forms import CallForm
+from fastpatch.generation.paged.picking import Picker, left_padded
 from fastpatch.generation.paged.requests import Request, Ride, send_back
 from fastpatch.generation.paged.runner import Demand, StepRunner
 from fastpatch.generation.prompt import run_prompt
 from fastpatch.graphs.failures import NotReplayable
 from fastpatch.ops.attention.pages import PageLayout
-from fastpatch.ops.sampling.best_token import best_tokens
-from fastpatch.ops.sampling.sample import sample
 
 _MOST_PROMPT_TOKENS = 2**14  # of the prompts that run together, with their padding. The running rows wait for those.
 # A few short prompts cost as much as a step, for which every running row waits. So they are collected, for a while.
@@ -92,9 +89,8 @@ class Worker:
         form, device, lengths = self._form, self._model.device, [len(request.text) for request in requests]
         self._runner.require_pages()
         self._take_room(lengths)
-        padded = [[request.text[0]] * (max(lengths) - len(request.text)) + request.text for request in requests]
         places = torch.arange(-max(lengths), 0, device="cpu") + torch.tensor(lengths, device="cpu")[:, None]
-        parts = torch.tensor(padded, device="cpu"), places.clamp(min=0), (places >= 0).long()
+        parts = left_padded([request.text for request in requests]), places.clamp(min=0), (places >= 0).long()
         tokens, positions, mask = upload(torch.stack(parts), torch.long, device)
         outputs = run_prompt(self._model, tokens, form.config, form.inputs(positions, mask, cache := form.new_cache()))
         try:
@@ -163,12 +159,12 @@ class Worker:
 
     def _pick(self, requests: list[Request], places: Sequence[int], logits: Tensor) -> None:
         """Picks the next tokens from these rows of the logits, with one launch for all that sample alike."""
-        groups: dict[Filters | None, list[tuple[int, Request]]] = {}
+        groups: dict[Picker, list[tuple[int, Request]]] = {}
         for place, request in zip(places, requests, strict=True):
-            groups.setdefault(request.filters, []).append((place, request))
+            groups.setdefault(request.processing.at(len(request.text)), []).append((place, request))
         self.running += [request for group in groups.values() for _, request in group]
-        for filters, group in groups.items():
+        for picker, group in groups.items():
             own = [place for place, _ in group]
             is_a_run = own[-1] - own[0] == len(own) - 1
             scores = logits[own[0] : own[-1] + 1] if is_a_run else logits[upload(own, torch.long, logits.device)]
-            self._picked.append(sample(scores, noise_for(scores), *filters) if filters else best_tokens(scores))
+            self._picked.append(picker.pick(scores, [request.text for _, request in group]))

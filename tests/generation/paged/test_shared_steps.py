@@ -100,6 +100,18 @@ def test_plain_calls_run_their_prompts_and_their_steps_together(device, steps, h
     assert patch_report(ours).replays["generate"].replayed == 4 and not steps.live_pages
 
 
+def test_penalties_and_minimum_lengths_are_each_requests_own(device, steps, held_rounds):
+    ours, stock = pair(device)
+    options = [{"repetition_penalty": 1.5}] * 2 + [{"repetition_penalty": 3.0, "do_sample": True, "top_k": 1}]
+    options += [{"min_new_tokens": 6, "eos_token_id": list(range(3, 50))}, {"suppress_tokens": list(range(40))}, {}]
+    calls = [ragged(ours, [5 + 9 * seed], seed) | {"max_new_tokens": 12} | own for seed, own in enumerate(options)]
+    with company(ours, stock):
+        held_rounds(len(calls))
+        results = at_once(ours, calls)
+    assert steps.rows[0] == len(calls)
+    assert_as_stock_alone(stock, calls, results)
+
+
 def random_call(model, rng):
     """Sampling from the one best token takes the sampler's path, and gives the same tokens under any schedule."""
     lengths = [rng.choice([1, 4, 30, 63, 64, 70]) for _ in range(rng.choice([1, 1, 1, 3]))]
@@ -108,6 +120,7 @@ def random_call(model, rng):
         {"streamer": Listener()},
         {"do_sample": True, "top_k": 1, "temperature": rng.choice([0.5, 0.9])},
         {"repetition_penalty": 1.3},
+        {"no_repeat_ngram_size": 2},
         {"logits_processor": [lambda _, scores: scores.roll(1, -1)]},
         {"num_beams": 2},
     ]
@@ -122,7 +135,7 @@ def test_no_call_gets_anothers_tokens_under_random_schedules(device, steps, seed
     for _ in range(3):
         calls = [random_call(ours, rng) for _ in range(10)]
         failing = [ragged(ours, [9]) | {"max_new_tokens": 30, "streamer": FailingListener(KeyError("mine"))}]
-        failing += [failing[0] | {"streamer": FailingListener(KeyError("mine")), "repetition_penalty": 1.2}]
+        failing += [failing[0] | {"streamer": FailingListener(KeyError("mine")), "no_repeat_ngram_size": 2}]
         *results, first, second = at_once(ours, calls + failing, [rng.choice([0, 0, 0.02, 0.1]) for _ in range(12)])
         assert isinstance(first, KeyError) and isinstance(second, KeyError)
         assert_as_stock_alone(stock, calls, results)
@@ -181,7 +194,7 @@ def test_a_cancelled_call_gives_up_its_row(device, steps):
         assert steps.rows[-1] == 1 and len(steps.rows) < 200
 
 
-@pytest.mark.parametrize("options", [{}, {"repetition_penalty": 1.2}], ids=["requests", "rides"])
+@pytest.mark.parametrize("options", [{}, {"no_repeat_ngram_size": 2}], ids=["requests", "rides"])
 def test_when_memory_is_short_calls_wait_for_each_other(device, steps, monkeypatch, options):
     ours, stock = pair(device)
     add_page, refusals = Row.add_page, []
