@@ -12,7 +12,7 @@ from fastpatch.graphs import recording
 from fastpatch.ops.attention.packed_tokens import PackedTokens
 from fastpatch.ops.core.dispatch import is_transformed
 
-# Of a call's tokens times the square of its width. Below this the GPU waits for the host, and a graph gains more.
+# Of skipped positions times the square of the width. Less saves the GPU no more time than packing takes the host.
 LEAST_WORK = 2**33
 # Packing moves each token twice in each layer. That costs as much as this many features of the layer's own work.
 _FEATURES_FOR_MOVING, _LEAST_SHARE = 64, 1 / 16
@@ -59,7 +59,7 @@ def _width_of(model: nn.Module) -> int:
 
 
 def is_large(model: nn.Module, tokens: object) -> bool:
-    """Whether this tensor, with a value for each token, is of a call that keeps the GPU busy."""
+    """Whether this tensor, with a value for each token, is of a call that could have enough padding."""
     if type(tokens) is not Tensor or tokens.dim() < 2 or tokens.shape[-1] < 2:
         return False
     return tokens.numel() * _width_of(model) ** 2 >= LEAST_WORK
@@ -72,6 +72,8 @@ def can_read(x: Tensor) -> bool:
     return not torch.cuda.is_current_stream_capturing()
 
 
-def has_enough_padding(model: nn.Module, mask: Tensor, real_tokens: int) -> bool:
-    least_share = _LEAST_SHARE + _FEATURES_FOR_MOVING / max(_width_of(model), 4 * _FEATURES_FOR_MOVING)
-    return 0 < real_tokens <= (1 - least_share) * mask.numel()
+def has_enough_padding(model: nn.Module, mask: Tensor, real_tokens: int, host_cost: float = 1) -> bool:
+    """`host_cost` is that of packing this call, as a multiple of a plain forward's."""
+    skipped, width = mask.numel() - real_tokens, _width_of(model)
+    least_share = _LEAST_SHARE + _FEATURES_FOR_MOVING / max(width, 4 * _FEATURES_FOR_MOVING)
+    return real_tokens > 0 and skipped >= least_share * mask.numel() and skipped * width**2 >= host_cost * LEAST_WORK

@@ -19,6 +19,7 @@ from fastpatch.patching.padding.watchers import has_watchers, is_users
 from fastpatch.patching.programs.entry import histories
 from fastpatch.patching.programs.history import LayerHistory
 
+_HOST_COST = 1.5  # A prompt also scatters its keys, and waits for its logits.
 _READS_PADDING = "is in a model whose own code reads padding"
 
 
@@ -39,7 +40,7 @@ def _unseen_padding(model: Any, inputs: dict[str, Any], cache: Any) -> Padding |
         return None
     real = mask != 0
     real_tokens, real_ends = torch.stack([real.sum(), real[:, -1].sum()]).tolist()
-    if real_ends < len(real) or not context.has_enough_padding(model, mask, real_tokens):
+    if real_ends < len(real) or not context.has_enough_padding(model, mask, real_tokens, _HOST_COST):
         return None
     if any(history.restarts_prompts(layer) for layer, history in _layers_of(model)) or has_watchers(model):
         return None

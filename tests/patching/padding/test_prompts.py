@@ -172,7 +172,7 @@ def test_calls_that_need_their_padding_or_would_not_gain_keep_it(device, monkeyp
     assert compare(ours, stock, ragged(device, (24, 23, 20), "left")) == 0
     assert compare(ours, stock, prefill_chunk_size=16) == 0
     assert compare(ours, stock) == 2
-    monkeypatch.setattr(context, "LEAST_WORK", 2**33)
+    monkeypatch.setattr(context, "LEAST_WORK", 50 * 128**2)  # It has 96 positions, of which 52 are padding.
     assert compare(ours, stock) == 0
 
 
