@@ -33,7 +33,8 @@ def _launch(x: Tensor, index: Tensor, _: Tensor, fill: float) -> Tensor:
 
 def _limit(x: Tensor, index: Tensor, *_: object) -> str | None:
     packs, spare_bytes = divmod(x.shape[3] * x.element_size(), 16)
-    return "these sizes" if spare_bytes or not 0 < index.numel() * x.shape[1] * packs <= _MOST_PACKS else None
+    fits = x.is_floating_point() and not spare_bytes and 0 < index.numel() * x.shape[1] * packs <= _MOST_PACKS
+    return None if fits else "such tokens"
 
 
 def _gradient(saved: Sequence[Any], _: Sequence[Any], grads: Sequence[Tensor], __: Sequence[bool]) -> Gradients:
@@ -50,6 +51,6 @@ take_tokens = define_op(
     dtypes=FLOAT_TYPES | {torch.int32},
     gradient=_gradient,
     save=lambda arguments, _: arguments[1:3],
-    limit=lambda x, *others: _limit(x, *others) if x.is_floating_point() else "integers",
+    limit=_limit,
     falls_back_by_design=lambda *_: True,
 )

@@ -6,7 +6,7 @@ Those on memory are tested on the packed tensors, which the kernels get.
 """
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from torch import Tensor
@@ -14,7 +14,7 @@ from torch import Tensor
 from fastpatch.ops.attention.text_attention import text_attention
 from fastpatch.programs.packing.shapes import BATCH, LENGTH, MixesTokens, TokenShapes, blank, is_of_cache, sized
 from fastpatch.programs.symbolic.functions import SymbolicProgram, function_of, program_of
-from fastpatch.programs.symbolic.lines import VARIABLE, Kind, Line, needed
+from fastpatch.programs.symbolic.lines import VARIABLE, Kind, Line, needed, with_names
 from fastpatch.programs.symbolic.source import Source
 
 
@@ -22,10 +22,6 @@ def _with_signature(source: Source, parameters: Sequence[str], result: str) -> S
     other = copy.copy(source)
     other.parameters, other.result = list(parameters), result
     return other
-
-
-def _with_names(text: str, names: Mapping[str, str]) -> str:
-    return VARIABLE.sub(lambda match: names.get(match[0], match[0]), text)
 
 
 def _is_on_sizes(line: Line, found: TokenShapes) -> bool:
@@ -72,7 +68,7 @@ def _cache_lines(line: Line) -> Iterator[Line]:
     keys, values = (name for name in line.read if name[0] == "t")
     if is_of_cache(line):
         padded = {name: f"tokens.unpack_heads({name})" for name in (keys, values)}
-        yield replace(line, targets="", expression=_with_names(line.expression, padded))
+        yield replace(line, targets="", expression=with_names(line.expression, padded))
     if line.targets:
         yield Line(Kind.VIEWS, line.targets, f"{keys}, {values}")
 
@@ -83,13 +79,13 @@ def packed_program(source: Source, lines: Sequence[Line], found: TokenShapes, in
     if not found.attentions or any(found.shapes.get(name, ())[:2] != (BATCH, LENGTH) for name in returned):
         raise MixesTokens("has no attention on our kernel, or returns more than its tokens")
     texts = source.variable(), source.variable()
-    result = _with_names(source.result, {name: f"tokens.unpack({name})" for name in returned})
+    result = with_names(source.result, {name: f"tokens.unpack({name})" for name in returned})
     body = needed(list(_packed_lines(source, lines, found, ", ".join(texts))), result, checks=True)
     read = {name for line in needed(source.lines, source.result, checks=True) for name in line.read}
     inputs = [name for name in source.parameters[:input_count] if name in read or name == source.parameters[0]]
     padded = {name: source.variable() for name in inputs if name in found.of_tokens}
     check = source.constant(_size_check(source, found, inputs), "has_traced_sizes")
-    opening = [Line(Kind.GUARDS, "", _with_names(f"{check}({', '.join(inputs)})", padded))]
+    opening = [Line(Kind.GUARDS, "", with_names(f"{check}({', '.join(inputs)})", padded))]
     opening += [Line(Kind.COMPUTES, name, f"tokens.pack({given})") for name, given in padded.items()]
     parameters = ["tokens", *texts, *(padded.get(name, name) for name in source.parameters)]
     known = {*parameters, *(name for line in (*opening, *body) for name in line.assigned)} - found.of_mask

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fastpatch.programs.symbolic.lines import VARIABLE, Call, Kind, Line, Value, needed
+from fastpatch.programs.symbolic.lines import VARIABLE, Call, Kind, Line, Value, needed, with_names
 from fastpatch.programs.symbolic.source import Source
 
 
@@ -119,4 +119,4 @@ class Editor:
 
 
 def _with_names(line: Line, names: Mapping[str, str]) -> Line:
-    return replace(line, expression=VARIABLE.sub(lambda match: names.get(match[0], match[0]), line.expression))
+    return replace(line, expression=with_names(line.expression, names))

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from fastpatch.ops.core.launch_list import LaunchList
-from fastpatch.programs.symbolic.lines import VARIABLE, Kind, Line, needed
+from fastpatch.programs.symbolic.lines import VARIABLE, Kind, Line, needed, with_names
 from fastpatch.programs.symbolic.source import Source
 
 
@@ -121,13 +121,9 @@ def program_of(source: Source, lines: Sequence[Line]) -> SymbolicProgram:
 
 def _listing(lines: Sequence[Line], launches: Sequence[Line], result: str) -> str:
     spelled: dict[str, str] = {}
-
-    def spell(text: str) -> str:
-        return VARIABLE.sub(lambda match: spelled.get(match[0], match[0]), text)
-
     for line in lines:
         if line.kind is Kind.DERIVES:
             op, is_kernel, _ = (text := line.expression).partition(".choose(")
-            spelled[line.targets] = op if is_kernel else spell(f"({text})" if " " in text else text)
+            spelled[line.targets] = op if is_kernel else with_names(f"({text})" if " " in text else text, spelled)
     guards = [f"require {line.expression}" for line in lines if line.kind is Kind.GUARDS]
-    return spell("\n".join([*map(str, launches), f"return {result}", *guards]))
+    return with_names("\n".join([*map(str, launches), f"return {result}", *guards]), spelled)

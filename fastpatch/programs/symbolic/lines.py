@@ -2,7 +2,7 @@
 
 import enum
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -78,6 +78,11 @@ class Line:
     @cached_property
     def read(self) -> list[str]:
         return VARIABLE.findall(self.expression)
+
+
+def with_names(text: str, names: Mapping[str, str]) -> str:
+    """With these texts in the place of some variables."""
+    return VARIABLE.sub(lambda match: names.get(match[0], match[0]), text)
 
 
 def needed(lines: Sequence[Line], result: str, *, checks: bool) -> list[Line]:
