@@ -214,17 +214,13 @@ class Trace:
         first, last = places[0], places[-1]
         before, after, passed, late = list[Node](), list[Node](), list[Node](), set[int]()
         for node in self.nodes[first : last + 1]:
-            if node in olds:
-                if any(map(node.conflicts_with, after)):
-                    return False
-            elif late.isdisjoint(node.reads) and not any(map(node.conflicts_with, passed)):
+            if node not in olds and late.isdisjoint(node.reads) and not any(map(node.conflicts_with, passed)):
                 before.append(node)
                 continue
-            else:
-                after.append(node)
+            after += [] if node in olds else [node]
             passed.append(node)
             late |= node.makes
-        if any(new.reads & node.makes for new in news for node in after):
+        if any(new.reads & node.makes or new.conflicts_with(node) for new in news for node in after):
             return False
         self.nodes[first : last + 1] = [*before, *news, *after]
         self._makers.update((storage, new) for new in news for storage in new.makes)
