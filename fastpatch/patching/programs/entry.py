@@ -24,6 +24,7 @@ from fastpatch.patching.programs.attempts import saving_hooks
 from fastpatch.patching.programs.history import LayerHistory
 from fastpatch.patching.programs.kind import NO_RESULT
 from fastpatch.patching.programs.missing import ProgramMissing
+from fastpatch.patching.programs.skipping import SkippingCall
 from fastpatch.patching.programs.tracing import Subject
 from fastpatch.patching.programs.watchers import ProgramUse, programs, setting, without_modes
 
@@ -52,17 +53,36 @@ def _is_eligible(layer: nn.Module, x: Tensor, wanted: ProgramUse) -> bool:
 
 
 def _call_layer(
-    forward: Forward, layer: nn.Module, args: Any, kwargs: Any, device: torch.device, *, is_repeat: bool = False
+    forward: Forward, layer: nn.Module, args: Any, kwargs: Any, x: Tensor, *, is_repeat: bool = False
 ) -> tuple[Any, bool]:
     """Gives the result, and whether that is a program's. With `is_repeat`, it must be one again."""
-    history, is_watched = _history_of(layer), _is_watched()
+    history = _history_of(layer)
+    skipping = SkippingCall.of(layer, history, x, is_repeat=is_repeat)
+    outcome = _run_layer(forward, layer, history, args, kwargs, x.device, skipping, is_repeat)
+    if skipping:
+        skipping.finish()
+    return outcome
+
+
+def _run_layer(
+    forward: Forward,
+    layer: nn.Module,
+    history: LayerHistory,
+    args: Any,
+    kwargs: Any,
+    device: torch.device,
+    skipping: SkippingCall | None,
+    is_repeat: bool,
+) -> tuple[Any, bool]:
+    is_watched = _is_watched()
     trace = active_trace() if is_watched else None
     with trace.paused() if trace else _AS_IT_IS:
         with without_modes() if is_watched else _AS_IT_IS:
             described = history.describe(layer, args, kwargs, device, is_repeat=is_repeat)
         if described:
             state, call, held = described
-            result = state.kind.run(call, held, state.cache_index)
+            runner = skipping.on(state.kind) if skipping else state.kind
+            result = runner.run(call, held, state.cache_index)
     if not described:
         return forward(layer, *args, **kwargs), False
     if result is not NO_RESULT:
@@ -80,7 +100,7 @@ def _call_layer(
             return forward(layer, *args, **kwargs), False
     subject = Subject(layer, forward, state.module_ids, state.cache_index, held)
     with without_garbage_collection():
-        result, history.reason = state.kind.run_and_trace(subject, call, lambda: state.held(layer) is not None)
+        result, history.reason = runner.run_and_trace(subject, call, lambda: state.held(layer) is not None)
     history.served += history.reason is None and not is_repeat
     return result, history.reason is None
 
@@ -96,7 +116,7 @@ def _call_checkpointed(
     history, is_in_backward = _history_of(layer), torch._C._current_graph_task_id() != -1
     was_served = history.was_served(keys) if is_in_backward and wanted is not ProgramUse.OFF else None
     if was_served or (was_served is None and _is_eligible(layer, x, wanted)):
-        result, is_served = _call_layer(forward, layer, args, kwargs, x.device, is_repeat=bool(was_served))
+        result, is_served = _call_layer(forward, layer, args, kwargs, x, is_repeat=bool(was_served))
     else:
         result, is_served = forward(layer, *args, **kwargs), False
     if not is_in_backward:
@@ -115,7 +135,7 @@ def with_programs(forward: Forward) -> Forward:
                 if saving_hooks() and not is_transformed():
                     return _call_checkpointed(forward, self, args, kwargs, x, wanted)
                 if _is_eligible(self, x, wanted):
-                    return _call_layer(forward, self, args, kwargs, x.device)[0]
+                    return _call_layer(forward, self, args, kwargs, x)[0]
         return forward(self, *args, **kwargs)
 
     return forward_or_program

@@ -1,4 +1,4 @@
-"""Traces one call of a layer. That runs on a twin, with stand-ins for its cache, its index and its quantised leaves."""
+"""Traces one call of a layer. That runs on a twin, with stand-ins for its cache, its index and its opaque parts."""
 
 import functools
 from collections.abc import Callable, Collection
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fastpatch.compat import caches, layer_index
+from fastpatch.compat import caches, experts, four_bit, layer_index
 from fastpatch.guards.switches import torch_switches
 from fastpatch.patching import limits
 from fastpatch.patching.programs.attempts import saving_hooks
@@ -26,7 +26,7 @@ class Subject(NamedTuple):
     forward: Callable[..., Any]
     module_ids: Collection[int]  # of the modules that its own state covers
     cache_index: int | None
-    held: list[Any]  # its weights, and then its quantised leaves
+    held: list[Any]  # its weights, and then the modules that a program calls whole
 
 
 def _call_leaf(tracer: Tracer, leaf: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -46,9 +46,11 @@ def trace_of(subject: Subject, call: LayerCall, cache: caches.Cache | None, *, m
     tracer = Tracer(call.inputs, weights, _settings, may_draw=may_draw)
     leaves = subject.held[len(weights) :]
     for number, leaf in enumerate(leaves):
-        tracer.parameter(f"quantised{number}", leaf)
+        tracer.parameter(f"{type(leaf).__name__}_{number}", leaf)
     traced = TracedCache(tracer, cache, subject.cache_index, call.held_keys)
     args, kwargs = call.arguments_with(traced, call.copies)
+    for name, value in call.unread_numbers.items():
+        kwargs[name] = layer_index.watched_number(value, functools.partial(tracer.refuse, f"reads {name}"))
     uses_index = functools.partial(tracer.refuse, "uses its index in the stack")
     with layer_index.watched(subject.layer, subject.cache_index, None, uses_index) as twin:
         if limits.has_mixed_kinds(twin):
@@ -56,5 +58,8 @@ def trace_of(subject: Subject, call: LayerCall, cache: caches.Cache | None, *, m
         for module, stand_in in zip(subject.layer.modules(), twin.modules(), strict=True):
             if module in leaves:
                 stand_in._compiled_call_impl = functools.partial(_call_leaf, tracer, module)
+            if four_bit.is_layer(module) or experts.treats_tokens_alone(module):
+                inner = stand_in._compiled_call_impl or stand_in._call_impl
+                stand_in._compiled_call_impl = functools.partial(tracer.tokenwise, inner)
         with tracer.limited_to(limits.kinds_of(twin)):
             return tracer.trace(lambda: traced.finished(subject.forward(twin, *args, **kwargs)))
