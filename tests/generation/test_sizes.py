@@ -11,7 +11,8 @@ from calls import LOGITS, assert_same, generate, pair
 from fastpatch import patch_report
 from fastpatch.generation.state import cache as static_cache
 from fastpatch.generation.step import Step
-from fastpatch.programs.decode import pointwise_shapes
+from fastpatch.ops.core.library import has_wgmma
+from fastpatch.programs.decode.patterns import many_rows
 from tape import as_torchs
 
 LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 16, "long_factor": [3.0] * 16}
@@ -106,13 +107,14 @@ def test_code_that_only_a_larger_cache_leads_astray_is_found_out(device, monkeyp
 def test_a_kernel_that_only_more_rows_reach_is_checked_too(device, monkeypatch):
     ours, stock = pair(device, num_hidden_layers=4)
     assert_same(ours, stock)
-    as_computed = pointwise_shapes.as_computed
+    if device == "cuda" and not has_wgmma(0):
+        pytest.skip("more rows reach the linear kernel only on Hopper")
+    replace = many_rows._replace
 
-    def faulty(node):
-        is_residual = node.name == "add" and node.result.shape == (20, 1, 128)
-        return ("sub", node.args) if is_residual else as_computed(node)
+    def without_residual(trace, nodes, products, residual, activation):
+        return replace(trace, nodes, products, None, activation)
 
-    monkeypatch.setattr(pointwise_shapes, "as_computed", faulty)
+    monkeypatch.setattr(many_rows, "_replace", without_residual)
     assert_same(ours, stock, rows=20, new=30)
     assert "unfused" in patch_report(ours).replays["generate"].verdict
 

@@ -7,6 +7,7 @@ from decode_steps import fused
 
 from calls import assert_same, forced, generate, pair, prompts, recorded_steps
 from fastpatch import patch_report
+from fastpatch.ops.attention.decode import decode_attention
 from support import assert_as_accurate, tiny
 
 DENSE = {"first_k_dense_replace": 3, "num_hidden_layers": 3}  # A router's ties would drown the error.
@@ -72,3 +73,19 @@ def test_look_alikes(device, name):
         result = step(copy)
     torch.testing.assert_close(result, step(rotary_keys), atol=2e-3, rtol=4e-3)
     assert (launched == ["bmm", "latent_attention", "bmm"]) == ("latent_attention" in launched) == (name == "copied")
+
+
+@torch.no_grad()
+def test_a_call_of_our_decode_attention_is_absorbed_too(device):
+    shapes = (2, 3, 1, 48), (2, 1, 40, 64), (2, 1, 40, 16), (3 * 80, 64)
+    q, latents, rotary_keys, weight = (torch.randn(shape).to(device, torch.half) / 3 for shape in shapes)
+    key_mask = torch.rand(2, 40, device=device) < 0.7
+
+    def step():
+        own, v = F.linear(latents, weight).view(2, 40, 3, 80).transpose(1, 2).split([32, 48], -1)
+        return decode_attention(q, copied(own, rotary_keys.expand(-1, 3, -1, -1)), v, key_mask, None, None, 0.2, 0.0)
+
+    with fused(device, [weight]) as launched:
+        result = step()
+    torch.testing.assert_close(result, step(), atol=2e-3, rtol=4e-3)
+    assert launched == ["bmm", "latent_attention", "bmm"]

@@ -1,12 +1,12 @@
-"""Whatever operators a step has, in whatever order, fusing them changes neither its results nor its changes in place."""
+"""Whatever operators a step has, in whatever order, fusing them gives its own results and changes in place."""
 
 import random
 
 import pytest
 import torch
 import torch.nn.functional as F
-
 from decode_steps import fused
+
 from fastpatch import ops
 from fastpatch.programs.decode import tracer
 

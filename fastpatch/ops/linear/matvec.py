@@ -1,6 +1,6 @@
 """Linear layers on the few rows of a decode step, in one launch with the steps before and after them.
 
-A `Matvec` is filled in step by step, and `run` then writes every step's output. In order, each optional:
+`run` writes the output of every step that a `Matvec` has. In order, each optional:
 
     x -> `sandwich` -> `norm` -> each layer's product, `adapter` and `scaling` -> the epilogue -> the cache
 

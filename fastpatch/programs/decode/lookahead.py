@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Protocol
 
 from torch import Tensor
 
@@ -14,10 +13,6 @@ from fastpatch.ops.linear.weights import Weight, byte_range
 BYTES_AHEAD = 5 * 2**20
 
 Reads = list[tuple[Tensor, int]]  # of one launch: where each weight starts, and its bytes
-
-
-class Launch(Protocol):
-    def run(self) -> None: ...
 
 
 def order_of(launches: list[Reads]) -> list[list[tuple[int, int]]]:
@@ -37,11 +32,9 @@ class Lookahead:
         order.clear()
         self._asked = 0  # of the bytes that follow the last launch's
 
-    def run(self, launch: Launch) -> None:
-        """Runs the next launch, which asks for later weights if it is one of linear layers."""
-        if isinstance(launch, Matvec) and launch.layers:
-            launch = replace(launch, upcoming=self.after([layer.weight for layer in launch.layers]))
-        launch.run()
+    def run(self, launch: Matvec) -> None:
+        """Runs the next launch, which asks for the weights of later ones."""
+        replace(launch, upcoming=self.after([layer.weight for layer in launch.layers])).run()
 
     def after(self, weights: Sequence[Weight]) -> list[ByteRange]:
         """What the next launch, which reads these weights, should ask for."""

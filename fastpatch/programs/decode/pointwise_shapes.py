@@ -88,7 +88,7 @@ def result_of(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Result 
 def simplified(func: Any, args: Any, kwargs: dict[str, Any], result: Tensor) -> tuple[Any, Any, dict[str, Any]]:
     """The call that a node records. All fills become one operator, which reads no tensor."""
     if (name := name_of(func)) not in FILLS:
-        return func, args, kwargs
+        return aten.mul.Tensor if name == "bmm" else func, args, kwargs
     value = args[-1] if FILLS[name] is None else FILLS[name]
     return aten.full.default, (result.shape, value), {"dtype": result.dtype, "device": result.device}
 
@@ -150,6 +150,10 @@ def _computed(name: str, args: Sequence[Any]) -> Result | None:
             dtype = common
     elif name == "where" and len(args) == 3:
         dtype = common_dtype(*args[1:])
+    elif name == "bmm":  # Many models make their rotary angles with a product over an axis of one.
+        a, b = args
+        is_outer = a.dim() == b.dim() == 3 and a.shape[2] == 1 and b.shape[:2] == (len(a), 1) and a.dtype is b.dtype
+        dtype = a.dtype if is_outer and a.is_floating_point() else None
     elif name == "isinf":
         dtype = torch.bool
     elif name == "clamp":

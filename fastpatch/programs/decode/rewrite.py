@@ -19,7 +19,6 @@ from fastpatch.programs.decode.patterns import (
     linear,
     many_rows,
     new_token,
-    outer_product,
     outputs,
     pointwise,
     prologue,
@@ -56,7 +55,6 @@ FUSIONS = (
     prologue,
     many_rows,
     add_before_norm,
-    outer_product,
 )
 # These see the nodes that are about to run, and decide how each is launched.
 LOWERINGS = routing, pointwise, early_reads, outputs

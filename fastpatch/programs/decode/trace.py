@@ -208,19 +208,21 @@ class Trace:
         """Puts new nodes in the place of old ones, and says if it could. They make each old result that is read.
 
         Nodes that lie between the old ones go before the new ones, or after them if they must. It cannot be done if one
-        would have to do both.
+        would have to do both, or would come too late for a node whose work the new ones may repeat.
         """
         places = sorted(map(self.nodes.index, olds))
         first, last = places[0], places[-1]
         before, after, passed, late = list[Node](), list[Node](), list[Node](), set[int]()
         for node in self.nodes[first : last + 1]:
+            if any(map(node.conflicts_with, after)):
+                return False
             if node not in olds and late.isdisjoint(node.reads) and not any(map(node.conflicts_with, passed)):
                 before.append(node)
                 continue
             after += [] if node in olds else [node]
             passed.append(node)
             late |= node.makes
-        if any(new.reads & node.makes or new.conflicts_with(node) for new in news for node in after):
+        if any(new.reads & node.makes for new in news for node in after):
             return False
         self.nodes[first : last + 1] = [*before, *news, *after]
         self._makers.update((storage, new) for new in news for storage in new.makes)

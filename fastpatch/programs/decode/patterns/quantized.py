@@ -61,5 +61,7 @@ def apply(trace: Trace) -> None:
             replace_with_layer(trace, [node], x, weight, bias)
     for node in trace.calls_of(aten.mul.Tensor):
         x, cast = trace.arguments_of(node.args[0], aten.mm.default)
-        if (weight := _eight_bit(trace, cast, node.args[1])) is not None and node.result.shape == node.args[0].shape:
+        if x is None or node.result.shape != node.args[0].shape:
+            continue
+        if (weight := _eight_bit(trace, cast, node.args[1])) is not None:
             replace_with_layer(trace, [node], x, weight, None)
