@@ -5,6 +5,7 @@ layer ends, all the nodes are rewritten together, and those that are due run as 
 tensors that the code still holds. What it has let go of is stored only between two launches, or not at all.
 """
 
+import itertools
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -31,10 +32,12 @@ class OpenNorm(NamedTuple):
 
 
 def _mapped(function: Callable[[Tensor], Tensor], values: Sequence[Any]) -> list[Any]:
-    return [
-        function(x) if isinstance(x, Tensor) else _mapped(function, x) if type(x) is list else x  #
-        for x in values
-    ]
+    return [function(x) if isinstance(x, Tensor) else _mapped(function, x) if type(x) is list else x for x in values]
+
+
+def _is_never_left(node: Node) -> bool:
+    """A launch of ours runs at the next chance, so that the patterns only ever start from plain operators."""
+    return node.has_effect or bool(node.outputs)
 
 
 def _with_pointwise(nodes: list[Node], due: list[Node]) -> list[Node]:
@@ -85,10 +88,7 @@ class Backlog:
             call = Node(None, tuple(map(self.traced, operands)), changed=list(map(self.traced, changed)))
 
         def choose(trace: Trace) -> list[Node]:
-            def is_due(node: Node) -> bool:
-                return node.has_effect or bool(node.outputs) or share_memory(call.changed, node.operands)
-
-            due = needed(trace.nodes, call.reads, is_due)
+            due = needed(trace.nodes, call.reads, lambda x: _is_never_left(x) or share_memory(call.changed, x.operands))
             return _with_pointwise(trace.nodes, due) if due and due[-1].is_pointwise else due
 
         if any(not call.reads.isdisjoint(node.makes) or node.conflicts_with(call) for node in self.nodes):
@@ -110,7 +110,7 @@ class Backlog:
                 if node.makes <= unread and fits_prologue(trace, node):
                     open_norms[:] = [node]
             unread.difference_update(*(node.makes for node in open_norms))
-            return _with_pointwise(trace.nodes, needed(trace.nodes, unread, lambda x: x.has_effect or bool(x.outputs)))
+            return _with_pointwise(trace.nodes, needed(trace.nodes, unread, _is_never_left))
 
         self._launch(choose)
         if not open_norms or len(self.nodes) > 1:
@@ -155,12 +155,13 @@ class Backlog:
         return view_in(held, x)
 
     def _execute(self, launches: list[Node], stored: list[Tensor], memory: list[Tensor]) -> None:
-        own = Draft(stored)
-        for x, real in zip(stored, memory, strict=True) if self.draft else ():
-            self.draft.add_stand_in(x, real)  # type: ignore[union-attr]
-        for node in launches:
-            for draft in filter(None, (own, self.draft)):
-                draft.add(node.name, node.function, (node.args, node.kwargs), node.returned, node.outputs, node.changed)
+        drafts = [own := Draft(stored)]
+        if self.draft:
+            drafts.append(self.draft)
+            for x, real in zip(stored, memory, strict=True):
+                self.draft.add_stand_in(x, real)
+        for node, draft in itertools.product(launches, drafts):
+            draft.add(node.name, node.function, (node.args, node.kwargs), node.returned, node.outputs, node.changed)
         own.finish(None).run(memory)
         self._run.plan.launched += (node.name for node in launches if node.results or node.changed)
         self._run.note_changes(x for node in launches for x in node.changed)

@@ -12,8 +12,9 @@ from fastpatch.ops.activation.gated_activation import gated_activation
 from fastpatch.ops.core.layout import is_packed
 from fastpatch.ops.linear import matvec
 from fastpatch.ops.linear.linear import MOST_WEIGHTS, NO_ACTIVATION, has_kernel_for, linear
+from fastpatch.programs.decode.patterns.residual import updates_and_residuals
 from fastpatch.programs.decode.trace import PRODUCTS, Node, Trace, aten, factors_of
-from fastpatch.programs.decode.views import are_alike, columns, is_same_view
+from fastpatch.programs.decode.views import columns, is_same_view
 
 KIND = "mlp"
 
@@ -54,20 +55,12 @@ def _with_epilogue(trace: Trace, node: Node, views: Sequence[Tensor], residual: 
     return _replace(trace, [node], products, residual, activation)
 
 
-def _is_ready(trace: Trace, residual: Tensor, y: Tensor) -> bool:
-    """A pointwise operator that comes after the product, such as LoRA's scale, can add as well as the epilogue."""
-    maker, product = trace.maker_of(residual), trace.maker_of(y)
-    if not product or maker is product or not is_packed(residual):
-        return False
-    return not (maker and maker.is_pointwise) or maker in trace.before(product)
-
-
 def apply(trace: Trace) -> None:
     for node in trace.calls_of(gated_activation):
         _with_epilogue(trace, node, [y for y in node.args[:2] if y is not None], None, node.args[2])
     for node in trace.calls_of(aten.add.Tensor) if trace.run.allows("residual") else ():
-        for y, residual in (node.args, node.args[::-1]) if are_alike(*node.args) else ():
-            if _is_ready(trace, residual, y) and _with_epilogue(trace, node, [y], residual, NO_ACTIVATION):
+        for y, residual in updates_and_residuals(trace, node):
+            if is_packed(residual) and _with_epilogue(trace, node, [y], residual, NO_ACTIVATION):
                 break
     trace.set_nodes(trace.nodes)
     rest = [product for node in trace.calls_of(*PRODUCTS) if (product := _product_of(trace, node.result))]

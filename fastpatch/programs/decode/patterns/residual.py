@@ -1,4 +1,8 @@
-"""A residual add joins the linear layer before it. If layers make both addends, the later one takes it."""
+"""A residual add joins the linear layer before it."""
+
+from collections.abc import Iterator
+
+from torch import Tensor
 
 from fastpatch.ops.linear import matvec
 from fastpatch.programs.decode.matvecs import add_epilogue, matvec_of
@@ -8,16 +12,23 @@ from fastpatch.programs.decode.views import are_alike
 KIND = "residual"
 
 
-def _join(trace: Trace, node: Node) -> None:
-    addends = {trace.maker_of(out): (out, residual) for out, residual in (node.args, node.args[::-1])}
-    for maker in trace.before(node):
-        if maker in addends and (launch := matvec_of(maker)) and node.result.numel() % len(launch.x) == 0:
-            out, residual = addends[maker]
-            if add_epilogue(trace, node, matvec.ADD, [out], residual=residual.view(len(launch.x), -1)):
+def updates_and_residuals(trace: Trace, add: Node) -> Iterator[tuple[Tensor, Tensor]]:
+    """The ways to read an add as the update that a node makes, plus a residual. The later node comes first.
+
+    If a pointwise node makes the later addend, as LoRA's scale does, its program can add at no cost.
+    """
+    addends = {trace.maker_of(x): (x, y) for x, y in (add.args, add.args[::-1])}
+    for node in trace.before(add) if len(addends) == 2 and are_alike(*add.args) else ():
+        if node in addends:
+            if node.is_pointwise:
                 return
+            yield addends[node]
 
 
 def apply(trace: Trace) -> None:
     for node in trace.calls_of(aten.add.Tensor):
-        if are_alike(*node.args):
-            _join(trace, node)
+        for update, residual in updates_and_residuals(trace, node):
+            rows = len(launch.x) if (launch := matvec_of(trace.maker_of(update))) else 0
+            fits = rows and residual.numel() % rows == 0
+            if fits and add_epilogue(trace, node, matvec.ADD, [update], residual=residual.view(rows, -1)):
+                break
