@@ -9,7 +9,7 @@ from fastpatch.compat import accelerate, modeling, portable, wrappers
 from fastpatch.graphs.failures import NotReplayable, OwnCode
 from fastpatch.guards.switches import has_global_hooks
 from fastpatch.ops.core.dispatch import is_transformed
-from fastpatch.patching.swap import has_foreign_forward, is_our_hook
+from fastpatch.patching.swap import has_foreign_forward, has_foreign_hook
 
 _HOOKED, _WRAPPED = "has a hook", "has had its forward replaced"
 OBSERVED = "a tracer, a mode of torch's, hooks on saved tensors or a CUDA graph of your own is watching the call"
@@ -41,8 +41,7 @@ def check_model(model: nn.Module, device: torch.device) -> None:
 
 
 def _obstacle(module: nn.Module, device: torch.device) -> str | None:
-    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-    if not all(is_our_hook(x) or modeling.is_output_recorder(x) or modeling.only_asks_for_gradients(x) for x in hooks):
+    if has_foreign_hook(module):
         return _HOOKED
     if not accelerate.only_places_on(module, device):
         return "is offloaded by accelerate, or placed on another device"

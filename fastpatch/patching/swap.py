@@ -201,6 +201,14 @@ def has_hub_forward(module: nn.Module) -> bool:
     return kernels.is_hub_forward(module, _instance_forward(module))
 
 
+def has_foreign_hook(module: nn.Module) -> bool:
+    """Whether it has a forward hook other than ours and the harmless ones of transformers'."""
+    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    return not all(
+        is_our_hook(x) or modeling.is_output_recorder(x) or modeling.only_asks_for_gradients(x) for x in hooks
+    )
+
+
 def has_foreign_forward(module: nn.Module) -> bool:
     """Whether the instance runs something other than its class's forward, or a hub kernel that stands for it."""
     forward = _instance_forward(module)

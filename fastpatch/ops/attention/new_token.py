@@ -1,7 +1,6 @@
 """A decode step's new token on its way to attention: its norms and RoPE, and its cache write.
 
-A `NewToken` is filled in step by step. `attend` does those steps in the attention's launch, and `run` without one.
-Either writes every step's output.
+`attend` does those steps in the attention's launch, and writes every step's output.
 """
 
 from dataclasses import dataclass
@@ -33,13 +32,6 @@ class Rotation(NamedTuple):
             and not decode.decode_limit(q, q, q)
         )
 
-    def run(self) -> None:
-        if self.outputs[0].is_cuda:
-            rope.launch_rope(*self.operands, *self.settings, outputs=self.outputs)
-        else:
-            for out, result in zip(self.outputs, rope.rope_op(*self.operands, *self.settings), strict=True):
-                out.copy_(result)
-
 
 class Write(NamedTuple):
     """The arguments of `cache_write`, for one token in each row."""
@@ -64,18 +56,18 @@ class Write(NamedTuple):
 class NewToken:
     rotation: Rotation | None = None
     write: Write | None = None  # after a rotation, of its keys
-    is_settled: bool = True  # whether no kernel that may still be running writes the cache or the norms' weights
 
-    def run(self) -> None:
-        if self.rotation:
-            self.rotation.run()
+    def _run_apart(self) -> None:
+        if rotation := self.rotation:
+            for out, result in zip(rotation.outputs, rope.rope_op(*rotation.operands, *rotation.settings), strict=True):
+                out.copy_(result)
         if self.write:
             cache_write(*self.write)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, *others: Any, is_settled: bool) -> Tensor:
         """`decode_attention` on the write's cache, and on the rotation's queries. Its kernel must take them."""
         if not q.is_cuda:
-            self.run()
+            self._run_apart()
             return decode.decode_attention(q, k, v, *others)
         token: tuple[Any, ...] = decode.NO_TOKEN
         rotation: tuple[Any, ...] = decode.NO_ROTATION

@@ -101,7 +101,7 @@ def _as_tokens(x: Tensor) -> Tensor:
     return x if evenly_strided and x.stride()[2:] == (head_size, 1) else x.contiguous()
 
 
-def launch_rope(
+def _launch(
     q: Tensor,
     k: Tensor,
     cos: Tensor,
@@ -146,7 +146,7 @@ rope_op = define_op(
     "(Tensor q, Tensor k, Tensor cos, Tensor sin, Tensor? q_weight, Tensor? k_weight, ScalarType dtype, "
     "bool interleaved, bool transposed, int span, float eps, float offset, bool rounds) -> (Tensor, Tensor)",
     reference=_reference,
-    launch=launch_rope,
+    launch=_launch,
     allocate=_allocate,
     gradient=_gradient,
     # Without a norm the gradient needs only the tables.

@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import nn
 
-from fastpatch.compat import accelerate, modeling, wrappers
+from fastpatch.compat import accelerate, wrappers
 from fastpatch.guards.origins import Origin, home_of, origin_of
 from fastpatch.guards.switches import has_global_hooks
-from fastpatch.patching.swap import has_edited_class, has_foreign_forward, is_our_hook, stock_class
+from fastpatch.patching.swap import has_edited_class, has_foreign_forward, has_foreign_hook, stock_class
 
 
 def is_users(function: Any) -> bool:
@@ -20,8 +20,7 @@ def is_users(function: Any) -> bool:
 
 
 def _is_hooked(module: nn.Module) -> bool:
-    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-    if not all(is_our_hook(x) or modeling.is_output_recorder(x) or modeling.only_asks_for_gradients(x) for x in hooks):
+    if has_foreign_hook(module):
         return True
     return accelerate.HOOK in vars(module) or (
         has_foreign_forward(module) and not wrappers.leads_to_stock_forward(module)

@@ -31,7 +31,6 @@ settings = pytest.mark.parametrize(
     [
         (1.0, OFF, 1.0, 0.0),
         (0.3, OFF, 1.0, 0.0),
-        (0.05, OFF, 1.0, 0.0),
         (0.8, 50, 0.9, 0.0),
         (1.7, 3, 1.0, 0.0),
         (0.6, OFF, 0.73, 0.0),
@@ -87,3 +86,10 @@ def test_fewer_allowed_tokens_than_top_k(device, dtype):
     noise = torch.ones(2, 5000, device=device)
     noise[0, 17], noise[1, 4999], noise[:, 3] = 0.5, 0.5, 1e-20
     assert sample(logits, noise, 0.7, 20, 0.9, 0.0).flatten().tolist() == [17, 4999]
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_at_a_tiny_temperature_the_noise_still_decides_among_equal_logits(device, dtype):
+    logits, noise = torch.zeros(2, 5000, device=device, dtype=dtype), torch.ones(2, 5000, device=device)
+    logits[:, [17, 4999]], noise[0, 17], noise[1, 4999] = 30, 0.99, 0.99
+    assert sample(logits, noise, 1e-6, OFF, 1.0, 0.0).flatten().tolist() == [17, 4999]
