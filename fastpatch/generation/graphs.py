@@ -65,6 +65,7 @@ class DecodeGraphs(GraphCache):
         self.first_padding = weakref.WeakKeyDictionary[ModelState, frozenset[str]]()  # of each state's first call
         self.causal_states = weakref.WeakSet[ModelState]()
         self.obstacles_to_pages = weakref.WeakKeyDictionary[ModelState, str | None]()
+        self.arrivals: set[object] = set()  # the calls that transformers is still preparing
         self.eager_seconds = 0.0
         self.sparse_from: float | None = None  # the capacity from which a cache keeps summaries for sparse attention
         self.shares_cross_keys = True  # until the model's attention has been seen not to take that

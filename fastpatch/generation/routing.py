@@ -39,10 +39,13 @@ def generate(model: Model, graphs: DecodeGraphs, outcome: Outcome, args: tuple[A
     kwargs = _with_stop_strings(model, kwargs) | {"custom_generate": loop}
     had_idle_graphs = memory.trim(model.device)  # a forward that runs out of memory drops them before we hear of it
     try:
+        graphs.arrivals.add(loop)
         return stock(model, *args, **kwargs)
     except torch.OutOfMemoryError:
         if not ((memory.evict(model.device) or had_idle_graphs) and loop.can_start_again):
             raise
+    finally:
+        graphs.arrivals.discard(loop)
     gc.collect()  # the failure's frames may hold memory in a cycle
     if loop.was_called:  # so generate has given the streamer the prompt, and our loop gives it the rest
         kwargs.pop("streamer", None)
@@ -124,6 +127,7 @@ class _Loop:
             drafter = drafting.drafter_for(model, input_ids, config, logits_processor, helpers, model_kwargs)
             reason = None if drafter else "its kind of assisted decoding has no loop of ours"
         if reason:
+            self._graphs.arrivals.discard(self)
             self._outcome.reason, self.can_start_again = reason, False
             arguments = {"logits_processor": logits_processor, "stopping_criteria": stopping_criteria}
             arguments |= {"generation_config": config, **model_kwargs}
@@ -135,8 +139,9 @@ class _Loop:
             form := form_of(model, input_ids, config, model_kwargs)
         ):
             scheduler = (scheduler_for if loop == SAMPLING else Scheduler)(model, self._graphs, form)
-            with scheduler.joined():
+            with scheduler.joined(self):
                 return self._decode_in_pages(scheduler, loop, call, model_kwargs)
+        self._graphs.arrivals.discard(self)
         shares_keys = loop == BEAMS and not self._is_given_a_cache
         session = Session(model, self._graphs, self._outcome, beams=config.num_beams if shares_keys else 1)
         decoder = ModelDecoder(model, call, model_kwargs, session, is_given_a_cache=self._is_given_a_cache)

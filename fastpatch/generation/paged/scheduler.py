@@ -6,8 +6,9 @@ for plain calls, and single `Ride`s for the others. That thread ends when it has
 
 import contextlib
 import threading
+import time
 import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 
 import torch
 from torch import Tensor
@@ -23,6 +24,7 @@ from fastpatch.generation.paged.worker import Worker
 from fastpatch.graphs.cache import ModelState
 
 _POLL_SECONDS = 2e-4
+_LONGEST_WAIT_FOR_ARRIVALS = 0.02  # seconds. Their preparation holds the GIL, so little could be done meanwhile.
 _schedulers: "weakref.WeakValueDictionary[Hashable, Scheduler]" = weakref.WeakValueDictionary()  # while calls have them
 _finding = threading.Lock()
 
@@ -36,6 +38,12 @@ def scheduler_for(model: Model, graphs: DecodeGraphs, form: CallForm) -> "Schedu
         if (scheduler := _schedulers.get(key)) is None:
             scheduler = _schedulers[key] = Scheduler(model, graphs, form)
     return scheduler
+
+
+def _wait_until(has_come: Callable[[], bool], pause: Callable[[float], object]) -> None:
+    deadline = time.monotonic() + _LONGEST_WAIT_FOR_ARRIVALS
+    while not has_come() and time.monotonic() < deadline:
+        pause(_POLL_SECONDS)
 
 
 class Scheduler:
@@ -59,10 +67,12 @@ class Scheduler:
         return self._runner.state
 
     @contextlib.contextmanager
-    def joined(self) -> Iterator[None]:
-        """Around a call. The last one to leave gives the steps back."""
+    def joined(self, arrival: object) -> Iterator[None]:
+        """Around a call. It first waits to see if it will have company. The last one to leave gives the steps back."""
         try:
             with self.company.joined():
+                self.graphs.arrivals.discard(arrival)
+                _wait_until(lambda: self.is_shared or not self.graphs.arrivals, time.sleep)
                 yield
         finally:
             with self._news:
@@ -139,7 +149,8 @@ class Scheduler:
     def _gather(self, worker: Worker, riders: set[object], last_step: torch.cuda.Event | None) -> list[Ride] | None:
         """Waits for work, and gives the next step's rides. None ends the thread.
 
-        Those who rode the last step are waited for until the GPU has finished it, and no longer.
+        Those who rode the last step are waited for until the GPU has finished it, and no longer. With nothing
+        running, calls that are about to come are waited for too, so that their prompts run together.
         """
         with self._news:
             while not riders <= {ride.caller for ride in self._rides} and last_step and not last_step.query():
@@ -149,6 +160,11 @@ class Scheduler:
                     self._has_worker = False
                     return None
                 self._news.wait()
+            if not (self._rides or worker.running or worker.waiting):
+                _wait_until(self._have_all_come, self._news.wait)
             worker.waiting += self._requests
             rides, self._requests, self._rides = self._rides, [], []
         return rides
+
+    def _have_all_come(self) -> bool:
+        return bool(self._rides) or (not self.graphs.arrivals and len(self._requests) >= len(self.company))

@@ -16,6 +16,7 @@ from paging import pair, ragged, seeded
 
 from calls import LOGITS, FailingListener, Listener, assert_same_caches
 from fastpatch import patch_report
+from fastpatch.generation.paged import scheduler
 from fastpatch.generation.paged.rows import Row
 from fastpatch.generation.paged.worker import Worker
 from fastpatch.graphs import memory
@@ -110,6 +111,22 @@ def test_penalties_and_minimum_lengths_are_each_requests_own(device, steps, held
         results = at_once(ours, calls)
     assert steps.rows[0] == len(calls)
     assert_as_stock_alone(stock, calls, results)
+
+
+def test_a_call_waits_for_those_that_are_still_being_prepared(device, steps, monkeypatch):
+    monkeypatch.setattr(scheduler, "_LONGEST_WAIT_FOR_ARRIVALS", PATIENCE)
+    ours, stock = pair(device)
+    have_arrived = threading.Barrier(3, timeout=PATIENCE)
+
+    class Late(Listener):
+        def put(self, tokens):
+            if not self.heard:  # generate streams the prompt as it prepares the call.
+                time.sleep(0.1 * have_arrived.wait())
+            super().put(tokens)
+
+    calls = [ragged(ours, [4 + seed], seed) | {"max_new_tokens": 5, "streamer": Late()} for seed in range(3)]
+    assert_as_stock_alone(stock, calls, at_once(ours, calls))
+    assert steps.rows == [3] * 5 and not ours.generate.graphs.arrivals
 
 
 def random_call(model, rng):

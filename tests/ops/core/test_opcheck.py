@@ -27,7 +27,7 @@ def test_every_op(monkeypatch, request):
         for launch in sanitize.LAUNCHES:
             launch()
     registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("fastpatch::")}
-    assert {op.name() for op in calls.arguments} == registered
+    assert {op.name() for op in calls.arguments} == registered - {"fastpatch::copy_pages_reference"}  # no kernel
     # This fills new tensors, without which the unused ends of block lists would differ from call to call.
     torch.use_deterministic_algorithms(True, warn_only=True)
     request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
