@@ -74,6 +74,9 @@ def as_a_batch(model: Any, load: list[Request], **settings: Any) -> Row:
     return {"tokens/s": sum(len(result.generated_tokens) for result in results.values()) / taken}
 
 
+AS_STOCK = partial(as_a_batch, auto_switch_to_flash=False, num_blocks=512)
+
+
 def case(run: Callable[[Any, list[Request]], Row], count: int, *, is_patched: bool = True) -> Callable[[], Row]:
     """It is timed from a cold start, but for patch_model."""
     model = make("llama-8b")
@@ -88,8 +91,7 @@ def patched() -> None:
 
 def stock() -> None:
     """Flash attention is left out, as it comes from the hub. One batch of requests is enough at this speed."""
-    run = partial(as_a_batch, auto_switch_to_flash=False, num_blocks=512)
-    cases = {"stock, generate_batch on sdpa": partial(case, run, THREADS, is_patched=False)}
+    cases = {"stock, generate_batch on sdpa": partial(case, AS_STOCK, THREADS, is_patched=False)}
     report("llama-8b, 256 requests", in_processes(cases))
 
 
