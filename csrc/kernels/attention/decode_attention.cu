@@ -99,7 +99,7 @@ __device__ void attend_to_tiles(const DecodeAttentionParams& p, const HeadGroup&
   warp.start(p.sinks && place == 0 ? static_cast<const T*>(p.sinks) + heads.first : nullptr);
   uint32_t loaded = __ballot_sync(~0u, guesses[0]);
   load_tile(first, page, loaded);
-  if (const uint32_t later = __ballot_sync(~0u, guesses[1]); later && p.is_settled && !kIsPaged) {
+  if (const uint32_t later = __ballot_sync(~0u, guesses[1]); later && p.is_settled) {
     prefetch_tile(next, next_page, 32 - __clz(later));
   }
   await_earlier_kernels();
@@ -122,8 +122,6 @@ __device__ void attend_to_tiles(const DecodeAttentionParams& p, const HeadGroup&
         load_tile(first, page, visible);
         if (p.bias.data) prefetch_biases<T>(p, heads, first + shift);
       }
-      // Rows of many lengths end one by one, and the last ones alone cannot keep the memory busy.
-      if (kIsPaged && !is_last) prefetch_tile(next, next_page, min(keys - next, kKeys));
       if (const unsigned key = position - first; key < kKeys && visible >> key & 1) {
         warp.replace(key, rows[heads.count], rows[heads.count + 1]);
       }

@@ -32,8 +32,8 @@ def _launch(x: Tensor, index: Tensor, _: Tensor, fill: float) -> Tensor:
 
 
 def _limit(x: Tensor, index: Tensor, *_: object) -> str | None:
-    packs, spare_bytes = divmod(x.shape[3] * x.element_size(), 16)
-    fits = x.is_floating_point() and not spare_bytes and 0 < index.numel() * x.shape[1] * packs <= _MOST_PACKS
+    nbytes = x.shape[3] * x.element_size()  # Under torch.compile it is symbolic, which divmod does not take.
+    fits = x.is_floating_point() and nbytes % 16 == 0 and 0 < index.numel() * x.shape[1] * nbytes // 16 <= _MOST_PACKS
     return None if fits else "such tokens"
 
 
