@@ -31,15 +31,15 @@ class Request:
     _unsent: list[int] = field(default_factory=list)
     _news: "queue.SimpleQueue[list[int] | None]" = field(default_factory=queue.SimpleQueue)
 
-    def add(self, token: int) -> None:
-        """Takes the next token, or -1 for a failed draw."""
+    def add(self, token: int, burst: int) -> None:
+        """Takes the next token, or -1 for a failed draw. A stream gets its first at once, then so many at a time."""
         self.text.append(token)
         self._unsent.append(token)
         self.tokens_left -= 1
         self.is_done = token < 0 or token in self.ends or self.tokens_left <= 0
         if self.is_done:
             self.release()
-        elif self.is_streamed:
+        elif self.is_streamed and (not self.steps or len(self._unsent) >= burst):
             self._send()
 
     def release(self) -> None:
@@ -52,10 +52,9 @@ class Request:
         self._news.put(self._unsent)
         self._unsent = []
 
-    def tokens(self) -> Iterator[int]:
-        """For the caller. It waits for each token, until the request has been released."""
-        for tokens in iter(self._news.get, None):
-            yield from tokens or ()
+    def bursts(self) -> Iterator[list[int]]:
+        """For the caller. It waits for new tokens, until the request has been released."""
+        return filter(None, iter(self._news.get, None))
 
 
 def request_for(call: Call) -> Request | None:

@@ -31,12 +31,13 @@ def serve(scheduler: Scheduler, call: Call, model_kwargs: Inputs, outcome: Outco
     tokens: list[int] = []
     try:
         scheduler.submit(request)
-        for token in request.tokens():
-            if token < 0:
-                raise RuntimeError(NO_DISTRIBUTION)
-            tokens.append(token)
+        for burst in request.bursts():
+            tokens += (drawn := [token for token in burst if token >= 0])
             if call.streamer is not None:
-                call.streamer.put(torch.tensor([token], device="cpu"))
+                for token in torch.tensor(drawn, dtype=torch.long, device="cpu").unsqueeze(1):
+                    call.streamer.put(token)
+            if len(drawn) < len(burst):
+                raise RuntimeError(NO_DISTRIBUTION)
     finally:
         request.is_cancelled = True
         outcome.steps += request.steps

@@ -5,6 +5,7 @@ that it has fed to that step. So the GPU does not wait for the host.
 """
 
 import itertools
+import math
 from collections import deque
 from collections.abc import Sequence
 
@@ -26,6 +27,7 @@ from fastpatch.ops.attention.pages import PageLayout
 _MOST_PROMPT_TOKENS = 2**14  # of the prompts that run together, with their padding. The running rows wait for those.
 # A few short prompts cost as much as a step, for which every running row waits. So they are collected, for a while.
 _RUNNING_FOR_A_PROMPT, _MOST_ROUNDS_WAITED = 24, 8
+_MOST_STREAMS_WOKEN = 32  # by a step, on average. Each thread that wakes takes the GIL from this one.
 MOST_REQUESTS = 512  # that run at once
 
 
@@ -131,16 +133,18 @@ class Worker:
             ride.logits.set_result(logits[start : start + len(ride.rows)].clone())
             start += len(ride.rows)
         tokens = download.wait() if requests else []
-        self.running, self._picked = [], []
-        places = [place for place, (token,) in enumerate(tokens) if self._goes_on(requests[place], token, layout)]
+        self.running, self._picked, burst = [], [], math.ceil(len(requests) / _MOST_STREAMS_WOKEN)
+        places = [
+            place for place, (token,) in enumerate(tokens) if self._goes_on(requests[place], token, burst, layout)
+        ]
         self._pick([requests[place] for place in places], places, logits)
 
-    def _goes_on(self, request: Request, token: int, layout: PageLayout) -> bool:
+    def _goes_on(self, request: Request, token: int, burst: int, layout: PageLayout) -> bool:
         """Hands a request its token, and makes room for its next one."""
         row = request.row
         assert row
         row.advance()
-        request.add(token)
+        request.add(token, burst)
         if request.is_done or request.is_cancelled or row.reach > self._form.limit:
             self._is_memory_full = False
             if not request.is_done:

@@ -16,7 +16,8 @@ from paging import pair, ragged, seeded
 
 from calls import LOGITS, FailingListener, Listener, assert_same_caches
 from fastpatch import patch_report
-from fastpatch.generation.paged import scheduler
+from fastpatch.generation.paged import scheduler, worker
+from fastpatch.generation.paged.requests import Request
 from fastpatch.generation.paged.rows import Row
 from fastpatch.generation.paged.worker import Worker
 from fastpatch.graphs import memory
@@ -127,6 +128,19 @@ def test_a_call_waits_for_those_that_are_still_being_prepared(device, steps, mon
     calls = [ragged(ours, [4 + seed], seed) | {"max_new_tokens": 5, "streamer": Late()} for seed in range(3)]
     assert_as_stock_alone(stock, calls, at_once(ours, calls))
     assert steps.rows == [3] * 5 and not ours.generate.graphs.arrivals
+
+
+def test_many_streams_get_all_their_tokens_in_bursts(device, monkeypatch, held_rounds):
+    monkeypatch.setattr(worker, "_MOST_STREAMS_WOKEN", 1)
+    ours, stock = pair(device)
+    send, bursts = Request._send, []
+    monkeypatch.setattr(Request, "_send", lambda request: bursts.append(len(request._unsent)) or send(request))
+    calls = [ragged(ours, [4 + seed], seed) | {"max_new_tokens": 9, "streamer": Listener()} for seed in range(3)]
+    with company(ours, stock):
+        held_rounds(3)
+        results = at_once(ours, calls)
+    assert bursts == [1] * 3 + [3] * 6 + [2] * 3
+    assert_as_stock_alone(stock, calls, results)
 
 
 def random_call(model, rng):
