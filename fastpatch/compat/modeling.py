@@ -7,6 +7,7 @@ transformers is imported on use: that takes seconds, which users of the modules 
 import copy
 import functools
 import importlib
+import inspect
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -79,6 +80,11 @@ def _is_instance(value: object, module: str, name: str) -> bool:
 
 def is_model(module: object) -> bool:
     return _is_instance(module, "transformers.modeling_utils", "PreTrainedModel")
+
+
+def parameter_names(model_class: type[nn.Module]) -> list[str]:
+    """Those of its forward, without `self`."""
+    return list(inspect.signature(model_class.forward).parameters)[1:]
 
 
 def is_layer(module: object) -> bool:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from fastpatch.compat import caches
+from fastpatch.compat import caches, modeling
 from fastpatch.graphs.capture import autocast_dtype
 from fastpatch.graphs.failures import NotReplayable
 from fastpatch.ops.core.dispatch import PLAIN_TENSORS
@@ -130,7 +130,7 @@ class Call:
 
 def _forward_of(twin: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     args, kwargs = with_path_chosen(twin, args, kwargs)
-    return padding.call(twin, twin.forward, padding.parameter_names(twin), args, kwargs)
+    return padding.call(twin, twin.forward, modeling.parameter_names(type(twin)), args, kwargs)
 
 
 def hides_nothing(mask: Tensor) -> bool:

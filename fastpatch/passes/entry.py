@@ -51,7 +51,7 @@ class Passes(Method):
         self.graphs = {use: PassGraphs(is_training=use == TRAINING) for use in self.uses}
         self.is_on = True  # another's wrapper may still call it after an unpatch
         _installed.add(self)
-        self._parameter_names = padding.parameter_names(model)
+        self._parameter_names = modeling.parameter_names(type(model))
 
     @property
     def is_stock_in_eval(self) -> bool:

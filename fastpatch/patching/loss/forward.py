@@ -8,6 +8,7 @@ from torch import nn
 from torch.compiler import is_compiling
 from torch.utils._pytree import tree_map_only
 
+from fastpatch.compat import modeling
 from fastpatch.patching.hooks import is_unhooked
 from fastpatch.patching.loss import rule as loss
 from fastpatch.patching.loss.logits import Logits, Projection
@@ -23,7 +24,7 @@ class Forward(Method):
 
     def __init__(self, model: nn.Module, inner: Callable[..., Any] | None = None) -> None:
         super().__init__(model, inner)
-        self.labels_at = list(inspect.signature(type(model).forward).parameters).index("labels") - 1
+        self.labels_at = modeling.parameter_names(type(model)).index("labels")
         self._paths: list[list[str]] = []
 
     @property

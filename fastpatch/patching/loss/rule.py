@@ -1,6 +1,5 @@
 """Output layers that put their logits off during a training call with labels. Only with fused_loss=True."""
 
-import inspect
 import weakref
 from contextvars import ContextVar
 from typing import Any
@@ -58,7 +57,7 @@ class PatchedHead(Patched):
 
 def output_layer(module: Any) -> nn.Module | None:
     """The output layer, if the module is a model that takes labels."""
-    takes_labels = modeling.is_model(module) and "labels" in inspect.signature(type(module).forward).parameters
+    takes_labels = modeling.is_model(module) and "labels" in modeling.parameter_names(type(module))
     head = module.get_output_embeddings() if takes_labels else None
     return head if isinstance(head, nn.Module) else None
 

@@ -4,7 +4,6 @@ Whether the layers skip any padding depends on the call. So the model's hidden s
 """
 
 import functools
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -26,13 +25,9 @@ _RUNS_PACKED = "it is large enough to run on its real tokens alone"
 Arguments = dict[str, Any]
 
 
-def parameter_names(model: nn.Module) -> list[str]:
-    return list(inspect.signature(type(model).forward).parameters)[1:]
-
-
 def _is_base_model(model: Any) -> bool:
     """Whether it has no head, and its hidden states are for the positions that its `attention_mask` is."""
-    names = set(parameter_names(model))
+    names = set(modeling.parameter_names(type(model)))
     takes_text = "attention_mask" in names and not names.isdisjoint(("input_ids", "inputs_embeds"))
     return takes_text and "decoder_input_ids" not in names and model.base_model is model and output_layer(model) is None
 
@@ -119,7 +114,7 @@ class PaddingForward(Method):
 
     def __init__(self, model: nn.Module, inner: Callable[..., Any] | None = None) -> None:
         super().__init__(model, inner)
-        self._parameter_names = parameter_names(model)
+        self._parameter_names = modeling.parameter_names(type(model))
 
     @property
     def is_stock_in_eval(self) -> bool:

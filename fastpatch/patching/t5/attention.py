@@ -6,7 +6,6 @@ for a contiguous bias, the choice of SDPA's kernel and, in a recorded decode ste
 """
 
 import functools
-import inspect
 import itertools
 import weakref
 from typing import Any
@@ -220,9 +219,7 @@ def fused_arguments(stack: Any, arguments: dict[str, Any]) -> dict[str, Any] | N
     return fused
 
 
-@functools.cache
-def _parameter_names(stack_class: Any) -> list[str]:
-    return list(inspect.signature(stack_class.forward).parameters)[1:]
+_parameter_names = functools.cache(modeling.parameter_names)
 
 
 @pickled_as("choose_path")
