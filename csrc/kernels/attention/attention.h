@@ -1,6 +1,7 @@
 // Flash attention: softmax(scale * q k^T + bias) v, without ever holding the scores.
 #pragma once
 
+#include "common/dropout.h"
 #include "common/dtype.h"
 #include "common/heads.h"
 #include "kernels/attention/block_list.h"
@@ -25,8 +26,6 @@ struct BoolMask {
 };
 
 cudaError_t pack_mask(const BoolMask& mask, uint32_t* packed, cudaStream_t stream);
-
-constexpr int kDropoutLevels = 1 << 15;
 
 struct alignas(8) KeyRange {
   int first, end;

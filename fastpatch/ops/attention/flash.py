@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastpatch.ops.attention import dropout as attention_dropout
 from fastpatch.ops.attention.reference import reference
 from fastpatch.ops.axis.reduction import reduce_into
 from fastpatch.ops.core.dispatch import (
@@ -28,6 +27,7 @@ from fastpatch.ops.core.dispatch import (
 from fastpatch.ops.core.launch_list import launch, new_empty
 from fastpatch.ops.core.layout import aligned, contiguous, with_dense_rows
 from fastpatch.ops.core.library import has_tensor_cores, has_wgmma, kernels
+from fastpatch.ops.dropout.masks import levels_of, new_seed
 
 MAX_HEAD_SIZE = 256
 MAX_BIAS_RADIUS = 1024  # the table must fit in shared memory
@@ -52,8 +52,8 @@ def attention(
     dropout: float = 0.0,
 ) -> Tensor:
     """The result is contiguous, [batch, queries, heads, head_size]."""
-    seed = attention_dropout.new_seed(q.device) if dropout else None
-    return attention_op(q, k, v, key_mask, bias, seed, scale, causal, attention_dropout.levels_of(dropout), False)[0]
+    seed = new_seed(q.device) if dropout else None
+    return attention_op(q, k, v, key_mask, bias, seed, scale, causal, levels_of(dropout), False)[0]
 
 
 def portable_is_forced() -> bool:

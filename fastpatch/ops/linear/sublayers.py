@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastpatch.ops.activation.gated_activation import gated_activation, gated_backward_into
-from fastpatch.ops.attention import dropout as attention_dropout
 from fastpatch.ops.attention.flash import attention_backward_into, attention_op
+from fastpatch.ops.dropout.masks import levels_of, new_seed
 from fastpatch.ops.norm import norm_kernel
 from fastpatch.ops.norm.variants import Recipe, normalize
 
@@ -77,7 +77,7 @@ def _norm_gradients(grad_normed: Tensor, grad_sum: Tensor, tensors: Tensors, tra
 
 
 def _attention_settings(settings: Settings) -> tuple[float, bool, int]:
-    return settings.scale, settings.causal, attention_dropout.levels_of(settings.inner_dropout)
+    return settings.scale, settings.causal, levels_of(settings.inner_dropout)
 
 
 def _heads(projected: Tensors, batch: int, head_size: int) -> list[Tensor]:
@@ -104,7 +104,7 @@ def _attend(settings: Settings, tensors: Tensors, randomness: Tensors) -> tuple[
     weights = [_merged(group, dtype) for group in ([tensors[5:8]] if source is None else [tensors[5:6], tensors[6:8]])]
     q, k, v = _heads(list(map(F.linear, inputs, weights)), x.shape[0], settings.head_size)
     if settings.inner_dropout and seed is None:
-        seed = attention_dropout.new_seed(x.device)
+        seed = new_seed(x.device)
     out, log_sum_exp = attention_op(q, k, v, key_mask, bias, seed, *_attention_settings(settings), bool(randomness))
     last = _cast(tensors[8], dtype)
     total, kept = _with_update(x, out.view(-1, last.shape[1]), last, kept, settings.dropout)

@@ -8,6 +8,7 @@ import torch
 from attention_cases import formula, operands
 from fastpatch.ops.attention import dropout as attention_dropout
 from fastpatch.ops.attention.flash import MAX_BIAS_RADIUS, attention
+from fastpatch.ops.dropout.masks import LEVELS, new_seed, philox
 from support import (
     HALVES,
     assert_rounded,
@@ -29,8 +30,8 @@ def check(q, k, v, bias=None, causal=False, key_mask=None, dropout=0.0, layout="
     incoming = laid_out(torch.randn_like(q.transpose(1, 2).contiguous()), layout)
     ours = both_ways([q, k, v, bias], incoming, causal, key_mask, dropout)
     torch.manual_seed(1)
-    levels = round(dropout * attention_dropout.LEVELS)
-    factors = attention_dropout.factors(attention_dropout.new_seed(q.device), levels, *q.shape[:3], k.shape[2])
+    levels = round(dropout * LEVELS)
+    factors = attention_dropout.factors(new_seed(q.device), levels, *q.shape[:3], k.shape[2])
 
     def exact(q, k, v, bias, shift):
         return formula(q, k, v, q.shape[3] ** -0.5, causal, key_mask, bias, factors, shift)[0]
@@ -121,7 +122,7 @@ def test_philox_gives_its_authors_known_answer():
         torch.tensor([0x243F6A88, 0x85A308D3, 0x13198A2E, 0x03707344]),
         torch.tensor([0xA4093822, 0x299F31D0]),
     )
-    assert attention_dropout.philox(list(counter), list(key)) == [0x4DFCCABA, 0x190A87F0, 0xC47362BA, 0xB6B5242A]
+    assert philox(list(counter), list(key)) == [0x4DFCCABA, 0x190A87F0, 0xC47362BA, 0xB6B5242A]
 
 
 def test_a_rate_that_is_none(device):

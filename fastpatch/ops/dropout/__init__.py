@@ -1,0 +1,1 @@
+"""Dropout whose masks follow from a seed, so that none is ever stored."""
