@@ -23,6 +23,6 @@ def test_masks_keep_their_share_and_are_independent(device, rate):
     draws = [(seed, 0), (seed, 1), (new_seed(seed.device), 0)]
     first, *others = (dropout(ones, *draw, levels_of(rate)) for draw in draws)
     assert (first == 0).float().mean().item() == pytest.approx(rate, abs=0.005)
-    assert first.mean().item() == pytest.approx(rate < 1, abs=0.01)
+    assert first.mean().item() == pytest.approx(float(rate < 1), abs=0.01)
     for other in (*others, first.roll(1, 0), first.roll(1, 1)):
         assert ((first == 0) & (other == 0)).float().mean().item() == pytest.approx(rate**2, abs=0.005)
