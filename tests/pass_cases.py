@@ -2,12 +2,15 @@
 
 import copy
 import functools
+import itertools
 
 import torch
 import transformers
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 import tiny_models
 from fastpatch import patch_model, patch_report
+from fastpatch.ops.dropout.masks import factors, levels_of, new_seed
 from fastpatch.passes.graphs import CALLS_TO_RECORD
 from fastpatch.passes.tree import flatten
 
@@ -29,6 +32,29 @@ def pair(device, model_type="bert", head="", dtype=torch.float32, patch=None, **
     """A patched model, and its stock twin."""
     stock = copy.deepcopy(_built(model_type, head, tuple(overrides.items()))).to(device, dtype)
     return patch_model(copy.deepcopy(stock), **patch or {}), stock
+
+
+def with_seeded_masks(stock):
+    """Has the dropout modules in its layers draw the masks that a program with gradients does."""
+
+    def start(layer, *_):
+        draws.update(seed=None, sites=itertools.count())
+        if layer.training and any(x.p for x in layer.modules() if isinstance(x, torch.nn.Dropout) and x in used):
+            draws["seed"] = new_seed(next(layer.parameters()).device)
+
+    def drop(module, x):
+        if draws["seed"] is None or not module.p:
+            return x
+        return x * factors(draws["seed"], next(draws["sites"]), levels_of(module.p), x.shape).to(x.dtype)
+
+    draws, used = {}, set()
+    for layer in (x for x in stock.modules() if isinstance(x, GradientCheckpointingLayer)):
+        layer.register_forward_pre_hook(start)
+        for name, module in layer.named_modules():
+            if isinstance(module, torch.nn.Dropout) and not name.endswith(("self.dropout", "attn_dropout")):
+                module.forward = functools.partial(drop, module)
+                used.add(module)
+    return stock
 
 
 def text(device, rows=2, length=12, padded=True):

@@ -2,13 +2,13 @@
 
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fastpatch.ops.linear.weights import FourBit, Nested
+from fastpatch.ops.linear.weights import NESTED_BLOCK_SIZE, FourBit, Nested
 
 _STATE_TENSORS = ("absmax", "code", "offset")
 _GEMM_ARGUMENTS = "A B shapeB absmax blocksize quant_type bias absmax_8bit absmax_code absmax_offset"
@@ -73,6 +73,41 @@ def described(
         return FourBit(data, _code(quant_type), block_size, absmax), bias
     indices, code, offset = nested
     return FourBit(data, _code(quant_type), block_size, indices, Nested(code, absmax, offset)), bias
+
+
+def weight_of(layer: Any) -> FourBit:
+    """Of a layer that has a `product_dtype`."""
+    state = layer.weight.quant_state
+    data, inner = layer.weight.data.view(torch.uint8).view(state.shape[0], -1), state.state2
+    nested = Nested(inner.code, inner.absmax, state.offset) if state.nested else None
+    return FourBit(data, _code(state.quant_type), state.blocksize, state.absmax, nested)
+
+
+def settings_of(module: Any) -> Hashable:
+    """All that decides a module's `product_dtype`, beside its input and the values that no program could change."""
+    if not is_layer(module):
+        return None
+    state, bias = vars(module._parameters["weight"]).get("quant_state"), module._parameters["bias"]
+    is_plain = state is not None and not ("forward" in vars(module) or getattr(state, "packing_format_for_cpu", False))
+    is_frozen = bias is None or not bias.requires_grad
+    return (
+        is_plain and is_frozen and (module.compute_dtype, state.shape, state.blocksize, state.quant_type, state.nested)
+    )
+
+
+def product_dtype(module: Any, x: Tensor) -> torch.dtype | None:
+    """The dtype in which it multiplies `x` by `weight_of(module)`, and adds a frozen bias. None if it does more."""
+    if not settings_of(module) or (state := module.weight.quant_state).quant_type not in ("nf4", "fp4"):
+        return None
+    is_known = tuple(state.shape) == (module.out_features, x.shape[-1]) and x.shape[-1] % 64 == 0
+    if (
+        not is_known
+        or (state.nested and state.state2.blocksize != NESTED_BLOCK_SIZE)
+        or not weight_of(module).is_valid()
+    ):
+        return None
+    dtype, kind = module.compute_dtype or x.dtype, x.device.type
+    return None if torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) is not dtype else dtype
 
 
 def product_operator() -> Any:

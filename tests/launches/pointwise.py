@@ -4,7 +4,6 @@ import torch
 
 from fastpatch.ops.activation.gated_activation import gated_activation
 from fastpatch.ops.attention import rope
-from fastpatch.ops.linear.gated_projection import gated_projection
 from launches import both_ways, noise
 
 NORM = 1e-6, 0.0, False  # its epsilon, its offset, and whether it rounds
@@ -14,7 +13,6 @@ def elementwise():
     for width in (33, 264):
         both_ways(gated_activation(*noise(7, 2 * width).chunk(2, -1), 0))
         both_ways(gated_activation(noise(7, width), None, 3))
-        both_ways(gated_projection(noise(7, width), noise(7, width), noise(5, width), None, 0))
     for (size, rotated), interleaved, span in itertools.product(
         [(128, 128), (72, 32), (22, 6)], [False, True], range(3)
     ):

@@ -20,7 +20,7 @@ from fastpatch import patch_model
 from fastpatch.compat import modeling
 from fastpatch.graphs import recording
 from fastpatch.passes import node
-from pass_cases import TRAINING_WARM_UP, WARM_UP, assert_same_output, counts, pair, text
+from pass_cases import TRAINING_WARM_UP, WARM_UP, assert_same_output, counts, pair, text, with_seeded_masks
 from steps import assert_gradients_as_accurate, whole
 
 
@@ -32,8 +32,9 @@ def eager_backwards(monkeypatch):
     return passes
 
 
-def trainable(*arguments, **options):
-    return [model.train() for model in pair(*arguments, **options)]
+def trainable(*arguments, has_programs=True, **options):
+    ours, stock = (model.train() for model in pair(*arguments, **options))
+    return ours, with_seeded_masks(stock) if has_programs else stock
 
 
 def batch(device, **options):
@@ -267,7 +268,7 @@ def batches_gradients(model, inputs):
     ],
 )
 def test_other_training_loops(device, step, is_eager, eager_backwards):
-    ours, stock = trainable(device, head="ForMaskedLM", patch={"kinds": []})
+    ours, stock = trainable(device, head="ForMaskedLM", patch={"kinds": []}, has_programs=False)
     for model in ours, stock:  # a hook must see each gradient once
         model.set_attn_implementation("eager")  # which has a second derivative
         model.cls.predictions.transform.dense.weight.register_hook(lambda gradient: 2 * gradient)

@@ -126,16 +126,18 @@ def define_op(
 
     `reference`, `launch` and `allocate` all take those arguments; `allocate` returns empty outputs. `limit` takes
     them too, and names what else the kernel refuses. `save(arguments, outputs)` picks what `gradient` needs: by
-    default, the tensors. An op without a gradient uses its reference whenever one is needed.
+    default, the tensors. An op without a gradient uses its reference whenever one is needed. A program's backward
+    half calls `save` once, on stand-ins with only a dtype, and gives `gradient` None for a result that nothing reads.
 
     A CUDA tensor that misses the kernel gives one warning, unless `falls_back_by_design(*arguments)` is true.
     An op `is_listed` if it allocates and launches as `launch_list.py` asks.
     """
     count = schema.partition("->")[0].count("Tensor")
+    saved_of = save or (lambda arguments, _: arguments[:count])
 
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         ctx.settings = inputs[count:]
-        ctx.save_for_backward(*(save(inputs, output) if save else inputs[:count]))
+        ctx.save_for_backward(*saved_of(inputs, output))
 
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         assert gradient is not None
@@ -200,6 +202,7 @@ def define_op(
                 output.copy_(result)
 
     vars(call).update(reference=reference, allocate=allocate, choose=choose, into=into, is_listed=is_listed)
+    vars(call).update(gradient=gradient, save=saved_of, tensor_count=count)
     vars(call)["_schema"] = torch._C.parse_schema(name + schema)
     return call
 

@@ -33,10 +33,19 @@ class LayerCall:
         "is_packed",
         "kwargs",
         "layouts",
+        "seeds_dropout",
     )
 
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], cache_index: int | None, held: list[Any]) -> None:
-        """`held` has the layer's weights."""
+    def __init__(
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        cache_index: int | None,
+        held: list[Any],
+        *,
+        is_repeat: bool,
+    ) -> None:
+        """`held` has the layer's weights. A call `is_repeat` if a checkpoint repeats one that a program has run."""
         self.args, self.kwargs, self._cache_index = args, kwargs, cache_index
         self.cache: Any = None
         self.is_packed = False
@@ -49,7 +58,9 @@ class LayerCall:
         if modeling.LONGEST_TEXTS[0] in kwargs:
             kwargs = kwargs | dict.fromkeys(self.unread_numbers, 0)
         self._add((*args, *kwargs.values()))
+        self.seeds_dropout = _may_draw_other_masks(is_repeat)
         if torch.is_grad_enabled():
+            self._facts.append(self.seeds_dropout)
             self._facts.append(bytes([getattr(x, "requires_grad", False) for x in (*self.given, *held)]))
         self.form: Hashable = tuple(self._facts)
         self.layouts: Hashable = tuple(self._layouts)
@@ -129,6 +140,15 @@ class LayerCall:
         swaps = tensors if self.cache is None else tensors | {id(self.cache): cache}
         args, values = _swapped((self.args, tuple(self.kwargs.values())), swaps)
         return args, dict(zip(self.kwargs, values, strict=True))
+
+
+def _may_draw_other_masks(is_repeat: bool) -> bool:
+    """A reentrant checkpoint runs a layer without gradients, and then with them. Nothing shows whether a program has
+    made the first of those runs, so both must draw the masks of the layer as written.
+    """
+    if not torch.is_grad_enabled() or (node := torch._C._current_autograd_node()) is None:  # type: ignore[attr-defined]
+        return torch.is_grad_enabled()
+    return is_repeat and "CheckpointFunction" not in node.name()
 
 
 def _swapped(value: Any, swaps: dict[int, Any]) -> Any:

@@ -1,5 +1,6 @@
 """What a new program must show on the call that it was traced on."""
 
+import statistics
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,9 +8,11 @@ import torch
 from torch import Tensor
 
 from fastpatch.graphs import closeness
+from fastpatch.ops.core.dispatch import Gradients
 from fastpatch.ops.core.operands import on_host_if_small, tensors_in
 
 _ROWS_COMPARED = 16  # at each end of a result
+_MOST_GRADIENT_ERROR = 0.1  # A wrong formula is off by far more, and the roundings of a layer in bf16 by far less.
 
 
 class ProgramDiffers(Exception):
@@ -39,19 +42,29 @@ def require_identical(ours: Any, expected: Any, *, compares_strides: bool) -> No
 
 def _ends_of(x: Tensor) -> Tensor:
     """On the host, where no kernel of torch's needs loading for the comparison."""
-    rows = x.detach().reshape(-1, x.shape[-1])
+    rows = x.detach().reshape(-1, x.shape[-1] if x.dim() else 1)
     return torch.cat([rows[:_ROWS_COMPARED].cpu(), rows[-_ROWS_COMPARED:].cpu()]).float()
 
 
 def require_close(
-    ours: Tensor | Sequence[Tensor], replaced: Sequence[Tensor], operand: Tensor, addend: Tensor | None
+    ours: Tensor | Sequence[Tensor], replaced: Sequence[Tensor], dtype: torch.dtype, addend: Tensor | None
 ) -> None:
     """For a fused launch and the operators that it replaces. Those round before they add, and the sum may cancel."""
     floor = 0.0 if addend is None else float(_ends_of(addend).norm())
     for x, expected in zip(tensors_in([ours]), replaced, strict=True):
         is_alike = (x.shape, x.dtype) == (expected.shape, expected.dtype)
-        precision = closeness.coarsest(x.dtype, operand.dtype)
+        precision = closeness.coarsest(x.dtype, dtype)
         if not (
             is_alike and closeness.is_within(closeness.error(_ends_of(x), _ends_of(expected), floor), 0, precision)
         ):
             raise ProgramDiffers("has a fused launch that differs from its operators")
+
+
+def require_close_gradients(ours: Gradients, expected: Gradients) -> None:
+    """For a backward half and autograd. A gradient that is zero in theory, as that of the keys' bias, is all noise."""
+    if [x is None or (x.shape, x.dtype) for x in ours] != [x is None or (x.shape, x.dtype) for x in expected]:
+        raise ProgramDiffers("has a backward half that gives other tensors than autograd")
+    pairs = [(_ends_of(x), _ends_of(y)) for x, y in zip(ours, expected, strict=True) if x is not None and y is not None]
+    floor = _MOST_GRADIENT_ERROR * statistics.median_high([0.0, *(float(y.norm()) for _, y in pairs)])
+    if not all(closeness.error(x, y, floor) <= _MOST_GRADIENT_ERROR for x, y in pairs):
+        raise ProgramDiffers("has a backward half that differs from autograd")

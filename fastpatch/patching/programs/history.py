@@ -12,7 +12,15 @@ from fastpatch.programs.symbolic.tracer import Untraceable
 
 _STATES_KEPT = 4  # so that a setting which returns to an earlier value finds its programs
 _MOST_CHANGES, _CALLS_TO_REST = 8, 256  # A layer that is new before so many calls in a row is left alone for a while.
-_MOST_NOTES = 128
+_MOST_NOTES = 1024
+
+
+def _with_notes(notes: dict[Hashable, Any], keys: Sequence[Hashable], value: Any) -> dict[Hashable, Any]:
+    """It keeps at least the latest _MOST_NOTES."""
+    for key in keys:
+        notes.pop(key, None)
+        notes[key] = value
+    return notes if len(notes) < 2 * _MOST_NOTES else dict(list(notes.items())[-_MOST_NOTES:])
 
 
 class LayerHistory:
@@ -36,7 +44,7 @@ class LayerHistory:
             state, held = self._state_now(layer, device, may_rest=not is_repeat)
             if state.obstacle or (not is_repeat and state.is_watched()):
                 raise Untraceable(state.obstacle or "has a hook inside")
-            call = LayerCall(args, kwargs, state.cache_index, held)
+            call = LayerCall(args, kwargs, state.cache_index, held, is_repeat=is_repeat)
         except Untraceable as obstacle:
             self.reason = str(obstacle)
             return None
@@ -63,11 +71,7 @@ class LayerHistory:
 
     def note_served(self, keys: Sequence[Hashable], is_served: bool) -> None:
         """Takes whether a program has run a call that a checkpoint may repeat."""
-        for key in keys:
-            self._notes.pop(key, None)
-            self._notes[key] = is_served
-        for key in list(self._notes)[:-_MOST_NOTES]:
-            self._notes.pop(key, None)
+        self._notes = _with_notes(self._notes, keys, is_served)
 
     def note_padding_needed(self, reason: str) -> None:
         """A prompt has had to run again for this layer, and so would all others while the layer stays as it is."""
@@ -84,8 +88,7 @@ class LayerHistory:
 
     def note_packed(self, sizes: Hashable) -> None:
         """Takes the sizes of a call that has run on its real tokens, and that a checkpoint may repeat."""
-        earlier = [other for other in self.packed_in_checkpoints if other != sizes]
-        self.packed_in_checkpoints = dict.fromkeys([*earlier[-_MOST_NOTES:], sizes])
+        self.packed_in_checkpoints = _with_notes(self.packed_in_checkpoints, [sizes], None)
 
     def was_served(self, keys: Sequence[Hashable]) -> bool | None:
         """By the first of these keys that has been noted."""

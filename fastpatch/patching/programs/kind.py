@@ -2,7 +2,8 @@
 
 A call that no program serves runs as written, and is watched. If all its code can be vouched for, and changed nothing
 that it reads, the call is traced. The trace must then give that call's very bits, and each launch that the patterns
-fuse must be close to the operators that it replaces. The caller gets the program's result, as all later callers will.
+fuse must be close to the operators that it replaces, as must the gradients of its backward half. The caller gets the
+program's result, as all later callers will.
 """
 
 from collections.abc import Callable, Hashable, Iterable
@@ -19,9 +20,10 @@ from fastpatch.guards.trace import Function, Trace
 from fastpatch.guards.walk import Walk
 from fastpatch.patching.programs.attempts import Attempt, RandomState, saving_nothing
 from fastpatch.patching.programs.call import LayerCall
-from fastpatch.patching.programs.checks import ProgramDiffers, require_close, require_identical
+from fastpatch.patching.programs.checks import ProgramDiffers, require_close, require_close_gradients, require_identical
 from fastpatch.patching.programs.tracing import Subject, trace_of
 from fastpatch.patching.programs.watchers import ProgramUse, programs, without_modes
+from fastpatch.programs.backward.rewrite import lowered
 from fastpatch.programs.packing.rewrite import packed_program
 from fastpatch.programs.packing.shapes import MixesTokens, TokenShapes
 from fastpatch.programs.patterns.rewrite import rewritten
@@ -128,6 +130,8 @@ class LayerKind:
         with Attempt() as attempt, programs(ProgramUse.OFF), Trace() as ran:
             result = subject.forward(subject.layer, *call.args, **call.kwargs)
         self._traces += 1
+        with without_modes():
+            drawn = RandomState(call.device, may_draw=self.may_draw)
         reason: str | None = None
         try:
             with without_modes(), programs(ProgramUse.OFF), saving_nothing():
@@ -135,7 +139,8 @@ class LayerKind:
                 program, packed = self._checked_programs(subject, call, before, result, draws)
                 if not (is_unchanged() and self._guards and self._guards.hold()):
                     raise Untraceable("keeps state")
-            with draws.repeated(), Attempt() as fused:
+            draws.restore()  # A program may draw fewer numbers, and must leave the stream as all later calls will.
+            with Attempt() as fused:
                 result, _ = program.check(*inputs, before, subject.cache_index)
         except _FixesALength as failure:
             reason = str(failure)
@@ -150,6 +155,7 @@ class LayerKind:
             )
             if not isinstance(error, torch.OutOfMemoryError | ProgramDiffers):
                 self._refusals[call.form] = Refusal(reason, lets_parts_run=False)
+            drawn.restore()
             attempt.commit()
             return result, reason
         else:
@@ -161,8 +167,8 @@ class LayerKind:
         if reason:
             del result, attempt
             args, kwargs = call.arguments_with(before, {})
-            with draws.repeated():
-                result = subject.forward(subject.layer, *args, **kwargs)
+            draws.restore()
+            result = subject.forward(subject.layer, *args, **kwargs)
         if before is not None:
             caches.take_layer(call.cache, before, subject.cache_index)
         return result, reason
@@ -175,15 +181,25 @@ class LayerKind:
             source = trace_of(subject, call, cache, may_draw=self.may_draw)
         if source.fixes_a_length:
             raise _FixesALength("computes with a length, and would need a trace for each")
-        fused = rewritten(source, require_close, trains=self._is_training or torch.is_grad_enabled())
-        spare = None if cache is None else caches.shallow_copy(cache)
-        with draws.repeated():
-            traced = function_of(source, fused.audit)(*call.inputs, *subject.held, spare, subject.cache_index)
+        trains = self._is_training or torch.is_grad_enabled()
+        fused = rewritten(source, require_close, trains=trains, seeds_dropout=call.seeds_dropout)
+
+        def run(lines: list[Line]) -> tuple[Any, caches.Cache | None]:
+            spare = None if cache is None else caches.shallow_copy(cache)
+            with draws.repeated():
+                return function_of(source, lines)(*call.inputs, *subject.held, spare, subject.cache_index), spare
+
+        if fused.draws_other_masks:
+            run(fused.audit)
+        traced, spare = run(source.lines if fused.draws_other_masks else fused.audit)
         require_identical(traced, as_written, compares_strides=not call.is_copied)
         if spare is not None and subject.cache_index is not None:
             ours, expected = (caches.attributes_at(x, subject.cache_index) for x in (spare, call.cache))
             require_identical(ours, expected, compares_strides=False)
-        return program_of(source, fused.lines), self._packed(source, fused.lines, subject, call)
+        del traced, spare
+        if torch.is_grad_enabled():
+            run(lowered(source, fused.lines, require_close_gradients))
+        return program_of(source, lowered(source, fused.lines)), self._packed(source, fused.lines, subject, call)
 
     def _packed(self, source: Source, lines: list[Line], subject: Subject, call: LayerCall) -> SymbolicProgram | None:
         if (mask_at := call.mask_at) is None:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch._C._dynamo.guards import TensorGuards, dict_version
 
-from fastpatch.compat import experts, layer_index, modeling
+from fastpatch.compat import experts, four_bit, layer_index, modeling
 from fastpatch.graphs.outline import Outline
 from fastpatch.guards.origins import Origin, origin_of
 from fastpatch.guards.snapshots import SameObject, can_change_in_place
@@ -58,7 +58,8 @@ class LayerState:
         has_users = any(origin_of(type(module).__module__) is Origin.USER for module in (*modules, *leaves))
         may_draw = any(module.training for module in layer.modules())
         kind = LayerKind(outline.named, is_training=layer.training, may_draw=may_draw, has_users_modules=has_users)
-        self.kind = _kinds.setdefault((device, *outline.facts, *ties), kind)
+        self._leaf_settings = list(map(four_bit.settings_of, leaves))
+        self.kind = _kinds.setdefault((device, *outline.facts, *ties, *self._leaf_settings), kind)
         self.module_ids, self.obstacle = set(map(id, (*modules, *leaves))), _obstacle(outline, device, has_users)
         weights = [] if self.obstacle else weights
         on_freed = functools.partial(_forget, weakref.ref(self))
@@ -106,7 +107,10 @@ class LayerState:
                 self._watch(weights)
         except (TypeError, ValueError, RuntimeError):  # something is gone, or is now an array
             return None
-        return [*weights, *[leaf() for leaf in self._leaves]] if self._leaves else weights
+        if not self._leaves:
+            return weights
+        leaves = [leaf() for leaf in self._leaves]
+        return [*weights, *leaves] if list(map(four_bit.settings_of, leaves)) == self._leaf_settings else None
 
     def is_watched(self) -> bool:
         """Whether a hook inside the layer wants to see this call. The layer's own hooks run around its programs."""

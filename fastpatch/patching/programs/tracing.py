@@ -30,10 +30,14 @@ class Subject(NamedTuple):
 
 
 def _call_leaf(tracer: Tracer, leaf: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    """A program calls the leaf as it is, so the trace does not look inside."""
+    """The trace does not look inside. A program calls the leaf as it is, but for a 4-bit layer with gradients."""
     with without_modes():
         result = leaf(*args, **kwargs)
-    return tracer.call_parameter(leaf, "", lambda *_, **__: result, args, kwargs, Kind.COMPUTES)
+        dtype = four_bit.product_dtype(leaf, *args) if torch.is_grad_enabled() and len(args) == 1 else None
+    result = tracer.call_parameter(leaf, "", lambda *_, **__: result, args, kwargs, Kind.COMPUTES)
+    if dtype:
+        tracer.describe_as_four_bit(leaf, four_bit.weight_of, leaf.bias is not None, dtype)
+    return result
 
 
 def _settings() -> object:

@@ -12,6 +12,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from fastpatch.ops.attention.text_attention import text_attention
+from fastpatch.programs.backward.rewrite import lowered
 from fastpatch.programs.packing.shapes import BATCH, LENGTH, MixesTokens, TokenShapes, blank, is_of_cache, sized
 from fastpatch.programs.symbolic.functions import SymbolicProgram, function_of, program_of
 from fastpatch.programs.symbolic.lines import VARIABLE, Kind, Line, needed, with_names
@@ -91,4 +92,5 @@ def packed_program(source: Source, lines: Sequence[Line], found: TokenShapes, in
     known = {*parameters, *(name for line in (*opening, *body) for name in line.assigned)} - found.of_mask
     if not known.issuperset(name for line in body for name in line.read):
         raise MixesTokens("computes with its mask")
-    return program_of(_with_signature(source, parameters, result), [*opening, *body])
+    packed = _with_signature(source, parameters, result)
+    return program_of(packed, lowered(packed, [*opening, *body]))

@@ -1,7 +1,7 @@
 """What a pattern may ask about the lines of a trace, and how it puts one call in the place of several."""
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +15,7 @@ class Comparison(NamedTuple):
 
     call: str
     results: tuple[Value, ...]
-    operand: Value  # whose dtype limits its precision
+    precision: torch.dtype  # of its operands
     addend: Value | None  # which the trace adds after a rounding
 
 
@@ -78,7 +78,41 @@ class Editor:
     def _text_of(self, value: Any) -> str:
         if isinstance(value, torch.dtype):
             return self.source.constant(value, str(value).removeprefix("torch."))
-        return value.name if isinstance(value, Value) else value if isinstance(value, str) else repr(value)
+        if type(value) is list:
+            return f"[{', '.join(map(self._text_of, value))}]"
+        if isinstance(value, Value | str):
+            return value.name if isinstance(value, Value) else value
+        return self.source.constant(value, type(value).__name__) if hasattr(value, "_fields") else repr(value)
+
+    def _name_of(self, function: Any) -> str:
+        is_op = hasattr(function, "choose")
+        return self.source.constant(function, f"fused_{function._schema.name}" if is_op else function.__name__)
+
+    def replace(
+        self,
+        place: Line,
+        others: Sequence[Line],
+        function: Any,
+        args: Sequence[Any],
+        results: Value | Sequence[Value],
+        renamed: Mapping[Value, Value] | None = None,
+    ) -> None:
+        """Puts one call in the `place` of a line, and drops the `others`.
+
+        A value that is no longer made is `renamed` to one of its layout.
+        """
+        is_op, name, arguments = (
+            hasattr(function, "choose"),
+            self._name_of(function),
+            ", ".join(map(self._text_of, args)),
+        )
+        call, kernel = Call(function, tuple(args), {}, _all_of(results)), self.source.variable("k") if is_op else name
+        new = [Line(Kind.DERIVES, kernel, f"{name}.choose({arguments})")] * is_op
+        kind = Kind.LAUNCHES if is_op and function.is_listed else Kind.COMPUTES
+        new.append(Line(kind, _targets(results), f"{kernel}({arguments})", call, place.kinds))
+        names = {old.name: value.name for old, value in (renamed or {}).items()}
+        kept = (line for old in self.lines if old not in others for line in (new if old is place else [old]))
+        self.lines = [line if names.keys().isdisjoint(line.read) else _with_names(line, names) for line in kept]
 
     def fuse(
         self,
@@ -91,32 +125,22 @@ class Editor:
         renamed: Mapping[Value, Value] | None = None,
         addend: Value | None = None,
         compared_on: Sequence[str] = (),
+        precision: torch.dtype | None = None,
     ) -> None:
-        """Puts one call in the `place` of a line, and drops the `others`.
+        """Like `replace`, and the call is then compared with the lines that it replaces.
 
-        A value that is no longer made is `renamed` to one of its layout. The comparison takes the same arguments,
-        except that the first few may be given as texts that it is `compared_on`.
+        The comparison takes the same arguments, except that the first few may be given as texts that it is
+        `compared_on`. It allows for the roundings of a `precision`, which is by default the dtype of the first one.
         """
-        is_op, texts = hasattr(function, "choose"), list(map(self._text_of, args))
-        name = self.source.constant(function, f"fused_{function._schema.name}" if is_op else function.__name__)  # type: ignore[attr-defined]
-        arguments, made = ", ".join(texts), (results,) if isinstance(results, Value) else tuple(results)
-        call, kernel = Call(function, tuple(args), {}, made), self.source.variable("k") if is_op else name
-        new = [Line(Kind.DERIVES, kernel, f"{name}.choose({arguments})")] * is_op
-        new.append(
-            Line(
-                Kind.LAUNCHES if is_op else Kind.COMPUTES,
-                _targets(results),
-                f"{kernel}({arguments})",
-                call,
-                place.kinds,
-            )
-        )
-        names = {old.name: value.name for old, value in (renamed or {}).items()}
-        kept = (line for old in self.lines if old not in others for line in (new if old is place else [old]))
-        self.lines = [line if names.keys().isdisjoint(line.read) else _with_names(line, names) for line in kept]
-        compared = f"{name}({', '.join([*compared_on, *texts[len(compared_on) :]])})"
-        self.comparisons.append(Comparison(compared, made, args[0], addend))
+        self.replace(place, others, function, args, results, renamed)
+        texts = [*compared_on, *map(self._text_of, args[len(compared_on) :])]
+        compared = f"{self._name_of(function)}({', '.join(texts)})"
+        self.comparisons.append(Comparison(compared, _all_of(results), precision or args[0].dtype, addend))
+
+
+def _all_of(results: Value | Sequence[Value]) -> tuple[Value, ...]:
+    return (results,) if isinstance(results, Value) else tuple(results)
 
 
 def _with_names(line: Line, names: Mapping[str, str]) -> Line:
-    return replace(line, expression=with_names(line.expression, names))
+    return dataclasses.replace(line, expression=with_names(line.expression, names))

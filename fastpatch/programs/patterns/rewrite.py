@@ -3,41 +3,45 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from fastpatch.programs.patterns import (
     add_after_norm,
     add_before_norm,
     gated_activation,
-    gated_projection,
     head_norms,
     linear,
     shared_mask,
 )
 from fastpatch.programs.patterns.editor import Comparison, Editor
+from fastpatch.programs.patterns.training import projections, seeded_dropout
 from fastpatch.programs.symbolic.lines import Kind, Line
 from fastpatch.programs.symbolic.source import Source
 
-PATTERNS = head_norms, add_after_norm, add_before_norm, gated_activation, gated_projection, shared_mask, linear
+PATTERNS = head_norms, add_after_norm, add_before_norm, gated_activation, shared_mask, projections, linear
 
-# Takes a fused call's results, those of the lines that it replaces, its first operand and its addend, if it has one.
+# Takes a fused call's results, those of the lines that it replaces, the dtype of its operands, and any addend.
 # It raises if the results differ.
-Compare = Callable[[Tensor | Sequence[Tensor], Sequence[Tensor], Tensor, Tensor | None], None]
+Compare = Callable[[Tensor | Sequence[Tensor], Sequence[Tensor], torch.dtype, Tensor | None], None]
 
 
 class Rewritten(NamedTuple):
     lines: list[Line]
     audit: list[Line]  # the trace as it was, with each fused call made beside the lines that it replaces
+    draws_other_masks: bool  # than the trace does, and so do the lines of the audit
 
 
 def _comparison_line(source: Source, comparison: Comparison, compare: Compare) -> Line:
-    call, results, operand, addend = comparison
-    arguments = f"{call}, [{', '.join(x.name for x in results)}], {operand.name}, {addend and addend.name}"
+    call, results, precision, addend = comparison
+    dtype = source.constant(precision, str(precision).removeprefix("torch."))
+    arguments = f"{call}, [{', '.join(x.name for x in results)}], {dtype}, {addend and addend.name}"
     return Line(Kind.UPDATES, "", f"{source.constant(compare, 'compare')}({arguments})")
 
 
-def rewritten(source: Source, compare: Compare, *, trains: bool = False) -> Rewritten:
+def rewritten(source: Source, compare: Compare, *, trains: bool = False, seeds_dropout: bool = False) -> Rewritten:
     editor = Editor(source, trains=trains)
+    draws_other_masks = seeds_dropout and seeded_dropout.apply(editor)
     audit = list(editor.lines)
     for pattern in PATTERNS:
         pattern.apply(editor)
@@ -45,4 +49,4 @@ def rewritten(source: Source, compare: Compare, *, trains: bool = False) -> Rewr
         names = {x.name for x in comparison.results}
         last = max(place for place, line in enumerate(audit) if not names.isdisjoint(line.assigned))
         audit.insert(last + 1, _comparison_line(source, comparison, compare))
-    return Rewritten(editor.lines, audit)
+    return Rewritten(editor.lines, audit, draws_other_masks)

@@ -43,3 +43,16 @@ def other_operand(call: Call, functions: Collection[Any], value: Value) -> Value
     """The tensor with which one of these functions combines the value."""
     others = [x for x in (operands_of(call) or ()) if x.name != value.name]
     return others[0] if call.function in functions and len(others) == 1 else None
+
+
+def linear_operands(call: Call) -> tuple[Value, Value, Value | None] | None:
+    """The input, the weight and the bias of a call of F.linear, if it is that of a linear layer on its own tensors."""
+    if call.kwargs:
+        return None
+    x, weight, bias = (*call.args, None)[:3]
+    is_held = all(t is None or (t.is_weight and t.is_contiguous) for t in (weight, bias))
+    return (
+        (x, weight, bias)
+        if is_held and len(weight.shape) == 2 and (not bias or bias.shape == weight.shape[:1])
+        else None
+    )

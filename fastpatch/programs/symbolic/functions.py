@@ -10,9 +10,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
+
 from fastpatch.ops.core.launch_list import LaunchList
 from fastpatch.programs.symbolic.lines import VARIABLE, Kind, Line, needed, with_names
 from fastpatch.programs.symbolic.source import Source
+
+SWITCHES_GRADIENTS = "set_grad_enabled"  # the function with which a line does so
 
 
 class GuardFailed(Exception):
@@ -94,8 +98,11 @@ def _body(lines: Sequence[Line], result: str, stretches: Sequence[_Stretch] = ()
 
 
 def _compiled(source: Source, parameters: Sequence[str], body: Sequence[str]) -> Callable[..., Any]:
+    if any(SWITCHES_GRADIENTS in text for text in body):
+        body = ["with enable_grad():", *_indented(body)]  # which an exception then leaves as it has found it
     text = "\n".join([f"def program({', '.join(parameters)}):", *_indented(body)])
     scope = source.constants | {"GuardFailed": GuardFailed, "LaunchList": LaunchList, "__name__": __name__}
+    scope |= {"enable_grad": torch.enable_grad, SWITCHES_GRADIENTS: torch._C._set_grad_enabled}
     made: dict[str, Any] = {}
     exec(compile(text, "<fastpatch program>", "exec"), scope, made)
     return made["program"]

@@ -56,6 +56,15 @@ class Call(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
+class FourBitCall:
+    """The function of a Call of a 4-bit linear layer, with the texts that give its operands when the program runs."""
+
+    weight: str
+    bias: str | None
+    dtype: torch.dtype  # of its product
+
+
+@dataclass(frozen=True, eq=False)
 class Line:
     kind: Kind
     targets: str
@@ -65,6 +74,10 @@ class Line:
 
     def allows(self, kind: str) -> bool:
         return self.kinds is None or kind in self.kinds
+
+    @property
+    def chooses_a_kernel(self) -> bool:
+        return self.targets.startswith("k")
 
     def __str__(self) -> str:
         if self.kind is Kind.GUARDS:

@@ -5,6 +5,7 @@ layout: it may not read values, change a tensor that it was given, or tell autog
 """
 
 import contextlib
+import dataclasses
 import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -19,7 +20,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from fastpatch.ops.core.dispatch import PLAIN_TENSORS, Interceptor
 from fastpatch.ops.core.layout import is_packed
 from fastpatch.ops.core.operands import argument, device_of, storage_of, tensors_in, written_by
-from fastpatch.programs.symbolic.lines import Call, Kind, Line, Value
+from fastpatch.programs.symbolic.lines import Call, FourBitCall, Kind, Line, Value
 from fastpatch.programs.symbolic.sizes import Shape, Size
 from fastpatch.programs.symbolic.source import Source, TokenwisePart
 
@@ -30,6 +31,8 @@ _FIXED_FACTS = frozenset(_FIXED.split())
 _SIZES = frozenset({"shape", "size", "stride", "numel", "nelement", "nbytes", "storage_offset", "data_ptr"})
 _GUARDED_FACTS = frozenset({"is_contiguous", "dim_order", "__len__"})
 _AUTOGRAD_SWITCHES = frozenset({"requires_grad_", "detach_"})
+# Whether these give their operand back goes by dtypes and settings, and so is the same at every size.
+_BY_DTYPE = frozenset({"to", "type_as", "float", "half", "bfloat16", "dropout"})
 _IS_CONSTANT = "_fastpatch_is_constant"
 _LITERALS = (bool, int, str, type(None), type(Ellipsis))
 _NAMED = (float, torch.dtype, torch.device, torch.layout, torch.memory_format)
@@ -93,6 +96,7 @@ class Tracer:
         self._stand_ins: dict[int, str] = {}  # by id
         self._fixed, self._given = set(map(id, fixed)), {storage_of(x) for x in (*varying, *fixed)}
         self._is_in_a_call = self._has_written = False
+        self._operands: set[int] = set()  # the storages of the call that is under way
         self._refusal: str | None = None
         if not self._fixed.isdisjoint(map(id, varying)):
             self.refuse("is handed one of its own buffers")
@@ -196,6 +200,8 @@ class Tracer:
         if self._settings() != self._entry_settings or "out" in kwargs:
             self.refuse("switches one of torch's settings, has an autograd function, or passes `out`")
         with self._in_a_call():
+            operands = tensors_in([*args, *kwargs.values()])
+            self._operands = {storage_of(x) for x in operands if x.layout is torch.strided}
             self._note_writes(function, args, kwargs)
             result = function(*_concrete(args), **_concrete(kwargs))
             if self._has_written:
@@ -204,7 +210,8 @@ class Tracer:
                 kind = Kind.VIEWS
             is_operand = isinstance(result, Tensor) and result in self._names
             if is_operand and not kind.has_effect:  # at another size, `contiguous` may have to copy
-                self._source.guard(f"{text} is {self._text_of(result)}")
+                if getattr(function, "__name__", "") not in _BY_DTYPE or "memory_format" in kwargs:
+                    self._source.guard(f"{text} is {self._text_of(result)}")
                 return result
             guards: list[str] = []
             targets = "" if kind.has_effect and (is_operand or result is None) else self._targets(result, guards)
@@ -221,6 +228,16 @@ class Tracer:
         return self.call(
             f"{self._text_of(owner)}{attribute}({self._arguments(args, kwargs)})", function, args, kwargs, kind
         )
+
+    def describe_as_four_bit(
+        self, layer: object, weight_of: Callable[..., Any], has_bias: bool, dtype: torch.dtype
+    ) -> None:
+        """Says that the last line, which calls this parameter, is a linear layer on what `weight_of` gives for it."""
+        name, line = self._text_of(layer), self._source.lines[-1]
+        weight = f"{self._source.constant(weight_of, 'weight_of')}({name})"
+        assert line.call
+        call = line.call._replace(function=FourBitCall(weight, f"{name}.bias" if has_bias else None, dtype))
+        self._source.lines[-1] = dataclasses.replace(line, call=call)
 
     def add_effect(self, function: Callable[..., None], *args: Any) -> None:
         """Adds a call that changes one of the program's parameters, and does not make it."""
@@ -261,7 +278,7 @@ class Tracer:
 
     def _note_writes(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
         written = written_by(func, args, kwargs)
-        self._has_written |= bool(written)
+        self._has_written |= not self._operands.isdisjoint(map(storage_of, written))
         if not self._given.isdisjoint(map(storage_of, written)):
             self.refuse("changes an input or a weight in place")
 

@@ -103,7 +103,7 @@ def test_a_fused_launch_that_is_wrong_is_caught_before_a_caller_sees_it(device, 
     def wrong(*args):
         return [1.1 * x for x in linear(*args)]
 
-    wrong.choose, wrong._schema = lambda *_: wrong, linear._schema
+    wrong.choose, wrong._schema, wrong.is_listed = lambda *_: wrong, linear._schema, False
     monkeypatch.setattr(products, "linear", wrong)
     (ours, stock), inputs = pair(device, "bert", dtype=dtype), text(device, 3, 40, padded=False)
     exact = copy.deepcopy(stock).double()(**inputs)[0]

@@ -14,7 +14,7 @@ from transformers.models.llama import modeling_llama
 from fastpatch import patch_model, patch_report
 from fastpatch.patching.programs import history, state
 from pass_cases import pair as any_pair
-from pass_cases import text
+from pass_cases import text, with_seeded_masks
 from tape import as_torchs
 
 CHECKPOINTS = pytest.mark.parametrize("reentrant", [None, False, True])
@@ -31,7 +31,7 @@ def pair(device, model_type="llama", reentrant=None, lora=False, **overrides):
     if lora:
         config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False, lora_dropout=0.1)
         stock = peft.get_peft_model(stock, config).train()
-    return patch_model(copy.deepcopy(stock), cuda_graphs=False), stock
+    return patch_model(copy.deepcopy(stock), cuda_graphs=False), stock if reentrant else with_seeded_masks(stock)
 
 
 def loss_of(model, inputs, **options):
@@ -169,7 +169,8 @@ def drawing_on_the_host(self, x):
 
 
 def branching_after_a_draw(self, x):
-    y = torch.nn.functional.dropout(self.up_proj(x), 0.5)
+    y = self.up_proj(x)
+    y = y * torch.rand_like(y)
     return self.down_proj(y if x.shape[1] < 10 else y.tanh())
 
 
@@ -220,7 +221,7 @@ def test_a_second_derivative(device):
 
 @pytest.mark.parametrize("reentrant", [None, False])
 @pytest.mark.parametrize("quantise", [four_bit, lambda *models: eight_bit(*models, "Int8WeightOnlyConfig")])
-def test_a_program_calls_quantised_layers_as_they_are(device, fused, quantise, reentrant):
+def test_quantised_layers_train_in_programs(device, fused, quantise, reentrant):
     def built():
         model = any_pair(device, "llama", dtype=torch.bfloat16)[1]
         quantise(model, copy.deepcopy(model))

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 from fastpatch.ops.linear.linear import MOST_WEIGHTS, NO_ACTIVATION, linear, weight_limit
 from fastpatch.programs.patterns.editor import Editor
+from fastpatch.programs.patterns.spellings import linear_operands
 from fastpatch.programs.symbolic.lines import Call, Line, Value
 
 
@@ -47,15 +48,12 @@ class Product:
 
 def _product_of(line: Line) -> Product | None:
     """On a GPU, only for weights that the kernel takes. The op's reference stands for the kernel on the CPU."""
-    if not line.call or line.call.function is not F.linear or line.call.kwargs or not line.allows("mlp"):
+    if not (line.call and line.call.function is F.linear and line.allows("mlp")):
         return None
-    (x, weight, *rest), result = line.call.args, line.call.result
-    bias = rest[0] if rest else None
-    held = [weight] if bias is None else [weight, bias]
-    if not all(t.is_weight and t.is_contiguous for t in held) or any(t.dtype is not result.dtype for t in (x, *held)):
+    operands, result = linear_operands(line.call), line.call.result
+    if not operands or any(t and t.dtype is not result.dtype for t in operands):
         return None
-    if len(weight.shape) != 2 or (bias and bias.shape != weight.shape[:1]):
-        return None
+    x, weight, bias = operands
     if x.device.type == "cuda" and weight_limit(x.device, x.dtype, weight.shape):
         return None
     return Product(x, [weight], [bias], [result], [line])

@@ -1,0 +1,43 @@
+#include "kernels/linear/convert.h"
+
+#include <tvm/ffi/container/array.h>
+
+#include "bindings/export.h"
+#include "bindings/tensors.h"
+
+namespace fastpatch::convert_binding {
+namespace {
+
+Cast cast_of(const OptionalTensor& x, const OptionalTensor& out) {
+  return {array(x), array(out), x.has_value() ? x.value().numel() : 0};
+}
+
+void cast_all(Tensor x0, OptionalTensor x1, OptionalTensor x2, OptionalTensor x3, OptionalTensor x4, OptionalTensor x5,
+              OptionalTensor x6, Tensor out0, OptionalTensor out1, OptionalTensor out2, OptionalTensor out3,
+              OptionalTensor out4, OptionalTensor out5, OptionalTensor out6) {
+  const CastParams params = {{cast_of(x0, out0), cast_of(x1, out1), cast_of(x2, out2), cast_of(x3, out3),
+                              cast_of(x4, out4), cast_of(x5, out5), cast_of(x6, out6)}};
+  launch_on_device_of(x0, "casts", [&](cudaStream_t stream) { return casts(params, stream); });
+}
+
+void unpack(Tensor data, Tensor scales, OptionalTensor nested_code, OptionalTensor nested_scales,
+            OptionalTensor nested_offset, tvm::ffi::Array<double> code, int block_size, Tensor out) {
+  FourBitMatrix matrix = {pointer<uint8_t>(data),
+                          out.numel(),
+                          {},
+                          block_size,
+                          pointer<void>(scales),
+                          pointer<float>(nested_code),
+                          pointer<float>(nested_scales),
+                          pointer<float>(nested_offset)};
+  TVM_FFI_ICHECK_EQ(code.size(), 16);
+  std::copy(code.begin(), code.end(), matrix.code);
+  launch_on_device_of(data, "unpack_four_bit",
+                      [&](cudaStream_t stream) { return unpack_four_bit(matrix, array(out), stream); });
+}
+
+}  // namespace
+}  // namespace fastpatch::convert_binding
+
+FASTPATCH_EXPORT(casts, fastpatch::convert_binding::cast_all);
+FASTPATCH_EXPORT(unpack_four_bit, fastpatch::convert_binding::unpack);

@@ -1,0 +1,103 @@
+"""Up to three linear layers that read the same rows, in training: plain or 4-bit, and each with a LoRA adapter or none.
+
+`projections` is the specification, which autograd can follow to any order. A program runs it as a few launches (see
+programs/backward/linear_steps.py), and its backward half calls `gradients`.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastpatch.ops.dropout.dropout import dropout
+from fastpatch.ops.linear import adapters
+from fastpatch.ops.linear.unpack import as_matrix
+from fastpatch.ops.linear.weights import FourBit
+
+Weights = Sequence[Tensor | FourBit]
+
+
+class Lora(NamedTuple):
+    """What the adapters of one call have in common, and the site of each one's dropout."""
+
+    rank: int
+    dtype: torch.dtype
+    scale: float
+    dropped_levels: int
+    sites: tuple[int, ...]
+
+    @property
+    def settings(self) -> tuple[Any, ...]:
+        """As the ops in adapters.py take them."""
+        return *adapters.filled(self.sites, 0), self.dropped_levels, self.scale
+
+
+class Settings(NamedTuple):
+    dtype: torch.dtype  # of the products
+    result_dtype: torch.dtype
+    lora: Lora | None
+
+
+def products(x: Tensor, weights: Weights, biases: Sequence[Tensor | None]) -> list[Tensor]:
+    """Only one weight at a time is unpacked."""
+    pairs = zip(weights, biases, strict=True)
+    return [F.linear(x, as_matrix(w, x.dtype), bias if bias is None else as_matrix(bias, x.dtype)) for w, bias in pairs]
+
+
+def projections(
+    x: Tensor,
+    weights: Weights,
+    biases: Sequence[Tensor | None],
+    downs: Sequence[Tensor],
+    ups: Sequence[Tensor],
+    seed: Tensor | None,
+    settings: Settings,
+) -> list[Tensor]:
+    x, lora = x.to(settings.dtype), settings.lora
+    results = products(x, weights, biases)
+    for at, (down, up) in enumerate(zip(downs, ups, strict=True)):
+        assert lora
+        dropped = x if seed is None else dropout(x, seed, lora.sites[at], lora.dropped_levels)
+        results[at] = results[at] + F.linear(F.linear(dropped, down.to(x.dtype)) * lora.scale, up.to(x.dtype))
+    return [result.to(settings.result_dtype) for result in results]
+
+
+def _weight_gradient(grad: Tensor, rows: Tensor, dtype: torch.dtype) -> Tensor:
+    """cuBLAS can give its fp32 sums as they are, which spares fp32 weights a rounding and a cast."""
+    is_wider = dtype is torch.float32 and grad.dtype is not dtype and grad.is_cuda
+    return torch.mm(grad.T, rows, out_dtype=dtype) if is_wider else torch.mm(grad.T, rows)
+
+
+def gradients(
+    grads: Sequence[Tensor],
+    x: Tensor | None,
+    weights: Weights,
+    weight_dtypes: Sequence[torch.dtype | None],
+    bias_dtypes: Sequence[torch.dtype | None],
+    adapted: Sequence[Any],
+    settings: Settings,
+) -> list[Tensor | None]:
+    """Those of x, and then of the weights, the biases, the downs and the ups.
+
+    Only a weight or a bias with a dtype gets one, and x gets one only if the `weights` are given. `x` has the dtype of
+    the products, and is needed only for trained weights and adapters. `adapted` is `hidden`, `matrices` and the seed.
+    """
+    dtype, leading = settings.dtype, grads[0].shape[:-1]
+    rows = [as_matrix(grad, dtype).reshape(-1, grad.shape[-1]) for grad in grads]
+    grad_x = None
+    for grad, weight in zip(rows, weights, strict=False):
+        matrix = as_matrix(weight, dtype)
+        grad_x = torch.mm(grad, matrix) if grad_x is None else grad_x.addmm_(grad, matrix)
+        del matrix
+    grad_x = grad_x if grad_x is None else grad_x.view(*leading, -1)
+    inputs: Any = x.reshape(-1, x.shape[-1]) if x is not None and any(weight_dtypes) else None
+    found = [kind and _weight_gradient(grad, inputs, kind) for grad, kind in zip(rows, weight_dtypes, strict=True)]
+    found += [kind and grad.sum(0, dtype=kind) for grad, kind in zip(rows, bias_dtypes, strict=True)]
+    if lora := settings.lora:
+        hidden, matrices, seed = adapted
+        operands = x, hidden, matrices, grad_x, *adapters.filled(rows), seed
+        found += adapters.backward(*operands, *lora.settings, lora.rank, lora.dtype)
+        grad_x = grad_x if grad_x is None else found.pop()
+    return [grad_x, *found]

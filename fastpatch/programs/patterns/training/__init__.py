@@ -1,0 +1,1 @@
+"""Patterns for programs that train. Each op that they choose has a gradient."""

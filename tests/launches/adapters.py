@@ -1,0 +1,32 @@
+import torch
+
+from fastpatch.ops.dropout.masks import new_seed
+from fastpatch.ops.linear import adapters
+from fastpatch.ops.linear.casts import casts
+from fastpatch.ops.linear.unpack import as_matrix
+from fastpatch.ops.linear.weights import FourBit, Nested
+from launches import noise
+
+
+@torch.no_grad()
+def adapters_of_many_rows():
+    for rows, rank, widths in (37, 20, (40, 8, 264)), (1100, 8, (72,)):
+        x, results = noise(rows, 136), adapters.filled([noise(rows, width) for width in widths])
+        downs = adapters.filled([noise(rank, 136, dtype=torch.float32) for _ in widths])
+        ups = adapters.filled([noise(width, rank, dtype=torch.float32) for width in widths])
+        settings = new_seed(x.device), 0, 1, 2, 3000, 0.5
+        adapted = adapters.project_down(x, *downs, *ups, *settings)
+        adapters.add_updates(*results, *adapted)
+        adapters.backward(x, *adapted, x, *results, *settings, rank, torch.float32)
+
+
+@torch.no_grad()
+def conversions():
+    casts(noise(5, 7, dtype=torch.float32), noise(3000, dtype=torch.float32), *[None] * 5, torch.bfloat16)
+    data, code = torch.randint(256, (133, 32), dtype=torch.uint8).cuda(), tuple(map(float, range(16)))
+    floats = [noise(count, dtype=torch.float32) for count in (256, 1, 1, 133)]
+    as_matrix(FourBit(data, code, 64, floats[3]), torch.bfloat16)
+    as_matrix(FourBit(data, code, 64, data[:, 0].clone(), Nested(*floats[:3])), torch.float16)
+
+
+LAUNCHES = [adapters_of_many_rows, conversions]
