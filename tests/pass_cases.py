@@ -37,7 +37,7 @@ def pair(device, model_type="bert", head="", dtype=torch.float32, patch=None, **
 def with_seeded_masks(stock):
     """Has the dropout modules in its layers draw the masks that a program with gradients does."""
 
-    def start(layer, *_):
+    def start(layer, *_):  # On the first part to run, as hooks of the layer itself may lie outside its checkpoint.
         draws.update(seed=None, sites=itertools.count())
         if layer.training and any(x.p for x in layer.modules() if isinstance(x, torch.nn.Dropout) and x in used):
             draws["seed"] = new_seed(next(layer.parameters()).device)
@@ -49,7 +49,10 @@ def with_seeded_masks(stock):
 
     draws, used = {}, set()
     for layer in (x for x in stock.modules() if isinstance(x, GradientCheckpointingLayer)):
-        layer.register_forward_pre_hook(start)
+        first = getattr(layer, "input_layernorm", None) or next(
+            x for x in layer.modules() if x is not layer and not isinstance(x, torch.nn.ModuleList)
+        )
+        first.register_forward_pre_hook(functools.partial(start, layer))
         for name, module in layer.named_modules():
             if isinstance(module, torch.nn.Dropout) and not name.endswith(("self.dropout", "attn_dropout")):
                 module.forward = functools.partial(drop, module)

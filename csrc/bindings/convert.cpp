@@ -20,6 +20,11 @@ void cast_all(Tensor x0, OptionalTensor x1, OptionalTensor x2, OptionalTensor x3
   launch_on_device_of(x0, "casts", [&](cudaStream_t stream) { return casts(params, stream); });
 }
 
+void add_two(Tensor a, Tensor b, Tensor out) {
+  launch_on_device_of(a, "add",
+                      [&](cudaStream_t stream) { return add(array(a), array(b), array(out), a.numel(), stream); });
+}
+
 void unpack(Tensor data, Tensor scales, OptionalTensor nested_code, OptionalTensor nested_scales,
             OptionalTensor nested_offset, tvm::ffi::Array<double> code, int block_size, Tensor out) {
   FourBitMatrix matrix = {pointer<uint8_t>(data),
@@ -40,4 +45,5 @@ void unpack(Tensor data, Tensor scales, OptionalTensor nested_code, OptionalTens
 }  // namespace fastpatch::convert_binding
 
 FASTPATCH_EXPORT(casts, fastpatch::convert_binding::cast_all);
+FASTPATCH_EXPORT(add, fastpatch::convert_binding::add_two);
 FASTPATCH_EXPORT(unpack_four_bit, fastpatch::convert_binding::unpack);

@@ -7,17 +7,21 @@ import peft
 import pytest
 import torch
 from quantised import four_bit
+from transformers.models.llama.modeling_llama import LlamaMLP
 
 import half_products
 from fastpatch import patch_model, patch_report
 from fastpatch.compat import modeling
 from fastpatch.ops.core import launch_list
+from fastpatch.ops.core.launch_list import LaunchList
 from fastpatch.ops.linear import adapters, unpack
 from fastpatch.ops.linear.linear import linear
 from fastpatch.programs.backward import node, torch_steps
+from pass_cases import pair as any_pair
 from pass_cases import text, with_seeded_masks
 from steps import assert_as_accurate_a_step, assert_gradients_as_accurate, assert_same_step, step
 from support import launched_kernels, tiny
+from tape import as_torchs
 
 
 @pytest.fixture(autouse=True)
@@ -105,6 +109,25 @@ def test_a_layer_is_one_node_on_our_kernels(halves_run):
     assert len(halves_run) == 2 and {"project_to_rank", "expand_from_rank", "adapter_gradients"} <= set(names)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("checkpoints", [False, True])
+@pytest.mark.parametrize("kind", ["llama", "llama with LoRA", "qwen3", "bert"])
+def test_launch_lists_run_both_halves_and_change_no_bit(kind, checkpoints, monkeypatch):
+    dtype, head = (torch.float32, "ForMaskedLM") if kind == "bert" else (torch.bfloat16, "ForCausalLM")
+    model = any_pair("cuda", kind.split()[0], head, dtype)[1].train()
+    if checkpoints:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    model = patch_model(with_lora(model) if "LoRA" in kind else model, cuda_graphs=False)
+    options, runs, run = {"autocast": torch.bfloat16, "use_cache": False}, [], LaunchList.run
+    step(model, **options)
+    monkeypatch.setattr(LaunchList, "run", as_torchs(lambda *args: runs.append(run(*args)) or runs[-1]))
+    step(model, **options)
+    found = step(model, **options)[1]
+    assert len(runs) >= 8 and all(runs), [bool(x) for x in runs]
+    monkeypatch.setattr(LaunchList, "run", as_torchs(lambda *_: None))
+    torch.testing.assert_close(found, step(model, **options)[1], atol=0, rtol=0)
+
+
 def test_a_checkpoint_does_not_make_the_last_product_again(device, fused_products):
     model, inputs = pair("llama", device)[0], text(device) | {"use_cache": False}
     model.gradient_checkpointing_enable({"use_reentrant": False})
@@ -121,6 +144,28 @@ def fused_products(monkeypatch):
     monkeypatch.setattr(linear, "choose", lambda *_: lambda *args: calls.append(1) or choose(*args)(*args))
     monkeypatch.setattr(launch_list, "MOST_BYTES", 0)
     return calls
+
+
+BETWEEN = {
+    "a half that is unread": lambda y: y.chunk(2, -1)[0].repeat(1, 1, 2),
+    "splits and joins": lambda y: torch.cat(y.tensor_split([7, 100], dim=2)[::-1], dim=-1),
+    "slices": lambda y: torch.cat([y[..., 1::2], -y[:, :, None, ::2].squeeze(2)], -1),
+    "permutations": lambda y: (
+        y.unflatten(-1, (4, -1)).permute(3, 0, -3, 2).contiguous().permute((1, 2, 0, 3)).flatten(2)
+    ),
+    "broadcasts": lambda y: y * y[:, :1] + y[..., :1].expand(y.shape) / 3,
+    "functions": lambda y: y.sigmoid() * torch.tanh(y) + torch.nn.functional.softplus(y) * y.neg().tanh().exp(),
+    "a change in place": lambda y: (y * 2).view(-1, y.shape[-1]).relu_().view(y.shape) + y,
+}
+
+
+@pytest.mark.parametrize("between", BETWEEN.values(), ids=BETWEEN)
+def test_torchs_functions_between_our_ops(device, between, monkeypatch):
+    between = as_torchs(between)
+    monkeypatch.setattr(LlamaMLP, "forward", as_torchs(lambda self, x: self.down_proj(between(self.up_proj(x)))))
+    ours, stock = pair("llama", device)
+    assert_same_step(ours, stock)
+    assert not patch_report(ours).programs.refused
 
 
 def test_a_wrong_backward_half_is_caught_before_a_caller_sees_it(device, monkeypatch):

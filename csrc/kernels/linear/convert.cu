@@ -20,6 +20,14 @@ __global__ void __launch_bounds__(kBlockSize) casts_kernel(const __grid_constant
   for (int64_t i = first; i < cast.count; ++i) store_floats(cast.target, i, load_floats<1>(cast.source, i));
 }
 
+__global__ void __launch_bounds__(kBlockSize) add_kernel(Array a, Array b, Array out, int64_t count) {
+  const int64_t first = int64_t(blockIdx.x) * kCastSpan + threadIdx.x * kPack;
+  await_earlier_kernels();
+  if (first + kPack <= count)
+    return store_floats(out, first, load_floats<kPack>(a, first) + load_floats<kPack>(b, first));
+  for (int64_t i = first; i < count; ++i) store_floats(out, i, load_floats<1>(a, i) + load_floats<1>(b, i));
+}
+
 __global__ void __launch_bounds__(kBlockSize)
     unpack_four_bit_kernel(const __grid_constant__ FourBitMatrix m, Array out, int block_shift) {
   __shared__ float code[16];
@@ -56,6 +64,10 @@ cudaError_t casts(const CastParams& params, cudaStream_t stream) {
   int64_t blocks = 0;
   for (const Cast& cast : params.casts) blocks += ceil_div(cast.count, kCastSpan);
   return launch_early(casts_kernel, grid_of(blocks), kBlockSize, stream, params);
+}
+
+cudaError_t add(Array a, Array b, Array out, int64_t count, cudaStream_t stream) {
+  return launch_early(add_kernel, grid_of(ceil_div(count, kCastSpan)), kBlockSize, stream, a, b, out, count);
 }
 
 cudaError_t unpack_four_bit(const FourBitMatrix& matrix, Array out, cudaStream_t stream) {

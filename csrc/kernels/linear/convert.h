@@ -1,4 +1,5 @@
-// Brings the operands of a product into its dtype. All are contiguous, and start on 16 bytes.
+// Brings the operands of a product, and sums of its gradients, into their dtypes. All are contiguous, and start on 16
+// bytes.
 #pragma once
 
 #include "common/dtype.h"
@@ -17,6 +18,9 @@ struct CastParams {
 };
 
 cudaError_t casts(const CastParams& params, cudaStream_t stream);
+
+// out = a + b, each in its own dtype.
+cudaError_t add(Array a, Array b, Array out, int64_t count, cudaStream_t stream);
 
 // As FourBit in ops/linear/weights.py. With `nested_code`, the `scales` are bytes, and otherwise floats.
 struct FourBitMatrix {

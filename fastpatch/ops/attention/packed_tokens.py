@@ -1,5 +1,6 @@
 """The real tokens of a padded batch, as one axis."""
 
+import functools
 from collections.abc import Callable
 
 import torch
@@ -26,13 +27,18 @@ class PackedTokens:
         # Padded tensors, each with its version and its packed form. Of the unpacked ones, only the latest is kept.
         self._given, self._returned = WeakIdKeyDictionary(), WeakIdKeyDictionary()
 
+    @functools.cached_property
+    def _positions(self) -> Tensor:
+        """Of each real token, in its row."""
+        return self.places[0] % self.shape[1]
+
     def pack(self, x: Tensor) -> Tensor:
         """Turns [batch or 1, length, ...] into [1, count, ...]."""
         version, packed = self._returned.get(x) or self._given.get(x, (None, None))
-        if packed is not None and version == x._version and self._trusts_versions():
+        if packed is not None and version == x._version and not x.requires_grad and self._trusts_versions():
             return packed
         if len(x) != self.shape[0]:
-            packed = x.index_select(1, self.places[0] % self.shape[1])
+            packed = x.index_select(1, self._positions)
         else:
             rows = x.reshape(1, 1, self.shape.numel(), -1)
             rows = take_tokens(rows, self.places, self.ranks.view(1, -1), 0.0) if self._has_padding else rows
@@ -56,5 +62,5 @@ class PackedTokens:
 
     def _remember(self, table: WeakIdKeyDictionary, padded: Tensor, packed: Tensor) -> None:
         """With gradients, a hook on the padded tensor must get its own. Inference mode counts no versions."""
-        if self._has_padding and not (torch.is_grad_enabled() or padded.is_inference()) and is_packed(packed):
+        if self._has_padding and not (padded.requires_grad or padded.is_inference()) and is_packed(packed):
             table[padded] = padded._version, packed

@@ -16,6 +16,7 @@ from fastpatch.ops.core.operands import storage_of
 
 # A list holds all its buffers at once. Launches that fill more than this keep the GPU busy without one.
 MOST_BYTES = 2**27
+_MORE_IN_TRAINING = 8  # There the host has more to do for a launch, and most of the buffers would be held anyway.
 _ALIGNMENT = 256  # of a buffer within the scratch memory
 
 _recording: "ContextVar[LaunchList | None]" = ContextVar("fastpatch_launch_list", default=None)
@@ -43,7 +44,8 @@ class _Result(NamedTuple):
 class LaunchList:
     """Records the code inside its `with` block, which reads no tensors but the `inputs`, and ends with `finish`."""
 
-    def __init__(self, *inputs: Tensor) -> None:
+    def __init__(self, *inputs: Tensor, trains: bool = False) -> None:
+        self._most_bytes = MOST_BYTES * (_MORE_IN_TRAINING if trains else 1)
         self._run: Callable[..., bool] | None = None
         self._inputs, self._buffers, self._nbytes = inputs, list[Tensor](), 0
         self._calls: list[tuple[Any, ...]] = []
@@ -65,7 +67,7 @@ class LaunchList:
 
     def add_buffer(self, x: Tensor) -> None:
         self._nbytes += x.nbytes
-        if self._inputs and self._nbytes <= MOST_BYTES and x.device == self._inputs[0].device:
+        if self._inputs and self._nbytes <= self._most_bytes and x.device == self._inputs[0].device:
             self._buffers.append(x)
         else:
             self._let_go()
@@ -75,7 +77,8 @@ class LaunchList:
             self._calls.append(call)
 
     def finish(self, *results: Tensor) -> None:
-        if not self._calls:
+        is_untouched = all(x.is_inference() or not x._version for x in self._buffers)  # by any kernel of torch's
+        if not (self._calls and is_untouched):
             return
         kept = set(map(storage_of, results))
         handed_out = [x for x in self._buffers if storage_of(x) in kept]

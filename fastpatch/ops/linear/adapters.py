@@ -144,15 +144,15 @@ def _backward_reference(x: Tensor, hidden: Tensor, matrices: Tensor, grad_x: Ten
 def _allocate_backward(x: Tensor, hidden: Tensor, matrices: Tensor, grad_x: Tensor | None, *others: Any) -> Any:
     grads, (rank, dtype) = _present(others[:3]), others[-2:]
     shapes = [*[(rank, x.shape[-1])] * len(grads), *[(grad.shape[-1], rank) for grad in grads]]
-    return [x.new_empty(shape, dtype=dtype) for shape in shapes] + ([] if grad_x is None else [x.new_empty(x.shape)])
+    return [new_empty(x, shape, dtype) for shape in shapes] + ([] if grad_x is None else [new_empty(x, x.shape)])
 
 
 def _launch_backward(x: Tensor, hidden: Tensor, matrices: Tensor, grad_x: Tensor | None, *others: Any) -> Any:
     results = _allocate_backward(x, hidden, matrices, grad_x, *others)
-    count, grad_hidden = len(results) // 2, hidden.new_empty(hidden.shape)
+    count, grad_hidden = len(results) // 2, new_empty(hidden, hidden.shape)
     operands = [given if given is None else packed(given) for given in (x, hidden, matrices, grad_x, *others[:3])]
     targets = *filled(results[:count]), *filled(results[count : 2 * count]), None if grad_x is None else results[-1]
-    kernels.adapters_backward(*operands, grad_hidden, *targets, *others[3:-2])
+    launch(kernels.adapters_backward, *operands, grad_hidden, *targets, *others[3:-2])
     return results
 
 

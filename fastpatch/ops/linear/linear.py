@@ -19,6 +19,7 @@ from fastpatch.ops.core.dispatch import FLOAT_TYPES, define_op
 from fastpatch.ops.core.launch_list import launch, new_empty
 from fastpatch.ops.core.layout import packed
 from fastpatch.ops.core.library import has_wgmma, kernels
+from fastpatch.ops.linear.matmul import project
 from fastpatch.ops.linear.tiling import ROW_STEP, ProductShape, Tiling, tiling_for
 
 MOST_WEIGHTS, NO_ACTIVATION = 3, -1
@@ -77,10 +78,15 @@ def has_kernel_for(x: Tensor, *others: Any) -> bool:
     return not _limit(x, *others) and _tiling(x, *others) is not None
 
 
+def _on_cublas(x: Tensor, *tensors: Any) -> list[Tensor]:
+    pairs = zip(tensors[:MOST_WEIGHTS], tensors[MOST_WEIGHTS:-1], strict=True)
+    return [project(x, weight, bias, tensors[-1]) for weight, bias in pairs if weight is not None]
+
+
 def _launch(x: Tensor, *others: Any, outputs: Sequence[Tensor] = ()) -> list[Tensor]:
     *tensors, activation = others
     if (tiling := _tiling(x, *others)) is None:
-        results = _reference(x, *others)
+        results = _reference(x, *others) if outputs or activation != NO_ACTIVATION else _on_cublas(x, *tensors)
         return list(map(Tensor.copy_, outputs, results)) or results
     results = list(outputs) or _allocate(x, *others)
     operands = [None if tensor is None else packed(tensor) for tensor in (x, *tensors)]

@@ -13,6 +13,8 @@ from torch import Tensor
 
 from fastpatch.ops.dropout.dropout import dropout
 from fastpatch.ops.linear import adapters
+from fastpatch.ops.linear.casts import cast
+from fastpatch.ops.linear.matmul import matmul, project
 from fastpatch.ops.linear.unpack import as_matrix
 from fastpatch.ops.linear.weights import FourBit
 
@@ -43,7 +45,7 @@ class Settings(NamedTuple):
 def products(x: Tensor, weights: Weights, biases: Sequence[Tensor | None]) -> list[Tensor]:
     """Only one weight at a time is unpacked."""
     pairs = zip(weights, biases, strict=True)
-    return [F.linear(x, as_matrix(w, x.dtype), bias if bias is None else as_matrix(bias, x.dtype)) for w, bias in pairs]
+    return [project(x, as_matrix(w, x.dtype), bias if bias is None else as_matrix(bias, x.dtype)) for w, bias in pairs]
 
 
 def projections(
@@ -56,18 +58,13 @@ def projections(
     settings: Settings,
 ) -> list[Tensor]:
     x, lora = x.to(settings.dtype), settings.lora
-    results = products(x, weights, biases)
+    pairs = zip(weights, biases, strict=True)
+    results = [F.linear(x, as_matrix(w, x.dtype), bias if bias is None else bias.to(x.dtype)) for w, bias in pairs]
     for at, (down, up) in enumerate(zip(downs, ups, strict=True)):
         assert lora
         dropped = x if seed is None else dropout(x, seed, lora.sites[at], lora.dropped_levels)
         results[at] = results[at] + F.linear(F.linear(dropped, down.to(x.dtype)) * lora.scale, up.to(x.dtype))
     return [result.to(settings.result_dtype) for result in results]
-
-
-def _weight_gradient(grad: Tensor, rows: Tensor, dtype: torch.dtype) -> Tensor:
-    """cuBLAS can give its fp32 sums as they are, which spares fp32 weights a rounding and a cast."""
-    is_wider = dtype is torch.float32 and grad.dtype is not dtype and grad.is_cuda
-    return torch.mm(grad.T, rows, out_dtype=dtype) if is_wider else torch.mm(grad.T, rows)
 
 
 def gradients(
@@ -85,15 +82,13 @@ def gradients(
     the products, and is needed only for trained weights and adapters. `adapted` is `hidden`, `matrices` and the seed.
     """
     dtype, leading = settings.dtype, grads[0].shape[:-1]
-    rows = [as_matrix(grad, dtype).reshape(-1, grad.shape[-1]) for grad in grads]
+    rows = [cast(grad, dtype).reshape(-1, grad.shape[-1]) for grad in grads]
     grad_x = None
     for grad, weight in zip(rows, weights, strict=False):
-        matrix = as_matrix(weight, dtype)
-        grad_x = torch.mm(grad, matrix) if grad_x is None else grad_x.addmm_(grad, matrix)
-        del matrix
+        grad_x = matmul(grad, as_matrix(weight, dtype), None, grad_x, dtype)
     grad_x = grad_x if grad_x is None else grad_x.view(*leading, -1)
     inputs: Any = x.reshape(-1, x.shape[-1]) if x is not None and any(weight_dtypes) else None
-    found = [kind and _weight_gradient(grad, inputs, kind) for grad, kind in zip(rows, weight_dtypes, strict=True)]
+    found = [kind and matmul(grad.T, inputs, None, None, kind) for grad, kind in zip(rows, weight_dtypes, strict=True)]
     found += [kind and grad.sum(0, dtype=kind) for grad, kind in zip(rows, bias_dtypes, strict=True)]
     if lora := settings.lora:
         hidden, matrices, seed = adapted

@@ -69,6 +69,8 @@ class LayerState:
         self._tables: list[Any] = [*map(vars, modules[1:]), *(leaf._parameters for leaf in leaves)]
         self._tables += [table for module in modules for table in _tables_of(vars(module))]
         self._tables += [live for live, _ in outline.containers if isinstance(live, dict)]
+        self._empty = [table for table in self._tables if not table]  # which is quicker to check than a version
+        self._tables = list(filter(None, self._tables))
         self._table_copies = [_own_attributes(layer), *map(_copy_of, self._tables)]
         self._versions = self._versions_now(layer)
         self._hooks = [hooks for module in (*modules[1:], *leaves) for hooks in _hooks_of(vars(module))]
@@ -78,7 +80,7 @@ class LayerState:
         self._watch(weights)
 
     def forget(self) -> None:
-        self._tables, self._table_copies, self._hooks, self._classes = [], [], [], []
+        self._tables, self._table_copies, self._empty, self._hooks, self._classes = [], [], [], [], []
 
     def _versions_now(self, layer: nn.Module) -> list[int]:
         return [dict_version(vars(layer)), *map(dict_version, self._tables)]
@@ -95,12 +97,13 @@ class LayerState:
         """What its programs get: its weights, and then the modules that they call whole. None if it has changed."""
         weights: list[Any] = [weight() for weight in self._weights]
         try:
-            if self._classes_now() != self._classes or self._collections != self._copies:
+            if self._classes_now() != self._classes or any(self._empty) or self._collections != self._copies:
                 return None
             if (versions := self._versions_now(layer)) != self._versions:
                 tables = zip(self._table_copies, (vars(layer), *self._tables), versions, self._versions, strict=True)
                 if not all(copy == live for copy, live, new, old in tables if new != old):
                     return None
+                self._versions = versions
             if list(map(Tensor.data_ptr, weights)) != self._addresses or not self._quick_check(*weights):
                 if _layouts_of(weights) != self._layouts:
                     return None
@@ -120,9 +123,17 @@ class LayerState:
         return not all(modeling.is_output_recorder(hook) and modeling.is_idle(hook) for hook in hooks)
 
 
+class _Anything:
+    """Stands for an attribute that no layer reads. TRL makes a new function for the checkpoints at every step."""
+
+    def __eq__(self, _: object) -> bool:
+        return True
+
+
 def _own_attributes(layer: nn.Module) -> dict[str, Any]:
     """Like `_copy_of`, and it keeps no table of hooks alive either, as a hook may lead back to the layer."""
-    return {name: x if type(x) in CONSTANTS else SameObject(x) for name, x in vars(layer).items()}
+    copy = {name: x if type(x) in CONSTANTS else SameObject(x) for name, x in vars(layer).items()}
+    return copy | dict.fromkeys(copy.keys() & {modeling.unread_attribute(layer)}, _Anything())
 
 
 def _is_called_whole(module: nn.Module) -> bool:

@@ -1,6 +1,7 @@
 """The backward half of a run of steps, as straight-line Python, and what it needs of the forward pass."""
 
 import copy
+import itertools
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fastpatch.ops.activation.gated_activation import gated_activation
+from fastpatch.ops.linear.casts import add, cast
 from fastpatch.programs.backward.steps import Step, Writer, as_tuple
 from fastpatch.programs.symbolic.functions import function_of
 from fastpatch.programs.symbolic.lines import VARIABLE, Kind, Line
@@ -20,8 +22,8 @@ MADE_AGAIN = (gated_activation,)
 def _total(dtype: torch.dtype, *parts: Tensor | None) -> Tensor | None:
     total = None
     for part in parts:
-        total = total if part is None else part if total is None else total + part
-    return total if total is None or total.dtype is dtype else total.to(dtype)
+        total = total if part is None else part if total is None else add(total, part, dtype)
+    return total if total is None else cast(total, dtype)
 
 
 def _tensors_in(text: str) -> list[str]:
@@ -41,11 +43,11 @@ class BackwardHalf:
         for step in reversed(steps):
             reached |= dict.fromkeys(filter(writer.needs_gradient, step.operands_reached(reached)))
         self.inputs = [x for x in reached if x not in made]
-        results = [step.line.assigned for step in steps]  # Only one of several can lack a gradient.
-        grads = [list(map(self._absent, names)) if len(names) > 1 else ["None"] for names in results]
+        # Only one of several results can lack a gradient when its step runs.
+        grads = [[self._absent(x, y) if len(x.line.assigned) > 1 else "None" for y in x.line.assigned] for x in steps]
         texts = [step.backward(each) for step, each in zip(steps, grads, strict=True)]
         needed = _tensors_in(" ".join(texts))
-        self._made_again = {x: made[x].line for x in needed if x in made and self._is_cheap(made[x], needed)}
+        self._made_again = {x: lines for x in needed if (lines := self._cheap_way_to(x, made, needed))}
         self.saved = [x for x in needed if x not in self._made_again]
         # A second derivative runs the steps again, and so needs all that they read.
         recorded = " ".join(step.line.expression for step in steps)
@@ -56,15 +58,22 @@ class BackwardHalf:
         self.others = [x for x, size in zip(words, is_size, strict=True) if size or x in modules]
         self._functions: dict[tuple[bool, ...], Callable[..., Any]] = {}
 
-    def _is_cheap(self, step: Step, needed: Sequence[str]) -> bool:
-        operands, call = _tensors_in(step.line.expression), self._writer.parsed(step.line)
-        is_listed = call is not None and call.function in MADE_AGAIN and len(step.line.assigned) == 1
-        return is_listed and len(operands) > 1 and set(operands) <= set(needed)
+    def _cheap_way_to(self, name: str, made: dict[str, Step], needed: Sequence[str]) -> list[Line]:
+        """The lines that make this value from others that are needed anyway, or none if it is better saved."""
+        if name not in made or len((line := made[name].line).assigned) != 1:
+            return []
+        operands, call = _tensors_in(line.expression), self._writer.parsed(line)
+        is_view = line.kind is Kind.VIEWS and len(operands) == 1
+        if not (is_view or (call and call.function in MADE_AGAIN and len(operands) > 1)):
+            return []
+        ways = [self._cheap_way_to(x, made, needed) for x in operands]
+        is_at_hand = all(way or x in needed for x, way in zip(operands, ways, strict=True))
+        return [*itertools.chain(*ways), line] if is_at_hand else []
 
-    def _absent(self, result: str) -> str:
+    def _absent(self, step: Step, result: str) -> str:
         """What stands for the gradient of a result that has got none."""
         writer, value = self._writer, self._writer.values.get(result)
-        if not (value and value.dtype.is_floating_point and result in writer.read):
+        if not (value and value.dtype.is_floating_point and (result in writer.read or step.line.kind is Kind.VIEWS)):
             return "None"
         dtype, device = writer.named(value.dtype), writer.named(value.device)
         return f"{writer.named(torch.zeros)}({writer.shape_of(result)}, dtype={dtype}, device={device})"
@@ -86,7 +95,7 @@ class BackwardHalf:
         return self._functions[has_gradient]
 
     def _written(self, has_gradient: Sequence[bool]) -> Callable[..., Any]:
-        writer, lines, unmade = self._writer, list[Line](), dict(self._made_again)
+        writer, lines = self._writer, list[Line]()
         variable = copy.copy(writer.source).variable  # Another thread may be writing a function too.
         incoming = [variable() for _ in self.outputs]
         parts = {x: [grad] for x, grad, is_given in zip(self.outputs, incoming, has_gradient, strict=True) if is_given}
@@ -98,8 +107,9 @@ class BackwardHalf:
             results, reached = step.line.assigned, set(filter(writer.needs_gradient, step.operands_reached(parts)))
             if not reached:
                 continue
-            expression = step.backward([total(x) if x in parts else self._absent(x) for x in results])
-            lines += [unmade.pop(x) for x in _tensors_in(expression) if x in unmade]
+            expression = step.backward([total(x) if x in parts else self._absent(step, x) for x in results])
+            again = (line for x in _tensors_in(expression) for line in self._made_again.get(x, ()))
+            lines += [line for line in dict.fromkeys(again) if line not in lines]
             targets = [variable() if x in reached else "_" for x in step.operands]
             lines.append(Line(Kind.COMPUTES, as_tuple([*targets, "*_"]), expression))
             for operand, target in zip(step.operands, targets, strict=True):

@@ -7,7 +7,7 @@ from typing import Any
 from fastpatch.ops.linear import adapters, projections
 from fastpatch.ops.linear.adapters import filled
 from fastpatch.ops.linear.casts import MOST_CASTS, casts
-from fastpatch.ops.linear.linear import NO_ACTIVATION, linear
+from fastpatch.ops.linear.linear import NO_ACTIVATION, linear, weight_limit
 from fastpatch.programs.backward.steps import Expression, Step, Writer, as_tuple
 from fastpatch.programs.symbolic.lines import Kind, Line, Value
 
@@ -44,13 +44,16 @@ def step_of(writer: Writer, line: Line, call: Expression) -> Step | None:
     is_wide = settings.result_dtype is not settings.dtype
     sums = [variable() for _ in weights] if is_wide else line.assigned
     bases = [variable() for _ in weights] if adapted else sums
-    if isinstance(weights[0], Value):
+    is_plain = isinstance(weights[0], Value)
+    if is_plain and not (
+        x.device.type == "cuda" and any(weight_limit(x.device, settings.dtype, w.shape) for w in weights)
+    ):
         forward += writer.launch(
             linear, as_tuple(bases), [rows, *filled(matrices), *filled(offsets), None, NO_ACTIVATION]
         )
     else:
         text = f"{writer.named(projections.products)}({rows}, {as_tuple(matrices)}, {as_tuple(offsets)})"
-        forward.append(Line(Kind.COMPUTES, as_tuple(bases), text))
+        forward.append(Line(Kind.LAUNCHES if is_plain else Kind.COMPUTES, as_tuple(bases), text))
     if adapted:
         forward += writer.launch(adapters.add_updates, as_tuple(sums), [*filled(bases), *adapted[:2]])
     if is_wide:

@@ -15,6 +15,7 @@ from torch._C import _autograd
 from torch.autograd.graph import saved_tensors_hooks
 
 from fastpatch.ops.core.dispatch import Gradients, is_batching_gradients
+from fastpatch.ops.core.launch_list import LaunchList
 from fastpatch.programs.backward.half import BackwardHalf
 
 # Takes a backward half's gradients, and those that autograd finds for the same steps. It raises if they differ.
@@ -62,9 +63,21 @@ class Node:
             return ProgramFunction.apply((self, saved, others, outputs), *inputs)
 
     def gradients(self, saved: Sequence[Tensor], others: Sequence[Any], incoming: Gradients) -> Gradients:
-        function = self.half.function_for(tuple([grad is not None for grad in incoming]))
-        with torch._C._DisableAutocast():
-            return function(*saved[: len(self.half.saved)], *others, *incoming)
+        """The first of the `others` holds the launch lists for these layouts. The first layer to need one makes it."""
+        lists, has_gradient = others[0], tuple([grad is not None for grad in incoming])
+        saved = saved[: len(self.half.saved)]
+        tensors = [*saved, *[grad for grad in incoming if grad is not None]]
+        launches, is_found = lists.get(has_gradient, (None, ()))
+        if launches and (found := launches.run(*tensors)):
+            remaining = iter(found)
+            return [next(remaining) if is_there else None for is_there in is_found]
+        function = self.half.function_for(has_gradient)
+        with torch._C._DisableAutocast(), LaunchList(*[] if launches else tensors, trains=True) as new:
+            results = function(*saved, *others[1:], *incoming)
+            new.finish(*[x for x in results if x is not None])
+        if not (launches or torch._C._len_torch_dispatch_stack()):
+            lists[has_gradient] = new, [x is not None for x in results]
+        return results
 
     def recorded_gradients(
         self, tensors: Sequence[Tensor], others: Sequence[Any], incoming: Gradients, alias: Callable[[Tensor], Tensor]
@@ -74,7 +87,7 @@ class Node:
         named = dict(zip([*half.saved, *self.activations, *self.weights], tensors, strict=True))
         with torch.enable_grad(), torch.autocast(*self._autocast):
             named |= {name: alias(named[name]) for name in half.inputs}
-            outputs = half.rerun()(*(named[x] for x in (*half.saved, *half.only_for_a_rerun)), *others)
+            outputs = half.rerun()(*(named[x] for x in (*half.saved, *half.only_for_a_rerun)), *others[1:])
         given = [(x, grad) for x, grad in zip(outputs, incoming, strict=True) if grad is not None and x.requires_grad]
         if not given:
             return [None] * len(half.inputs)

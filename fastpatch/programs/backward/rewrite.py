@@ -44,6 +44,10 @@ def _has_gradient(writer: Writer, line: Line) -> bool:
     return any(map(writer.needs_gradient, line.assigned if is_described else line.read))
 
 
+def _is_ours(writer: Writer, line: Line) -> bool:
+    return linear_steps.takes(line) or writer.as_a_call(line) is not line
+
+
 def _runs(writer: Writer, lines: Sequence[Line], steps: dict[Line, Step]) -> Iterator[list[Line]]:
     """The steps of each. One without an op of ours is left to autograd, whose own nodes cost less."""
     escaping = {name for line in lines if line.kind is Kind.UPDATES for name in line.read}
@@ -53,14 +57,10 @@ def _runs(writer: Writer, lines: Sequence[Line], steps: dict[Line, Step]) -> Ite
         is_step = line in steps and changed.isdisjoint((*line.assigned, *line.read))
         reads_escaping = any(x in escaping and x in line.read for earlier in run for x in earlier.assigned)
         if reads_escaping or not is_step:
-            yield from [run] * any(steps[x].forward != [x] for x in run)
+            yield from [run] * any(_is_ours(writer, x) for x in run)
             run = []
         run += [line] * is_step
-    yield from [run] * any(steps[x].forward != [x] for x in run)
-
-
-def _without_autograd(writer: Writer, line: Line, steps: dict[Line, Step]) -> list[Line]:
-    return steps[line].forward if line in steps else writer.as_written(line)
+    yield from [run] * any(_is_ours(writer, x) for x in run)
 
 
 def _switching_gradients(is_on: bool) -> Line:
@@ -75,7 +75,7 @@ def _behind_a_node(
     later = {x for line in lines[lines.index(run[-1]) + 1 :] if not line.kind.reads_only_layouts for x in line.read}
     later.update(VARIABLE.findall(source.result))
     outputs = [x for line in run for x in line.assigned if x in later and writer.needs_gradient(x)]
-    body = [new for line in inside for new in _without_autograd(writer, line, steps)]
+    body = [new for line in inside for new in (steps[line].forward if line in steps else writer.as_written(line))]
     half = BackwardHalf(writer, [steps[line] for line in run], outputs)
     if not half.inputs:  # Nothing that later lines read has a gradient.
         return [_switching_gradients(False), *body, _switching_gradients(True)]
@@ -87,8 +87,10 @@ def _behind_a_node(
     arguments = ", ".join(map(as_tuple, (half.saved, node.activations, node.weights)))
     body.insert(last, Line(Kind.COMPUTES, saved, f"{name}.save({arguments})"))
     ending = f"{name}.audit({source.constant(compare, 'compare_gradients')}, " if compare else f"{name}.attach("
-    arguments = ", ".join([saved, as_tuple(half.others), as_tuple(outputs), *half.inputs])
+    lists = source.variable("s")  # As a part of the plan, it serves all layers that meet the same layouts.
+    arguments = ", ".join([saved, as_tuple([lists, *half.others]), as_tuple(outputs), *half.inputs])
     return [
+        Line(Kind.DERIVES, lists, "{}"),
         _switching_gradients(False),
         *body,
         Line(Kind.UPDATES, as_tuple(outputs), f"{ending}{arguments})"),
@@ -110,8 +112,8 @@ def lowered(source: Source, lines: Sequence[Line], compare: CompareGradients | N
         if run := runs.get(line := lines[at]):
             written += _behind_a_node(writer, run, lines, steps, compare)
         else:
-            is_recorded = has_gradients and _has_gradient(writer, line)
-            written += writer.as_written(line) if is_recorded else _without_autograd(writer, line, steps)
+            is_lowered = linear_steps.takes(line) and not (has_gradients and _has_gradient(writer, line))
+            written += steps[line].forward if is_lowered else writer.as_written(line)
         at = lines.index(run[-1]) + 1 if run else at + 1
     with_shapes = writer.shape_lines(source.parameters)
     for line in written:

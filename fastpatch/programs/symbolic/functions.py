@@ -80,6 +80,8 @@ def _body(lines: Sequence[Line], result: str, stretches: Sequence[_Stretch] = ()
     """Each tensor that it makes is let go after its last use. It either `records` the stretches' lists or runs them."""
     deaths, body, start = _deaths(lines, result), [], 0
 
+    trains = any(SWITCHES_GRADIENTS in line.expression for line in lines)
+
     def spelled(part: Sequence[Line]) -> list[str]:
         return [text for line in part for text in (str(line), *_deleting(deaths[line]))]
 
@@ -87,7 +89,7 @@ def _body(lines: Sequence[Line], result: str, stretches: Sequence[_Stretch] = ()
         body += spelled(lines[start : lines.index(first)])
         inside = lines[lines.index(first) : (start := lines.index(last) + 1)]
         if records:
-            body.append(f"with LaunchList({', '.join(inputs)}) as {name}:")
+            body.append(f"with LaunchList({', '.join([*inputs, f'trains={trains}'])}) as {name}:")
             body += _indented([*spelled(inside), f"{name}.finish({', '.join(results)})"])
         else:
             dead = ["made", *(x for line in inside for x in deaths[line] if x in inputs)]

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from fastpatch.compat import four_bit
-from fastpatch.ops.linear.casts import MOST_CASTS, casts
+from fastpatch.ops.linear.casts import MOST_CASTS, add, casts
 from fastpatch.ops.linear.unpack import as_matrix
 from support import HALVES, laid_out
 
@@ -23,3 +23,10 @@ def test_a_four_bit_weight_unpacks_as_in_bitsandbytes(device, quant_type, is_nes
     expected = bitsandbytes.functional.dequantize_4bit(layer.weight.data, layer.weight.quant_state)
     assert four_bit.product_dtype(layer, expected) is torch.bfloat16
     torch.testing.assert_close(as_matrix(four_bit.weight_of(layer), torch.float32), expected, atol=1e-7, rtol=1e-5)
+
+
+@pytest.mark.parametrize("other", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("shape", [(3, 701), (701,)])
+def test_a_sum_is_torchs(device, other, shape):
+    a, b = torch.randn(3, 701, device=device).bfloat16(), torch.randn(shape, device=device).to(other)
+    assert torch.equal(add(a, b, other), a + b)

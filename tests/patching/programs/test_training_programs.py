@@ -99,8 +99,9 @@ def test_a_reference_pass_between_forward_and_backward_finds_its_states_again(de
 
     def run(model):
         loss = loss_of(model, inputs)
-        with torch.no_grad(), model.disable_adapter():
+        with torch.no_grad(), model.disable_adapter(), torch.random.fork_rng():
             reference = loss_of(model, inputs)
+        model.gradient_checkpointing_enable({"use_reentrant": False})  # with a new function, as TRL does
         (loss * reference).backward()
         return loss
 
