@@ -15,6 +15,11 @@ def convolution(device, dtype, batch=3, channels=200, taps=4):
     return [x, *(torch.randn(shape).to(device, dtype) for shape in shapes)]
 
 
+def text_convolution(device, dtype, batch=2, tokens=70, channels=516, taps=4):
+    """x, weight and bias."""
+    return [*_parts(batch, tokens, [channels], device, dtype), *convolution(device, dtype, 1, channels, taps)[2:]]
+
+
 def delta_rule(device, dtype, batch=2, tokens=1, key_heads=2, heads=4, key_size=128, value_size=128):
     """q, k, v, decay, beta and state."""
     widths = [key_heads * key_size] * 2 + [heads * value_size, heads, heads]

@@ -15,11 +15,12 @@ import torch
 from torch import Tensor, nn
 
 from fastpatch.compat import kernels
-from fastpatch.ops.recurrent import convolution, delta_rule, state_space
+from fastpatch.ops.recurrent import convolution, delta_chunks, delta_rule, state_space, text_convolution
 
 # What these functions may branch on, beside their settings. No patch runs while it holds.
 EXPORTING = "is_torchdynamo_exporting"
 _PACKING = ("cu_seqlens", "seq_idx")
+_ACTIVATIONS = (None, "silu", "swish")
 
 
 def _enclosed(function: Any, variable: str) -> Any:
@@ -49,6 +50,10 @@ def wrappers_of(module: nn.Module, value: Any) -> list[nn.Module]:
     return [value, *(x for x in kernels.functions_of(module).values() if type(x) is type(value))]
 
 
+def needs_gradient(*values: Any) -> bool:
+    return torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in values)
+
+
 def _is_packed(options: dict[str, Any]) -> bool:
     return any(options.get(name) is not None for name in _PACKING)
 
@@ -56,9 +61,32 @@ def _is_packed(options: dict[str, Any]) -> bool:
 def convolution_update(
     hidden_states: Tensor, conv_state: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None
 ) -> Tensor | None:
-    if activation not in (None, "silu", "swish") or not convolution.takes(hidden_states, conv_state, weight, bias):
+    if activation not in _ACTIVATIONS or not convolution.takes(hidden_states, conv_state, weight, bias):
         return None
     return convolution.convolution_step(hidden_states, conv_state, weight, bias, activation is not None)
+
+
+def whole_convolution(
+    hidden_states: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None, **kwargs: Any
+) -> Tensor | None:
+    """It keeps a token's channels together, as the causal_conv1d package does, and so takes no other layout."""
+    if activation not in _ACTIVATIONS or _is_packed(kwargs) or hidden_states.dim() != 3 or hidden_states.stride(1) != 1:
+        return None
+    operands = hidden_states.transpose(1, 2), weight, bias
+    if not text_convolution.takes(*operands):
+        return None
+    return text_convolution.text_convolution(*operands, activation is not None).transpose(1, 2)
+
+
+def dilated_convolution(
+    hidden_states: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    dilation: int = 1,
+    **kwargs: Any,
+) -> Tensor | None:
+    return whole_convolution(hidden_states, weight, bias, activation, **kwargs) if dilation == 1 else None
 
 
 def recurrent_delta_rule(
@@ -91,6 +119,8 @@ def chunked_delta_rule(
     use_qk_l2norm_in_kernel: bool = False,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None] | None:
+    if needs_gradient(query, key, value, g, beta, initial_state) and not delta_chunks.takes(query, value):
+        return None
     settings = output_final_state, use_qk_l2norm_in_kernel
     return recurrent_delta_rule(query, key, value, g, beta, initial_state, *settings, **kwargs)
 
@@ -155,7 +185,8 @@ def chunked_state_space(
 
 
 FOR_STEPS = (convolution_update, recurrent_delta_rule, state_space_update)
-FOR_PROMPTS = (chunked_delta_rule, chunked_state_space)
+FOR_TRAINING = (whole_convolution, dilated_convolution, chunked_delta_rule)  # They take gradients and autocast.
+FOR_PROMPTS = (*FOR_TRAINING, chunked_state_space)
 
 
 def _parameters(function: Callable[..., Any]) -> list[tuple[object, ...]]:

@@ -7,6 +7,8 @@ from fastpatch.ops.activation.activations import SILU
 from fastpatch.ops.recurrent.convolution import ConvolutionStep, convolution_step
 from fastpatch.ops.recurrent.delta_rule import DeltaRule, HeadNorm, delta_rule
 from fastpatch.ops.recurrent.state_space import StateSpace, state_space
+from fastpatch.ops.recurrent.text_convolution import text_convolution
+from launches import both_ways
 
 
 def recurrences():
@@ -28,4 +30,13 @@ def recurrences():
                 StateSpace(*inputs, 0.0, math.inf, out, inputs[-1], True, inputs[0], torch.empty_like(out)).run()
 
 
-LAUNCHES = [recurrences]
+def whole_texts():
+    for sizes in (2, 70, 1, 2, 24, 72), (1, 128, 1, 1, 128, 128), (34, 65, 2, 4, 8, 8):
+        *inputs, state = (x.requires_grad_() for x in cases.delta_rule("cuda", torch.bfloat16, *sizes))
+        both_ways(delta_rule(*inputs, state if sizes[0] > 1 else None))
+    for dtype, taps in (torch.bfloat16, 4), (torch.float32, 3):
+        inputs = (x.requires_grad_() for x in cases.text_convolution("cuda", dtype, taps=taps))
+        both_ways(text_convolution(*inputs, True))
+
+
+LAUNCHES = [whole_texts, recurrences]

@@ -11,7 +11,6 @@ namespace {
 
 constexpr int kRows = 8, kBands = kLargestDeltaHead / kRows;  // a thread holds 4 columns of one band of rows
 constexpr int kKeysPerLane = kLargestDeltaHead / kWarpSize;
-constexpr float kLengthEps = 1e-6f;
 
 // What a warp has fetched of one token.
 template <int kValuesPerLane>
@@ -94,8 +93,8 @@ __global__ void __launch_bounds__(kBands* kColumns / 4) delta_rule_kernel(DeltaR
         q[i] = value_of(p.q.array, next.q[i]), k[i] = value_of(p.k.array, next.k[i]);
         q_dot_q += q[i] * q[i], k_dot_k += k[i] * k[i], q_dot_k += q[i] * k[i];
       }
-      const float q_scale = rsqrtf(warp_sum(q_dot_q) + kLengthEps) * rsqrtf(p.key_size);
-      const float k_scale = rsqrtf(warp_sum(k_dot_k) + kLengthEps);
+      const float q_scale = rsqrtf(warp_sum(q_dot_q) + kDeltaLengthEps) * rsqrtf(p.key_size);
+      const float k_scale = rsqrtf(warp_sum(k_dot_k) + kDeltaLengthEps);
       q_dot_k = warp_sum(q_dot_k) * q_scale * k_scale;
 #pragma unroll
       for (int i = 0; i < kKeysPerLane; ++i) {

@@ -7,6 +7,7 @@
 namespace fastpatch {
 
 constexpr int kLargestDeltaHead = 128;  // of keys; of values too, with a norm
+constexpr float kDeltaLengthEps = 1e-6f;
 
 // An RMS norm of each head's output, times an activated gate.
 struct HeadNorm {

@@ -5,21 +5,24 @@ and `beta` are [batch, tokens, heads]. The state is [batch, heads, key_size, val
 The op gives an output like v, and the new state.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fastpatch.ops.activation.activations import SILU
-from fastpatch.ops.core.dispatch import define_op
+from fastpatch.ops.core.dispatch import Gradients, define_op
 from fastpatch.ops.core.layout import with_dense_rows
 from fastpatch.ops.core.library import kernels
 from fastpatch.ops.norm import norm_kernel
-from fastpatch.ops.recurrent.operands import are_floats, for_each_head, is_state, widened
+from fastpatch.ops.recurrent import delta_chunks
+from fastpatch.ops.recurrent.operands import are_floats, is_state, unit_keys, widened
 
 LARGEST_HEAD = 128  # of keys; of values too, with a norm
+FEWEST_TOKENS_IN_CHUNKS = 32  # Fewer are faster one at a time.
 
 
 def takes(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, state: Tensor | None) -> bool:
@@ -40,8 +43,7 @@ def takes(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, state: T
 def _reference(
     q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, state: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    q, k = (for_each_head(x, v.shape[2]) for x in (q, k))
-    q, k = ((x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6))[..., None] for x in (q, k))
+    q, k = (unit_keys(x, v.shape[2])[..., None] for x in (q, k))
     state = q.new_zeros(len(v), *k.shape[2:4], v.shape[3]) if state is None else state
     outputs = []
     for t in range(v.shape[1]):
@@ -112,8 +114,17 @@ def _launch(
     q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, state: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     results = _allocate(q, k, v)
-    DeltaRule(q, k, v, decay, beta, state, *results).run()
+    if v.shape[1] >= FEWEST_TOKENS_IN_CHUNKS and delta_chunks.takes(q, v):
+        delta_chunks.launch(q, k, v, decay, beta, state, *results)
+    else:
+        DeltaRule(q, k, v, decay, beta, state, *results).run()
     return results
+
+
+def _gradient(
+    saved: Sequence[Any], settings: Sequence[Any], grads: Sequence[Tensor], needs: Sequence[bool]
+) -> Gradients:
+    return [*delta_chunks.backward(*grads, *saved), None][:6]
 
 
 delta_rule = define_op(
@@ -122,4 +133,5 @@ delta_rule = define_op(
     reference=_reference,
     launch=_launch,
     allocate=_allocate,
+    gradient=_gradient,
 )

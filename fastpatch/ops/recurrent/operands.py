@@ -30,3 +30,9 @@ def widened(x: Tensor) -> Tensor:
 def for_each_head(x: Tensor, heads: int) -> Tensor:
     """[batch, tokens, groups, size] as [batch, tokens, heads, size], widened."""
     return widened(x).repeat_interleave(heads // x.shape[2], 2)
+
+
+def unit_keys(x: Tensor, heads: int) -> Tensor:
+    """The delta rule's queries or keys for each head, widened and scaled to unit length."""
+    x = for_each_head(x, heads)
+    return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6)

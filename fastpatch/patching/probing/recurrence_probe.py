@@ -42,6 +42,16 @@ def _convolutions(dtype: torch.dtype) -> Iterator[Call]:
         }
 
 
+def _whole_convolutions(dtype: torch.dtype) -> Iterator[Call]:
+    for tokens, taps, activation in (9, 4, "silu"), (2, 3, None), (5, 2, "swish"):
+        yield {
+            "hidden_states": noise(_BATCH, tokens, _SIZE, dtype=dtype).mT,
+            "weight": noise(_SIZE, taps, dtype=dtype),
+            "bias": None if taps == 4 else noise(_SIZE, dtype=dtype),
+            "activation": activation,
+        }
+
+
 def _delta_rules(dtype: torch.dtype) -> Iterator[Call]:
     # The last is small enough for the epsilon to count, and has grouped heads, which older versions do not take.
     for tokens, key_heads, scale in (
@@ -94,6 +104,8 @@ def _state_space_scans(dtype: torch.dtype) -> Iterator[Call]:
 
 _PROBES: dict[Any, tuple[Callable[[torch.dtype], Iterator[Call]], frozenset[str]]] = {
     recurrences.convolution_update: (_convolutions, _OPERATORS),
+    recurrences.whole_convolution: (_whole_convolutions, _OPERATORS),
+    recurrences.dilated_convolution: (_whole_convolutions, _OPERATORS),
     recurrences.recurrent_delta_rule: (_delta_rules, _OPERATORS),
     recurrences.chunked_delta_rule: (
         lambda dtype: (call | {"chunk_size": _CHUNK} for call in _delta_rules(dtype)),

@@ -33,12 +33,21 @@ class RecurrencePlan(NamedTuple):
     callers: tuple[str, ...]  # through which the forward reaches some of those
 
 
-def _call(substitute: Callable[..., Any], stock: Any, is_for_prompts: bool, /, *args: Any, **kwargs: Any) -> Any:
-    tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
-    # A prompt's chunks are faster than our reference, and autocast may change the dtype of the state that they give.
-    is_wanted = tensors and (not is_for_prompts or (tensors[0].is_cuda and not torch.is_autocast_enabled("cuda")))
-    needs_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
-    if is_wanted and not needs_gradient and (result := substitute(*args, **kwargs)) is not None:
+def _is_wanted(substitute: Callable[..., Any], values: tuple[Any, ...]) -> bool:
+    first, is_for_prompts = (
+        next((x for x in values if isinstance(x, Tensor)), None),
+        substitute in recurrences.FOR_PROMPTS,
+    )
+    if first is None or (is_for_prompts and not first.is_cuda):  # Stock's code for a prompt is faster than a reference.
+        return False
+    if substitute in recurrences.FOR_TRAINING:
+        return True
+    # Autocast may change the dtype of the state that a prompt gives.
+    return not (recurrences.needs_gradient(*values) or (is_for_prompts and torch.is_autocast_enabled("cuda")))
+
+
+def _call(substitute: Callable[..., Any], stock: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if _is_wanted(substitute, (*args, *kwargs.values())) and (result := substitute(*args, **kwargs)) is not None:
         return result
     return stock(*args, **kwargs)
 
@@ -49,9 +58,8 @@ def _redirected(forward: Any, functions: tuple[tuple[str, Any], ...], callers: t
     for name, stock in functions:
         function: Any = recurrences.without_module(stock)
         substitute: Any = recurrences.substitute_for(function)
-        is_for_prompts = substitute in recurrences.FOR_PROMPTS
-        if not (is_for_prompts and recurrences.has_package(function)):
-            replacements.append((name, functools.partial(_call, substitute, stock, is_for_prompts)))
+        if not (substitute in recurrences.FOR_PROMPTS and recurrences.has_package(function)):
+            replacements.append((name, functools.partial(_call, substitute, stock)))
     inner = [(name, with_globals(recurrences.without_module(stock), *replacements)) for name, stock in callers]
     return with_globals(forward, *replacements, *inner)
 

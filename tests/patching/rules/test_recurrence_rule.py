@@ -16,15 +16,16 @@ from calls import assert_same, assert_same_caches, forced, generate, pair, promp
 from fastpatch import patch_model, patch_report
 from fastpatch.compat import kernels, recurrences
 from fastpatch.patching.rules.recurrence import PatchedRecurrence
-from steps import assert_same_step
+from steps import assert_as_accurate_a_step, assert_same_step
 from support import assert_as_accurate, launched_kernels, logits, tiny
 from tape import as_torchs
 
 pytestmark = pytest.mark.usefixtures("replay_on_cpu")
-CONVOLUTION = "causal_conv1d_update"
+CONVOLUTION, WHOLE_CONVOLUTION = "causal_conv1d_update", "causal_conv1d_fn"
 DELTA_RULE = "torch_recurrent_gated_delta_rule", "torch_chunk_gated_delta_rule"
 STATE_SPACE = "mamba2_selective_state_update", "mamba2_chunk_scan"
-FUNCTIONS = {"lfm2": {CONVOLUTION}, "qwen3_5_text": {CONVOLUTION, *DELTA_RULE}, "mamba2": {CONVOLUTION, *STATE_SPACE}}
+BOTH = {CONVOLUTION, WHOLE_CONVOLUTION}
+FUNCTIONS = {"lfm2": BOTH, "qwen3_5_text": {*BOTH, *DELTA_RULE}, "mamba2": {*BOTH, *STATE_SPACE}}
 families = pytest.mark.parametrize("model_type", FUNCTIONS)
 
 
@@ -67,13 +68,26 @@ def test_rejected_drafts_are_rolled_back(device, model_type):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("model_type", "kernel"), [("qwen3_5_text", "delta_rule"), ("mamba2", "state_space")])
-def test_a_prompt_runs_on_the_kernel_but_training_does_not(model_type, kernel):
+def test_a_prompt_runs_on_the_kernel_but_training_in_fp32_does_not(model_type, kernel):
     ours, stock = pair("cuda", model_type)
     with launched_kernels() as names:
         torch.testing.assert_close(logits(ours, padded=True)[0], logits(stock, padded=True)[0], atol=1e-3, rtol=1e-3)
     with launched_kernels() as in_training:
         assert_same_step(ours, stock)
     assert kernel in names and kernel not in in_training
+    assert "convolution" in names and "convolution" in in_training
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "autocast"), [(torch.bfloat16, None), (torch.float32, torch.bfloat16)])
+@pytest.mark.parametrize("checkpoints", [False, True])
+def test_the_delta_rule_trains_in_bf16(dtype, autocast, checkpoints):
+    models = [model.train() for model in pair("cuda", "qwen3_5_text", dtype)]
+    for model in models if checkpoints else ():
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    with launched_kernels() as names:
+        assert_as_accurate_a_step(*models, autocast, use_cache=False)
+    assert {"delta_gradients", "convolution"} <= set(names)
 
 
 def edit(monkeypatch, module, name, old, new):
@@ -94,6 +108,8 @@ def edit(monkeypatch, module, name, old, new):
         (CONVOLUTION, "    return out", "    if len(out) > 8:\n        out = out * 2\n    return out"),
         (CONVOLUTION, "if activation is not None", "if activation is not None and len(out) < 8"),
         (CONVOLUTION, ".to(hidden_states.dtype)", ".float()"),
+        (WHOLE_CONVOLUTION, "[:, :, :seq_len]", "[:, :, -seq_len:]"),
+        (WHOLE_CONVOLUTION, "weight.unsqueeze(1)", "weight.detach().unsqueeze(1)"),
         (DELTA_RULE[0], "eps=1e-6", "eps=1e-5"),
         (DELTA_RULE[0], "(v_t - kv_mem)", "(v_t + kv_mem)"),
         (DELTA_RULE[1], "    decay = g", "    decay = g * 0\n    if sequence_length < 99:\n        decay = g"),
@@ -113,7 +129,7 @@ def test_a_function_that_only_looks_alike_stays(monkeypatch, name, old, new):
 def test_an_edit_that_keeps_the_maths_is_replaced(monkeypatch):
     model = tiny("lfm2")
     edit(monkeypatch, lfm2, CONVOLUTION, "return out", "return 1 * out")
-    assert replaced(patch_model(model)) == {CONVOLUTION}
+    assert replaced(patch_model(model)) == BOTH
 
 
 def test_a_change_after_patching_is_followed(device, monkeypatch):
