@@ -11,7 +11,11 @@ namespace fastpatch {
 
 constexpr int kChunk = 64, kKeySize = kLargestDeltaHead, kSliceValues = 64;
 constexpr int kTokenSquares = kChunk / kSide, kKeySquares = kKeySize / kSide;
+// The forward pass splits the factors that lead to the new state, which is an fp32 result, into so many terms. All
+// other factors are rounded to bf16.
+constexpr int kStateTerms = 3;
 
+using TokenTile = BlockTile<kChunk, kChunk>;
 using KeyTile = RowTile<kChunk, kKeySize>;
 using ValueTile = RowTile<kChunk, kSliceValues>;
 
@@ -25,9 +29,9 @@ struct alignas(16) Scales {
   __device__ float whole_decay() const { return expf(log_decay[kChunk - 1]); }
 };
 
-// What a head's chunk needs that does not depend on the state.
+// What a head's chunk needs that does not depend on the state. Squares above the diagonal are left unwritten.
 struct Chunk {
-  BlockTile<kChunk, kChunk> inverse, scores;  // The scores are Q K' * D.
+  TokenTile inverse[kStateTerms], scores;  // The scores are Q K' * D.
   Scales scales;
 };
 

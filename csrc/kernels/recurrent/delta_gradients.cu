@@ -47,6 +47,8 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= 99 * 1024);
 
+#if __CUDA_ARCH__ >= 800
+
 inline __device__ float sum_over_lanes(float x, int first_offset, int end_offset) {
 #pragma unroll
   for (int offset = first_offset; offset < end_offset; offset *= 2) x += from_lane_xor(x, offset);
@@ -241,6 +243,8 @@ inline __device__ void add_head(Shared& shared, const Share& own, const Place& p
   }
   __syncthreads();
 }
+
+#endif
 
 __global__ void __launch_bounds__(kThreads) delta_gradients_kernel(const __grid_constant__ DeltaChunksParams p) {
 #if __CUDA_ARCH__ >= 800

@@ -14,11 +14,13 @@ struct Shared {
   };
   union {
     KeyTile k;
-    BlockTile<kChunk, kChunk> inverse;
+    float inverse[kChunk][kChunk + 4];
   };
   Scales scales;
   float decays[kChunk];
 };
+
+#if __CUDA_ARCH__ >= 800
 
 inline __device__ float inverse_length(const Bf16* row) {
   Floats<8> squares = {};
@@ -41,10 +43,11 @@ inline __device__ void invert(Shared& shared, int column) {
 #pragma unroll
     for (int i = 0; 4 * i < row; ++i) sums = sums + load<4>(&shared.system[row][4 * i]) * found[i];
     const float value = row == column ? 1.f : -((sums[0] + sums[1]) + (sums[2] + sums[3]));
-    found[row / 4][row % 4] = value;
-    *shared.inverse.at(row, column) = __float2bfloat16(value);
+    shared.inverse[row][column] = found[row / 4][row % 4] = value;
   }
 }
+
+#endif
 
 __global__ void __launch_bounds__(kThreads, 4) delta_prepare_kernel(const __grid_constant__ DeltaChunksParams p) {
 #if __CUDA_ARCH__ >= 800
@@ -63,26 +66,28 @@ __global__ void __launch_bounds__(kThreads, 4) delta_prepare_kernel(const __grid
   wait_for_copies();
   __syncthreads();
 
-  if (is_first_half) {
-    float sum = 0.f;
+  // The second half sums the decays after each token. A difference of two running sums would be less exact.
+  float decays = 0.f;
 #pragma unroll 16
-    for (int i = 0; i < kChunk; ++i) sum += i <= token ? shared.decays[i] : 0.f;
-    scales.log_decay[token] = sum;
+  for (int i = 0; i < kChunk; ++i) decays += (i <= token) == is_first_half ? shared.decays[i] : 0.f;
+  if (is_first_half) {
+    scales.log_decay[token] = decays;
     scales.q_scale[token] = inverse_length(shared.q.at(token, 0)) * rsqrtf(p.key_size);
   } else {
     scales.k_scale[token] = inverse_length(shared.k.at(token, 0));
+    scales.k_write[token] = scales.k_scale[token] * scales.beta[token] * expf(decays);
   }
   Square qk[kTokenSquares] = {}, kk[kTokenSquares] = {};
   add_dot_products(qk, kk, shared.q, shared.k, first_row, 0);
   __syncthreads();
 
   if (is_first_half) {
-    const float decay = expf(scales.log_decay[token]), k_scale = scales.k_scale[token];
-    scales.q_read[token] = scales.q_scale[token] * decay, scales.k_read[token] = k_scale * decay;
-    scales.k_write[token] = k_scale * scales.beta[token] * scales.decay(kChunk - 1, token);
+    scales.q_read[token] = scales.q_scale[token] * expf(decays);
+    scales.k_read[token] = scales.k_scale[token] * expf(decays);
   }
 #pragma unroll
   for (int square = 0; square < kTokenSquares; ++square) {
+    if (square * kSide > first_row) break;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const int row = first_row + row_of(i), column = square * kSide + column_of(i);
@@ -96,12 +101,20 @@ __global__ void __launch_bounds__(kThreads, 4) delta_prepare_kernel(const __grid
   if (is_first_half) invert(shared, token);
   __syncthreads();
 
-  const auto write = [](auto& target, const auto& source) {
-    for (int i = threadIdx.x; i < sizeof(source) / sizeof(uint4); i += kThreads) {
-      reinterpret_cast<uint4*>(&target)[i] = reinterpret_cast<const uint4*>(&source)[i];
+  for (int column = 0; column <= first_row; column += kSide) {
+    Square square;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) square[i] = shared.inverse[first_row + row_of(i)][column + column_of(i)];
+    const auto terms = split<kStateTerms>(square);
+#pragma unroll
+    for (int i = 0; i < kStateTerms; ++i) {
+      if (i == 0 || !p.d_out.array) store_square(result.inverse[i], first_row, column, terms[i]);
     }
-  };
-  write(result.inverse, shared.inverse), write(result.scales, scales);
+  }
+  static_assert(sizeof(Scales) <= kThreads * sizeof(uint4));
+  if (threadIdx.x < sizeof(Scales) / sizeof(uint4)) {
+    reinterpret_cast<uint4*>(&result.scales)[threadIdx.x] = reinterpret_cast<const uint4*>(&scales)[threadIdx.x];
+  }
 #endif
 }
 

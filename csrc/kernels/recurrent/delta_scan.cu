@@ -15,7 +15,12 @@ struct Stage {
   Chunk chunk;
 };
 
+#if __CUDA_ARCH__ >= 800
+
 enum class Pass { kOutputs, kStates, kGradients };
+
+template <Pass kPass>
+constexpr int kTermsOf = kPass == Pass::kOutputs ? kStateTerms : 1;
 
 using State = Square[kKeySquares];
 using Tokens = Square[kTokenSquares];
@@ -32,47 +37,68 @@ __device__ void for_each_value(State& state, const Place& place, int first_value
   }
 }
 
-// sums += state keys'
-inline __device__ void read_state(Tokens& sums, const Factor (&state)[kKeySquares], KeyTile& keys) {
+// result = (state keys') * scales
+template <int kTerms>
+__device__ void read_state(Tokens& result, const State& state, KeyTile& keys, const float* scales) {
+  ProductSum<kTerms> sums[kTokenSquares];
 #pragma unroll
   for (int key = 0; key < kKeySquares; ++key) {
+    const auto left = split<kTerms>(state[key]);
 #pragma unroll
     for (int i = 0; i < kTokenSquares; ++i) {
-      add_product(sums[i], state[key], right_factor<Read::kTransposed>(keys, key * kSide, i * kSide));
+      sums[i].add(left, right_factor<Read::kTransposed>(keys, key * kSide, i * kSide));
     }
+  }
+#pragma unroll
+  for (int i = 0; i < kTokenSquares; ++i) result[i] = sums[i].total() * by_column(scales + i * kSide);
+}
+
+// state = state * decay + (tokens * scales) keys
+template <int kTerms>
+__device__ void write_state(State& state, float decay, const Tokens& tokens, const float* scales, KeyTile& keys) {
+  Pack<Factor, kTerms> left[kTokenSquares];
+#pragma unroll
+  for (int i = 0; i < kTokenSquares; ++i) left[i] = split<kTerms>(tokens[i] * by_column(scales + i * kSide));
+#pragma unroll
+  for (int key = 0; key < kKeySquares; ++key) {
+    ProductSum<kTerms> sum;
+#pragma unroll
+    for (int i = 0; i < kTokenSquares; ++i) sum.add(left[i], right_factor(keys, i * kSide, key * kSide));
+    state[key] = state[key] * decay + sum.total();
   }
 }
 
-// state += (tokens * scales) keys
-inline __device__ void write_state(State& state, const Tokens& tokens, const float* scales, KeyTile& keys) {
+// result = start + tokens lower, for the terms of a lower triangular matrix, or of its transpose
+template <Read kRead, int kTerms>
+__device__ void mix_tokens(Tokens& result, const Tokens& start, const Tokens& tokens, TokenTile* lower) {
+  ProductSum<kTerms> sums[kTokenSquares];
+#pragma unroll
+  for (int i = 0; i < kTokenSquares; ++i) sums[i].large = start[i];
 #pragma unroll
   for (int i = 0; i < kTokenSquares; ++i) {
-    const Factor scaled = rounded(tokens[i] * by_column(scales + i * kSide));
-#pragma unroll
-    for (int key = 0; key < kKeySquares; ++key) {
-      add_product(state[key], scaled, right_factor(keys, i * kSide, key * kSide));
-    }
-  }
-}
-
-// sums += tokens lower, for a lower triangular matrix or its transpose
-template <Read kRead>
-__device__ void mix_tokens(Tokens& sums, const Tokens& tokens, BlockTile<kChunk, kChunk>& lower) {
-#pragma unroll
-  for (int i = 0; i < kTokenSquares; ++i) {
-    const Factor left = rounded(tokens[i]);
+    const auto left = split<kTerms>(tokens[i]);
 #pragma unroll
     for (int j = 0; j < kTokenSquares; ++j) {
-      if (kRead == Read::kAsIs ? j <= i : j >= i) {
-        add_product(sums[j], left, right_factor<kRead>(lower, i * kSide, j * kSide));
-      }
+      if (kRead == Read::kAsIs ? j > i : j < i) continue;
+      Pack<Factor, kTerms> right;
+#pragma unroll
+      for (int term = 0; term < kTerms; ++term) right[term] = right_factor<kRead>(lower[term], i * kSide, j * kSide);
+      sums[j].add(left, right);
     }
   }
+#pragma unroll
+  for (int i = 0; i < kTokenSquares; ++i) result[i] = sums[i].total();
 }
 
-inline __device__ void scale_tokens(Tokens& tokens, const float* scales) {
+// Only the squares on and below the diagonal.
+inline __device__ void start_copy_of_lower(TokenTile& target, const TokenTile& source) {
+  const int block_row = threadIdx.x / kChunk, block_column = threadIdx.x % kChunk / 8, row = threadIdx.x % 8;
 #pragma unroll
-  for (int i = 0; i < kTokenSquares; ++i) tokens[i] = tokens[i] * by_column(scales + i * kSide);
+  for (int square = 0; square < kTokenSquares; ++square) {
+    if (block_column / 2 > square) continue;
+    copy_async(target.values[2 * square + block_row][block_column][row],
+               source.values[2 * square + block_row][block_column][row], true);
+  }
 }
 
 inline __device__ void load_tokens(Tokens& tokens, ValueTile& tile, int first_value) {
@@ -97,48 +123,44 @@ inline __device__ void store_tokens(const Window& window, const Tokens& tokens) 
 
 template <Pass kPass>
 __device__ void pass_chunk(State& state, Stage& stage, const Place& place, int slice) {
+  constexpr int kTerms = kTermsOf<kPass>;
   const int row = threadIdx.x / kWarpSize * kSide, first_value = slice * kSliceValues + row;
-  const Scales& scales = stage.chunk.scales;
+  Chunk& chunk = stage.chunk;
+  const Scales& scales = chunk.scales;
   Slice& kept = place.slices()[slice];
-  const float whole_decay = scales.whole_decay();
-  Factor before[kKeySquares];
 #pragma unroll
-  for (int key = 0; key < kKeySquares; ++key) {
-    before[key] = rounded(state[key]), state[key] = state[key] * whole_decay;
-    if constexpr (kPass != Pass::kOutputs) {
-      store_square(kPass == Pass::kStates ? kept.state : kept.d_next_state, row, key * kSide, before[key]);
-    }
+  for (int key = 0; key < kKeySquares && kPass != Pass::kOutputs; ++key) {
+    store_square(kPass == Pass::kStates ? kept.state : kept.d_next_state, row, key * kSide, rounded(state[key]));
   }
-  Tokens recalled = {}, given, solved = {};
-  read_state(recalled, before, stage.k);
-
-  if constexpr (kPass == Pass::kGradients) {  // `recalled` becomes the gradient of E, and `solved` that of V.
-    scale_tokens(recalled, scales.k_write);
-    load_tokens(given, stage.values, row);
-    mix_tokens<Read::kAsIs>(recalled, given, stage.chunk.scores);
-    write_state(state, given, scales.q_read, stage.q);
-    mix_tokens<Read::kAsIs>(solved, recalled, stage.chunk.inverse);
-    store_tokens(place.values(place.p.d_v, first_value), solved);
+  const Tokens zeros = {};
+  if constexpr (kPass == Pass::kGradients) {
+    Tokens d_out, d_errors, d_v;
+    read_state<1>(d_errors, state, stage.k, scales.k_write);
+    load_tokens(d_out, stage.values, row);
+    mix_tokens<Read::kAsIs, 1>(d_errors, d_errors, d_out, &chunk.scores);
+    write_state<1>(state, scales.whole_decay(), d_out, scales.q_read, stage.q);
+    mix_tokens<Read::kAsIs, 1>(d_v, zeros, d_errors, chunk.inverse);
+    store_tokens(place.values(place.p.d_v, first_value), d_v);
 #pragma unroll
-    for (int i = 0; i < kTokenSquares; ++i) solved[i] = solved[i] * -1.f;
-    write_state(state, solved, scales.k_read, stage.k);
-  } else {  // `solved` becomes E.
-    Tokens out = {};
-    if constexpr (kPass == Pass::kOutputs) read_state(out, before, stage.q);
-    scale_tokens(recalled, scales.k_read);
-    load_tokens(given, stage.values, row);
+    for (int i = 0; i < kTokenSquares; ++i) d_v[i] = d_v[i] * -1.f;
+    write_state<1>(state, 1.f, d_v, scales.k_read, stage.k);
+  } else {
+    Tokens recalled, values, errors;
+    read_state<kTerms>(recalled, state, stage.k, scales.k_read);
+    load_tokens(values, stage.values, row);
 #pragma unroll
-    for (int i = 0; i < kTokenSquares; ++i) given[i] = given[i] + recalled[i] * -1.f;
-    mix_tokens<Read::kTransposed>(solved, given, stage.chunk.inverse);
+    for (int i = 0; i < kTokenSquares; ++i) values[i] = values[i] + recalled[i] * -1.f;
+    mix_tokens<Read::kTransposed, kTerms>(errors, zeros, values, chunk.inverse);
     if constexpr (kPass == Pass::kOutputs) {
-      scale_tokens(out, scales.q_read);
-      mix_tokens<Read::kTransposed>(out, solved, stage.chunk.scores);
+      Tokens out;
+      read_state<1>(out, state, stage.q, scales.q_read);
+      mix_tokens<Read::kTransposed, 1>(out, out, errors, &chunk.scores);
       store_tokens(place.values(place.p.out, first_value), out);
     } else {
 #pragma unroll
-      for (int i = 0; i < kTokenSquares; ++i) store_square(kept.errors, row, i * kSide, rounded(solved[i]));
+      for (int i = 0; i < kTokenSquares; ++i) store_square(kept.errors, row, i * kSide, rounded(errors[i]));
     }
-    write_state(state, solved, scales.k_write, stage.k);
+    write_state<kTerms>(state, scales.whole_decay(), errors, scales.k_write, stage.k);
   }
 }
 
@@ -164,9 +186,14 @@ __device__ void scan(const DeltaChunksParams& p, int block, bool has_two_stages)
       const Place place = place_of(next);
       Stage& stage = stage_of(next);
       start_copy<kThreads>(stage.k, place.keys(p.k));
-      if constexpr (kPass != Pass::kStates) start_copy<kThreads>(stage.q, place.keys(p.q));
       start_copy<kThreads>(stage.values, place.values(kGoesBack ? p.d_out : p.v, slice * kSliceValues));
-      start_copy<kThreads>(stage.chunk, place.prepared());
+      const Chunk* chunk = place.prepared();
+      start_copy<kThreads>(stage.chunk.scales, &chunk->scales);
+#pragma unroll
+      for (int i = 0; i < kTermsOf<kPass>; ++i) start_copy_of_lower(stage.chunk.inverse[i], chunk->inverse[i]);
+      if constexpr (kPass != Pass::kStates) {
+        start_copy<kThreads>(stage.q, place.keys(p.q)), start_copy_of_lower(stage.chunk.scores, chunk->scores);
+      }
     }
     if (!has_two_stages) {
       wait_for_copies();
@@ -178,6 +205,8 @@ __device__ void scan(const DeltaChunksParams& p, int block, bool has_two_stages)
     for_each_value(state, place_of(0), first_value, [&](float& value, int64_t index) { last[index] = value; });
   }
 }
+
+#endif
 
 __global__ void __launch_bounds__(kThreads)
     delta_scan_kernel(const __grid_constant__ DeltaChunksParams p, bool has_two_stages) {

@@ -79,6 +79,33 @@ inline __device__ void add_product(Square& sum, const Factor& left, const Factor
   mma<Bf16>(sum.values, left.values, right.values), mma<Bf16>(sum.values + 4, left.values, right.values + 2);
 }
 
+// A square as a sum of factors, each of which holds what the earlier ones have left out. Three hold all of fp32.
+template <int kTerms>
+__device__ Pack<Factor, kTerms> split(Square square) {
+  Pack<Factor, kTerms> terms;
+#pragma unroll
+  for (int i = 0; i < kTerms; ++i) terms[i] = rounded(square), square = square + widened(terms[i]) * -1.f;
+  return terms;
+}
+
+// A sum of products of split squares. Tensor cores round each step toward zero, so the small terms are added apart.
+template <int kTerms>
+struct ProductSum {
+  Square large = {}, small = {};
+
+  template <int kRightTerms>
+  __device__ void add(const Pack<Factor, kTerms>& left, const Pack<Factor, kRightTerms>& right) {
+#pragma unroll
+    for (int j = 0; j < kRightTerms; ++j) {
+#pragma unroll
+      for (int i = 0; i + j < kTerms; ++i) add_product(i + j ? small : large, left[i], right[j]);
+    }
+  }
+
+  __device__ void add(const Pack<Factor, kTerms>& left, const Factor& right) { add(left, Pack<Factor, 1>{right}); }
+  __device__ Square total() const { return kTerms > 1 ? large + small : large; }
+};
+
 template <class Tile>
 __device__ void store_square(Tile& tile, int row, int column, const Factor& factor) {
 #pragma unroll

@@ -1,6 +1,7 @@
 """The gated delta rule in chunks on tensor cores, and its gradients. `delta_rule.py` describes the operands.
 
-The kernels round the factors of their products to bf16. fp16 has none, as its range would lose a state's gradient.
+The new state is as exact as in fp32, and all else as in bf16. fp16 has no such kernels, as a state's gradient would
+fall out of its range.
 """
 
 from typing import Any

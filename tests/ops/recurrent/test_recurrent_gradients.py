@@ -40,11 +40,11 @@ def delta_case(device, sizes, has_state=True):
 
 
 def assert_delta_rule_as_accurate(inputs, grads, **options):
-    """The fp32 states, too, are judged by the precision of what they are made from."""
+    """As under autocast, an fp32 gradient is judged by the precision of the products that it comes from."""
     exact = both_ways(delta_chunks.in_pytorch, doubled(inputs), grads, **options)
     ours, stock = (both_ways(function, inputs, grads, **options) for function in (delta_rule, stock_delta_rule))
-    for results in zip(ours, stock, exact, strict=True):
-        assert_as_accurate(*results, torch.bfloat16)
+    for index, results in enumerate(zip(ours, stock, exact, strict=True)):
+        assert_as_accurate(*results, torch.bfloat16 if index >= 2 else None)
 
 
 @pytest.mark.parametrize("has_state", [False, True])

@@ -122,7 +122,7 @@ def test_a_prompt_is_as_accurate_as_in_chunks(device, dtype):
     stock = in_pytorch(qwen.torch_chunk_gated_delta_rule)(*inputs, **options)
     exact = delta_rule.reference(*doubled([*inputs, state]))
     for results in zip(recurrences.chunked_delta_rule(*inputs, **options), stock, exact, strict=True):
-        assert_as_accurate(*results, dtype)
+        assert_as_accurate(*results)
 
     x, step, b, c, rate, step_bias, skip, state = inputs = cases.state_space(device, dtype, 1, tokens, state_size=16)
     arguments = x, step, rate, b, c, 32, skip, step_bias, state, True, (0.0, math.inf), True
