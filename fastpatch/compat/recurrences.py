@@ -14,12 +14,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastpatch.compat import kernels
+from fastpatch.compat import caches, kernels, modeling
 from fastpatch.ops.recurrent import convolution, delta_chunks, delta_rule, state_space, text_convolution
 
 # What these functions may branch on, beside their settings. No patch runs while it holds.
 EXPORTING = "is_torchdynamo_exporting"
 _PACKING = ("cu_seqlens", "seq_idx")
+_TOKEN_COUNT = "cumulative_length_linear"
 _ACTIVATIONS = (None, "silu", "swish")
 
 
@@ -48,6 +49,17 @@ def wrappers_of(module: nn.Module, value: Any) -> list[nn.Module]:
     if not isinstance(value, nn.Module):
         return []
     return [value, *(x for x in kernels.functions_of(module).values() if type(x) is type(value))]
+
+
+def move_token_count(module: nn.Module, arguments: dict[str, Any], device: torch.device) -> None:
+    """A new cache counts a layer's tokens on the host. Its first update moves the count with a copy that waits for
+    the GPU, which would then idle in each layer of a prompt. A fill does not wait.
+    """
+    keyword, index = caches.keyword_in(arguments), vars(module).get(modeling.LAYER_INDEX)
+    if keyword and type(index) is int and caches.is_known(cache := arguments[keyword]) and not caches.is_paired(cache):
+        state = caches.attributes_at(cache, index)
+        if type(count := state.get(_TOKEN_COUNT)) is Tensor and count.is_cpu:
+            state[_TOKEN_COUNT] = torch.full_like(count, int(count), device=device)
 
 
 def needs_gradient(*values: Any) -> bool:

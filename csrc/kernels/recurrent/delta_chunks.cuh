@@ -11,9 +11,12 @@ namespace fastpatch {
 
 constexpr int kChunk = 64, kKeySize = kLargestDeltaHead, kSliceValues = 64;
 constexpr int kTokenSquares = kChunk / kSide, kKeySquares = kKeySize / kSide;
-// The forward pass splits the factors that lead to the new state, which is an fp32 result, into so many terms. All
-// other factors are rounded to bf16.
-constexpr int kStateTerms = 3;
+// Factors are rounded to bf16, but some are split into several such terms. In the forward pass those are the ones that
+// lead to the new state, which is an fp32 result. In the backward pass they are the ones of a product with the inverse,
+// which cancels where keys repeat.
+constexpr int kStateTerms = 3, kBackwardTerms = 2;
+// The backward pass takes a smaller beta for this one, as it divides by it.
+constexpr float kLeastBeta = 1e-12f;
 
 using TokenTile = BlockTile<kChunk, kChunk>;
 using KeyTile = RowTile<kChunk, kKeySize>;

@@ -2,7 +2,8 @@
 // that head's value heads in turn. A warp takes 16 tokens, with half the keys or half the other tokens.
 //
 // With dS for the gradient of the next state, the gradient of Q K' is dOut E' * D, and that of K K' is -dV E' * D.
-// Through the states, Q gets exp(y) dOut S', and K gets D[last] E dS' - exp(y) dV S'.
+// Through the states, Q gets exp(y) dOut S', and K gets D[last] E dS' - exp(y) dV S'. A token's beta gets
+// the dot product of its rows of dV and E, over beta.
 #include "common/shuffle.cuh"
 #include "kernels/recurrent/delta_chunks.cuh"
 #include "kernels/recurrent/scalars.cuh"
@@ -39,10 +40,11 @@ struct Shared {
   };
   Scales scales;
   // A token's decay scales every path from before it to it or after it. These sum each path's gradient times its
-  // value by where it ends and starts. Paths that start at a token are taken without its beta.
-  Partial<2> ending, to_itself, to_next_state;
+  // value, by the token at which it ends or starts.
+  Partial<2> ending, to_next_state;
   Partial<kTokenSquares> to_later_tokens;
   float state_to_state[kWarps], from_here_on[kChunk], from_before[kChunk];
+  float d_v_dot_error[kChunk];
   Partial<2> along_q, along_k;
 };
 static_assert(sizeof(Shared) <= 99 * 1024);
@@ -153,7 +155,7 @@ struct Products {
 // Leaves the gradients of the dot products in shared memory, with the sums of the paths from token to token.
 inline __device__ void weigh_pairs(Shared& shared, const Share& own, const Products& products, Square ending) {
   const Scales& scales = shared.scales;
-  Square qk[kOwnTokens] = {}, kk[kOwnTokens] = {}, to_itself = {};
+  Square qk[kOwnTokens] = {}, kk[kOwnTokens] = {};
   add_dot_products(qk, kk, shared.q, shared.k, own.row, own.first_token);
 #pragma unroll
   for (int square = 0; square < kOwnTokens; ++square) {
@@ -162,20 +164,18 @@ inline __device__ void weigh_pairs(Shared& shared, const Share& own, const Produ
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const int row = own.row + row_of(i), column = first + column_of(i);
-      const float weight = scales.decay(row, column) * scales.k_scale[column];
+      const float weight = scales.decay(row, column) * scales.k_scale[column] * scales.beta[column];
       d_qk[i] = column <= row ? products.qk[square][i] * weight * scales.q_scale[row] : 0.f;
       d_kk[i] = column < row ? -products.kk[square][i] * weight * scales.k_scale[row] : 0.f;
-      const float path = d_qk[i] * qk[square][i] + d_kk[i] * kk[square][i];
-      paths[i] = column < row ? path : 0.f, to_itself[i] += column == row ? path : 0.f;
+      paths[i] = column < row ? d_qk[i] * qk[square][i] + d_kk[i] * kk[square][i] : 0.f;
+      if (column == row) shared.d_v_dot_error[row] = products.kk[square][i];
     }
-    const Square beta = by_column(scales.beta + first);
-    ending = ending + paths * beta;
+    ending = ending + paths;
     store_column_sums(shared.to_later_tokens.parts[own.row / kSide] + first, paths);
-    store_square(shared.d_qk, own.row, first, rounded(d_qk * beta));
-    store_square(shared.d_kk, own.row, first, rounded(d_kk * beta));
+    store_square(shared.d_qk, own.row, first, rounded(d_qk));
+    store_square(shared.d_kk, own.row, first, rounded(d_kk));
   }
   store_row_sums(shared.ending.parts[own.half] + own.row, ending);
-  store_row_sums(shared.to_itself.parts[own.half] + own.row, to_itself);
 }
 
 inline __device__ void add_head(Shared& shared, const Share& own, const Place& place, bool adds) {
@@ -211,12 +211,9 @@ inline __device__ void add_head(Shared& shared, const Share& own, const Place& p
   const int token = threadIdx.x;
   const bool has_token = token < min(kChunk, place.tokens_left());
   if (token < kChunk) {
-    const float beta = scales.beta[token], to_later_tokens = shared.to_later_tokens.total(token);
-    const float to_next_state =
-        shared.to_next_state.total(token) * scales.k_scale[token] * scales.decay(kChunk - 1, token);
-    shared.from_here_on[token] = shared.ending.total(token) - beta * to_later_tokens;
-    shared.from_before[token] = beta * to_next_state;
-    const float d_beta = shared.to_itself.total(token) + to_later_tokens + to_next_state;
+    shared.from_here_on[token] = shared.ending.total(token) - shared.to_later_tokens.total(token);
+    shared.from_before[token] = shared.to_next_state.total(token) * scales.k_write[token];
+    const float d_beta = shared.d_v_dot_error[token] / scales.beta[token];
     if (has_token) put(p.d_beta.array, place.offset(p.d_beta, token), d_beta);
   }
   own.add_keys<Read::kAsIs>(d_q, shared.d_qk, shared.k), own.add_keys<Read::kAsIs>(d_k, shared.d_kk, shared.k);

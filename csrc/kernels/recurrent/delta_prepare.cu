@@ -62,7 +62,9 @@ __global__ void __launch_bounds__(kThreads, 4) delta_prepare_kernel(const __grid
   start_copy<kThreads>(shared.q, place.keys(p.q)), start_copy<kThreads>(shared.k, place.keys(p.k));
   const Sequence& gate = is_first_half ? p.decay : p.beta;
   const uint32_t bits = fetch(gate.array, place.offset(gate, token), token < place.tokens_left());
-  (is_first_half ? shared.decays : scales.beta)[token] = value_of(gate.array, bits);
+  const float value = value_of(gate.array, bits);
+  if (is_first_half) shared.decays[token] = value;
+  if (!is_first_half) scales.beta[token] = p.d_out.array && fabsf(value) < kLeastBeta ? kLeastBeta : value;
   wait_for_copies();
   __syncthreads();
 
@@ -108,7 +110,7 @@ __global__ void __launch_bounds__(kThreads, 4) delta_prepare_kernel(const __grid
     const auto terms = split<kStateTerms>(square);
 #pragma unroll
     for (int i = 0; i < kStateTerms; ++i) {
-      if (i == 0 || !p.d_out.array) store_square(result.inverse[i], first_row, column, terms[i]);
+      if (i < kBackwardTerms || !p.d_out.array) store_square(result.inverse[i], first_row, column, terms[i]);
     }
   }
   static_assert(sizeof(Scales) <= kThreads * sizeof(uint4));

@@ -20,7 +20,7 @@ struct Stage {
 enum class Pass { kOutputs, kStates, kGradients };
 
 template <Pass kPass>
-constexpr int kTermsOf = kPass == Pass::kOutputs ? kStateTerms : 1;
+constexpr int kInverseTerms = kPass == Pass::kOutputs ? kStateTerms : kBackwardTerms;
 
 using State = Square[kKeySquares];
 using Tokens = Square[kTokenSquares];
@@ -123,7 +123,7 @@ inline __device__ void store_tokens(const Window& window, const Tokens& tokens) 
 
 template <Pass kPass>
 __device__ void pass_chunk(State& state, Stage& stage, const Place& place, int slice) {
-  constexpr int kTerms = kTermsOf<kPass>;
+  constexpr int kTerms = kPass == Pass::kOutputs ? kStateTerms : 1;
   const int row = threadIdx.x / kWarpSize * kSide, first_value = slice * kSliceValues + row;
   Chunk& chunk = stage.chunk;
   const Scales& scales = chunk.scales;
@@ -139,7 +139,7 @@ __device__ void pass_chunk(State& state, Stage& stage, const Place& place, int s
     load_tokens(d_out, stage.values, row);
     mix_tokens<Read::kAsIs, 1>(d_errors, d_errors, d_out, &chunk.scores);
     write_state<1>(state, scales.whole_decay(), d_out, scales.q_read, stage.q);
-    mix_tokens<Read::kAsIs, 1>(d_v, zeros, d_errors, chunk.inverse);
+    mix_tokens<Read::kAsIs, kInverseTerms<kPass>>(d_v, zeros, d_errors, chunk.inverse);
     store_tokens(place.values(place.p.d_v, first_value), d_v);
 #pragma unroll
     for (int i = 0; i < kTokenSquares; ++i) d_v[i] = d_v[i] * -1.f;
@@ -150,7 +150,7 @@ __device__ void pass_chunk(State& state, Stage& stage, const Place& place, int s
     load_tokens(values, stage.values, row);
 #pragma unroll
     for (int i = 0; i < kTokenSquares; ++i) values[i] = values[i] + recalled[i] * -1.f;
-    mix_tokens<Read::kTransposed, kTerms>(errors, zeros, values, chunk.inverse);
+    mix_tokens<Read::kTransposed, kInverseTerms<kPass>>(errors, zeros, values, chunk.inverse);
     if constexpr (kPass == Pass::kOutputs) {
       Tokens out;
       read_state<1>(out, state, stage.q, scales.q_read);
@@ -190,7 +190,7 @@ __device__ void scan(const DeltaChunksParams& p, int block, bool has_two_stages)
       const Chunk* chunk = place.prepared();
       start_copy<kThreads>(stage.chunk.scales, &chunk->scales);
 #pragma unroll
-      for (int i = 0; i < kTermsOf<kPass>; ++i) start_copy_of_lower(stage.chunk.inverse[i], chunk->inverse[i]);
+      for (int i = 0; i < kInverseTerms<kPass>; ++i) start_copy_of_lower(stage.chunk.inverse[i], chunk->inverse[i]);
       if constexpr (kPass != Pass::kStates) {
         start_copy<kThreads>(stage.q, place.keys(p.q)), start_copy_of_lower(stage.chunk.scores, chunk->scores);
       }

@@ -84,6 +84,8 @@ class PatchedRecurrence(Patched):
             or self.obstacle()
         ):
             return super().forward(*args, **kwargs)
+        if isinstance(x, Tensor) and x.is_cuda:
+            recurrences.move_token_count(self, kwargs, x.device)
         forward, plan = super().forward.__func__, self._fastpatch_plan  # type: ignore[attr-defined]
         free = functools.partial(self._free, scope_of(forward))
         # A step must be one that a graph can see. For a prompt, a hub kernel's chunks are as fast.

@@ -79,7 +79,9 @@ def test_the_delta_rule_in_chunks(sizes, has_state):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", ["no decay", "steep decay", "similar keys", "padding", "large beta"])
+@pytest.mark.parametrize(
+    "kind", ["no decay", "steep decay", "similar keys", "repeats", "padding", "large beta", "zero beta"]
+)
 def test_the_delta_rule_on_hard_inputs(kind):
     inputs, grads = delta_case("cuda", (1, 1024, 2, 4, 128, 128))
     q, k, v, decay, beta, _ = inputs
@@ -88,6 +90,12 @@ def test_the_delta_rule_on_hard_inputs(kind):
         decay.sub_(6)
     elif kind == "similar keys":
         k.mul_(0.3).add_(torch.randn_like(k[:, :1]))
+    elif kind == "repeats":
+        for x, spread in (k, 0.03), (v, 0.1):
+            x.mul_(spread).add_(torch.randn_like(x[:, :1]))
+        beta.mul_(0.1).add_(0.9)
+    elif kind == "zero beta":
+        beta[:, ::2] = 0
     elif kind == "padding":
         q[:, :100] = k[:, :100] = v[:, :100] = 0
     elif kind == "large beta":
@@ -96,9 +104,9 @@ def test_the_delta_rule_on_hard_inputs(kind):
 
 
 @pytest.mark.gpu
-@pytest.mark.filterwarnings("ignore:fastpatch is using PyTorch")
 def test_the_delta_rule_has_second_derivatives():
-    assert_delta_rule_as_accurate(*delta_case("cuda", (1, 100, 2, 4, 32, 32)), create_graph=True)
+    with pytest.warns(RuntimeWarning, match="has none for its gradient"):
+        assert_delta_rule_as_accurate(*delta_case("cuda", (1, 100, 2, 4, 32, 32)), create_graph=True)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

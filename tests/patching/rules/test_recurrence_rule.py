@@ -90,6 +90,16 @@ def test_the_delta_rule_trains_in_bf16(dtype, autocast, checkpoints):
     assert {"delta_gradients", "convolution"} <= set(names)
 
 
+@pytest.mark.gpu
+def test_a_prompt_does_not_wait_for_the_gpu_in_its_recurrent_layers(request):
+    ours, stock = pair("cuda", "qwen3_5_text")
+    request.addfinalizer(lambda: torch.cuda.set_sync_debug_mode("default"))
+    for layer in layers(ours):
+        layer.register_forward_pre_hook(lambda *_: torch.cuda.set_sync_debug_mode("error"))
+        layer.register_forward_hook(lambda *_: torch.cuda.set_sync_debug_mode("default"))
+    torch.testing.assert_close(logits(ours, use_cache=True), logits(stock, use_cache=True), atol=1e-3, rtol=1e-3)
+
+
 def edit(monkeypatch, module, name, old, new):
     """Gives the global a function whose source has been changed."""
     source = inspect.getsource(recurrences.in_pytorch(recurrences.without_module(getattr(module, name))))
