@@ -78,21 +78,25 @@ void forward(Tensor q, Tensor k, Tensor v, OptionalTensor key_mask, OptionalTens
   });
 }
 
-// Each gradient has the axes of what it belongs to.
+// Each gradient has the axes of what it belongs to. `scratch` has 32-bit words: four for a counter, then the
+// statistics, and from `transposed_at` on the transposed mask or ranges.
 void backward(Tensor q, Tensor k, Tensor v, OptionalTensor key_mask, OptionalTensor packed_mask, OptionalTensor bias,
               OptionalTensor seed, Tensor out, Tensor log_sum_exp, double scale, bool causal, int dropped_levels,
-              Tensor grad_out, OptionalTensor grad_log_sum_exp, Tensor statistics, Tensor grad_q, Tensor grad_k,
-              Tensor grad_v, OptionalTensor grad_bias, OptionalTensor ranges, OptionalTensor tiles) {
+              Tensor grad_out, OptionalTensor grad_log_sum_exp, Tensor scratch, int64_t transposed_at, Tensor grad_q,
+              Tensor grad_k, Tensor grad_v, OptionalTensor grad_bias, bool on_wgmma, OptionalTensor ranges,
+              OptionalTensor tiles) {
   AttentionBackwardParams p{
       params_of(q, k, v, packed_mask, bias, seed, out, log_sum_exp, scale, causal, dropped_levels)};
   p.grad_out = tokens_of(grad_out), p.grad_log_sum_exp = pointer<float>(grad_log_sum_exp);
-  p.statistics = pointer<QueryStatistics>(statistics);
+  p.tile_counter = pointer<unsigned>(scratch), p.transposed = p.tile_counter + transposed_at;
+  p.statistics = pointer<QueryStatistics>(scratch) + 1;
   p.grad_q = heads_of(grad_q), p.grad_k = heads_of(grad_k), p.grad_v = heads_of(grad_v);
-  p.grad_bias = pointer<float>(grad_bias);
+  p.grad_kv_heads = grad_k.size(1), p.grad_bias = pointer<float>(grad_bias);
   p.texts = texts_of(ranges, tiles, {&p.q, &p.k, &p.v, &p.out, &p.grad_out, &p.grad_q, &p.grad_k, &p.grad_v});
   launch_on_device_of(q, "attention_backward", [&](cudaStream_t stream) {
     const cudaError_t status = pack(p, key_mask, stream);
-    return status == cudaSuccess ? attention_backward(p, stream) : status;
+    if (status != cudaSuccess) return status;
+    return on_wgmma ? attention_backward_wgmma(p, stream) : attention_backward_mma(p, stream);
   });
 }
 

@@ -25,6 +25,7 @@ from fastpatch.patching.overlay import Overlay, globals_used, with_globals
 
 _SDPA = "scaled_dot_product_attention"
 _LONG_PROMPT = 2048  # from here on, torch's flash kernel is taken to be faster than our portable one
+_LONG_TRAINED_ROW = 512  # and from here on, than our portable backward pass
 
 # Each global through which code may reach SDPA, with a stand-in that leads to ours.
 _FUNCTIONAL = Overlay(F, **{_SDPA: unplanned_sdpa})
@@ -58,11 +59,14 @@ def _reaches_op(q: Any, *others: Any) -> bool:
     return q.is_cuda and not (is_transformed() or device_problem(index))
 
 
-def _trains_on_kernel(q: Tensor) -> bool:
+def _trains_on_kernel(q: Tensor, mask: Any, dropout: float) -> bool:
     """A user who asks for SDPA's plain maths, as for a second derivative, gets that."""
-    backends = torch.backends.cuda
-    allows_fusion = backends.flash_sdp_enabled() or backends.mem_efficient_sdp_enabled()
-    return q.is_cuda and q.shape[3] <= MAX_TRAINED_HEAD_SIZE and allows_fusion
+    if not (torch.backends.cuda.flash_sdp_enabled() or torch.backends.cuda.mem_efficient_sdp_enabled()):
+        return False
+    if not q.is_cuda:  # Only a recording comes here, and it must draw the masks of a call that does not.
+        return not dropout
+    is_worth_it = mask is not None or q.shape[2] < _LONG_TRAINED_ROW
+    return runs_wgmma(q.get_device()) or (is_worth_it and q.shape[3] <= MAX_TRAINED_HEAD_SIZE)
 
 
 def _attend_with_one_query(q: Tensor, k: Tensor, v: Tensor, mask: Any, bias: Any, scale: float) -> Tensor | None:
@@ -79,8 +83,12 @@ def _attend_with_one_query(q: Tensor, k: Tensor, v: Tensor, mask: Any, bias: Any
 
 
 def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]) -> Tensor | None:
-    """None for a call that stays with SDPA. One with dropout does, so that it draws the masks of torch's kernels."""
-    if options.get("dropout") or options.get("softcap") is not None or options.get("s_aux") is not None:
+    """None for a call that stays with SDPA.
+
+    With dropout, the choice does not depend on gradients: both runs of a reentrant checkpoint must draw the same masks.
+    """
+    dropout = options.get("dropout", 0.0)
+    if type(dropout) not in (int, float) or options.get("softcap") is not None or options.get("s_aux") is not None:
         return None
     if not _reaches_op(q, k, v) or q.dim() != 4 or k.dim() != 4 or k.shape != v.shape or not q.numel():
         return None
@@ -91,16 +99,16 @@ def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: di
         return None
     if type(scale) not in (int, float) or not key_rows or batch % key_rows:
         return None
-    needs_grad = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
-    if needs_grad and not _trains_on_kernel(q):
+    trains = dropout != 0 or (torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad))
+    if trains and not (0 <= dropout < 1 and queries > 1 and _trains_on_kernel(q, mask, dropout)):
         return None
-    if queries == 1 and not needs_grad:
+    if queries == 1:
         return _attend_with_one_query(*Attention(q, k, v).as_autocast_would()[:3], mask, bias, scale)
-    if bias is not None or batch != key_rows or (queries != keys and queries <= MOST_QUERIES and not needs_grad):
+    if bias is not None or batch != key_rows or (queries != keys and queries <= MOST_QUERIES and not trains):
         return None
     if mask is None:
         is_causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
-        is_faster = q.is_cuda and not needs_grad and (runs_wgmma(q.get_device()) or queries < _LONG_PROMPT)
+        is_faster = trains or (q.is_cuda and (runs_wgmma(q.get_device()) or queries < _LONG_PROMPT))
         if not is_faster or (is_causal and queries != keys):
             return None
     elif _is_plain_mask(mask, q, k):
@@ -110,11 +118,11 @@ def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: di
         return None
     if torch.is_autocast_enabled("cuda" if q.is_cuda else "cpu"):
         q, k, v = Attention(q, k, v).as_autocast_would()[:3]
-    if q.is_cuda and kernel_limit(q, k, v, None, scale, takes_fp32=not needs_grad):
+    if q.is_cuda and kernel_limit(q, k, v, None, scale, takes_fp32=not trains):
         return None
-    if not (needs_grad or is_compiling() or is_intercepted()):  # All that the op would check is known by now.
+    if not (trains or is_compiling() or is_intercepted()):  # All that the op would check is known by now.
         return launch_attention(q, k, v, mask, None, None, scale, bool(is_causal), 0)[0]
-    return attention(q, k, v, scale, bool(is_causal), mask)
+    return attention(q, k, v, scale, bool(is_causal), mask, None, dropout)
 
 
 def _trains_in_full_precision(q: Tensor) -> bool:

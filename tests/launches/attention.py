@@ -3,11 +3,12 @@ import os
 
 import torch
 
-from fastpatch.ops.attention.flash import attention
+from fastpatch.ops.attention.flash import attention, runs_wgmma
 from fastpatch.ops.attention.packed_mask import pack_mask, packed_attention
 from fastpatch.ops.attention.packed_tokens import PackedTokens
 from fastpatch.ops.attention.text_attention import text_attention
 from fastpatch.ops.attention.texts import find_texts
+from fastpatch.ops.dropout.masks import new_seed
 from launches import both_ways, noise
 
 
@@ -17,7 +18,13 @@ def attention_gradients():
         q, k, v = noise(3, 2, queries, size), noise(3, 1, keys, size), noise(3, 1, keys, size)
         both_ways(attention(q, k, v, 0.1, causal, mask, noise(2, 41), dropout=0.1))
         q, k, v = noise(3, 2, queries, size), noise(3, 1, keys, size), noise(3, 1, keys, size)
-        both_ways(attention(q, k, v, 0.1, causal, mask[:, None] & (noise(3, queries, keys) > 0)))
+        for portable in "10":
+            os.environ["FASTPATCH_PORTABLE_ATTENTION"] = portable
+            both_ways(attention(q, k, v, 0.1, causal, mask[:, None] & (noise(3, queries, keys) > 0)))
+    if runs_wgmma(0):  # with more jobs than multiprocessors
+        for size in 64, 136:
+            q, k, v = noise(3, 24, queries, size), noise(3, 12, keys, size), noise(3, 12, keys, size)
+            both_ways(attention(q, k, v, 0.1, True, mask, dropout=0.1))
 
 
 @torch.no_grad()
@@ -31,7 +38,7 @@ def attentions():
         for queries in (65, 190):
             rows = mask[:, None] & (noise(3, queries, 333) > 0)
             attention(noise(3, 2, queries, size), noise(3, 1, 333, size), noise(3, 1, 333, size), 0.1, causal, rows)
-        packed_attention(noise(3, 2, 190, size), *noise(2, 3, 1, 333, size), rows, pack_mask(rows), 0.1)
+        packed_attention(noise(3, 2, 190, size), *noise(2, 3, 1, 333, size), rows, pack_mask(rows), None, 0.1, 0)
     os.environ["FASTPATCH_PORTABLE_ATTENTION"] = "0"
     for size, causal in itertools.product([24, 64, 128], [False, True]):
         q, k, v = (noise(3, 2, tokens, size).float() for tokens in (201, 333, 333))
@@ -49,10 +56,12 @@ def text_attentions():
         q, k, v = (tokens.pack(noise(4, 333, heads, size)).transpose(1, 2) for heads in (2, 1, 1))
         for portable in "10":
             os.environ["FASTPATCH_PORTABLE_ATTENTION"] = portable
-            text_attention(q, k, v, *texts, 0.1)
+            text_attention(q, k, v, *texts, None, 0.1, 0)
         if size <= 128:
-            both_ways(tokens.unpack_heads(text_attention(q, k, v, *texts, 0.1)[0].transpose(1, 2)))
-            text_attention(*(x.detach().float() for x in (q, k, v)), *texts, 0.1)
+            both_ways(
+                tokens.unpack_heads(text_attention(q, k, v, *texts, new_seed(q.device), 0.1, 3000)[0].transpose(1, 2))
+            )
+            text_attention(*(x.detach().float() for x in (q, k, v)), *texts, None, 0.1, 0)
 
 
 LAUNCHES = [attention_gradients, attentions, text_attentions]

@@ -13,6 +13,8 @@ from fastpatch import patch_model, patch_report
 from pass_cases import pair, text
 from support import assert_as_accurate, launched_kernels, tiny, torch_operators
 
+BACKWARD_KERNELS = {"attention_backward_keys", "attention_backward_wgmma"}
+
 
 def assert_without_cudnn(names):
     assert not any("cudnn_attention" in name for name in names)
@@ -43,10 +45,33 @@ def test_padded_training_under_autocast_runs_on_our_kernel(model_type, head):
     ours, stock = pair("cuda", model_type, head, attention_probs_dropout_prob=0.0)
     with launched_kernels() as names:
         steps.assert_as_accurate_a_step(ours, stock, torch.bfloat16)
-    assert "attention_backward_keys" in names
+    assert BACKWARD_KERNELS & set(names)
     with launched_kernels() as names, sdpa_kernel(SDPBackend.MATH):
         steps.step(ours, autocast=torch.bfloat16)
-    assert "attention_backward_keys" not in names
+    assert not BACKWARD_KERNELS & set(names)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize("autocast", [torch.bfloat16, torch.float16])
+def test_dropout_trains_on_our_kernel_and_repeats_under_checkpointing(padded, autocast):
+    inputs, found = text("cuda", padded=padded), []
+    stock = pair("cuda", "bert", attention_probs_dropout_prob=0.3, hidden_dropout_prob=0.0)[1]
+    for reentrant in None, False, True:
+        model = patch_model(copy.deepcopy(stock).train(), cuda_graphs=False)
+        if reentrant is not None:
+            model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        for seed in 1, 2, 1:
+            model.zero_grad()
+            torch.manual_seed(seed)
+            with torch_operators() as names:
+                with torch.autocast("cuda", autocast):
+                    states = model(**inputs)[0]
+                states[inputs["attention_mask"].bool()].sin().sum().backward()
+            assert not any("scaled_dot_product" in name for name in names)
+            found.append((seed, model.encoder.layer[0].attention.self.value.weight.grad))
+    for seed, grad in found:
+        assert ((grad - found[0][1]).norm() < 0.02 * grad.norm()) == (seed == 1)
 
 
 class Direct(nn.Module):

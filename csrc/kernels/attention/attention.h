@@ -65,7 +65,7 @@ struct AttentionParams {
   int dropped_levels;      // its rate, in units of 1 / kDropoutLevels
   BlockLists lists;        // optional [batch, heads, tiles], for causal attention without bias or dropout
   unsigned* tile_counter;  // optional scratch space, by which blocks share out tiles of unequal length
-  // Optional, for a batch of one without `causal`, a mask, a bias, dropout or lists. Each array's batch_stride is then
+  // Optional, for a batch of one without `causal`, a mask, a bias or lists. Each array's batch_stride is then
   // its token_stride.
   Texts texts = {};
   int section_heads;  // set by attention()
@@ -79,20 +79,27 @@ cudaError_t attention_wgmma(const AttentionParams& params, cudaStream_t stream);
 
 constexpr int kBackwardTile = 64;
 
-struct QueryStatistics {
-  float log2_sum;   // of its exponentials
-  float mean_grad;  // of its weights' gradients, by weight
+// Of two queries. In memory, those are neighbours.
+struct alignas(16) QueryStatistics {
+  float log2_sum[2];   // of a query's exponentials
+  float mean_grad[2];  // of its weights' gradients, by weight
 };
 
-// The forward pass's operands and results, with a head size up to 128 and no lists.
+// The forward pass's operands and results, without lists.
 struct AttentionBackwardParams : AttentionParams {
   HeadArray grad_out;
-  const float* grad_log_sum_exp;     // optional
-  QueryStatistics* statistics;       // scratch space, [batch, heads, queries] with each row or text in whole tiles
-  HeadArray grad_q, grad_k, grad_v;  // each with `heads` heads: the caller sums over a group
-  float* grad_bias;                  // optional [batch, query tiles, heads, 2 * bias_radius + 1], for the caller to sum
+  const float* grad_log_sum_exp;  // optional
+  HeadArray grad_q, grad_k, grad_v;
+  int grad_kv_heads;  // from kv_heads to heads; the caller sums those that belong to one head of k and v
+  float* grad_bias;   // optional [batch, query tiles, heads, 2 * bias_radius + 1], for the caller to sum
+  // Scratch space, [batch, heads, queries / 2] with each row or text in whole tiles of kTextTile.
+  QueryStatistics* statistics;
+  void* transposed;  // scratch space, for a KeyRange for each key of the texts, or for a mask with a row for each key
 };
 
-cudaError_t attention_backward(AttentionBackwardParams params, cudaStream_t stream);
+// For a head size up to 128, with grad_kv_heads equal to heads.
+cudaError_t attention_backward_mma(AttentionBackwardParams params, cudaStream_t stream);
+// For Hopper. It takes no bias, and needs a tile_counter.
+cudaError_t attention_backward_wgmma(AttentionBackwardParams params, cudaStream_t stream);
 
 }  // namespace fastpatch

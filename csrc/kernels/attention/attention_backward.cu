@@ -4,7 +4,7 @@
 #include "kernels/attention/attention_bias_gradient.cuh"
 #include "kernels/attention/attention_dropout.cuh"
 #include "kernels/attention/attention_mma.cuh"
-#include "kernels/attention/attention_texts.cuh"
+#include "kernels/attention/attention_statistics.cuh"
 
 namespace fastpatch {
 namespace {
@@ -20,7 +20,7 @@ struct Tiles {
   TokenTile<T, kHeadSize, kStep> walked[2][2];  // two stages of the other pair
   union {
     typename BiasGradient<kOwn, kStep>::Shared bias_gradient;
-    QueryStatistics statistics[2][kStep];
+    QueryStatistics statistics[2][kStep / 2];
   };
 };
 
@@ -39,43 +39,6 @@ __device__ void scale_and_bias(float (&scores)[N], const AttentionParams& p, con
 #pragma unroll
     for (float& score : scores) score = fmaf(score, factor, shift);
   }
-}
-
-// Zeros the gradients of the 8 weights that an operand's masks drop.
-__device__ void drop(float* grads, const Pack<uint32_t, 4>& kept) {
-#pragma unroll
-  for (int i = 0; i < 8; ++i) grads[i] = kept[i / 2] & (i % 2 ? 0x10000u : 1u) ? grads[i] : 0.f;
-}
-
-// Of one of this thread's two queries. Padding and queries that see no key get weights of zero.
-template <class T, int kHeadSize, class Filter>
-__device__ QueryStatistics statistics_of(const AttentionBackwardParams& p, const Filter& filter, int batch, int head,
-                                         int query) {
-  float mean = 0.f, log_sum = -INFINITY;
-  const int64_t index = filter.first_log_sum(batch, head) + query;
-  if (query < filter.queries()) {
-    const T* out = head_start<T>(p.out, batch, head) + query * p.out.token_stride;
-    const T* grad = head_start<T>(p.grad_out, batch, head) + query * p.grad_out.token_stride;
-#pragma unroll
-    for (int pass = 0; pass < kHeadSize; pass += 32) {
-      const int feature = pass + 4 * lane_column();
-      const bool exists = feature < p.head_size;
-      add_elements(mean, widen(load_if<8>(exists, out + feature)) * widen(load_if<8>(exists, grad + feature)));
-    }
-    log_sum = p.log_sum_exp[index];
-    if (p.grad_log_sum_exp && lane_column() == 0) mean -= p.grad_log_sum_exp[index];
-  }
-  mean = Group<>{4}.reduce_in_warp(mean, Sum{});
-  return log_sum == -INFINITY ? QueryStatistics{INFINITY, 0.f} : QueryStatistics{log_sum * kLog2E, mean};
-}
-
-// Of the row or text that this block works on.
-template <class Walk>
-__device__ QueryStatistics* statistics_row(const AttentionBackwardParams& p, int batch, int head) {
-  if constexpr (Walk::kTexts)
-    return p.statistics + int64_t(head) * p.texts.count * kTextTile +
-           TextTile<kOwn>::entry(p, blockIdx.x).rounded_start;
-  return p.statistics + (int64_t(batch) * p.heads + head) * ceil_div(p.queries, kOwn) * kOwn;
 }
 
 // The keys that a block owns, in a batch of equal rows.
@@ -137,11 +100,6 @@ __device__ void hide_by_ranges(float (&scores)[N], const AttentionParams& p, con
   }
 }
 
-// In a row of the packed mask, bit 0 of the result is this key, and bit 2 the key eight places later.
-__device__ uint32_t bits_from(const uint32_t* row, unsigned key) {
-  return row[key / 128 * 4 + key % 8 / 2] >> (key % 128 / 8 * 2 + key % 2);
-}
-
 // Applies a mask with a row for each query to transposed scores. `key` is the first of this thread's two.
 template <int N>
 __device__ void hide_by_rows(float (&scores)[N], const AttentionParams& p, int batch, int first_query, int key) {
@@ -190,13 +148,8 @@ __global__ void __launch_bounds__(kThreads, Tiles<T, kHeadSize>::kResidentBlocks
                                       p.grad_bias + table * (2 * p.bias_radius + 1) + p.bias_radius, p.bias_radius};
   if (p.grad_bias) grad_bias.start();
 
-  QueryStatistics statistics[2];
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int query = filter.first_query + lane_row() + 8 * half;
-    statistics[half] = statistics_of<T, kHeadSize>(p, filter, tile.batch, tile.head, query);
-    if (lane_column() == 0) statistics_row<Walk>(p, tile.batch, tile.head)[query] = statistics[half];
-  }
+  const QueryStatistics statistics = find_statistics<T, kHeadSize>(
+      p, filter, tile.batch, tile.head, statistics_row<Walk, kOwn>(p, tile.batch, tile.head));
 
   float grad_q[kHeadSize / 2] = {};
   for (int step = 0; step < blocks.count; ++step) {
@@ -219,8 +172,8 @@ __global__ void __launch_bounds__(kThreads, Tiles<T, kHeadSize>::kResidentBlocks
     }
 #pragma unroll
     for (int i = 0; i < kKeys / 2; ++i) {
-      const QueryStatistics& query = statistics[half_of(i)];
-      grads[i] = fast_exp2(scores[i] - query.log2_sum) * fmaf(grads[i], dropout.scale, -query.mean_grad);
+      grads[i] = fast_exp2(scores[i] - statistics.log2_sum[half_of(i)]) *
+                 fmaf(grads[i], dropout.scale, -statistics.mean_grad[half_of(i)]);
     }
     uint32_t operand[kKeys / 4];
     to_operand<T>(grads, operand);
@@ -261,9 +214,9 @@ __global__ void __launch_bounds__(kThreads, Tiles<T, kHeadSize>::kResidentBlocks
     auto& [q, grad_out] = shared.walked[first / kQueries % 2];
     q.template fetch<kThreads>(p.q, batch, head, first, queries, p.head_size);
     grad_out.template fetch<kThreads>(p.grad_out, batch, head, first, queries, p.head_size);
-    if (const int query = 2 * threadIdx.x; query < kQueries) {
-      copy_async(&shared.statistics[first / kQueries % 2][query], statistics_row<Walk>(p, batch, head) + first + query,
-                 true);
+    if (const int pair = threadIdx.x; pair < kQueries / 2) {
+      copy_async(&shared.statistics[first / kQueries % 2][pair],
+                 statistics_row<Walk, kOwn>(p, batch, head) + first / 2 + pair, true);
     }
   };
   if (begin < end) {
@@ -277,7 +230,7 @@ __global__ void __launch_bounds__(kThreads, Tiles<T, kHeadSize>::kResidentBlocks
   float grad_k[kHeadSize / 2] = {}, grad_v[kHeadSize / 2] = {};
   for (int first = begin; first < end; first += kQueries) {
     const auto& [q, grad_out] = shared.walked[first / kQueries % 2];
-    const QueryStatistics* statistics = shared.statistics[first / kQueries % 2] + lane_column();
+    const QueryStatistics* statistics = shared.statistics[first / kQueries % 2] + lane_column() / 2;
     wait_for_copies();
     __syncthreads();
     if (first + kQueries < end) fetch_queries(first + kQueries);
@@ -303,11 +256,11 @@ __global__ void __launch_bounds__(kThreads, Tiles<T, kHeadSize>::kResidentBlocks
 #pragma unroll
       for (int word = 0; word < 4; ++word) {
         const int i = query / 2 + 2 * word;
-        const auto [even, odd] = load<2>(statistics + column_of(i)).values;
-        const float low = fast_exp2(scores[i] - even.log2_sum), high = fast_exp2(scores[i + 1] - odd.log2_sum);
+        const QueryStatistics pair = statistics[column_of(i) / 2];
+        const float low = fast_exp2(scores[i] - pair.log2_sum[0]), high = fast_exp2(scores[i + 1] - pair.log2_sum[1]);
         weights[i / 2] = narrow_pair<T>(low, high) & kept[word];
-        operand[i / 2] = narrow_pair<T>(low * fmaf(grads[i], dropout.scale, -even.mean_grad),
-                                        high * fmaf(grads[i + 1], dropout.scale, -odd.mean_grad));
+        operand[i / 2] = narrow_pair<T>(low * fmaf(grads[i], dropout.scale, -pair.mean_grad[0]),
+                                        high * fmaf(grads[i + 1], dropout.scale, -pair.mean_grad[1]));
       }
     }
     grad_out.add_weighted(grad_v, weights);
@@ -346,7 +299,7 @@ cudaError_t launch(const AttentionBackwardParams& p, cudaStream_t stream) {
 
 }  // namespace
 
-cudaError_t attention_backward(AttentionBackwardParams p, cudaStream_t stream) {
+cudaError_t attention_backward_mma(AttentionBackwardParams p, cudaStream_t stream) {
   p.section_heads = 1;
   return dispatch_half(p.dtype, [&](auto tag) {
     return dispatch_value<64, 128>(std::max(power_of_two_for(p.head_size, 256), 64), [&](auto head_size) {

@@ -35,4 +35,10 @@ struct Dropout {
   }
 };
 
+// Zeros the gradients of the 8 weights that an operand's masks drop.
+inline __device__ void drop(float* grads, const Pack<uint32_t, 4>& kept) {
+#pragma unroll
+  for (int i = 0; i < 8; ++i) grads[i] = kept[i / 2] & (i % 2 ? 0x10000u : 1u) ? grads[i] : 0.f;
+}
+
 }  // namespace fastpatch

@@ -1,8 +1,7 @@
 // How the Hopper attention kernel's first warpgroup plans tiles, and feeds their operands through shared memory.
 #pragma once
 
-#include "common/hopper.cuh"
-#include "kernels/attention/attention_texts.cuh"
+#include "kernels/attention/attention_slabs.cuh"
 
 namespace fastpatch {
 
@@ -48,15 +47,6 @@ inline __device__ unsigned next_tile(const AttentionParams& p, unsigned round) {
   return round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
 }
 
-template <class Shape, class Slabs>
-__device__ void fetch_rows(Slabs& slabs, int into, const CUtensorMap& map, TransactionBarrier& full, int from, int head,
-                           int batch) {
-#pragma unroll
-  for (int slab = 0; slab < Shape::kSlabs; ++slab) {
-    copy_box(slabs[slab] + into * kSlabRowBytes, map, full, slab * kSlabColumns, from, head, batch);
-  }
-}
-
 // Uses of every ring but the jobs' leave out tiles without keys.
 template <class Shape>
 __device__ void plan_and_feed_queries(const AttentionParams& p, const CUtensorMap& map, typename Shape::Shared& shared,
@@ -81,9 +71,8 @@ __device__ void plan_and_feed_queries(const AttentionParams& p, const CUtensorMa
     TransactionBarrier& full = shared.q_ring.claim(use);
     auto& stage = shared.q[use++ % Shape::kQueryStages];
     full.arrive_expecting(sizeof(stage));
-    // A text's last tile runs on into the next text, so only a count from the first token of all stops at their end.
-    const int text_start = Shape::kTexts ? tile.batch : 0;
-    fetch_rows<Shape>(stage, 0, map, full, text_start + tile.first_query, tile.head, tile.batch - text_start);
+    fetch_rows(stage, 0, map, full, origin_of(p, Shape::kTexts, tile.batch, tile.queries(p)), tile.first_query,
+               tile.head);
   }
 }
 
@@ -106,10 +95,11 @@ __device__ void for_each_job_with_keys(typename Shape::Shared& shared, Visitor v
 
 // Of keys or of values.
 template <class Shape, class Stage, int kStages>
-__device__ void feed_blocks(const CUtensorMap& map, typename Shape::Shared& shared, Stage (&stages)[kStages],
-                            Ring<kStages>& ring) {
+__device__ void feed_blocks(const AttentionParams& p, const CUtensorMap& map, typename Shape::Shared& shared,
+                            Stage (&stages)[kStages], Ring<kStages>& ring) {
   unsigned use = 0;
   for_each_job_with_keys<Shape>(shared, [&](const auto& tile, const auto& blocks) {
+    const Origin origin = origin_of(p, Shape::kTexts, tile.batch, tile.keys(p));
 #pragma unroll 1
     for (int step = 0; step < blocks.count; ++step, ++use) {
       const KeySpan span = blocks.span(step);
@@ -117,7 +107,7 @@ __device__ void feed_blocks(const CUtensorMap& map, typename Shape::Shared& shar
       full.arrive_expecting(sizeof(Stage));
 #pragma unroll
       for (int key = 0; key < Shape::kKeys; key += Shape::kKeysInBox) {
-        fetch_rows<Shape>(stages[use % kStages], key, map, full, span.key_at(key), tile.kv_head, tile.batch);
+        fetch_rows(stages[use % kStages], key, map, full, origin, span.key_at(key), tile.kv_head);
       }
     }
   });

@@ -24,7 +24,7 @@ __global__ void __launch_bounds__(Tiles<T, kHeadSize>::kThreads, Tiles<T, kHeadS
 #if __CUDA_ARCH__ >= 800
   using Shared = Tiles<T, kHeadSize>;
   constexpr int kKeys = Shared::kKeys, kThreads = Shared::kThreads;
-  constexpr bool kMayDrop = std::is_same_v<Walk, DenseWalk>;
+  constexpr bool kMayDrop = !Walk::kListed;
   extern __shared__ __align__(16) char memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
 

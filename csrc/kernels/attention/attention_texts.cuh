@@ -45,17 +45,16 @@ struct TextTile {
   }
 };
 
-// The last block ends at the last key that the tile sees. The first may begin before the text, where loads give zeros.
+// Blocks start on a multiple of 16 keys, as dropout's masks do. Past the text's end, loads give zeros.
 template <int kKeys>
 struct TextBlocks {
   int first_key, count;
 
   template <int kQueries>
   __device__ TextBlocks(const AttentionParams& p, const TextTile<kQueries>& tile) {
-    const int begin = tile.range_of(p, tile.first_query).first,
-              end = tile.range_of(p, tile.first_query + kQueries - 1).end;
-    count = tile.first_query < tile.length ? (end - begin + kKeys - 1) / kKeys : 0;
-    first_key = end - count * kKeys;
+    const int end = tile.range_of(p, tile.first_query + kQueries - 1).end;
+    first_key = tile.range_of(p, tile.first_query).first & ~15;
+    count = tile.first_query < tile.length ? (end - first_key + kKeys - 1) / kKeys : 0;
   }
 
   __device__ KeySpan span(int step) const { return {first_key + step * kKeys, first_key + step * kKeys + kListKeys}; }
@@ -87,10 +86,7 @@ struct RangeFilter {
   __device__ void hide_keys(float (&scores)[kScores], KeySpan span, KeyBits) const {
     if (!__any_sync(~0u, ranges[1].first > span.first || ranges[0].end < span.first + kKeys)) return;
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      keep_scores(scores, half,
-                  bits_before(ranges[half].end - span.first) & ~bits_before(ranges[half].first - span.first));
-    }
+    for (int half = 0; half < 2; ++half) keep_scores(scores, half, bits_within(ranges[half], span.first));
   }
 };
 

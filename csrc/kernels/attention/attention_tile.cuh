@@ -69,6 +69,11 @@ inline __device__ const uint32_t* mask_bits(const AttentionParams& p, int batch)
   return p.mask ? mask_ranges(p, batch) + mask_header_words(p.mask_rows) : nullptr;
 }
 
+// In a row of the packed mask, bit 0 of the result is this key, and bit 2 the key eight places later.
+inline __device__ uint32_t bits_from(const uint32_t* row, unsigned key) {
+  return row[key / 128 * 4 + key % 8 / 2] >> (key % 128 / 8 * 2 + key % 2);
+}
+
 // The keys of one step: up to 64 from `first`, and any more from `second`.
 struct KeySpan {
   int first, second;
@@ -150,6 +155,11 @@ struct BiasTable {
 inline __device__ uint32_t bits_before(int count) {
   const unsigned own = max(count - lane_column(), 0);
   return __funnelshift_lc(~0u, 0u, own / 8 * 2 + min(own % 8, 2u));
+}
+
+// This lane's bits for the keys of a range, in a block that starts at key `first`.
+inline __device__ uint32_t bits_within(KeyRange range, int first) {
+  return bits_before(range.end - first) & ~bits_before(range.first - first);
 }
 
 // Hides the keys whose bits are not set from one of this thread's two rows.

@@ -1,7 +1,6 @@
 // The Hopper attention kernel. One warpgroup plans tiles and feeds them through the copy engine. Each other one takes
 // 64 queries, and runs the softmax of one key block while the tensor cores work on its neighbours. A block stays for
 // many tiles, so that the next one loads and starts while the last is written.
-#include "common/tensor_map.cuh"
 #include "kernels/attention/attention_feed.cuh"
 
 namespace fastpatch {
@@ -12,44 +11,6 @@ struct TensorMaps {
 };
 
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL)
-
-// A lane holds four bytes here and there of a row. Through `outgoing`, eight rows of a slab at a time, the warp
-// writes whole lines instead.
-template <class T, class Softmax, int kOutputs>
-__device__ void write_lines(const AttentionParams& p, const Softmax& softmax, const float (&out)[kOutputs], int batch,
-                            int head, char* outgoing) {
-  const int lane = threadIdx.x % kWarpSize, column = lane % 8 * 8;
-  const auto pack_at = [&](int row, int pack) { return outgoing + row * kSlabRowBytes + (pack ^ row) * 16; };
-  T* const start = head_start<T>(p.out, batch, head) + (softmax.first_query + lane / 8) * p.out.token_stride + column;
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const float inverse = softmax.finish(half, batch, head);
-#pragma unroll
-    for (int slab = 0; slab < 2 * kOutputs; slab += kSlabColumns) {
-#pragma unroll
-      for (int pack = 0; pack < 8; pack += 4) {
-        uint32_t words[4];
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          const float* pair = out + slab / 2 + 4 * (pack + i) + 2 * half;
-          words[i] = narrow_pair<T>(pair[0] * inverse, pair[1] * inverse);
-        }
-        store_matrices(pack_at(lane % 8, pack + lane / 8), words);
-      }
-      __syncwarp();
-      Pack<T, 8> packs[2];
-#pragma unroll
-      for (int i = 0; i < 2; ++i) packs[i] = load<8>(reinterpret_cast<T*>(pack_at(4 * i + lane / 8, lane % 8)));
-      __syncwarp();
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const int row = 8 * half + 4 * i;
-        if (unsigned(softmax.first_query + row + lane / 8) < softmax.queries() && slab + column < p.head_size)
-          store(start + row * p.out.token_stride + slab, packs[i]);
-      }
-    }
-  }
-}
 
 template <class T, class Shape>
 __device__ void consume(const AttentionParams& p, typename Shape::Shared& shared, int consumer) {
@@ -165,7 +126,10 @@ __device__ void consume(const AttentionParams& p, typename Shape::Shared& shared
     job = next_job();
     const auto write = [&] {
       end_output();
-      write_lines<T>(p, softmax, out, tile.batch, tile.head, shared.outgoing[warp]);
+      const WarpRows<T> rows = {head_start<T>(p.out, tile.batch, tile.head), p.out.token_stride, softmax.first_query,
+                                softmax.queries(), p.head_size};
+      write_lines(rows, out, shared.outgoing[warp],
+                  [&](int half) { return softmax.finish(half, tile.batch, tile.head); });
     };
     if (job.blocks.count < 0) {
       start_output();
@@ -210,9 +174,9 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
     if (threadIdx.x == 0) {
       plan_and_feed_queries<Shape>(p, maps.q, shared, tiles);
     } else if (threadIdx.x == kWarpSize) {
-      feed_blocks<Shape>(maps.k, shared, shared.k, shared.k_ring);
+      feed_blocks<Shape>(p, maps.k, shared, shared.k, shared.k_ring);
     } else if (threadIdx.x == 2 * kWarpSize) {
-      feed_blocks<Shape>(maps.v, shared, shared.v, shared.v_ring);
+      feed_blocks<Shape>(p, maps.v, shared, shared.v, shared.v_ring);
     } else if (threadIdx.x >= 3 * kWarpSize && biased) {
       feed_bias<Shape>(p, shared);
     }
@@ -228,10 +192,9 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
 template <class T, class Shape>
 cudaError_t launch(AttentionParams p, cudaStream_t stream) {
   TensorMaps maps;
-  const int key_batch = Shape::kTexts ? p.keys : p.batch;  // A text may start at any token.
-  if (!describe(maps.q, p.q, p.batch, p.heads, p.queries, p.head_size, Shape::kQueries) ||
-      !describe(maps.k, p.k, key_batch, p.kv_heads, p.keys, p.head_size, Shape::kKeysInBox) ||
-      !describe(maps.v, p.v, key_batch, p.kv_heads, p.keys, p.head_size, Shape::kKeysInBox)) {
+  if (!describe_tokens(maps.q, p.q, p, p.heads, p.queries, Shape::kQueries) ||
+      !describe_tokens(maps.k, p.k, p, p.kv_heads, p.keys, Shape::kKeysInBox) ||
+      !describe_tokens(maps.v, p.v, p, p.kv_heads, p.keys, Shape::kKeysInBox)) {
     return cudaErrorInvalidValue;
   }
   const int bytes =

@@ -32,13 +32,16 @@ from fastpatch.ops.dropout.masks import levels_of, new_seed
 MAX_HEAD_SIZE = 256
 MAX_BIAS_RADIUS = 1024  # the table must fit in shared memory
 MAX_FP32_HEAD_SIZE = 128
-MAX_TRAINED_HEAD_SIZE = 128  # the gradients of a key and a value must fit in registers
+MAX_TRAINED_HEAD_SIZE = 128  # of the portable backward pass, which holds a key's and a value's gradient in registers
 _BACKWARD_TILE = 64  # the kernel's kBackwardTile
 TEXT_TILE = 128  # the kernel's kTextTile
+# Keys with fewer values than the first are too few tiles to fill the GPU. That shows once a tile meets as many queries
+# as the second, in all the heads of its group.
+_FEW_KEY_VALUES, _LONG_WALK = 2**21, 4096
 _NO_TEXTS = None, None
 _OPERANDS = "Tensor q, Tensor k, Tensor v, Tensor? key_mask, Tensor? bias, Tensor? seed"
 _SETTINGS = "float scale, bool causal, int dropped_levels"
-_TYPES = HALF_TYPES | {torch.float32, torch.bool, torch.int64}
+OPERAND_TYPES = FLOAT_TYPES | {torch.bool, torch.int32, torch.int64}
 
 
 def attention(
@@ -110,9 +113,13 @@ def allocate(q: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     return new_empty(q, (batch, queries, heads, head_size)), new_empty(q, (batch, heads, queries), torch.float32)
 
 
+def _mask_words(rows: int, keys: int) -> int:
+    return (rows + 127) // 128 * 4 + rows * ((keys + 127) // 128) * 4
+
+
 def allocate_packed_mask(like: Tensor, rows: int, keys: int) -> Tensor:
     """Room for the bits of a mask for each batch entry of `like`, which attention.h lays out."""
-    return new_empty(like, (like.shape[0], (rows + 127) // 128 * 4 + rows * ((keys + 127) // 128) * 4), torch.int32)
+    return new_empty(like, (like.shape[0], _mask_words(rows, keys)), torch.int32)
 
 
 def _kernel_operands(
@@ -159,7 +166,7 @@ def launch_attention(
 def _backward_reference(
     q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, bias: Tensor | None, seed: Tensor | None, *rest: Any
 ) -> Gradients:
-    _, _, grad, grad_log_sum_exp, scale, causal, dropped_levels, trains_bias = rest
+    _, _, grad, grad_log_sum_exp, _, scale, causal, dropped_levels, trains_bias = rest
     incoming = (grad,) if grad_log_sum_exp is None else (grad, grad_log_sum_exp)
 
     def forward(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> tuple[Tensor, ...]:
@@ -168,13 +175,17 @@ def _backward_reference(
     return gradients_of(forward, [q, k, v, bias], incoming)[: 3 + trains_bias]
 
 
-def token_major(x: Tensor, heads: int) -> Tensor:
-    """An empty [batch, heads, tokens, size] with tokens outermost in memory, as a projection's backward reads it."""
-    return x.new_empty(len(x), x.shape[2], heads, x.shape[3]).transpose(1, 2)
+def allocate_gradients(q: Tensor, k: Tensor, *_: object) -> list[Tensor]:
+    """For q, k and v, with tokens outermost in memory, as a projection's backward reads them."""
+    return [_token_major(q, *q.shape), _token_major(q, *k.shape), _token_major(q, *k.shape)]
+
+
+def _token_major(like: Tensor, batch: int, heads: int, tokens: int, size: int) -> Tensor:
+    return like.new_empty_strided((batch, heads, tokens, size), (tokens * heads * size, size, heads * size, 1))
 
 
 def _allocate_backward(q: Tensor, k: Tensor, v: Tensor, _: Tensor | None, bias: Any, *rest: Any) -> list[Tensor]:
-    return [token_major(x, x.shape[1]) for x in (q, k, v)] + ([bias.new_empty(bias.shape)] if rest[-1] else [])
+    return allocate_gradients(q, k) + ([bias.new_empty(bias.shape)] if rest[-1] else [])
 
 
 def _launch_into(
@@ -188,16 +199,29 @@ def _launch_into(
     *rest: Any,
     texts: Sequence[Any] = _NO_TEXTS,
 ) -> Tensor | None:
-    """Writes the gradients of q, k and v to `targets`, which all have q's head count. Returns that of the bias."""
-    out, log_sum_exp, grad, grad_log_sum_exp, *settings, trains_bias = rest
-    batch, heads, queries, _ = q.shape
-    tiles = -(-queries // _BACKWARD_TILE)
-    rounded_queries = tiles * _BACKWARD_TILE if texts is _NO_TEXTS else len(texts[1]) * TEXT_TILE
-    statistics = log_sum_exp.new_empty((batch, heads, rounded_queries, 2))
-    tables = log_sum_exp.new_empty((1, batch * tiles, bias.numel())) if trains_bias else None
-    forward = *_kernel_operands(q, k, v, key_mask, bias, seed), aligned(out), log_sum_exp.contiguous(), *settings
-    incoming = aligned(grad), contiguous(grad_log_sum_exp)
-    kernels.attention_backward(*forward, *incoming, statistics, *targets, tables, *texts)
+    """Writes the gradients of q, k and v to `targets`. Returns that of the bias."""
+    out, log_sum_exp, grad, grad_log_sum_exp, packed, *settings, trains_bias = rest
+    (batch, heads, queries, size), (_, kv_heads, keys, _) = q.shape, k.shape
+    on_wgmma = bias is None and runs_wgmma(q.get_device())
+    is_starved = batch * kv_heads * keys * max(size, 128) < _FEW_KEY_VALUES and heads * queries >= kv_heads * _LONG_WALK
+    sums_groups = heads != kv_heads and (is_starved or not on_wgmma)
+    grads = [targets[0], *(_token_major(q, batch, heads, keys, size) for _ in "kv")] if sums_groups else targets
+
+    if texts is _NO_TEXTS:
+        tiles, has_rows = batch * -(-queries // TEXT_TILE), key_mask is not None and key_mask.dim() == 3
+        transposed_words = batch * _mask_words(keys, queries) if on_wgmma and (has_rows or packed is not None) else 0
+    else:
+        tiles, transposed_words = texts[1].shape[0], 2 * keys
+    transposed_at = 4 + 2 * heads * tiles * TEXT_TILE  # The binding describes the scratch space.
+    scratch = log_sum_exp.new_empty(transposed_at + transposed_words)
+    tables = scratch.new_empty((1, batch * -(-queries // _BACKWARD_TILE), bias.numel())) if trains_bias else None
+
+    operands = _kernel_operands(q, k, v, key_mask if packed is None else None, bias, seed, packed)
+    results = aligned(out), log_sum_exp.contiguous(), *settings, aligned(grad), contiguous(grad_log_sum_exp)
+    kernels.attention_backward(*operands, *results, scratch, transposed_at, *grads, tables, on_wgmma, *texts)
+    if sums_groups:
+        for target, of_each_head in zip(targets[1:], grads[1:], strict=True):
+            torch.sum(of_each_head.unflatten(1, (kv_heads, -1)), 2, out=target)
     if tables is None:
         return None
     reduce_into(grad_bias := bias.new_empty(bias.shape), tables, "sum")
@@ -205,43 +229,35 @@ def _launch_into(
 
 
 def launch_backward(*arguments: Any, texts: Sequence[Any] = _NO_TEXTS) -> list[Tensor]:
-    heads, groups = arguments[0].shape[1], arguments[1].shape[1]
-    grads = [token_major(x, heads) for x in arguments[:3]]
+    grads = allocate_gradients(*arguments)
     grad_bias = _launch_into(grads, *arguments, texts=texts)
-    if groups != heads:
-        grads[1:] = [x.transpose(1, 2).unflatten(2, (groups, -1)).sum(3).transpose(1, 2) for x in grads[1:]]
     return grads if grad_bias is None else [*grads, grad_bias]
 
 
-def _limit(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    key_mask: Tensor | None,
-    bias: Tensor | None,
-    seed: Tensor | None,
-    scale: float,
-    *_: object,
+def forward_limit(
+    q: Tensor, k: Tensor, v: Tensor, _: Any, bias: Tensor | None, seed: Tensor | None, scale: float, *__: object
 ) -> str | None:
     needs_grad = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, k, v, bias))
     return kernel_limit(q, k, v, bias, scale, takes_fp32=seed is None and not needs_grad)
 
 
 def backward_limit(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float) -> str | None:
-    size = q.shape[3]
-    return f"head size {size}" if size > MAX_TRAINED_HEAD_SIZE else kernel_limit(q, k, v, bias, scale)
+    if (size := q.shape[3]) > MAX_TRAINED_HEAD_SIZE and not (bias is None and runs_wgmma(q.get_device())):
+        return f"head size {size}"
+    return kernel_limit(q, k, v, bias, scale)
 
 
 def _backward_limit(*arguments: Any) -> str | None:
     q, k, v, _, bias = arguments[:5]
-    return backward_limit(q, k, v, bias, arguments[10])
+    return backward_limit(q, k, v, bias, arguments[-4])
 
 
 def attention_backward_into(targets: Sequence[Tensor], *arguments: Any) -> Tensor | None:
-    """Writes the gradients of q, k and v (of one head count) to aligned `targets`. Returns that of the bias."""
+    """Writes the gradients of q, k and v to aligned `targets`. Returns that of the bias."""
+    arguments = *arguments[:10], None, *arguments[10:]  # No mask is packed yet.
     if launches_directly(*arguments[:3]) and not _backward_limit(*arguments):
         return _launch_into(targets, *arguments)
-    grads = _backward(*arguments)
+    grads = attention_backward(*arguments)
     for target, grad in zip(targets, grads, strict=False):
         target.copy_(grad)
     return grads[3] if arguments[-1] else None
@@ -250,7 +266,8 @@ def attention_backward_into(targets: Sequence[Tensor], *arguments: Any) -> Tenso
 def _gradient(
     saved: Sequence[Any], settings: Sequence[Any], grads: Sequence[Tensor], needs: Sequence[bool]
 ) -> Gradients:
-    results = _backward(*saved, *grads, *settings[:3], needs[4])
+    grad_log_sum_exp = grads[1] if settings[3] else None
+    results = attention_backward(*saved, grads[0], grad_log_sum_exp, None, *settings[:3], needs[4])
     return *results[:3], None, results[3] if needs[4] else None, None
 
 
@@ -260,21 +277,22 @@ attention_op = define_op(
     reference=reference,
     launch=launch_attention,
     allocate=allocate,
-    dtypes=_TYPES,
+    dtypes=OPERAND_TYPES,
     gradient=_gradient,
     save=lambda arguments, outputs: (*arguments[:6], *outputs),
-    limit=_limit,
+    limit=forward_limit,
     falls_back_by_design=falls_back_by_design,
     is_listed=True,
 )
-_backward = define_op(
+# `packed`, if given, has the bits of the `key_mask`.
+attention_backward = define_op(
     "attention_backward",
-    f"({_OPERANDS}, Tensor out, Tensor log_sum_exp, Tensor grad, Tensor? grad_log_sum_exp, {_SETTINGS}, "
-    "bool trains_bias) -> Tensor[]",
+    f"({_OPERANDS}, Tensor out, Tensor log_sum_exp, Tensor grad, Tensor? grad_log_sum_exp, Tensor? packed, "
+    f"{_SETTINGS}, bool trains_bias) -> Tensor[]",
     reference=_backward_reference,
     launch=launch_backward,
     allocate=_allocate_backward,
-    dtypes=_TYPES,
+    dtypes=OPERAND_TYPES,
     limit=_backward_limit,
     falls_back_by_design=falls_back_by_design,
 )

@@ -4,7 +4,7 @@ A mask is [batch, queries, keys], true for the keys that a query sees. attention
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fastpatch.ops.attention import flash
 from fastpatch.ops.attention.reference import reference
-from fastpatch.ops.core.dispatch import FLOAT_TYPES, define_op
+from fastpatch.ops.core.dispatch import Gradients, define_op
 from fastpatch.ops.core.layout import with_dense_rows
 from fastpatch.ops.core.library import kernels
 
@@ -54,22 +54,32 @@ pack_mask = define_op(
 )
 
 
-def _reference(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, _: Tensor, scale: float) -> Any:
-    return reference(q, k, v, mask, None, None, scale, False, 0, False)
+def _reference(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, _: Tensor, seed: Any, scale: float, levels: int) -> Any:
+    return reference(q, k, v, mask, None, seed, scale, False, levels, False)
 
 
-def _launch(q: Tensor, k: Tensor, v: Tensor, _: Tensor, packed: Tensor, scale: float) -> Any:
-    return flash.launch_attention(q, k, v, None, None, None, scale, False, 0, packed=packed)
+def _launch(q: Tensor, k: Tensor, v: Tensor, _: Tensor, packed: Tensor, seed: Any, scale: float, levels: int) -> Any:
+    return flash.launch_attention(q, k, v, None, None, seed, scale, False, levels, packed=packed)
 
 
+def _gradient(saved: Sequence[Any], settings: Sequence[Any], grads: Sequence[Tensor], _: Sequence[bool]) -> Gradients:
+    (q, k, v, mask, packed, seed, *outputs), (scale, levels) = saved, settings
+    rest = grads[0], None, packed, scale, False, levels, False
+    return *flash.attention_backward(q, k, v, mask, None, seed, *outputs, *rest), None, None, None
+
+
+# The second result is only for the gradient.
 packed_attention = define_op(
     "packed_attention",
-    "(Tensor q, Tensor k, Tensor v, Tensor mask, Tensor packed, float scale) -> (Tensor, Tensor)",
+    "(Tensor q, Tensor k, Tensor v, Tensor mask, Tensor packed, Tensor? seed, float scale, int dropped_levels)"
+    " -> (Tensor, Tensor)",
     reference=_reference,
     launch=_launch,
     allocate=flash.allocate,
-    dtypes=FLOAT_TYPES | {torch.bool, torch.int32},
-    limit=lambda q, k, v, _, __, scale: flash.kernel_limit(q, k, v, None, scale, takes_fp32=True),
+    dtypes=flash.OPERAND_TYPES,
+    gradient=_gradient,
+    save=lambda arguments, outputs: (*arguments[:6], *outputs),
+    limit=lambda q, k, v, mask, _, *rest: flash.forward_limit(q, k, v, mask, None, *rest),
     falls_back_by_design=flash.falls_back_by_design,
     is_listed=True,
 )

@@ -59,12 +59,17 @@ def reference(
     causal: bool,
     dropped_levels: int,
     wants_log_sum_exp: bool,
+    first_entry: int = 0,
 ) -> tuple[Tensor, Tensor]:
-    """Returns the output and the log-sum-exp. If that is not wanted, the output stands in its place."""
+    """Returns the output and the log-sum-exp. If that is not wanted, the output stands in its place.
+
+    Dropout draws the masks of the batch entries from `first_entry` on.
+    """
     (batch, heads, queries, _), keys = q.shape, k.shape[2]
     if k.shape[1] != heads:
         k, v = (x.repeat_interleave(heads // x.shape[1], 1) for x in (k, v))
-    factors = None if seed is None else attention_dropout.factors(seed, dropped_levels, batch, heads, queries, keys)
+    sizes = batch, heads, queries, keys
+    factors = None if seed is None else attention_dropout.factors(seed, dropped_levels, *sizes, first_entry)
     run_length = max(_MOST_SCORES // max(heads * keys * (1 if key_mask is None else batch), 1), 16)
     outputs, log_sums, end = [], [], 0
     for run in q.split(run_length, 2) if queries > run_length else (q,):

@@ -50,7 +50,10 @@ def _packed_lines(source: Source, lines: Sequence[Line], found: TokenShapes, tex
     for line in lines:
         first = next(iter(line.assigned), "")
         if call := found.attentions.get(first):
-            arguments = ", ".join([*line.read[1:4], texts, repr(call.args[6])])
+            seed, scale, _, dropped_levels = call.args[5:9]
+            arguments = ", ".join(
+                [*line.read[1:4], texts, seed.name if seed else "None", repr(scale), repr(dropped_levels)]
+            )
             op, kernel = source.constant(text_attention, "text_attention"), source.variable("k")
             yield Line(Kind.DERIVES, kernel, f"{op}.choose({arguments})")
             yield Line(Kind.LAUNCHES, f"({first}, _)", f"{kernel}({arguments})")

@@ -229,7 +229,9 @@ class TokenShapes:
 
     def _attention(self, line: Line, call: Call) -> list[Shape] | None:
         q, k, v, mask, bias, seed, _, is_causal, _, wants_log_sum_exp = call.args
-        if bias or seed or is_causal or wants_log_sum_exp or not mask or mask.name not in self.of_mask:
+        if seed and not torch.is_grad_enabled():
+            raise MixesTokens("has dropout without gradients")
+        if bias or is_causal or wants_log_sum_exp or not mask or mask.name not in self.of_mask:
             return None
         self.attentions[line.assigned[0]] = call
         return [(BATCH, LENGTH, *call.result.shape[2:])] if self._are_heads([q.name, k.name, v.name]) else None

@@ -10,11 +10,11 @@ from fastpatch.programs.symbolic.lines import Kind, Line
 
 
 def apply(editor: Editor) -> None:
-    if editor.trains or torch.is_inference_mode_enabled():
+    if torch.is_inference_mode_enabled():
         return
     for line, call in editor.calls_of(attention_op):
-        q, k, v, rows, bias, seed, scale, is_causal, _, wants_log_sum_exp = call.args
-        if bias or seed or is_causal or wants_log_sum_exp or not (squeeze := editor.maker_of(rows, Tensor.squeeze)):
+        q, k, v, rows, bias, seed, scale, is_causal, dropped_levels, wants_log_sum_exp = call.args
+        if bias or is_causal or wants_log_sum_exp or not (squeeze := editor.maker_of(rows, Tensor.squeeze)):
             continue
         mask, *axes = squeeze[1].args
         if axes != [1] or len(rows.shape) != 3 or mask.name not in editor.source.parameters:
@@ -24,4 +24,5 @@ def apply(editor: Editor) -> None:
         editor.lines.insert(0, Line(Kind.COMPUTES, packed, packing))  # before any launch list
         results = [x._replace(name=name) for x, name in zip(call.results, line.assigned, strict=True)]
         compared_on = [q.name, k.name, v.name, rows.name, packing]
-        editor.fuse(line, [], packed_attention, (q, k, v, rows, packed, scale), results, compared_on=compared_on)
+        arguments = q, k, v, rows, packed, seed, scale, dropped_levels
+        editor.fuse(line, [], packed_attention, arguments, results, compared_on=compared_on)

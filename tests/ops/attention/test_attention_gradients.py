@@ -7,7 +7,7 @@ import torch
 
 from attention_cases import formula, operands
 from fastpatch.ops.attention import dropout as attention_dropout
-from fastpatch.ops.attention.flash import MAX_BIAS_RADIUS, attention
+from fastpatch.ops.attention.flash import MAX_BIAS_RADIUS, attention, runs_wgmma
 from fastpatch.ops.dropout.masks import LEVELS, new_seed, philox
 from support import (
     HALVES,
@@ -54,6 +54,20 @@ def test_head_sizes(device, head_size, dtype, causal, dropout):
     check(*operands(device, dtype, 333, 333, head_size, batch=1, kv_heads=2), bias, causal, dropout=dropout)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(("dtype", "head_size"), [*zip(HALVES * 3, [24, 64, 72, 128, 136, 256], strict=True)])
+@pytest.mark.parametrize(("batch", "queries", "keys"), [(1, 1100, 1100), (40, 190, 333), (2, 333, 70)])
+def test_hoppers_kernel(batch, queries, keys, dtype, head_size, causal, dropout):
+    """The first shape has too few keys for a job to take a group of heads, and the second many jobs for each block."""
+    if not runs_wgmma(0):
+        pytest.skip("needs Hopper")
+    with launched_kernels() as names:
+        check(*operands("cuda", dtype, queries, keys, head_size, batch, 8, 2), causal=causal, dropout=dropout)
+    assert "attention_backward_wgmma" in names
+
+
 @pytest.mark.parametrize("radius", [1, 16, 93, MAX_BIAS_RADIUS])
 @pytest.mark.parametrize("head_size", [64, 128])
 def test_the_bias_table(device, head_size, radius):
@@ -98,8 +112,10 @@ def test_the_gradient_of_the_log_sum_exp(device):
         assert_rounded(*pair)
 
 
-def test_a_seed_gives_the_same_bits_again(device):
-    tensors = [*operands(device, torch.bfloat16, 300, 300), torch.randn(4, 41, device=device, dtype=torch.bfloat16)]
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_a_seed_gives_the_same_bits_again(device, has_bias):
+    bias = torch.randn(4, 41, device=device, dtype=torch.bfloat16) if has_bias else None
+    tensors = [*operands(device, torch.bfloat16, 300, 300), bias]
     incoming = torch.randn(2, 300, 4, 64, device=device)
     first, again, other = (both_ways(tensors, incoming, dropout=0.1, seed=seed) for seed in (1, 1, 2))
     assert all(map(torch.equal, first, again)) and not any(map(torch.equal, first, other))
@@ -142,7 +158,8 @@ def test_memory_is_linear_in_length():
 
 
 @pytest.mark.gpu
-def test_larger_heads_take_the_reference_with_the_same_mask():
+def test_larger_heads_take_the_reference_with_the_same_mask(monkeypatch):
+    monkeypatch.setenv("FASTPATCH_PORTABLE_ATTENTION", "1")
     with pytest.warns(RuntimeWarning, match="attention_backward has none for head size 256"):
         check(*operands("cuda", torch.float16, 100, 130, 256), dropout=0.3)
 

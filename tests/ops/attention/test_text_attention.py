@@ -4,9 +4,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from attention_cases import formula
+from fastpatch.ops.attention.dropout import factors
 from fastpatch.ops.attention.packed_tokens import PackedTokens
 from fastpatch.ops.attention.text_attention import text_attention
 from fastpatch.ops.attention.texts import find_texts
+from fastpatch.ops.dropout.masks import new_seed
 from support import FLOATS, HALVES, assert_as_accurate, doubled, launched_kernels, with_gradients
 
 LENGTH, LENGTHS = 400, [400, 1, 129, 0, 64, 257, 128, 7]
@@ -18,6 +21,7 @@ RULES = {
     "restarts": lambda q, k: (k <= q) & (q // 170 == k // 170),
     "prefix": lambda q, k: (k <= q) | (k < 300),
 }
+LARGE_HEADS = pytest.param(torch.bfloat16, 256, marks=pytest.mark.gpu)
 
 
 @pytest.fixture(params=["default", "portable"])
@@ -59,22 +63,49 @@ def test_it_is_as_accurate_as_torch(device, rule, dtype, size):
     real, mask = batch(device, rule)
     texts, tensors = find_texts(mask, tokens := PackedTokens(real)), operands(device, dtype, size, int(real.sum()))
     assert tokens.count == len(texts.ranges)
-    ours = text_attention(*tensors, *texts, 0.2)[0]
+    ours = text_attention(*tensors, *texts, None, 0.2, 0)[0]
     assert_as_accurate(ours, on_torch(real, mask, *tensors), on_torch(real, mask, *doubled(tensors)))
 
 
+@pytest.mark.usefixtures("either_kernel")
 @pytest.mark.parametrize("rule", RULES)
-@pytest.mark.parametrize(("dtype", "size"), [*zip(HALVES, [64, 128], strict=True), (torch.bfloat16, 40)])
+@pytest.mark.parametrize(("dtype", "size"), [*zip(HALVES, [64, 128], strict=True), (torch.bfloat16, 40), LARGE_HEADS])
+@pytest.mark.filterwarnings("ignore:fastpatch.* has none for head size 256")  # on the portable path
 def test_so_are_its_gradients(device, rule, dtype, size):
     real, mask = batch(device, rule)
     texts, tensors = find_texts(mask, PackedTokens(real)), operands(device, dtype, size, int(real.sum()))
     incoming = torch.randn_like(tensors[0].transpose(1, 2))
-    ours = with_gradients(lambda *x: text_attention(*x, *texts, 0.2)[0], tensors, incoming)
+    ours = with_gradients(lambda *x: text_attention(*x, *texts, None, 0.2, 0)[0], tensors, incoming)
     stock, exact = (
         with_gradients(lambda *x: on_torch(real, mask, *x), x, incoming) for x in (tensors, doubled(tensors))
     )
     for results in zip(ours, stock, exact, strict=True):
         assert_as_accurate(*results)
+
+
+@pytest.mark.usefixtures("either_kernel")
+@pytest.mark.parametrize("lengths", [[1], [150, 1, 37, 200]])
+@pytest.mark.parametrize("rule", ["causal", "window"])
+def test_dropout_draws_for_each_text_as_for_the_batch_entry_at_its_start(device, rule, lengths):
+    places = torch.arange(max(lengths), device=device)
+    real, seen = places < torch.tensor(lengths, device=device)[:, None], RULES[rule](places[:, None], places)
+    texts, seed = find_texts(seen & real[:, None], PackedTokens(real)), new_seed(places.device)
+    tensors, incoming = (
+        operands(device, torch.float16, 64, sum(lengths)),
+        torch.randn(1, sum(lengths), 4, 64).to(device),
+    )
+
+    def exact(*tensors):
+        outputs, start = [], 0
+        for length, *text in zip(lengths, *(x.split(lengths, 2) for x in tensors), strict=True):
+            kept = factors(seed, 8000, 1, 4, length, length, start)
+            outputs.append(formula(*text, 0.2, False, seen[None, :length, :length], None, kept)[0])
+            start += length
+        return torch.cat(outputs, 1)
+
+    ours = with_gradients(lambda *x: text_attention(*x, *texts, seed, 0.2, 8000)[0], tensors, incoming)
+    for found, expected in zip(ours, with_gradients(exact, doubled(tensors), incoming), strict=True):
+        torch.testing.assert_close(found.double(), expected, atol=0.02, rtol=0.01)
 
 
 @pytest.mark.usefixtures("either_kernel")
@@ -87,7 +118,7 @@ def test_one_texts_nan_reaches_no_other(device, rule):
     incoming = torch.randn_like(tensors[0].transpose(1, 2))
     spoilt = [x.masked_fill(is_spoilt[:, 0], torch.nan) for x in tensors]
     ours, clean = (
-        with_gradients(lambda *x: text_attention(*x, *texts, 0.2)[0], x, incoming) for x in (spoilt, tensors)
+        with_gradients(lambda *x: text_attention(*x, *texts, None, 0.2, 0)[0], x, incoming) for x in (spoilt, tensors)
     )
     assert torch.equal(ours[0].masked_fill(is_spoilt, 0), clean[0].masked_fill(is_spoilt, 0))
     for grad, expected in zip(ours[1:], clean[1:], strict=True):
@@ -99,7 +130,7 @@ def test_the_kernels_run_on_more_tiles_than_multiprocessors():
     real = torch.arange(LENGTH, device="cuda") < torch.randint(1, LENGTH, (40, 1), device="cuda")
     mask, tensors = real[:, None].expand(-1, LENGTH, -1), operands("cuda", torch.bfloat16, 64, int(real.sum()))
     with launched_kernels() as names:
-        ours = text_attention(*tensors, *find_texts(mask, PackedTokens(real)), 0.2)[0]
+        ours = text_attention(*tensors, *find_texts(mask, PackedTokens(real)), None, 0.2, 0)[0]
     assert names[0] == "key_ranges" and names[1] in ("attention_wgmma", "attention_mma")
     assert_as_accurate(ours, on_torch(real, mask, *tensors), on_torch(real, mask, *doubled(tensors)))
 
