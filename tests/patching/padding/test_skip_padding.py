@@ -219,7 +219,7 @@ def test_their_longest_length_needs_no_trace_of_its_own(device):
 def dtype(device, monkeypatch):
     """On a GPU our attention trains in half types alone. On the CPU its reference stands in for SDPA."""
     if device == "cpu":
-        monkeypatch.setattr(sdpa, "_trains_on_kernel", as_torchs(lambda _: True))
+        monkeypatch.setattr(sdpa, "_trains_on_kernel", as_torchs(lambda *_: True))
     return torch.float32 if device == "cpu" else torch.bfloat16
 
 
@@ -275,6 +275,20 @@ def test_a_checkpoint_draws_its_dropout_masks_again(device, dtype, is_reentrant,
     torch.manual_seed(0)
     assert (gradients(ours, inputs) - with_masks_kept).norm() <= 16 * torch.finfo(dtype).eps * with_masks_kept.norm()
     assert packed_calls(ours) == packed
+
+
+def test_attention_draws_dropout_on_packed_texts(device, dtype, monkeypatch):
+    if device == "cpu":  # A program must draw the masks of the layer as written.
+        monkeypatch.setattr(sdpa, "_reaches_op", as_torchs(lambda *_: True))
+    ours = pair(device, head="ForMaskedLM", dtype=dtype, attention_probs_dropout_prob=0.5, hidden_dropout_prob=0.0)[0]
+    inputs, found = labelled(ragged(device)), []
+    for seed, has_checkpoints in (0, False), (1, False), (0, True):
+        if has_checkpoints:
+            ours.gradient_checkpointing_enable({"use_reentrant": False})
+        torch.manual_seed(seed)
+        found.append(gradients(ours, inputs))
+    is_close = [(x - found[0]).norm() <= torch.finfo(dtype).eps * found[0].norm() for x in found[1:]]
+    assert is_close == [False, True] and packed_calls(ours) == 6
 
 
 def test_small_training_steps_replay_with_their_zeros(device, monkeypatch):

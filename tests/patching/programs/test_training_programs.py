@@ -12,9 +12,11 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers.models.llama import modeling_llama
 
 from fastpatch import patch_model, patch_report
+from fastpatch.ops.attention import packed_mask
 from fastpatch.patching.programs import history, state
 from pass_cases import pair as any_pair
 from pass_cases import text
+from support import torch_operators
 from tape import as_torchs
 
 CHECKPOINTS = pytest.mark.parametrize("reentrant", [None, False, True])
@@ -82,6 +84,17 @@ def test_the_first_step_has_the_bits_of_later_ones(device, reentrant):
     with torch.autocast(device, torch.bfloat16):
         torch.testing.assert_close(outcome(ours, run), outcome(ours, run), atol=0, rtol=0)
     assert is_all_served(ours)
+
+
+@pytest.mark.parametrize("padded", [False, True])
+def test_attention_is_our_op_and_its_mask_is_packed_once(device, padded, monkeypatch):
+    ours, packings, real = any_pair(device, "llama", dtype=torch.bfloat16)[0].train(), [], packed_mask.pack_mask
+    step_on(text(device, padded=padded))(ours)
+    monkeypatch.setattr(packed_mask, "pack_mask", lambda mask: packings.append(1) or real(mask))
+    with torch_operators() as names:
+        step_on(text(device, length=17, padded=padded))(ours)
+    assert is_all_served(ours) and len(packings) == padded
+    assert device == "cpu" or not any("scaled_dot_product" in name for name in names)  # The reference calls it.
 
 
 def test_a_checkpoint_keeps_no_activation_of_a_program(device):
