@@ -8,7 +8,7 @@
 
 namespace fastpatch {
 
-constexpr int kBoxRows = 64;
+constexpr int kStep = 64;  // the tokens that one step walks, and that one copy brings
 enum SideIndex { kQuerySide, kKeySide, kNoSide };
 
 // What a job knows of its side. The keys' mask and ranges are the transposes of the queries'.
@@ -36,9 +36,8 @@ struct BackwardJob {
   int2 steps, consumer_steps[kConsumers];  // the first step of a head's walk, and one past the last
 };
 
-template <int kHeadSizeOf, int kVariantOf>
+template <int kHeadSizeOf>
 struct BackwardTiling {
-  static constexpr int kVariant = kVariantOf;
   static constexpr int kHeadSize = kHeadSizeOf, kSlabs = kHeadSize / kSlabColumns;
   static constexpr int kConsumers = BackwardJob::kConsumers, kThreads = (kConsumers + 1) * kWarpgroupSize;
   static constexpr int kConsumerWarps = kConsumers * kWarpgroupSize / kWarpSize;
@@ -46,7 +45,6 @@ struct BackwardTiling {
   static constexpr bool kSharesRows = kHeadSize == 256;
   static constexpr int kOwn = kSharesRows ? 64 : 64 * kConsumers;
   static constexpr int kFeatures = kSharesRows ? kHeadSize / kConsumers : kHeadSize;
-  static constexpr int kStep = kHeadSize == 64 && (kVariant & 4) ? 128 : 64;
   static constexpr int kStages = 512 / kSlabs / kStep, kOwnStages = kHeadSize == 64 ? 2 : 1, kJobStages = 4;
 
   struct Shared {
@@ -76,8 +74,7 @@ inline __device__ KeyRange range_of(const AttentionParams& p, const Side& side, 
 }
 
 // The steps that the 64 own tokens from `first` on have a part in.
-template <int kStep>
-__device__ int2 steps_of(const AttentionParams& p, const Sides& sides, const BackwardJob& job, int first) {
+inline __device__ int2 steps_of(const AttentionParams& p, const Sides& sides, const BackwardJob& job, int first) {
   if (first >= job.length) return {};
   const Side& side = sides.of[job.side];
   int begin = range_of(p, side, job, first).first, end = range_of(p, side, job, first + kMaskGroup - 1).end;
@@ -116,8 +113,8 @@ __device__ BackwardJob plan_job(const AttentionParams& p, const Sides& sides, un
   job.walked_heads = job.side == kKeySide ? p.heads / side.heads : 1;
   job.first_walked_head = job.side == kKeySide ? job.head * job.walked_heads : job.head / (p.heads / p.kv_heads);
 
-  int2 low = steps_of<Shape::kStep>(p, sides, job, job.first);
-  int2 high = Shape::kSharesRows ? low : steps_of<Shape::kStep>(p, sides, job, job.first + kMaskGroup);
+  int2 low = steps_of(p, sides, job, job.first);
+  int2 high = Shape::kSharesRows ? low : steps_of(p, sides, job, job.first + kMaskGroup);
   if (!low.y) low = {high.x, high.x};
   if (!high.y) high = {low.x, low.x};
   job.consumer_steps[0] = low, job.consumer_steps[1] = high;
@@ -138,7 +135,7 @@ __device__ void fetch_pair(char (&pair)[2][kSlabs][kSlabBytes], const Side& side
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
 #pragma unroll
-    for (int row = 0; row < kSlabBytes / kSlabRowBytes; row += kBoxRows)
+    for (int row = 0; row < kSlabBytes / kSlabRowBytes; row += kStep)
       fetch_rows(pair[i], row, side.maps[i], full, origin, first + row, head);
   }
 }
@@ -167,7 +164,7 @@ __device__ void plan_and_feed(const AttentionBackwardParams& p, const Sides& sid
     for (int head = job.first_walked_head; head < job.first_walked_head + job.walked_heads; ++head) {
       const QueryStatistics* statistics = statistics_row(p, job.batch, head, job.rounded_start);
 #pragma unroll 1
-      for (int first = job.steps.x * Shape::kStep; first < job.steps.y * Shape::kStep; first += Shape::kStep, ++use) {
+      for (int first = job.steps.x * kStep; first < job.steps.y * kStep; first += kStep, ++use) {
         constexpr int kStatisticsBytes = sizeof(shared.statistics[0]);
         TransactionBarrier& full = shared.walked_ring.claim(use);
         full.arrive_expecting(sizeof(shared.walked[0]) + (owns_keys ? kStatisticsBytes : 0));

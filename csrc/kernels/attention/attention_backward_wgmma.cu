@@ -4,8 +4,6 @@
 // A tile of keys works on the transposed scores, with a transposed mask, and so runs almost the same code as one of
 // queries. Both kinds are jobs of one kernel, whose blocks take them from a counter. A tile of keys walks all the heads
 // of its group.
-#include <cstdlib>
-
 #include "kernels/attention/attention_backward_feed.cuh"
 #include "kernels/attention/attention_dropout.cuh"
 
@@ -15,7 +13,7 @@ namespace {
 constexpr int kStatisticsThreads = kTextTile / 16 * kWarpSize, kTransposeThreads = 512;
 
 // The queries of a text that see one of its keys.
-__device__ KeyRange queries_that_see(const KeyRange* ranges, int start, int length, int key) {
+[[maybe_unused]] __device__ KeyRange queries_that_see(const KeyRange* ranges, int start, int length, int key) {
   KeyRange found = {start, start};
   for (int step = 1 << 31 - __clz(length); step; step /= 2) {
     if (found.first + step <= start + length && ranges[found.first + step - 1].end <= key) found.first += step;
@@ -106,7 +104,6 @@ __device__ void wgmma_dot_products(float* d, const uint32_t* a, uint64_t b, bool
 }
 
 // Which of a step's tokens one warp's 16 own tokens meet.
-template <int kStep>
 struct StepFilter {
   KeyRange ranges[2];     // of this thread's rows
   const uint32_t* mask;   // this lane's first word, in its first row
@@ -149,15 +146,14 @@ struct StepFilter {
 template <class T, class Shape, bool kOwnsKeys>
 __device__ void run_job(const AttentionBackwardParams& p, const Sides& sides, typename Shape::Shared& shared,
                         const BackwardJob& job, int consumer, unsigned round, unsigned& use) {
-  constexpr int kHeadSize = Shape::kHeadSize, kFeatures = Shape::kFeatures, kStep = Shape::kStep;
-  constexpr bool kTurns = Shape::kVariant & 1, kDefers = Shape::kVariant & 2;
+  constexpr int kHeadSize = Shape::kHeadSize, kFeatures = Shape::kFeatures;
   // Shared memory can hardly supply both operands of so narrow a product. The own one stays in registers if it fits.
-  constexpr bool kHoldsOwn = kHeadSize <= (kOwnsKeys ? 64 : 128) && !(Shape::kVariant & 4);
+  constexpr bool kHoldsOwn = kHeadSize <= (kOwnsKeys ? 64 : 128);
   const int warp = threadIdx.x / kWarpSize % 4, lane = threadIdx.x % kWarpSize;
   const int first_row = Shape::kSharesRows ? 0 : 64 * consumer,
             first_feature = Shape::kSharesRows ? kFeatures * consumer : 0;
   const int first_own = job.first + first_row + 16 * warp;
-  const StepFilter<kStep> filter(p, sides, job, first_own);
+  const StepFilter filter(p, sides, job, first_own);
 
   QueryStatistics own_statistics;
   if constexpr (!kOwnsKeys) {
@@ -205,23 +201,16 @@ __device__ void run_job(const AttentionBackwardParams& p, const Sides& sides, ty
     wgmma_commit();
   };
   const auto add_weighted = [&](float (&sums)[kFeatures / 2], const uint32_t (&weights)[kStep / 4], int operand) {
-    const SlabDescriptor walked(shared.walked[(use - kDefers) % Shape::kStages][operand][first_feature / kSlabColumns],
+    const SlabDescriptor walked(shared.walked[use % Shape::kStages][operand][first_feature / kSlabColumns],
                                 kStep * kSlabRowBytes);
 #pragma unroll
     for (int token = 0; token < kStep; token += 16)
       wgmma_registers<T, kFeatures>(sums, weights + token / 4, walked.at(token * kSlabRowBytes));
   };
-  const auto take_turn = [&] {
-    if (kTurns) barrier_sync(1 + consumer, 2 * kWarpgroupSize);
-  };
-  const auto pass_turn = [&] {
-    if (kTurns) barrier_arrive(2 - consumer, 2 * kWarpgroupSize);
-  };
   const auto skip_steps = [&](int count) {
 #pragma unroll 1
     for (; count > 0; --count, ++use) {
       shared.walked_ring.await(use);
-      take_turn(), pass_turn();
       __syncwarp();
       if (lane == 0) shared.walked_ring.release(use);
     }
@@ -229,18 +218,6 @@ __device__ void run_job(const AttentionBackwardParams& p, const Sides& sides, ty
   const auto uniform = [](int value) { return __shfl_sync(~0u, value, 0); };
 
   float grad[kFeatures / 2] = {}, grad_v[kFeatures / 2] = {};  // the first is that of q or of k
-  uint32_t score_grads[kStep / 4] = {}, weights[kStep / 4] = {};
-  const auto pin_sums = [&] {
-    pin(grad), pin(score_grads);
-    if constexpr (kOwnsKeys) pin(grad_v), pin(weights);
-  };
-  const auto start_sums = [&] {
-    pin_sums();
-    wgmma_begin();
-    add_weighted(grad, score_grads, 0);
-    if constexpr (kOwnsKeys) add_weighted(grad_v, weights, 1);
-    wgmma_commit();
-  };
   const int begin = uniform(job.consumer_steps[consumer].x), end = uniform(job.consumer_steps[consumer].y);
 #pragma unroll 1
   for (int head = 0; head < uniform(job.walked_heads); ++head) {
@@ -254,17 +231,8 @@ __device__ void run_job(const AttentionBackwardParams& p, const Sides& sides, ty
       };
       float scores[kStep / 2], grads[kStep / 2];
       shared.walked_ring.await(use);
-      if (kDefers && step > begin) {
-        start_sums();
-        start_dot_products(scores, 0);
-        wgmma_wait<1>();
-        pin_sums();
-        if (lane == 0) shared.walked_ring.release(use - 1);
-      } else {
-        start_dot_products(scores, 0);
-      }
+      start_dot_products(scores, 0);
       start_dot_products(grads, 1);
-      take_turn();
       wgmma_wait<1>();
       pin(scores);
       filter.hide(scores, step * kStep, bits);
@@ -272,8 +240,8 @@ __device__ void run_job(const AttentionBackwardParams& p, const Sides& sides, ty
       for (int i = 0; i < kStep / 2; ++i)
         scores[i] = fast_exp2(fmaf(scores[i], p.scale * kLog2E, -statistic(&QueryStatistics::log2_sum, i)));
       pin(scores);
-      pass_turn();
 
+      uint32_t score_grads[kStep / 4], weights[kStep / 4];
       const auto find_operands = [&](auto kept_at, float kept_scale) {
         wgmma_wait<0>();  // Before the branch, ptxas would move it above the exponentials.
         pin(grads);
@@ -302,18 +270,19 @@ __device__ void run_job(const AttentionBackwardParams& p, const Sides& sides, ty
       } else {
         find_operands([](int) { return Pack<uint32_t, 4>{~0u, ~0u, ~0u, ~0u}; }, 1.f);
       }
-      if (!kDefers) {
-        start_sums();
-        wgmma_wait<0>();
-        pin_sums();
-        if (lane == 0) shared.walked_ring.release(use);
-      }
-    }
-    if (kDefers && begin < end) {
-      start_sums();
-      wgmma_wait<0>();
-      pin_sums();
-      if (lane == 0) shared.walked_ring.release(use - 1);
+
+      const auto pin_operands = [&] {
+        pin(grad), pin(score_grads);
+        if constexpr (kOwnsKeys) pin(grad_v), pin(weights);
+      };
+      pin_operands();
+      wgmma_begin();
+      add_weighted(grad, score_grads, 0);
+      if constexpr (kOwnsKeys) add_weighted(grad_v, weights, 1);
+      wgmma_commit();
+      wgmma_wait<0>();  // The other warpgroup fills the gap: to start the next scores first gains nothing.
+      pin_operands();
+      if (lane == 0) shared.walked_ring.release(use);
     }
     skip_steps(uniform(job.steps.y) - end);
   }
@@ -351,7 +320,6 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
     if (threadIdx.x == 0) plan_and_feed<Shape>(p, sides, shared);
   } else {
     claim_registers<232>();
-    if (Shape::kVariant & 1 && warpgroup == 2) barrier_arrive(1, 2 * kWarpgroupSize);
     for (unsigned round = 0, use = 0;; ++round) {
       shared.job_ring.await(round);
       const BackwardJob& job = shared.jobs[round % Shape::kJobStages];
@@ -364,14 +332,13 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
       }
       shared.job_ring.release(round);
     }
-    if (Shape::kVariant & 1 && warpgroup == 1) barrier_sync(1, 2 * kWarpgroupSize);
   }
 #else
   __trap();
 #endif
 }
 
-// `walked_bytes` is how much a job of this side adds to its section's share of L2.
+// The jobs of each head keep `walked_bytes` of the other side in L2.
 template <class Shape>
 void count_jobs(Side& side, const AttentionParams& p, int64_t walked_bytes) {
   const int64_t slabs = int64_t(side.heads) * p.batch;
@@ -385,10 +352,10 @@ template <class T, class Shape>
 cudaError_t launch(const AttentionBackwardParams& p, cudaStream_t stream) {
   Sides sides = {};
   Side &queries = sides.of[kQuerySide], &keys = sides.of[kKeySide];
-  if (!describe_tokens(queries.maps[0], p.q, p, p.heads, p.queries, kBoxRows) ||
-      !describe_tokens(queries.maps[1], p.grad_out, p, p.heads, p.queries, kBoxRows) ||
-      !describe_tokens(keys.maps[0], p.k, p, p.kv_heads, p.keys, kBoxRows) ||
-      !describe_tokens(keys.maps[1], p.v, p, p.kv_heads, p.keys, kBoxRows)) {
+  if (!describe_tokens(queries.maps[0], p.q, p, p.heads, p.queries, kStep) ||
+      !describe_tokens(queries.maps[1], p.grad_out, p, p.heads, p.queries, kStep) ||
+      !describe_tokens(keys.maps[0], p.k, p, p.kv_heads, p.keys, kStep) ||
+      !describe_tokens(keys.maps[1], p.v, p, p.kv_heads, p.keys, kStep)) {
     return cudaErrorInvalidValue;
   }
   queries.tokens = p.queries, queries.heads = p.heads, keys.tokens = p.keys, keys.heads = p.grad_kv_heads;
@@ -423,16 +390,7 @@ cudaError_t attention_backward_wgmma(AttentionBackwardParams p, cudaStream_t str
   require_context();
   p.section_heads = p.heads;  // Neighbouring blocks then find the statistics of neighbouring memory.
   return dispatch_attention(p, [&](auto tag, auto head_size) {
-    using T = typename decltype(tag)::type;
-    constexpr int kHeadSize = decltype(head_size)::value;
-#ifndef ONE_VARIANT
-    if constexpr (!std::is_same_v<T, __half> && kHeadSize < 256) {
-      if (const char* variant = getenv("VARIANT"))
-        return dispatch_value<0, 1, 2, 3, 4, 6, 7>(
-            atoi(variant), [&](auto v) { return launch<T, BackwardTiling<kHeadSize, decltype(v)::value>>(p, stream); });
-    }
-#endif
-    return launch<T, BackwardTiling<kHeadSize, 2>>(p, stream);
+    return launch<typename decltype(tag)::type, BackwardTiling<decltype(head_size)::value>>(p, stream);
   });
 }
 

@@ -5,7 +5,7 @@
 
 namespace fastpatch {
 
-// Of a batch entry's first head, or of the text that starts at `rounded_start` when each fills whole tiles.
+// Of one head in a batch entry, or in the text with this `rounded_start`.
 inline __device__ QueryStatistics* statistics_row(const AttentionBackwardParams& p, int batch, int head,
                                                   int rounded_start) {
   const int64_t tiles = p.texts.count ? p.texts.count : (p.queries + kTextTile - 1) / kTextTile;

@@ -38,6 +38,7 @@ TEXT_TILE = 128  # the kernel's kTextTile
 # Keys with fewer values than the first are too few tiles to fill the GPU. That shows once a tile meets as many queries
 # as the second, in all the heads of its group.
 _FEW_KEY_VALUES, _LONG_WALK = 2**21, 4096
+_KEY_VALUES_IN_CACHE = 2**22  # So many surely fit in L2, and fixed shares of causal tiles are then even.
 _NO_TEXTS = None, None
 _OPERANDS = "Tensor q, Tensor k, Tensor v, Tensor? key_mask, Tensor? bias, Tensor? seed"
 _SETTINGS = "float scale, bool causal, int dropped_levels"
@@ -156,7 +157,8 @@ def launch_attention(
 
     A mask that is `packed` already takes the place of `key_mask`, and so do `texts`, as texts.py has them.
     """
-    outputs, tile_counter = allocate(q), new_empty(q, (1,), torch.int32) if causal else None
+    is_uneven = lists is not None or (causal and k.numel() > _KEY_VALUES_IN_CACHE)
+    outputs, tile_counter = allocate(q), new_empty(q, (1,), torch.int32) if is_uneven else None
     operands = _kernel_operands(q, k, v, key_mask, bias, seed, packed)
     settings = scale, causal, dropped_levels, lists, tile_counter, portable_is_forced()
     launch(kernels.attention, *operands, *outputs, *settings, *texts)
