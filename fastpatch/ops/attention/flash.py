@@ -35,9 +35,8 @@ MAX_FP32_HEAD_SIZE = 128
 MAX_TRAINED_HEAD_SIZE = 128  # of the portable backward pass, which holds a key's and a value's gradient in registers
 _BACKWARD_TILE = 64  # the kernel's kBackwardTile
 TEXT_TILE = 128  # the kernel's kTextTile
-# Keys with fewer values than the first are too few tiles to fill the GPU. That shows once a tile meets as many queries
-# as the second, in all the heads of its group.
-_FEW_KEY_VALUES, _LONG_WALK = 2**21, 4096
+_FEW_KEY_VALUES = 2**20  # Their tiles are too few to fill the GPU.
+_LONG_WALK = 8192  # That shows once a tile of keys meets this many queries, in all the heads of its group.
 _KEY_VALUES_IN_CACHE = 2**22  # So many surely fit in L2, and fixed shares of causal tiles are then even.
 _NO_TEXTS = None, None
 _OPERANDS = "Tensor q, Tensor k, Tensor v, Tensor? key_mask, Tensor? bias, Tensor? seed"
@@ -183,7 +182,7 @@ def allocate_gradients(q: Tensor, k: Tensor, *_: object) -> list[Tensor]:
 
 
 def _token_major(like: Tensor, batch: int, heads: int, tokens: int, size: int) -> Tensor:
-    return like.new_empty_strided((batch, heads, tokens, size), (tokens * heads * size, size, heads * size, 1))
+    return new_empty(like, (batch, tokens, heads, size)).transpose(1, 2)
 
 
 def _allocate_backward(q: Tensor, k: Tensor, v: Tensor, _: Tensor | None, bias: Any, *rest: Any) -> list[Tensor]:
@@ -205,8 +204,9 @@ def _launch_into(
     out, log_sum_exp, grad, grad_log_sum_exp, packed, *settings, trains_bias = rest
     (batch, heads, queries, size), (_, kv_heads, keys, _) = q.shape, k.shape
     on_wgmma = bias is None and runs_wgmma(q.get_device())
-    is_starved = batch * kv_heads * keys * max(size, 128) < _FEW_KEY_VALUES and heads * queries >= kv_heads * _LONG_WALK
-    sums_groups = heads != kv_heads and (is_starved or not on_wgmma)
+    has_few_tiles = batch * kv_heads * keys * max(size, 128) <= _FEW_KEY_VALUES
+    is_starved = has_few_tiles and heads // kv_heads * queries >= _LONG_WALK
+    sums_groups = heads != kv_heads and (is_starved or not on_wgmma)  # Each head then has its own tiles of keys.
     grads = [targets[0], *(_token_major(q, batch, heads, keys, size) for _ in "kv")] if sums_groups else targets
 
     if texts is _NO_TEXTS:
@@ -215,18 +215,18 @@ def _launch_into(
     else:
         tiles, transposed_words = texts[1].shape[0], 2 * keys
     transposed_at = 4 + 2 * heads * tiles * TEXT_TILE  # The binding describes the scratch space.
-    scratch = log_sum_exp.new_empty(transposed_at + transposed_words)
-    tables = scratch.new_empty((1, batch * -(-queries // _BACKWARD_TILE), bias.numel())) if trains_bias else None
+    scratch = new_empty(log_sum_exp, (transposed_at + transposed_words,))
+    tables = new_empty(scratch, (1, batch * -(-queries // _BACKWARD_TILE), bias.numel())) if trains_bias else None
 
     operands = _kernel_operands(q, k, v, key_mask if packed is None else None, bias, seed, packed)
     results = aligned(out), log_sum_exp.contiguous(), *settings, aligned(grad), contiguous(grad_log_sum_exp)
-    kernels.attention_backward(*operands, *results, scratch, transposed_at, *grads, tables, on_wgmma, *texts)
+    launch(kernels.attention_backward, *operands, *results, scratch, transposed_at, *grads, tables, on_wgmma, *texts)
     if sums_groups:
         for target, of_each_head in zip(targets[1:], grads[1:], strict=True):
-            torch.sum(of_each_head.unflatten(1, (kv_heads, -1)), 2, out=target)
+            reduce_into(target.transpose(1, 2), of_each_head.transpose(1, 2).view(-1, heads // kv_heads, size), "sum")
     if tables is None:
         return None
-    reduce_into(grad_bias := bias.new_empty(bias.shape), tables, "sum")
+    reduce_into(grad_bias := new_empty(bias, bias.shape), tables, "sum")
     return grad_bias
 
 

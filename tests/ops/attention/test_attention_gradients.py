@@ -7,7 +7,8 @@ import torch
 
 from attention_cases import formula, operands
 from fastpatch.ops.attention import dropout as attention_dropout
-from fastpatch.ops.attention.flash import MAX_BIAS_RADIUS, attention, runs_wgmma
+from fastpatch.ops.attention.flash import MAX_BIAS_RADIUS, attention, attention_backward, attention_op, runs_wgmma
+from fastpatch.ops.core.launch_list import LaunchList
 from fastpatch.ops.dropout.masks import LEVELS, new_seed, philox
 from support import (
     HALVES,
@@ -58,13 +59,15 @@ def test_head_sizes(device, head_size, dtype, causal, dropout):
 @pytest.mark.parametrize("dropout", [0.0, 0.1])
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize(("dtype", "head_size"), [*zip(HALVES * 3, [24, 64, 72, 128, 136, 256], strict=True)])
-@pytest.mark.parametrize(("batch", "queries", "keys"), [(1, 1100, 1100), (40, 190, 333), (2, 333, 70)])
-def test_hoppers_kernel(batch, queries, keys, dtype, head_size, causal, dropout):
+@pytest.mark.parametrize(
+    ("batch", "queries", "keys", "groups"), [(1, 1100, 1100, 1), (40, 190, 333, 2), (2, 333, 70, 4)]
+)
+def test_hoppers_kernel(batch, queries, keys, groups, dtype, head_size, causal, dropout):
     """The first shape has too few keys for a job to take a group of heads, and the second many jobs for each block."""
     if not runs_wgmma(0):
         pytest.skip("needs Hopper")
     with launched_kernels() as names:
-        check(*operands("cuda", dtype, queries, keys, head_size, batch, 8, 2), causal=causal, dropout=dropout)
+        check(*operands("cuda", dtype, queries, keys, head_size, batch, 8, groups), causal=causal, dropout=dropout)
     assert "attention_backward_wgmma" in names
 
 
@@ -100,6 +103,27 @@ def test_a_mask_with_a_row_for_each_query(device, seed):
     masks = torch.stack([distance <= 0, distance.abs() < draw.randint(1, 70), noise, noise & (distance > 100)])
     tensors = operands(device, draw.choice(HALVES), queries, keys, draw.choice([64, 96]), 4, 2, 1)
     check(*tensors, key_mask=masks, dropout=draw.choice([0.0, 0.1]))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("queries", "has_bias"), [(70, False), (70, True), (2100, False)])
+@torch.no_grad()
+def test_a_launch_list_repeats_the_backward_pass(queries, has_bias):
+    def given():
+        q, k, v = operands("cuda", torch.bfloat16, queries, queries, batch=1, kv_heads=1)
+        mask, bias = torch.rand(1, queries, queries, device="cuda") < 0.7, torch.randn(4, 41, device="cuda")
+        tensors = q, k, v, mask, bias if has_bias else None, new_seed(q.device)
+        out, log_sum_exp = attention_op(*tensors, 0.1, True, 3000, False)
+        return *tensors, out, log_sum_exp, torch.randn_like(out)
+
+    def backward(tensors):
+        return attention_backward(*tensors, None, None, 0.1, True, 3000, has_bias)
+
+    first, second = given(), given()
+    with LaunchList(*(x for x in first if x is not None)) as launches:
+        launches.finish(*backward(first))
+    repeated = launches.run(*(x for x in second if x is not None))
+    assert all(torch.equal(*pair) for pair in zip(repeated, backward(second), strict=True))
 
 
 def test_the_gradient_of_the_log_sum_exp(device):
