@@ -30,12 +30,10 @@ struct CublasLt {
 
   static void* loaded(const char* name) { return dlopen(name, RTLD_LAZY | RTLD_NOLOAD); }
 
-  template <class... Parameters>
-  auto function(const char* name) const {
-    return reinterpret_cast<int (*)(Parameters...)>(library ? dlsym(library, name) : nullptr);
-  }
+  void* symbol(const char* name) const { return library ? dlsym(library, name) : nullptr; }
 
-#define FASTPATCH_FUNCTION(name, ...) int (*name)(__VA_ARGS__) = function<__VA_ARGS__>("cublasLt" #name)
+#define FASTPATCH_FUNCTION(name, ...) \
+  int (*name)(__VA_ARGS__) = reinterpret_cast<int (*)(__VA_ARGS__)>(symbol("cublasLt" #name))
   FASTPATCH_FUNCTION(Create, Object*);
   FASTPATCH_FUNCTION(MatmulDescCreate, Object*, int, cudaDataType);
   FASTPATCH_FUNCTION(MatmulDescSetAttribute, Object, int, const void*, size_t);
