@@ -1,4 +1,4 @@
-"""A function for transformers' registry of experts' functions, which reads a decode step's experts in place.
+"""What we know of transformers' experts, and a function for their registry that reads a decode step's in place.
 
 Only the twin of a model that a graph is recorded on names it, and only once it has agreed with transformers' own.
 """
@@ -16,6 +16,7 @@ from fastpatch.compat.replaced import is_replaced
 from fastpatch.compat.twins import twin_of
 from fastpatch.ops.core.dispatch import PLAIN_TENSORS
 from fastpatch.ops.core.operands import on_host_if_small
+from fastpatch.ops.experts.block import ExpertWeights
 from fastpatch.ops.linear import experts
 from fastpatch.ops.linear.experts import expert_linear
 
@@ -23,6 +24,7 @@ _KEY, _REPLACED = "fastpatch", ("auto", "batched_mm", "grouped_mm")
 _HOME = "transformers.integrations.moe"
 _MOST_ROUNDINGS = 8
 _IN_PLACE = "_fastpatch_reads_in_place"  # on the twin's experts that run our kernel
+IMPLEMENTATION_SETTINGS = "_experts_implementation", "_experts_implementation_internal"  # of a config
 
 Route = tuple[Tensor, Tensor]  # the experts that each row chose, and their weights
 _reroute: ContextVar[Callable[[Tensor, Tensor], Route] | None] = ContextVar("fastpatch_reroute", default=None)
@@ -41,9 +43,11 @@ def is_replaceable(module: nn.Module) -> bool:
 
 def treats_tokens_alone(module: nn.Module) -> bool:
     """Whether these experts run only transformers' code, which sorts the tokens but drops none and mixes none."""
-    return is_replaceable(module) and not any(
-        is_replaced(getattr(module, name, None)) for name in ("forward", "_apply_gate", "_apply_post_expert_norm")
-    )
+    forward, cls = module.forward, type(module)
+    if getattr(forward, "__func__", None) is getattr(cls, "_swapped_forward", cls):  # Our patch stands for stock's.
+        forward = cls._swapped_bases[1].forward  # type: ignore[attr-defined]
+    methods = forward, getattr(module, "_apply_gate", None), getattr(module, "_apply_post_expert_norm", None)
+    return is_replaceable(module) and not any(map(is_replaced, methods))
 
 
 def chooses_by_length(module: nn.Module) -> bool:
@@ -62,6 +66,40 @@ def weights_of(module: nn.Module) -> list[Tensor] | None:
     return weights if all(type(x) in PLAIN_TENSORS for x in weights) else None
 
 
+def operands_of(module: Any) -> ExpertWeights:
+    """As the module has them for this call. PEFT adds its adapters to them for as long as one lasts."""
+    up, down = (
+        (getattr(module, name), getattr(module, f"{name}_bias") if module.has_bias else None) for name in _names(module)
+    )
+    return ExpertWeights(*up, *down, module.is_transposed)
+
+
+def gate_of(module: Any) -> Callable[[Tensor], Tensor]:
+    """The step between the two products."""
+    return module._apply_gate if module.has_gate else module.act_fn
+
+
+def has_default_gate(module: Any) -> bool:
+    """Whether that step is `act_fn` of the first half, times the second."""
+    return getattr(gate_of(module), "__func__", None) is getattr(sys.modules[_HOME], "_default_apply_gate", _HOME)
+
+
+def has_other_steps(module: nn.Module) -> bool:
+    """Whether these experts normalise their results, or are only some of their layer's."""
+    return bool(vars(module).get("has_post_expert_norm") or vars(module).get("_is_expert_parallel"))
+
+
+def miniature_of(module: Any, width: int) -> Any:
+    """A twin on transformers' grouped function, with as many experts, which are this narrow and have no values."""
+    twin = twin_of(module, lambda config: setattr(config, IMPLEMENTATION_SETTINGS[1], "grouped_mm"))
+    for name, outputs in zip(_names(module), (width * (1 + module.has_gate), width), strict=True):
+        count, matrix = len(module._parameters[name]), (width, outputs) if module.is_transposed else (outputs, width)
+        twin._parameters[name] = torch.empty(count, *matrix, device="meta")
+        if module.has_bias:
+            twin._parameters[f"{name}_bias"] = torch.empty(count, outputs, device="meta")
+    return twin
+
+
 def _registry() -> Any:
     """A model that has such experts has imported it, which is slow, and which most models never need."""
     return sys.modules[_HOME].ALL_EXPERTS_FUNCTIONS
@@ -75,16 +113,15 @@ def register() -> None:
 
 def _in_place(module: Any, x: Tensor, index: Tensor, weights: Tensor) -> Tensor | None:
     """None for a call that the kernel does not take."""
-    up, down = (
-        (getattr(module, name), getattr(module, f"{name}_bias") if module.has_bias else None) for name in _names(module)
-    )
+    operands = operands_of(module)
+    up, down = operands[:2], operands[2:4]
     if any(type(y) not in PLAIN_TENSORS for y in (x, up[0], down[0])) or not experts.takes_weight(down[0]):
         return None
     x, index, weights = x.contiguous(), index.contiguous(), weights.contiguous()
     if not experts.takes(x, index, *up, weights, module.is_transposed):
         return None
     product = expert_linear(x, index, *up, None, module.is_transposed)
-    hidden = (module._apply_gate(product) if module.has_gate else module.act_fn(product)).to(x.dtype).contiguous()
+    hidden = gate_of(module)(product).to(x.dtype).contiguous()
     if not getattr(module, "has_post_expert_norm", False):
         return expert_linear(hidden, index, *down, weights, module.is_transposed)
     out = module._apply_post_expert_norm(
@@ -106,6 +143,8 @@ def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weig
     tensors = hidden_states, top_k_index, top_k_weights
     if vars(module)[_IN_PLACE]:
         if (result := _in_place(module, *tensors)) is not None:
+            return result
+        if hasattr(module, "_fastpatch_grouped") and (result := module._fastpatch_grouped(*tensors)) is not None:
             return result
         # In a capture, transformers' function would then copy an expert for each token.
         rows = min(experts.MOST_ROWS, experts.MOST_PAIRS // max(top_k_index.shape[-1], 1))

@@ -5,6 +5,7 @@ Each rule sees the whole model before the next does, so a later rule can build o
 
 from fastpatch.patching.rules import (
     activation,
+    experts,
     gated_norm,
     layer,
     mlp,
@@ -20,6 +21,7 @@ RULES = (
     gated_norm.examine,
     activation.examine,
     mlp.examine,
+    experts.examine,
     t5.examine,
     t5_block.examine,
     rope.examine,
