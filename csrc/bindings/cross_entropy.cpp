@@ -6,20 +6,23 @@
 namespace fastpatch::cross_entropy_binding {
 namespace {
 
-LogitColumns columns_of(Tensor logits, Tensor target, int64_t first_column) {
-  return {array(logits), pointer<int64_t>(target), logits.size(0), first_column, int(logits.size(1))};
+LogitRows rows_of(Tensor logits, Tensor target, Tensor summary) {
+  LogitRows p = {array(logits), pointer<int64_t>(target), pointer<float>(summary)};
+  p.rows = logits.size(0), p.stride = stride(logits, 0), p.columns = logits.size(1);
+  return p;
 }
 
-void summarize(Tensor logits, Tensor target, Tensor summary, int64_t first_column) {
-  launch_on_device_of(logits, "summarize_logits", [&](cudaStream_t stream) {
-    return summarize_logits(columns_of(logits, target, first_column), pointer<float>(summary), stream);
-  });
+void summarize(Tensor logits, Tensor target, Tensor summary, OptionalTensor copy) {
+  LogitRows p = rows_of(logits, target, summary);
+  if (copy.has_value()) p.out = pointer<void>(copy), p.out_stride = stride(copy.value(), 0);
+  launch_on_device_of(logits, "summarize_logits", [&](cudaStream_t stream) { return summarize_logits(p, stream); });
 }
 
-void gradient(Tensor logits, Tensor target, Tensor whole, Tensor scale, Tensor grad, int64_t first_column) {
+void gradient(Tensor logits, Tensor target, Tensor summary, Tensor scales, Tensor grad) {
+  LogitRows p = rows_of(logits, target, summary);
+  p.out = pointer<void>(grad), p.out_stride = stride(grad, 0);
   launch_on_device_of(logits, "logit_gradient", [&](cudaStream_t stream) {
-    return logit_gradient(columns_of(logits, target, first_column), pointer<float>(whole), pointer<float>(scale),
-                          pointer<void>(grad), stream);
+    return logit_gradient(p, pointer<float>(scales), stride(scales, 0), stream);
   });
 }
 

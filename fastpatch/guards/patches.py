@@ -5,7 +5,7 @@ import pickle
 import sys
 from collections.abc import Iterable
 from itertools import repeat
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -161,5 +161,6 @@ def _fingerprint(value: Any) -> object:
         return value.co_code, value.co_names, [_fingerprint(constant) for constant in value.co_consts]
     if inspect.isfunction(value):
         return _fingerprint(value.__code__), _fingerprint(getattr(value, "__wrapped__", None))
-    named = value if hasattr(value, "__qualname__") else type(value)
+    # torch.ops is a module that has every attribute.
+    named = value if not isinstance(value, ModuleType) and hasattr(value, "__qualname__") else type(value)
     return getattr(named, "__module__", None), named.__qualname__

@@ -24,6 +24,7 @@ from fastpatch.passes.call import Call, differentiable
 from fastpatch.passes.graphs import PassGraphs
 from fastpatch.passes.parts import stacks_in
 from fastpatch.passes.routing import Router
+from fastpatch.patching.loss import plain as plain_loss
 from fastpatch.patching.methods import Method
 from fastpatch.patching.padding import forward as padding
 from fastpatch.patching.padding.context import FORBIDDEN, skipping
@@ -71,6 +72,10 @@ class Passes(Method):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_compiling():
             return padding.call(self.model, self.__wrapped__, self._parameter_names, args, kwargs)
+        with plain_loss.paused():
+            return self._serve(args, kwargs)
+
+    def _serve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         outer, generating = _outer.get(), context.current.get()
         if generating and generating.step and generating.backbone is self.model:
             return generating.step(dict(zip(self._parameter_names, args, strict=False), **kwargs))
@@ -152,7 +157,7 @@ class Passes(Method):
 
     def _forward(self, /, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = with_path_chosen(self.model, args, kwargs)
-        with sharing_packed_masks():
+        with sharing_packed_masks(), plain_loss.watching(self.model, {} if self._is_stack else kwargs):
             return padding.call(self.model, self.__wrapped__, self._parameter_names, args, kwargs)
 
 

@@ -9,7 +9,8 @@ def losses():
     """Without the projection: racecheck crashes in cuBLAS's kernel for a few rows of 9000 outputs."""
     for classes in (97, 9000):
         logits, target = noise(5, classes).detach(), torch.randint(classes, (5,)).cuda()
-        logit_gradient(logits, target, summarize_logits(logits, target, 0)[:2], torch.ones(()).cuda(), 0)
+        summary, _ = summarize_logits(logits, target, True)
+        logit_gradient(logits, target, summary, torch.ones(5).cuda())
 
 
 LAUNCHES = [losses]

@@ -1,97 +1,94 @@
+#include "common/fast_math.cuh"
 #include "common/group.cuh"
 #include "kernels/loss/cross_entropy.h"
 
 namespace fastpatch {
 namespace {
 
-constexpr int kThreads = 128, kInFlight = 4;
+constexpr int kThreads = 256, kInFlight = 4;
 
-// A block takes a row. Calls visit(column, the N logits from there on).
-template <class T, int N, class Visitor>
-__device__ void for_own_packs(const LogitColumns& p, Visitor visit) {
-  const T* row = static_cast<const T*>(p.logits.data) + int64_t(blockIdx.x) * p.columns;
-  for (int first = threadIdx.x * N; first < p.columns; first += kInFlight * kThreads * N) {
-    Pack<T, N> packs[kInFlight];
-#pragma unroll
-    for (int i = 0, column = first; i < kInFlight; ++i, column += kThreads * N) {
-      packs[i] = load_if<N>(column < p.columns, row + column);
-    }
-#pragma unroll
-    for (int i = 0, column = first; i < kInFlight; ++i, column += kThreads * N) {
-      if (column < p.columns) visit(column, widen(packs[i]));
-    }
-  }
+template <class T>
+__device__ const T* own_row(const LogitRows& p) {
+  return static_cast<const T*>(p.logits.data) + blockIdx.x * p.stride;
 }
 
-// Of the block's target among these columns, or -1.
-__device__ int target_column(const LogitColumns& p) {
-  const int64_t column = p.target[blockIdx.x] - p.first_column;
+// A block takes a row. Calls visit(column, the pack of logits from there on, its place in `out`), padded with -inf.
+template <class T, class Visitor>
+__device__ void for_own_packs(const LogitRows& p, Visitor visit) {
+  constexpr int N = kPackSize<T>, kStep = kThreads * N;
+  const T* row = own_row<T>(p);
+  T* out = static_cast<T*>(p.out) + blockIdx.x * p.out_stride;
+  int first = threadIdx.x * N;
+  if (reinterpret_cast<uintptr_t>(row) % 16 == 0) {
+    for (; first + (kInFlight - 1) * kStep + N <= p.columns; first += kInFlight * kStep) {
+      Pack<T, N> packs[kInFlight];
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) packs[i] = load_if<N>(true, row + first + i * kStep);
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) visit(first + i * kStep, packs[i], out + first + i * kStep);
+    }
+  }
+  for (; first < p.columns; first += kStep) visit(first, load_within<N>(row, first, p.columns, -INFINITY), out + first);
+}
+
+// Of the block's target, or -1 if that is out of range.
+__device__ int target_column(const LogitRows& p) {
+  const int64_t column = p.target[blockIdx.x];
   return column >= 0 && column < p.columns ? column : -1;
 }
 
-template <class T, int N>
-__global__ void __launch_bounds__(kThreads) summarize_logits_kernel(const LogitColumns p, float* summary) {
+template <class T>
+__global__ void __launch_bounds__(kThreads) summarize_logits_kernel(const LogitRows p) {
   __shared__ float scratch[2][scratch_size(kThreads, 1)];
   float peak = std::numeric_limits<float>::lowest(), sum = 0.f;  // finite, so that a logit of -inf adds 0
-  for_own_packs<T, N>(p, [&](int, const Floats<N>& logits) {
+  for_own_packs<T>(p, [&](int, const auto& pack, T* out) {
+    if (p.out) store(out, pack);
+    const auto logits = widen(pack);
     const float before = peak;
 #pragma unroll
-    for (int i = 0; i < N; ++i) peak = fmaxf(peak, logits[i]);
-    sum *= __expf(before - peak);
+    for (float logit : logits.values) peak = fmaxf(peak, logit);
+    sum *= fast_exp2((before - peak) * kLog2E);
 #pragma unroll
-    for (int i = 0; i < N; ++i) sum += __expf(logits[i] - peak);
+    for (float logit : logits.values) sum += fast_exp2((logit - peak) * kLog2E);
   });
   const Group<> block{kThreads};
   const float highest = block.all_reduce(peak, Max{}, scratch[0]);
   sum = block.all_reduce(sum * __expf(peak - highest), Sum{}, scratch[1]);
   if (threadIdx.x == 0) {
     const int64_t row = blockIdx.x, column = target_column(p);
-    const T* logits = static_cast<const T*>(p.logits.data) + row * p.columns;
-    summary[row] = highest, summary[p.rows + row] = sum;
-    summary[2 * p.rows + row] = column >= 0 ? float(logits[column]) : 0.f;
+    p.summary[row] = highest, p.summary[p.rows + row] = sum;
+    p.summary[2 * p.rows + row] = (column >= 0 ? float(own_row<T>(p)[column]) : 0.f) - highest - logf(sum);
   }
 }
 
-template <class T, int N>
+template <class T>
 __global__ void __launch_bounds__(kThreads)
-    logit_gradient_kernel(const LogitColumns p, const float* whole, const float* scale_at, T* grad) {
+    logit_gradient_kernel(const LogitRows p, const float* scales, int64_t scale_stride) {
   const int64_t row = blockIdx.x;
   const int target = target_column(p);
-  const float peak = whole[row], inverse_sum = 1.f / whole[p.rows + row], scale = *scale_at;
-  for_own_packs<T, N>(p, [&](int column, Floats<N> values) {
+  const float peak = p.summary[row], inverse_sum = 1.f / p.summary[p.rows + row], scale = scales[row * scale_stride];
+  for_own_packs<T>(p, [&](int column, const auto& pack, T* out) {
+    auto values = widen(pack);
 #pragma unroll
-    for (int i = 0; i < N; ++i)
-      values[i] = fmaf(__expf(values[i] - peak), inverse_sum, column + i == target ? -1.f : 0.f);
-    store(grad + row * p.columns + column, narrow<T>(values * scale));
-  });
-}
-
-// Calls visit(type tag, the elements in one access).
-template <class Visitor>
-cudaError_t dispatch_packs(const LogitColumns& p, Visitor visit) {
-  return dispatch_float(p.logits.dtype, [&](auto tag) {
-    constexpr int kWidest = kPackSize<typename decltype(tag)::type>;
-    return dispatch_value<1, kWidest>(is_vectorizable(p.logits, int64_t(p.columns)) ? kWidest : 1,
-                                      [&](auto size) { return visit(tag, size); });
+    for (int i = 0; i < kPackSize<T>; ++i)
+      values[i] = fmaf(-fast_exp2((values[i] - peak) * kLog2E), inverse_sum, column + i == target ? 1.f : 0.f);
+    store(out, narrow<T>(values * scale));
   });
 }
 
 }  // namespace
 
-cudaError_t summarize_logits(const LogitColumns& p, float* summary, cudaStream_t stream) {
-  return dispatch_packs(p, [&](auto tag, auto size) {
-    using T = typename decltype(tag)::type;
-    summarize_logits_kernel<T, decltype(size)::value><<<grid_of(p.rows), kThreads, 0, stream>>>(p, summary);
+cudaError_t summarize_logits(const LogitRows& p, cudaStream_t stream) {
+  return dispatch_float(p.logits.dtype, [&](auto tag) {
+    summarize_logits_kernel<typename decltype(tag)::type><<<grid_of(p.rows), kThreads, 0, stream>>>(p);
     return cudaGetLastError();
   });
 }
 
-cudaError_t logit_gradient(const LogitColumns& p, const float* whole, const float* scale, void* grad,
-                           cudaStream_t stream) {
-  return dispatch_packs(p, [&](auto tag, auto size) {
-    using T = typename decltype(tag)::type;
-    logit_gradient_kernel<T, decltype(size)::value>
-        <<<grid_of(p.rows), kThreads, 0, stream>>>(p, whole, scale, static_cast<T*>(grad));
+cudaError_t logit_gradient(const LogitRows& p, const float* scales, int64_t scale_stride, cudaStream_t stream) {
+  return dispatch_float(p.logits.dtype, [&](auto tag) {
+    logit_gradient_kernel<typename decltype(tag)::type>
+        <<<grid_of(p.rows), kThreads, 0, stream>>>(p, scales, scale_stride);
     return cudaGetLastError();
   });
 }

@@ -1,22 +1,23 @@
-// The cross-entropy's two passes over some of the logits' columns.
+// The cross-entropy's two passes over the logits.
 #pragma once
 
 #include "common/dtype.h"
 
 namespace fastpatch {
 
-struct LogitColumns {
-  Array logits;           // contiguous [rows, columns]
-  const int64_t* target;  // [rows], among all the columns
-  int64_t rows, first_column;
+struct LogitRows {
+  Array logits;           // [rows, columns], with dense rows at any alignment
+  const int64_t* target;  // [rows]
+  float* summary;         // [3, rows]: the peak, the sum of exp(logit - peak), and the target's log-probability
+  void* out;              // like the logits, but each row starts on 16 bytes, and has room to end on them
+  int64_t rows, stride, out_stride;
   int columns;
 };
 
-// `summary` is [3, rows]: the peak, the sum of exp(logit - peak), and the target's logit, or 0 if it is not here.
-cudaError_t summarize_logits(const LogitColumns& params, float* summary, cudaStream_t stream);
+// Writes the summary, and copies the logits to `out` unless that is null. A target out of range counts as a logit of 0.
+cudaError_t summarize_logits(const LogitRows& params, cudaStream_t stream);
 
-// grad = (softmax - one_hot(target)) * *scale. `whole` is [2, rows]: the peak and the sum over all the columns.
-cudaError_t logit_gradient(const LogitColumns& params, const float* whole, const float* scale, void* grad,
-                           cudaStream_t stream);
+// out = (one_hot(target) - softmax) * the row's scale, which may overwrite the logits.
+cudaError_t logit_gradient(const LogitRows& params, const float* scales, int64_t scale_stride, cudaStream_t stream);
 
 }  // namespace fastpatch

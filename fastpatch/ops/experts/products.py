@@ -105,7 +105,9 @@ def _gradient(
 
 def _gated_reference(*arguments: Any) -> Tensor:
     x, weight, order, starts, bias, weights, transposed, activation = arguments
-    return weighted_gate.reference(_reference(x, weight, order, starts, bias, True, transposed), weights, order, activation)  # type: ignore[attr-defined]
+    return weighted_gate.reference(
+        _reference(x, weight, order, starts, bias, True, transposed), weights, order, activation
+    )  # type: ignore[attr-defined]
 
 
 def _allocate_gated(x: Tensor, weight: Tensor, order: Tensor, *others: Any) -> Tensor:

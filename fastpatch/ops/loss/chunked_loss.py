@@ -1,99 +1,120 @@
-"""An output projection and its cross-entropy, a chunk of the vocabulary at a time.
+"""An output projection and its cross-entropy, a chunk of the tokens at a time.
 
-Splitting the vocabulary, not the tokens, gives each row of the weight's gradient from one product, as stock does.
-The backward pass projects again, so that it sees the real incoming gradient: fp16's loss scale works as in stock.
+The forward pass computes the gradients too, while it has a chunk's logits, and the backward pass only scales them.
+In fp16 they would underflow without the loss scale, so there the backward pass projects again.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastpatch.ops.core.dispatch import HALF_TYPES, gradients_of
-from fastpatch.ops.loss.cross_entropy import logit_gradient, summarize_logits
+from fastpatch.ops.core.dispatch import gradients_of, is_batching_gradients
+from fastpatch.ops.loss.cross_entropy import logit_gradient, new_aligned_rows, summarize_logits
 
-CHUNK_VALUES = 2**25
-ALIGNMENT = 128  # columns; cuBLAS is slower on ragged widths
+CHUNK_VALUES = 2**28
+ALIGNMENT = 128  # tokens; cuBLAS works on whole tiles
+_MOST_ROUNDINGS = 8  # of the weight's gradient; over more chunks it is added up in fp32
 
-# (some columns of the logits, which columns) -> the same after scaling, capping and the like
-Finish = Callable[[Tensor, slice], Tensor]
+Finish = Callable[[Tensor], Tensor]  # scales or caps some rows of the logits, or the like
 
 
 def summed_cross_entropy(hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, finish: Finish) -> Tensor:
     """`hidden` is [tokens, width], and each target is a row of `weight`. The sum is in fp32 or wider."""
+    # The mean over no tokens brings an infinite scale, and zeros times that would be NaN.
+    is_early = torch.is_grad_enabled() and hidden.dtype is not torch.float16 and len(hidden) > 0
     with torch.autocast(hidden.device.type, enabled=False):
-        return _ChunkedLoss.apply(hidden, weight, bias, target, finish)
+        return _ChunkedLoss.apply(hidden, weight, bias, target, finish, is_early)
 
 
 def _chunks(tokens: int, classes: int) -> list[slice]:
-    width = max(CHUNK_VALUES // max(tokens, 1) // ALIGNMENT, 1) * ALIGNMENT
-    return [slice(first, min(first + width, classes)) for first in range(0, classes, width)]
+    """They are about equally long, as a short one would read the whole weight for little."""
+    count = max(-(-tokens * classes // CHUNK_VALUES), 1)
+    length = max(-(-tokens // (count * ALIGNMENT)), 1) * ALIGNMENT
+    return [slice(first, first + length) for first in range(0, max(tokens, 1), length)]
 
 
-def _project(hidden: Tensor, weight: Tensor, bias: Tensor | None, columns: slice) -> Tensor:
-    return F.linear(hidden, weight[columns].to(hidden.dtype), None if bias is None else bias[columns].to(hidden.dtype))
+def _project(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    out = new_aligned_rows(hidden, len(hidden), len(weight))
+    return torch.mm(hidden, weight.T, out=out) if bias is None else torch.addmm(bias, hidden, weight.T, out=out)
 
 
-def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    if left.is_cuda and left.dtype in HALF_TYPES:  # only cuBLAS writes a wider type than it reads
-        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+def _add_product(total: Tensor, left: Tensor, right: Tensor, is_first: bool) -> None:
+    if total.dtype is left.dtype:
+        total.addmm_(left, right, beta=not is_first)
+    elif left.is_cuda:  # only cuBLAS writes a wider type than it reads
+        torch.addmm(total, left, right, out_dtype=total.dtype, beta=not is_first, out=total)
     else:
-        total += left @ right
+        (total.zero_() if is_first else total).add_(left @ right)
 
 
-def _differentiable_gradients(ctx: Any, scale: Tensor) -> list[Tensor | None]:
+def _loss_and_gradients(
+    operands: Sequence[Any], finish: Finish, needs: Sequence[bool], scale: Tensor | None = None
+) -> tuple[Tensor, list[Any]]:
+    """The gradients that it `needs`, of the hidden states, the weight and the bias, are for `scale` times the loss."""
+    hidden, weight, bias, target = operands
+    chunks, wide = _chunks(len(hidden), len(weight)), torch.promote_types(hidden.dtype, torch.float32)
+    grad_hidden = hidden.new_empty(hidden.shape) if needs[0] else None
+    summed_in = weight.dtype if len(chunks) <= _MOST_ROUNDINGS else wide
+    grad_weight = weight.new_empty(weight.shape, dtype=summed_in) if needs[1] else None
+    grad_bias = bias.new_zeros(bias.shape, dtype=wide) if needs[2] else None
+    weight, bias = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
+    scales = (hidden.new_full((), -1, dtype=wide) if scale is None else -scale).expand(len(hidden))
+    picked = []
+    for rows in chunks:
+        projected = _project(hidden[rows], weight, bias).detach().requires_grad_(any(needs))
+        with torch.enable_grad():
+            logits = finish(projected)
+        (summary,) = summarize_logits(logits, target[rows], False)
+        picked.append(summary[2])
+        arguments, grad = (logits, target[rows], summary, scales[rows]), projected
+        if any(needs) and logits is projected:
+            logit_gradient.into([grad], *arguments)
+        elif any(needs):
+            (grad,) = torch.autograd.grad(logits, projected, logit_gradient(*arguments))
+        del logits, projected, arguments
+        if grad_hidden is not None:
+            torch.mm(grad, weight, out=grad_hidden[rows])
+        if grad_weight is not None:
+            _add_product(grad_weight, grad.T, hidden[rows], rows.start == 0)
+        if grad_bias is not None:
+            grad_bias += grad.sum(0, dtype=wide)
+        del grad
+    return -torch.cat(picked).sum(), [grad_hidden, grad_weight, grad_bias]
+
+
+def _differentiable_gradients(operands: Sequence[Any], finish: Finish, scale: Tensor) -> list[Tensor | None]:
     """The gradients for create_graph=True, which are computed from all the logits at once."""
-    *operands, target, _ = ctx.saved_tensors
 
     def loss(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        logits = ctx.finish(_project(hidden, weight, bias, slice(None)), slice(None))
-        return F.cross_entropy(logits.to(scale.dtype), target, reduction="sum")
+        logits = finish(F.linear(hidden, weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)))
+        return F.cross_entropy(logits.to(scale.dtype), operands[3], reduction="sum")
 
-    return gradients_of(loss, operands, scale)
-
-
-def _gradients(ctx: Any, scale: Tensor) -> list[Tensor | None]:
-    hidden, weight, bias, target, whole = ctx.saved_tensors
-    needs_hidden, needs_weight, needs_bias = ctx.needs_input_grad[:3]
-    grad_hidden = torch.zeros_like(hidden, dtype=torch.promote_types(hidden.dtype, torch.float32))
-    grad_weight = torch.empty_like(weight) if needs_weight else None
-    grad_bias = torch.empty_like(bias) if needs_bias else None
-    for columns in _chunks(len(hidden), len(weight)):
-        projected = _project(hidden, weight, bias, columns).requires_grad_()
-        with torch.enable_grad():
-            logits = ctx.finish(projected, columns)
-        grad = logit_gradient(logits, target, whole, scale, columns.start)
-        if logits is not projected:
-            (grad,) = torch.autograd.grad(logits, projected, grad)
-        del logits, projected
-        if needs_hidden:
-            _add_product(grad_hidden, grad, weight[columns].to(grad.dtype))
-        if grad_weight is not None:
-            grad_weight[columns] = grad.T @ hidden
-        if grad_bias is not None:
-            grad_bias[columns] = grad.sum(0)
-    return [grad_hidden.to(hidden.dtype), grad_weight, grad_bias]
+    return gradients_of(loss, operands[:3], scale)
 
 
 class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, finish: Finish
-    ) -> Tensor:
-        summaries = [
-            summarize_logits(finish(_project(hidden, weight, bias, columns), columns), target, columns.start)
-            for columns in _chunks(len(hidden), len(weight))
-        ]
-        peaks, sums, picked = torch.stack(summaries, 1)
-        peak = peaks.amax(0)
-        total = (sums * (peaks - peak).exp()).sum(0)
-        ctx.finish = finish
-        ctx.save_for_backward(hidden, weight, bias, target, torch.stack([peak, total]))
-        return (total.log() + (peak - picked.sum(0))).sum()
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        *operands, ctx.finish, ctx.is_early = arguments
+        needs = [ctx.is_early and need for need in ctx.needs_input_grad[:3]]
+        loss, ctx.gradients = _loss_and_gradients(operands, ctx.finish, needs)
+        ctx.save_for_backward(*operands)
+        return loss
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        operands, needs, gradients = ctx.saved_tensors, ctx.needs_input_grad[:3], ctx.gradients
+        ctx.gradients = None  # They are scaled in place, so a second backward pass makes its own.
         with torch.autocast(scale.device.type, enabled=False):
-            return *(_differentiable_gradients if torch.is_grad_enabled() else _gradients)(ctx, scale), None, None
+            if torch.is_grad_enabled() or is_batching_gradients():
+                gradients = _differentiable_gradients(operands, ctx.finish, scale)
+            elif ctx.is_early:
+                unscaled = gradients or _loss_and_gradients(operands, ctx.finish, needs)[1]
+                # torch would round a scale without an axis to the gradient's dtype.
+                gradients = [x if x is None else x.mul_(scale[None]) for x in unscaled]
+            else:
+                gradients = _loss_and_gradients(operands, ctx.finish, needs, scale)[1]
+        return *gradients, None, None, None

@@ -1,66 +1,121 @@
-"""The cross-entropy's two passes over some columns of the logits, [tokens, columns], which start at `first`."""
+"""The cross-entropy of logits, [tokens, classes], in two passes that make no copy in fp32.
+
+What the passes write has rows that start on 16 bytes, whatever the number of classes, which cuBLAS's fast kernels need.
+"""
+
+from collections.abc import Sequence
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from fastpatch.ops.core.dispatch import FLOAT_TYPES, define_op
+from fastpatch.ops.core.dispatch import FLOAT_TYPES, define_op, is_batching_gradients
+from fastpatch.ops.core.layout import with_dense_rows
 from fastpatch.ops.core.library import kernels
+
+_ROW_STEP = 64  # values; rows that start on 128 bytes take the fewest transactions
+_IGNORED = 2**62
+
+
+def new_aligned_rows(like: Tensor, rows: int, columns: int) -> Tensor:
+    """An empty matrix in which each row, the last one too, has spare memory up to the start of the next."""
+    return like.new_empty(rows, columns + -columns % _ROW_STEP)[:, :columns]
 
 
 def _widened(logits: Tensor) -> Tensor:
     return logits.to(torch.promote_types(logits.dtype, torch.float32))
 
 
-def _summarize_reference(logits: Tensor, target: Tensor, first: int) -> Tensor:
-    logits, column = _widened(logits), target - first
-    inside = column.clamp(0, logits.shape[1] - 1)
-    picked = logits.gather(1, inside[:, None])[:, 0].where(column == inside, 0)
-    peak = logits.amax(1).clamp(min=torch.finfo(logits.dtype).min)
-    return torch.stack([peak, (logits - peak[:, None]).exp_().sum(1), picked])
+def _is_target(logits: Tensor, target: Tensor) -> Tensor:
+    return torch.arange(logits.shape[1], device=logits.device) == target[:, None]
 
 
-def _allocate_summary(logits: Tensor, *_: object) -> Tensor:
-    return logits.new_empty(3, len(logits), dtype=torch.float32)
+def _summarize_reference(logits: Tensor, target: Tensor, copies: bool) -> list[Tensor]:
+    wide, inside = _widened(logits), target.clamp(0, logits.shape[1] - 1)
+    picked = wide.gather(1, inside[:, None])[:, 0].where(target == inside, 0)
+    peak = wide.amax(1).clamp(min=torch.finfo(wide.dtype).min)
+    total = (wide - peak[:, None]).exp_().sum(1)
+    return [torch.stack([peak, total, picked - peak - total.log()]), *([logits.clone()] if copies else [])]
 
 
-def _launch_summarize(logits: Tensor, target: Tensor, first: int) -> Tensor:
-    summary = _allocate_summary(logits)
-    kernels.summarize_logits(logits.contiguous(), target.contiguous(), summary, first)
-    return summary
+def _allocate_summary(logits: Tensor, target: Tensor, copies: bool) -> list[Tensor]:
+    summary = logits.new_empty(3, len(logits), dtype=torch.float32)
+    return [summary, *([new_aligned_rows(logits, *logits.shape)] if copies else [])]
 
 
-def _gradient_reference(logits: Tensor, target: Tensor, whole: Tensor, scale: Tensor, first: int) -> Tensor:
-    is_target = torch.arange(first, first + logits.shape[1], device=logits.device) == target[:, None]
-    softmax = (_widened(logits) - whole[0, :, None]).exp_().div_(whole[1, :, None])
-    return softmax.add_(is_target, alpha=-1).mul_(scale).to(logits.dtype)
+def _launch_summarize(logits: Tensor, target: Tensor, copies: bool) -> list[Tensor]:
+    results = _allocate_summary(logits, target, copies)
+    kernels.summarize_logits(with_dense_rows(logits), target.contiguous(), *[*results, None][:2])
+    return results
+
+
+def _gradient_reference(logits: Tensor, target: Tensor, summary: Tensor, scales: Tensor) -> Tensor:
+    softmax = (_widened(logits) - summary[0, :, None]).exp_().div_(summary[1, :, None])
+    return softmax.neg_().add_(_is_target(logits, target)).mul_(scales[:, None]).to(logits.dtype)
 
 
 def _allocate_gradient(logits: Tensor, *_: object) -> Tensor:
-    return logits.new_empty(logits.shape)
+    return new_aligned_rows(logits, *logits.shape)
 
 
-def _launch_gradient(logits: Tensor, target: Tensor, whole: Tensor, scale: Tensor, first: int) -> Tensor:
-    grad = _allocate_gradient(logits)
-    kernels.logit_gradient(logits.contiguous(), target.contiguous(), whole.contiguous(), scale, grad, first)
+def _launch_gradient(
+    logits: Tensor, target: Tensor, summary: Tensor, scales: Tensor, outputs: Sequence[Tensor] = ()
+) -> Tensor:
+    grad = outputs[0] if outputs else _allocate_gradient(logits)
+    kernels.logit_gradient(with_dense_rows(logits), target.contiguous(), summary.contiguous(), scales, grad)
     return grad
 
 
-# Gives [3, tokens]: the peak, the sum of exp(logit - peak), and the target's logit, or 0 if it is not among these.
-# Not a log-sum-exp: rounding the peak and the sum into one number blurs the gradients of large logits.
+# Gives [3, tokens]: the peak, the sum of exp(logit - peak), and the target's log-probability. If it `copies`, it gives
+# the logits again too. Not a log-sum-exp: rounding the peak and the sum into one number blurs the gradients of large
+# logits.
 summarize_logits = define_op(
     "summarize_logits",
-    "(Tensor logits, Tensor target, int first) -> Tensor",
+    "(Tensor logits, Tensor target, bool copies) -> Tensor[]",
     reference=_summarize_reference,
     launch=_launch_summarize,
     allocate=_allocate_summary,
     dtypes=FLOAT_TYPES | {torch.int64},
 )
-# `whole` is [2, tokens], the peak and the sum over all columns. It and `scale`, the loss's gradient, are in fp32.
-logit_gradient = define_op(
+# Of the targets' log-probabilities, whose own gradients are the `scales`, in fp32. It may go `into` the logits, if
+# those are `new_aligned_rows`.
+logit_gradient: Any = define_op(
     "logit_gradient",
-    "(Tensor logits, Tensor target, Tensor whole, Tensor scale, int first) -> Tensor",
+    "(Tensor logits, Tensor target, Tensor summary, Tensor scales) -> Tensor",
     reference=_gradient_reference,
     launch=_launch_gradient,
     allocate=_allocate_gradient,
     dtypes=FLOAT_TYPES | {torch.int64},
 )
+
+
+class _LogProbabilities(torch.autograd.Function):
+    """It keeps a copy of the logits, as the caller may change its own. That is an output, for second derivatives."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        summary, copy = summarize_logits(logits, target, True)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(copy, target, summary)
+        return summary[2], copy
+
+    @staticmethod
+    def backward(ctx: Any, scales: Tensor | None, grad_copy: Tensor | None) -> tuple[Tensor | None, None]:
+        logits, target, summary = ctx.saved_tensors
+        if scales is None:
+            return grad_copy, None
+        if torch.is_grad_enabled() or is_batching_gradients():
+            slopes = _is_target(logits, target).to(scales.dtype) - _widened(logits).softmax(1)
+            grad = (slopes * scales[:, None]).to(logits.dtype)
+        else:
+            grad = logit_gradient(logits, target, summary, scales)
+        return grad if grad_copy is None else grad + grad_copy, None
+
+
+def cross_entropy(logits: Tensor, target: Tensor, ignore_index: int, reduction: str) -> Tensor:
+    """As torch's for one class a token, but in fp32 or wider."""
+    picked, _ = _LogProbabilities.apply(logits, target)
+    # The one column stands for every class, so a target that is out of range fails as it does in torch.
+    column = (target // logits.shape[1]).masked_fill_(target == ignore_index, _IGNORED)
+    return F.nll_loss(picked[:, None], column, ignore_index=_IGNORED, reduction=reduction)

@@ -1,6 +1,5 @@
 """Logits that are put off, while the model's own code scales, caps, shifts and flattens them on the way to its loss."""
 
-import inspect
 import operator
 import weakref
 from collections.abc import Callable
@@ -15,9 +14,7 @@ from fastpatch.ops.core.checks import REAL_TYPES
 from fastpatch.ops.core.dispatch import HALF_TYPES
 from fastpatch.ops.loss.chunked_loss import Finish, summed_cross_entropy
 from fastpatch.patching.loss.deferred import Deferred, resolve
-
-_CROSS_ENTROPY = inspect.signature(F.cross_entropy)
-_PLAIN_OPTIONS = {"weight": None, "size_average": None, "reduce": None, "label_smoothing": 0.0}
+from fastpatch.patching.loss.plain import loss_dtype, plain_arguments
 
 
 @dataclass
@@ -63,20 +60,14 @@ class Logits(Deferred):
         self.projection.compute_all()
         return self.value()
 
-    def _then(
-        self,
-        step: Callable[[Tensor], Tensor],
-        dtype: Any = None,
-        on_columns: Finish | None = None,
-        keeps_values: bool = False,
-    ) -> Any:
+    def _then(self, step: Callable[[Tensor], Tensor], dtype: Any = None, keeps_values: bool = False) -> Any:
         """The logits after a step that works on each value alone."""
         if not self.projection.can_wait():
             return step(self.value())
-        before, current, after = self._finish, self.dtype, on_columns or (lambda logits, _: step(logits))
+        before, current = self._finish, self.dtype
 
-        def finish(logits: Tensor, columns: slice) -> Tensor:
-            return after(before(logits, columns).to(current), columns)
+        def finish(logits: Tensor) -> Tensor:
+            return step(before(logits).to(current))
 
         # The loss's kernels widen for themselves, which saves them a copy in fp32.
         chosen = before if keeps_values else finish
@@ -93,10 +84,9 @@ class Logits(Deferred):
         if type(other) in (int, float):
             return self._then(lambda logits: apply(logits, other))
         is_row = type(other) is Tensor and other.shape in (self.shape[-1:], (1, self.shape[-1])) and self.ndim > 1
-        # BART's final_logits_bias. A chunk that is all -inf would have no gradient.
-        if is_row and other.dtype in REAL_TYPES and not other.requires_grad and other.isfinite().all():
+        if is_row and other.dtype in REAL_TYPES and not other.requires_grad:  # BART's final_logits_bias
             row, dtype = other.clone(), torch.promote_types(self.dtype, other.dtype)
-            return self._then(lambda x: apply(x, row), dtype, lambda x, columns: apply(x, row[..., columns]))
+            return self._then(lambda x: apply(x, row), dtype)
         return None
 
     def __truediv__(self, other: Any) -> Any:
@@ -142,34 +132,24 @@ class Logits(Deferred):
     def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]
 
-    def _loss(self, target: Any, ignore_index: int = -100, reduction: str = "mean", **options: Any) -> Tensor | None:
+    def _loss(self, target: Tensor, ignore_index: int, reduction: str) -> Tensor:
         projection = self.projection
-        if (
-            projection.is_computed
-            or self.ndim != 2
-            or type(target) is not Tensor
-            or (target.dtype, target.shape, target.device) != (torch.int64, self.shape[:1], self.device)
-            or reduction not in ("mean", "sum")
-            or any(isinstance(value, Tensor) or value != _PLAIN_OPTIONS.get(name) for name, value in options.items())
-        ):
-            return None
         rows = (target != ignore_index).nonzero()[:, 0]
         target, classes = target[rows], self.shape[-1]
         if len(wrong := target[(target < 0) | (target >= classes)]):
             raise IndexError(f"labels: expected {ignore_index} or a token from 0 to {classes - 1}, got {int(wrong[0])}")
         loss = summed_cross_entropy(self._hidden[rows], projection.weight, projection.bias, target, self._finish)
         projection.has_loss = True
-        is_widened = torch.is_autocast_enabled(self.device.type)
-        return (loss / len(rows) if reduction == "mean" else loss).to(loss.dtype if is_widened else self.dtype)
+        return (loss / len(rows) if reduction == "mean" else loss).to(loss_dtype(self))
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (torch.tanh, F.tanh) and len(args) == 1 and not kwargs:
             return args[0].tanh()
-        if func is F.cross_entropy:
-            given = _CROSS_ENTROPY.bind(*args, **(kwargs or {})).arguments
-            if isinstance(logits := given.pop("input"), Logits) and (loss := logits._loss(**given)) is not None:
-                return loss
+        if func is F.cross_entropy and (plain := plain_arguments(args, kwargs)):
+            logits, *others = plain
+            if isinstance(logits, Logits) and not logits.projection.is_computed:
+                return logits._loss(*others)
         return super().__torch_function__(func, types, args, kwargs)
 
 
@@ -180,4 +160,4 @@ def project(hidden: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dt
     def stock() -> Tensor:
         return F.linear(hidden, weight.to(dtype), None if bias is None else bias.to(dtype))
 
-    return Logits(Projection(weight, bias), hidden, lambda logits, _: logits, dtype, stock)
+    return Logits(Projection(weight, bias), hidden, lambda logits: logits, dtype, stock)

@@ -9,10 +9,11 @@ from support import FLOATS, assert_as_accurate, doubled, with_gradients
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize(("spread", "level"), [(3, 0), (10, 100), (30, -100)])
+@pytest.mark.parametrize(("spread", "level", "chunk"), [(3, 0, 16), (10, 100, 48), (30, -100, 10)])
 @pytest.mark.parametrize("is_confident", [False, True])
-def test_logits_of_any_size(device, monkeypatch, dtype, spread, level, is_confident):
+def test_logits_of_any_size(device, monkeypatch, dtype, spread, level, chunk, is_confident):
     monkeypatch.setattr(chunked_loss, "CHUNK_VALUES", 1)
+    monkeypatch.setattr(chunked_loss, "ALIGNMENT", chunk)
     hidden, weight, bias = torch.randn(128, 64), torch.randn(4100, 64) * spread / 8, torch.randn(4100) + level
     target = (F.linear(hidden, weight, bias).argmax(1) if is_confident else torch.randint(4100, (128,))).to(device)
     tensors, one = [x.to(device, dtype) for x in (hidden, weight, bias)], torch.ones((), device=device)
@@ -21,7 +22,7 @@ def test_logits_of_any_size(device, monkeypatch, dtype, spread, level, is_confid
         logits = F.linear(*tensors)
         return F.cross_entropy(logits.to(torch.promote_types(logits.dtype, torch.float32)), target, reduction="sum")
 
-    ours = with_gradients(lambda *x: chunked_loss.summed_cross_entropy(*x, target, lambda y, _: y), tensors, one)
+    ours = with_gradients(lambda *x: chunked_loss.summed_cross_entropy(*x, target, lambda y: y), tensors, one)
     stock, exact = with_gradients(plain, tensors, one), with_gradients(plain, doubled(tensors), one)
     torch.testing.assert_close(ours[0], stock[0], atol=0, rtol=max(1e-5, torch.finfo(dtype).eps))
     for grads in zip(ours[1:], stock[1:], exact[1:], strict=True):
@@ -35,5 +36,19 @@ def test_a_second_derivative(device):
     def second(loss):
         return with_gradients(lambda x: torch.autograd.grad(loss(x), x, create_graph=True)[0], [hidden], weight)
 
-    ours = second(lambda x: chunked_loss.summed_cross_entropy(x, weight, None, target, lambda y, _: y / 2))
+    ours = second(lambda x: chunked_loss.summed_cross_entropy(x, weight, None, target, lambda y: y / 2))
     torch.testing.assert_close(ours, second(lambda x: F.cross_entropy(x @ weight.T / 2, target, reduction="sum")))
+
+
+@pytest.mark.parametrize(("trains_weight", "products"), [(False, 2), (True, 3)])
+def test_the_backward_pass_only_scales(device, trains_weight, products):
+    hidden, weight = torch.randn(2, 40, 16, device=device)
+    target = torch.randint(40, (40,), device=device)
+    trained = [hidden.requires_grad_(), weight.requires_grad_()] if trains_weight else [hidden.requires_grad_()]
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        loss = chunked_loss.summed_cross_entropy(hidden, weight, None, target, lambda y: y) / 7
+        first = torch.autograd.grad(loss, trained, retain_graph=True)
+    assert sum(event.name in ("aten::mm", "aten::addmm_") for event in profile.events()) == products
+    assert all(map(torch.equal, first, torch.autograd.grad(loss, trained)))
+    expected = torch.autograd.grad(F.cross_entropy(hidden @ weight.T, target, reduction="sum") / 7, trained)
+    torch.testing.assert_close(first, expected)

@@ -1,4 +1,4 @@
-"""The cross-entropy's two passes over some columns, against fp64."""
+"""The cross-entropy of whole logits, against fp64."""
 
 import math
 
@@ -6,33 +6,60 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fastpatch.ops.loss.cross_entropy import logit_gradient, summarize_logits
+from fastpatch.ops.loss.cross_entropy import cross_entropy, summarize_logits
 from support import FLOATS, assert_rounded, laid_out, with_gradients
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize(
-    ("columns", "layout"), [(1, ""), (1001, ""), (4096, "offset"), (9000, ""), (264, "transposed")]
+    ("classes", "layout", "ignored", "reduction"),
+    [
+        (3, "", -100, "mean"),
+        (1001, "", 7, "mean"),
+        (4096, "offset", -1, "sum"),
+        (17002, "", -100, "sum"),
+        (264, "transposed", 264, "mean"),
+        (264, "padded rows", -100, "mean"),
+    ],
 )
-def test_the_last_columns(device, dtype, columns, layout):
-    logits = (4 * torch.randn(37, 50 + columns, device=device)).to(dtype)
-    logits[0, 50:] = logits[1, 51::2] = -math.inf
-    target = torch.randint(logits.shape[1], (37,), device=device)
-    target[:4] = torch.tensor([49, 0, 50, 49 + columns])
-    part, wide = laid_out(logits[:, 50:].contiguous(), layout), logits.double()
-
-    peak, total, picked = summarize_logits(part, target, 50)
-    torch.testing.assert_close(peak + total.log(), wide[:, 50:].logsumexp(1).float())
-    assert torch.equal(picked, logits.gather(1, target[:, None])[:, 0].where(target >= 50, 0).float())
-
-    whole = torch.stack([wide.amax(1), (wide - wide.amax(1, keepdim=True)).exp().sum(1)]).float()
+def test_the_loss_and_its_gradient(device, dtype, classes, layout, ignored, reduction):
+    logits = (4 * torch.randn(37, classes, device=device)).to(dtype)
+    logits[0, 1:] = logits[1, :-1:2] = -math.inf
+    target = torch.randint(classes, (37,), device=device)
+    target[:5] = torch.tensor([0, classes - 1, ignored, classes - 1, ignored])
     scale = torch.tensor(3.0, device=device)
-    exact = with_gradients(lambda x: F.cross_entropy(x, target, reduction="sum"), [wide], scale)[1]
-    assert_rounded(logit_gradient(part, target, whole, scale, 50), exact[:, 50:], roundings=4)
+
+    ours = with_gradients(lambda x: cross_entropy(laid_out(x, layout), target, ignored, reduction), [logits], scale)
+    exact = with_gradients(
+        lambda x: F.cross_entropy(x, target, ignore_index=ignored, reduction=reduction), [logits.double()], scale
+    )
+    torch.testing.assert_close(ours[0], exact[0].float())
+    assert_rounded(ours[1], exact[1], roundings=4)
+
+
+def test_a_second_derivative(device):
+    logits, direction = torch.randn(2, 9, 21, device=device)
+    target = torch.randint(21, (9,), device=device)
+
+    def second(loss):
+        def slope(x):
+            return torch.autograd.grad(loss(x).square(), x, create_graph=True)[0]
+
+        return with_gradients(slope, [logits], direction)
+
+    ours = second(lambda x: cross_entropy(x, target, -100, "mean"))
+    torch.testing.assert_close(ours, second(lambda x: F.cross_entropy(x, target)))
+
+
+@pytest.mark.parametrize("wrong", [5, -1, -500])
+def test_a_target_that_is_out_of_range_fails(wrong):
+    with pytest.raises(IndexError, match="out of bounds"):
+        cross_entropy(torch.randn(2, 5), torch.tensor([1, wrong]), -100, "mean")
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf])
 def test_a_logit_that_is_not_finite_shows(device, value):
     logits = torch.randn(2, 512, device=device)
     logits[0, 77] = value
-    assert summarize_logits(logits, torch.zeros(2, dtype=torch.long, device=device), 0)[1].isnan().tolist() == [1, 0]
+    (summary,) = summarize_logits(logits, torch.zeros(2, dtype=torch.long, device=device), False)
+    assert summary[2].isnan().tolist() == [1, 0]

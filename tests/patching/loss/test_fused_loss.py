@@ -20,9 +20,9 @@ from support import assert_as_accurate, logits, tiny
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    """Three chunks of the tiny vocabulary, the last one short."""
+    """Several chunks of the tokens, the last one short."""
     monkeypatch.setattr(chunked_loss, "CHUNK_VALUES", 1)
-    monkeypatch.setattr(chunked_loss, "ALIGNMENT", 96)
+    monkeypatch.setattr(chunked_loss, "ALIGNMENT", 11)
 
 
 def pair(model_type="llama", device="cpu", dtype=torch.float32, **overrides):
@@ -151,6 +151,7 @@ def read_without_a_gradient(x, y):
 
 
 FOLLOWED = {
+    "banned tokens": lambda x, y: plain(x + (torch.arange(256, device=x.device) < 192).log(), y.clamp(max=191)),
     "shifted": lambda x, y: plain(x[..., :-1, :].contiguous(), y[..., 1:]),
     "capped": lambda x, y: plain(2 * (x / 2).tanh().to(torch.float64), y).float(),
     "two losses": lambda x, y: plain(x, y) + plain(x * 0.5, y.flip(1), reduction="sum") / 30,
@@ -164,7 +165,6 @@ NOT_FOLLOWED = {
     "fewer columns, by position": lambda x, y: plain(x[:, :, :210], y),
     "classes second": lambda x, y: F.cross_entropy(x.transpose(1, 2), y),
     "z-loss": lambda x, y: plain(x, y) + x.logsumexp(-1).square().mean() / 10,
-    "banned tokens": lambda x, y: plain(x + (torch.arange(256, device=x.device) < 192).log(), y.clamp(max=191)),
     "compared": lambda x, y: plain(x, y) + (x == x.max()).sum() + (x != 0).all(),
     "changed under a view": changed_under_a_view,
     "read without a gradient": read_without_a_gradient,

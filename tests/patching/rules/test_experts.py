@@ -1,0 +1,111 @@
+"""Experts in prompts and in training. The CPU runs the ops' references, which it leaves to stock outside these tests."""
+
+import copy
+import pickle
+
+import peft
+import pytest
+import torch
+from transformers.integrations import moe
+
+from fastpatch import patch_model, patch_report
+from fastpatch.ops.experts import block
+from fastpatch.patching.rules import experts
+from steps import step
+from support import assert_as_accurate, logits, tiny
+
+
+@pytest.fixture
+def sorts(device, monkeypatch):
+    """Gains an entry each time that a block of ours runs as Python."""
+    if device == "cpu":
+        monkeypatch.setattr(experts, "has_kernel_for", lambda _: True)
+    elif not experts.has_kernel_for(torch.empty(0, dtype=torch.half, device=device)):
+        pytest.skip("only Hopper has the kernel")
+    calls, real = [], block.sort_slots
+    monkeypatch.setattr(block, "sort_slots", lambda index, count: calls.append(count) or real(index, count))
+    return calls
+
+
+def pair(model_type, device, sorts):
+    stock = tiny(model_type, device, torch.bfloat16)
+    ours = patch_model(copy.deepcopy(stock))
+    sorts.clear()
+    return ours, stock
+
+
+def call_of(model, device):
+    """The first experts, and a call for them."""
+    module = model.model.layers[0].mlp.experts
+    x, weights = (torch.randn(40, size, device=device).bfloat16() for size in (128, 2))
+    return module, (x, torch.randint(4, (40, 2), device=device), weights)
+
+
+def gradients(model):
+    step(model.train())
+    return torch.cat([x.grad.flatten() for name, x in model.named_parameters() if x.grad is not None and "mlp" in name])
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "gpt_oss"])
+def test_logits_and_gradients(device, sorts, model_type):
+    ours, stock = pair(model_type, device, sorts)
+    exact = copy.deepcopy(stock).float()
+    assert_as_accurate(logits(ours), logits(stock), logits(exact))
+    assert sorts
+    sorts.clear()
+    assert_as_accurate(gradients(ours), gradients(stock), gradients(exact))
+    assert sorts
+
+
+def test_adapters_on_the_experts_train(device, sorts):
+    config = peft.LoraConfig(
+        target_modules=[], target_parameters=["gate_up_proj", "down_proj"], init_lora_weights=False
+    )
+    stock = peft.get_peft_model(tiny("qwen3_moe", device, torch.bfloat16), config, autocast_adapter_dtype=False)
+    ours, exact = patch_model(copy.deepcopy(stock)), copy.deepcopy(stock).float()
+    sorts.clear()
+    for _ in range(2):
+        assert_as_accurate(gradients(ours), gradients(stock), gradients(exact))
+    assert len(sorts) >= 4
+
+
+def test_a_pickle_keeps_the_patch(device, sorts):
+    module, call = call_of(pair("qwen3_moe", device, sorts)[0], device)
+    assert torch.equal(pickle.loads(pickle.dumps(module))(*call), module(*call))
+    assert len(sorts) == 2
+
+
+def test_a_hook_on_the_activation_runs(device, sorts):
+    module, call = call_of(pair("qwen3_moe", device, sorts)[0], device)
+    module.act_fn.register_forward_hook(lambda module, args, out: 0 * out)
+    assert not module(*call).any()
+    assert sorts
+
+
+@pytest.mark.parametrize("change", ["implementation", "activation", "helper", "gate", "parallel"])
+def test_a_later_change_gets_stock(device, sorts, monkeypatch, change):
+    ours, _ = pair("qwen3_moe", device, sorts)
+    module, call = call_of(ours, device)
+    if change == "implementation":
+        ours.set_experts_implementation("eager")
+    elif change == "activation":
+        module.act_fn = torch.nn.Tanh()
+    elif change == "helper":
+        monkeypatch.setattr(moe, "_grouped_linear", lambda *args, real=moe._grouped_linear, **more: real(*args, **more))
+    elif change == "gate":
+        module._apply_gate = lambda product: product.chunk(2, -1)[0]
+    else:
+        module._is_expert_parallel = True
+    module(*call)
+    assert not sorts
+    assert any(entry.name.endswith("0.mlp.experts") for entry in patch_report(ours).skipped)
+
+
+def test_a_function_with_another_step_stays_stock(monkeypatch):
+    """As a later release of transformers might have it."""
+    real = moe.grouped_mm_experts_forward
+    scope = {"__name__": moe.__name__, "real": real}
+    doubled = eval("lambda *args: 2 * real(*args)", scope)
+    monkeypatch.setitem(moe.ALL_EXPERTS_FUNCTIONS._global_mapping, "grouped_mm", doubled)
+    reasons = [entry.reason for entry in patch_report(patch_model(tiny("qwen3_moe"))).skipped]
+    assert any("something else than two products" in reason for reason in reasons)
