@@ -19,10 +19,10 @@ from fastpatch.ops.core.launch_list import launch, new_empty
 from fastpatch.ops.core.layout import packed
 from fastpatch.ops.core.library import has_wgmma, kernels
 from fastpatch.ops.experts.groups import MOST_SLOTS
-from fastpatch.ops.experts.weighted_gate import GROUPED_TYPES, weighted_gate
+from fastpatch.ops.experts.weighted_gate import GROUPED_TYPES, gate_reference
 
 
-def product_limit(x: Tensor, other: Tensor, order: Tensor, *_: Any) -> str | None:
+def _limit(x: Tensor, other: Tensor, order: Tensor, *_: Any) -> str | None:
     """Names what keeps the kernel from multiplying `x`, on a GPU, with a weight or another matrix."""
     if not has_wgmma(x.get_device()):
         return "GPUs, or builds, other than Hopper's"
@@ -83,15 +83,10 @@ def _launch(
     return out
 
 
-def _save(arguments: Sequence[Any], _: Any) -> Sequence[Tensor | None]:
-    x, weight, order, starts, bias = arguments[:5]
-    return x if weight.requires_grad else None, weight, order, starts
-
-
 def _gradient(
     saved: Sequence[Any], settings: Sequence[Any], grads: Sequence[Tensor], needs: Sequence[bool]
 ) -> Gradients:
-    (x, weight, order, starts), (of_tokens, transposed), (grad,) = saved, settings, grads
+    (x, weight, order, starts, _), (of_tokens, transposed), (grad,) = saved, settings, grads
     results: list[Tensor | None] = [None] * 5
     if needs[0]:
         results[0] = grouped_linear(grad, weight, order, starts, None, not of_tokens, not transposed)
@@ -105,9 +100,8 @@ def _gradient(
 
 def _gated_reference(*arguments: Any) -> Tensor:
     x, weight, order, starts, bias, weights, transposed, activation = arguments
-    return weighted_gate.reference(
-        _reference(x, weight, order, starts, bias, True, transposed), weights, order, activation
-    )  # type: ignore[attr-defined]
+    product = _reference(x, weight, order, starts, bias, True, transposed)
+    return gate_reference(product, weights, order, activation)
 
 
 def _allocate_gated(x: Tensor, weight: Tensor, order: Tensor, *others: Any) -> Tensor:
@@ -149,8 +143,7 @@ grouped_linear = define_op(
     allocate=_allocate,
     dtypes=GROUPED_TYPES,
     gradient=_gradient,
-    save=_save,
-    limit=product_limit,
+    limit=_limit,
     is_listed=True,
 )
 # `weighted_gate` of the product of tokens, in one launch. It has no gradient, for which the product must be kept.
@@ -162,7 +155,7 @@ gated_grouped_linear = define_op(
     launch=_launch_gated,
     allocate=_allocate_gated,
     dtypes=GROUPED_TYPES,
-    limit=product_limit,
+    limit=_limit,
     is_listed=True,
 )
 # For each expert, x.T @ y over its slots. `of_tokens` is about `x`, and `y` is of the other kind.
@@ -174,5 +167,5 @@ grouped_outer = define_op(
     allocate=_allocate_outer,
     dtypes=GROUPED_TYPES,
     gradient=_outer_gradient,
-    limit=product_limit,
+    limit=_limit,
 )

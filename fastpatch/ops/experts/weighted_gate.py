@@ -23,7 +23,7 @@ def weighted(rows: Tensor, weights: Tensor, order: Tensor) -> Tensor:
     return rows * weights.flatten().index_select(0, order.flatten())[:, None]
 
 
-def _reference(product: Tensor, weights: Tensor, order: Tensor, activation: int) -> Tensor:
+def gate_reference(product: Tensor, weights: Tensor, order: Tensor, activation: int) -> Tensor:
     gate, up = product.to(torch.promote_types(product.dtype, torch.float32)).chunk(2, 1)
     return weighted(ACTIVATIONS[activation](gate) * up, weights, order).to(product.dtype)
 
@@ -43,7 +43,7 @@ def _launch(product: Tensor, weights: Tensor, order: Tensor, activation: int) ->
 
 
 def _backward_reference(product: Tensor, weights: Tensor, order: Tensor, grad: Tensor, activation: int) -> Gradients:
-    return gradients_of(lambda *tensors: _reference(*tensors, order, activation), [product, weights], grad)
+    return gradients_of(lambda *tensors: gate_reference(*tensors, order, activation), [product, weights], grad)
 
 
 def _allocate_backward(product: Tensor, weights: Tensor, *_: Any) -> list[Tensor]:
@@ -63,7 +63,7 @@ def _gradient(saved: Sequence[Any], settings: Sequence[Any], grads: Sequence[Ten
 weighted_gate = define_op(
     "weighted_gate",
     "(Tensor product, Tensor weights, Tensor order, int activation) -> Tensor",
-    reference=_reference,
+    reference=gate_reference,
     launch=_launch,
     allocate=_allocate,
     dtypes=GROUPED_TYPES,

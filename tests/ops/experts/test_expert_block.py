@@ -113,9 +113,9 @@ def test_no_copy_of_the_tokens_is_kept(device):
         pytest.skip("the reference gathers them")
     index, tensors = case(device, SIZES[1], torch.bfloat16, has_bias=False)
     shapes = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: shapes.append(x.shape) or x, lambda x: x):
-        with launched_kernels() as names:
-            with_gradients(grouped(index, SILU), tensors, torch.randn_like(tensors[0]))
+    noting = torch.autograd.graph.saved_tensors_hooks(lambda x: shapes.append(x.shape) or x, lambda x: x)
+    with noting, launched_kernels() as names:
+        with_gradients(grouped(index, SILU), tensors, torch.randn_like(tensors[0]))
     assert names.count("grouped_products") == 6
     assert shapes and (index.numel(), tensors[0].shape[1]) not in shapes
 

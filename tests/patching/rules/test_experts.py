@@ -1,4 +1,4 @@
-"""Experts in prompts and in training. The CPU runs the ops' references, which it leaves to stock outside these tests."""
+"""Experts in prompts and in training. Only in these tests does the CPU run the ops' references, and not stock."""
 
 import copy
 import pickle
