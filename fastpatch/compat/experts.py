@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from fastpatch.compat.replaced import is_replaced
 from fastpatch.compat.twins import twin_of
-from fastpatch.ops.core.dispatch import PLAIN_TENSORS
+from fastpatch.ops.core.dispatch import FLOAT_TYPES, PLAIN_TENSORS
 from fastpatch.ops.core.operands import on_host_if_small
 from fastpatch.ops.experts.block import ExpertWeights
 from fastpatch.ops.linear import experts
@@ -66,6 +66,12 @@ def weights_of(module: nn.Module) -> list[Tensor] | None:
     return weights if all(type(x) in PLAIN_TENSORS for x in weights) else None
 
 
+def has_stacked_weights(module: nn.Module) -> bool:
+    """Whether each product has one parameter of a matrix for each expert, which may be sharded but not quantised."""
+    weights = map(module._parameters.get, _names(module))
+    return all(x is not None and x.dim() == 3 and x.dtype in FLOAT_TYPES for x in weights)
+
+
 def operands_of(module: Any) -> ExpertWeights:
     """As the module has them for this call. PEFT adds its adapters to them for as long as one lasts."""
     up, down = (
@@ -93,7 +99,7 @@ def miniature_of(module: Any, width: int) -> Any:
     """A twin on transformers' grouped function, with as many experts, which are this narrow and have no values."""
     twin = twin_of(module, lambda config: setattr(config, IMPLEMENTATION_SETTINGS[1], "grouped_mm"))
     for name, outputs in zip(_names(module), (width * (1 + module.has_gate), width), strict=True):
-        count, matrix = len(module._parameters[name]), (width, outputs) if module.is_transposed else (outputs, width)
+        count, matrix = module._parameters[name].shape[0], (width, outputs) if module.is_transposed else (outputs, width)
         twin._parameters[name] = torch.empty(count, *matrix, device="meta")
         if module.has_bias:
             twin._parameters[f"{name}_bias"] = torch.empty(count, outputs, device="meta")

@@ -23,23 +23,24 @@ from fastpatch.patching.swap import Patched
 _ACTIVATION, _PROBE_WIDTH = "act_fn", 16
 
 
-def has_kernel_for(weight: Tensor) -> bool:
-    return weight.is_cuda and weight.dtype in HALF_TYPES and has_wgmma(weight.get_device())
+def has_kernel_at(x: Tensor) -> bool:
+    """Whether the device of `x` has the grouped products. Anywhere else, stock's are faster than their reference."""
+    return x.is_cuda and has_wgmma(x.get_device())
 
 
 def _takes_weights(operands: ExpertWeights) -> bool:
     up, tensors = operands.up, [x for x in operands[:4] if isinstance(x, Tensor)]
     return (
         all(type(x) in PLAIN_TENSORS and (x.dtype, x.device) == (up.dtype, up.device) for x in tensors)
-        and has_kernel_for(up)
+        and up.dtype in HALF_TYPES
+        and has_kernel_at(up)
         and all(x.is_contiguous() and not any(size % 8 for size in x.shape[1:]) for x in tensors)
     )
 
 
-def _takes_tokens(x: Any, index: Any, weights: Any, operands: ExpertWeights) -> bool:
+def _takes_tokens(x: Tensor, index: Any, weights: Any, operands: ExpertWeights) -> bool:
     return (
-        is_plain_float(x)
-        and is_plain_float(weights)
+        is_plain_float(weights)
         and type(index) is Tensor
         and (x.dim(), index.dim(), index.dtype) == (2, 2, torch.int64)
         and x.device == index.device == weights.device == operands.up.device
@@ -57,6 +58,8 @@ class PatchedExperts(Patched):
     def obstacle(self) -> str | None:
         if not experts.is_replaceable(self):
             return f"it runs on {experts.implementation_of(self)}, which is not one of transformers' own functions"
+        if experts.has_other_steps(self):
+            return "its experts are spread over several processes"
         if not _takes_weights(experts.operands_of(self)):
             return "outside a decode step, the kernel takes only plain half-precision weights on a Hopper GPU"
         return super().obstacle()
@@ -68,7 +71,9 @@ class PatchedExperts(Patched):
 
     def _fastpatch_grouped(self, x: Tensor, index: Tensor, weights: Tensor) -> Tensor | None:
         """None for a call that is left to stock."""
-        if super().obstacle() or experts.has_other_steps(self) or is_transformed():
+        if not (is_plain_float(x) and has_kernel_at(x)) or is_transformed():
+            return None
+        if super().obstacle() or experts.has_other_steps(self):
             return None
         operands, code = experts.operands_of(self), self._fastpatch_plan
         if not (_takes_weights(operands) and _takes_tokens(x, index, weights, operands)):
@@ -81,9 +86,8 @@ class PatchedExperts(Patched):
 
 
 def examine(module: nn.Module, findings: Findings) -> Verdict | None:
-    weights = experts.weights_of(module) if experts.treats_tokens_alone(module) else None
-    is_candidate = weights and all(x.dim() == 3 for x in weights) and not experts.has_other_steps(module)
-    return findings.remember(module, _judge, findings) if is_candidate else None
+    is_candidate = experts.treats_tokens_alone(module) and experts.has_stacked_weights(module)
+    return findings.remember(module, _judge, findings) if is_candidate and not experts.has_other_steps(module) else None
 
 
 def _judge(module: nn.Module, findings: Findings) -> Verdict:

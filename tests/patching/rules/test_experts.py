@@ -19,8 +19,8 @@ from support import assert_as_accurate, logits, tiny
 def sorts(device, monkeypatch):
     """Gains an entry each time that a block of ours runs as Python."""
     if device == "cpu":
-        monkeypatch.setattr(experts, "has_kernel_for", lambda _: True)
-    elif not experts.has_kernel_for(torch.empty(0, dtype=torch.half, device=device)):
+        monkeypatch.setattr(experts, "has_kernel_at", lambda _: True)
+    elif not experts.has_kernel_at(torch.empty(0, device=device)):
         pytest.skip("only Hopper has the kernel")
     calls, real = [], block.sort_slots
     monkeypatch.setattr(block, "sort_slots", lambda index, count: calls.append(count) or real(index, count))
