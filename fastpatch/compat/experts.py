@@ -99,7 +99,10 @@ def miniature_of(module: Any, width: int) -> Any:
     """A twin on transformers' grouped function, with as many experts, which are this narrow and have no values."""
     twin = twin_of(module, lambda config: setattr(config, IMPLEMENTATION_SETTINGS[1], "grouped_mm"))
     for name, outputs in zip(_names(module), (width * (1 + module.has_gate), width), strict=True):
-        count, matrix = module._parameters[name].shape[0], (width, outputs) if module.is_transposed else (outputs, width)
+        count, matrix = (
+            module._parameters[name].shape[0],
+            (width, outputs) if module.is_transposed else (outputs, width),
+        )
         twin._parameters[name] = torch.empty(count, *matrix, device="meta")
         if module.has_bias:
             twin._parameters[f"{name}_bias"] = torch.empty(count, outputs, device="meta")

@@ -43,7 +43,7 @@ def _launch(product: Tensor, weights: Tensor, order: Tensor, activation: int) ->
 
 
 def _backward_reference(product: Tensor, weights: Tensor, order: Tensor, grad: Tensor, activation: int) -> Gradients:
-    return gradients_of(lambda *tensors: gate_reference(*tensors, order, activation), [product, weights], grad)
+    return gradients_of(lambda x, w: gate_reference(x, w, order, activation), [product, weights], grad)
 
 
 def _allocate_backward(product: Tensor, weights: Tensor, *_: Any) -> list[Tensor]:

@@ -147,9 +147,9 @@ class Logits(Deferred):
         if func in (torch.tanh, F.tanh) and len(args) == 1 and not kwargs:
             return args[0].tanh()
         if func is F.cross_entropy and (plain := plain_arguments(args, kwargs)):
-            logits, *others = plain
+            logits, target, ignore_index, reduction = plain
             if isinstance(logits, Logits) and not logits.projection.is_computed:
-                return logits._loss(*others)
+                return logits._loss(target, ignore_index, reduction)
         return super().__torch_function__(func, types, args, kwargs)
 
 
