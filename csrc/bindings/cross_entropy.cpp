@@ -26,8 +26,15 @@ void gradient(Tensor logits, Tensor target, Tensor summary, Tensor scales, Tenso
   });
 }
 
+void scale(Tensor x, Tensor factor) {
+  launch_on_device_of(x, "scale_gradient", [&](cudaStream_t stream) {
+    return scale_gradient(array(x), x.numel(), pointer<float>(factor), stream);
+  });
+}
+
 }  // namespace
 }  // namespace fastpatch::cross_entropy_binding
 
 FASTPATCH_EXPORT(summarize_logits, fastpatch::cross_entropy_binding::summarize);
 FASTPATCH_EXPORT(logit_gradient, fastpatch::cross_entropy_binding::gradient);
+FASTPATCH_EXPORT(scale_gradient, fastpatch::cross_entropy_binding::scale);

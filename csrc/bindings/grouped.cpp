@@ -1,7 +1,5 @@
 #include "kernels/experts/grouped.h"
 
-#include <cstdlib>
-
 #include "bindings/export.h"
 #include "bindings/tensors.h"
 
@@ -44,7 +42,6 @@ void products(Tensor x, bool of_tokens, Tensor other, bool transposed, Tensor or
   }
   p.gate = {array(weights), Activation(activation)};
   p.out = pointer<void>(out), p.columns = out.size(-1), p.tickets = pointer<unsigned>(tickets);
-  if (const char* text = getenv("EXPERIMENT")) p.experiment = atoi(text);
   launch_on_device_of(x, "grouped_products", [&](cudaStream_t stream) { return grouped_products(p, stream); });
 }
 

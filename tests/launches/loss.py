@@ -1,6 +1,6 @@
 import torch
 
-from fastpatch.ops.loss.cross_entropy import logit_gradient, summarize_logits
+from fastpatch.ops.loss.cross_entropy import logit_gradient, scale_gradient, summarize_logits
 from launches import noise
 
 
@@ -11,6 +11,7 @@ def losses():
         logits, target = noise(5, classes).detach(), torch.randint(classes, (5,)).cuda()
         summary, _ = summarize_logits(logits, target, True)
         logit_gradient(logits, target, summary, torch.ones(5).cuda())
+    scale_gradient(noise(5, 1000).detach(), torch.ones(()).cuda())
 
 
 LAUNCHES = [losses]

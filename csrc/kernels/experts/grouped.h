@@ -42,7 +42,7 @@ struct GateParams {
 cudaError_t weighted_gate(const GateParams& params, cudaStream_t stream);
 
 struct SlotRows {
-  const void* data;
+  void* data;
   int width;
   bool of_tokens;  // whether there is a row for each token, or else a sorted one for each slot
 };
@@ -61,7 +61,6 @@ struct GroupedParams {
   void* out;
   int columns;        // of `out`: the outputs, or half as many with a gate, or y.width
   unsigned* tickets;  // one word of scratch memory
-  int experiment;
 };
 
 cudaError_t grouped_products(const GroupedParams& params, cudaStream_t stream);

@@ -33,22 +33,22 @@ __device__ void wgmma_granules(float* d, uint64_t a, uint64_t b, bool accumulate
 
 // The tile's first stage has arrived.
 template <class T, Operand kOperand, int kGranules>
-__device__ __forceinline__ void multiply(Sums& sums, Shared& shared, unsigned use, int steps, int consumer, int experiment) {
+__device__ __forceinline__ void multiply(Sums& sums, Shared& shared, unsigned use, int steps, int consumer) {
   constexpr bool kFlipsA = kOperand != Operand::kWeight, kFlipsB = kOperand == Operand::kRows;
   const bool releases = threadIdx.x % kWarpSize == 0;
   for (int step = 0; step < steps; ++step, ++use) {
     const Stage& stage = shared.stages[use % kStages];
-    const SlabDescriptor a(stage.columns[2 * consumer], kSlabBytes), b(stage.rows, kSlabBytes);
+    const SlabDescriptor a(stage.columns + 2 * consumer * kSlabBytes, kSlabBytes), b(stage.rows, kSlabBytes);
     shared.ring.await(use);
-    if (!(experiment & 1)) fence_shared_writes();  // those of cp.async
+    fence_shared_writes();  // those of cp.async
     wgmma_begin();
 #pragma unroll
     for (int term = 0; term < kSlabColumns; term += 16) {
 #pragma unroll
       for (int slab = 0; slab < 2; ++slab) {
-        wgmma_granules<T, kGranules, kFlipsA, kFlipsB>(
-            sums[slab], a.at(slab * kSlabBytes + term * (kFlipsA ? kSlabRowBytes : 2)),
-            b.at(term * (kFlipsB ? kSlabRowBytes : 2)), step || term);
+        wgmma_granules<T, kGranules, kFlipsA, kFlipsB>(sums[slab],
+                                                       a.at(slab * kSlabBytes + term * (kFlipsA ? kSlabRowBytes : 2)),
+                                                       b.at(term * (kFlipsB ? kSlabRowBytes : 2)), step || term);
       }
     }
     wgmma_commit();
@@ -108,16 +108,26 @@ __device__ void consume(const GroupedParams& p, Shared& shared, int consumer) {
       biases[i] = load_if<8>(p.bias && tile.expert < p.groups.experts && is_inside(i), bias + column_of(i));
     }
 
-    const auto run = [&](auto granules) { multiply<T, kOperand, decltype(granules)::value>(sums, shared, use, steps, consumer, p.experiment); };
+    const auto run = [&](auto granules) {
+      multiply<T, kOperand, decltype(granules)::value>(sums, shared, use, steps, consumer);
+    };
     switch (((kIsOuter ? kOuterRows : rows) + kGranule - 1) / kGranule) {
-      case 1: run(std::integral_constant<int, 1>{}); break;
-      case 2: run(std::integral_constant<int, 2>{}); break;
-      case 3: run(std::integral_constant<int, 3>{}); break;
-      case 4: run(std::integral_constant<int, 4>{}); break;
-      default: run(std::integral_constant<int, 5>{});
+      case 1:
+        run(std::integral_constant<int, 1>{});
+        break;
+      case 2:
+        run(std::integral_constant<int, 2>{});
+        break;
+      case 3:
+        run(std::integral_constant<int, 3>{});
+        break;
+      case 4:
+        run(std::integral_constant<int, 4>{});
+        break;
+      default:
+        run(std::integral_constant<int, 5>{});
     }
     use += steps;
-    if (p.experiment & 2) continue;
 
     float weights[2] = {};
 #pragma unroll
@@ -156,7 +166,7 @@ __device__ void consume(const GroupedParams& p, Shared& shared, int consumer) {
 
 template <class T, Operand kOperand>
 __global__ void __launch_bounds__(kThreads, 1)
-    grouped_products_kernel(const __grid_constant__ GroupedParams p, const __grid_constant__ CUtensorMap weights) {
+    grouped_products_kernel(const __grid_constant__ GroupedParams p, const __grid_constant__ CUtensorMap map) {
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL)
   extern __shared__ char memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory + -shared_address(memory) % kSlabAlignment);
@@ -168,7 +178,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   const int warpgroup = __shfl_sync(~0u, threadIdx.x / kWarpgroupSize, 0);
   if (warpgroup == 0) {
     give_up_registers<72>();
-    Feeder<kOperand>{p, weights, shared}.run();
+    Feeder<kOperand>{p, map, shared}.run();
   } else {
     claim_registers<216>();
     consume<T, kOperand>(p, shared, warpgroup - 1);
@@ -178,23 +188,29 @@ __global__ void __launch_bounds__(kThreads, 1)
 #endif
 }
 
+// Describes the operand that the copy engine fetches.
+bool describe_fetched(CUtensorMap& map, const GroupedParams& p) {
+  require_context();
+  if (!p.weight) {
+    const SlotRows& sorted = p.x.of_tokens ? p.y : p.x;
+    return describe(map, {sorted.data, 0, 0, sorted.width}, 1, 1, p.groups.slots, sorted.width, kSlabColumns);
+  }
+  const int outputs = p.gate.weights ? 2 * p.columns : p.columns;
+  const int inner = p.transposed ? outputs : p.x.width, outer = p.transposed ? p.x.width : outputs;
+  return describe(map, {p.weight, 0, int64_t(inner) * outer, inner}, 1, p.groups.experts, outer, inner, kSlabColumns);
+}
+
 }  // namespace
 
 cudaError_t grouped_products(const GroupedParams& p, cudaStream_t stream) {
-  CUtensorMap weights = {};
-  if (p.weight) {
-    const int outputs = p.gate.weights ? 2 * p.columns : p.columns;
-    const int inner = p.transposed ? outputs : p.x.width, outer = p.transposed ? p.x.width : outputs;
-    require_context();
-    if (!describe(weights, {p.weight, 0, int64_t(inner) * outer, inner}, 1, p.groups.experts, outer, inner, kSlabColumns))
-      return cudaErrorInvalidValue;
-  }
+  CUtensorMap map;
+  if (!describe_fetched(map, p)) return cudaErrorInvalidValue;
   cudaMemsetAsync(p.tickets, 0, sizeof(*p.tickets), stream);
   const Operand operand = !p.weight ? Operand::kRows : p.transposed ? Operand::kTransposedWeight : Operand::kWeight;
   return dispatch_half(p.dtype, [&](auto tag) {
     return dispatch_value<Operand::kWeight, Operand::kTransposedWeight, Operand::kRows>(operand, [&](auto chosen) {
       return launch_with_shared(grouped_products_kernel<typename decltype(tag)::type, decltype(chosen)::value>,
-                                multiprocessor_count(), kThreads, kSlabAlignment + sizeof(Shared), stream, p, weights);
+                                multiprocessor_count(), kThreads, kSlabAlignment + sizeof(Shared), stream, p, map);
     });
   });
 }

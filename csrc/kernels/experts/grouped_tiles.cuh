@@ -23,7 +23,7 @@ struct Tile {
 };
 
 struct Stage {
-  char columns[kTileColumns / kSlabColumns][kSlabBytes], rows[kMostGranules * kGranule * kSlabRowBytes];
+  char columns[kTileColumns / kSlabColumns * kSlabBytes], rows[kMostGranules * kGranule * kSlabRowBytes];
 };
 
 struct Shared {
@@ -68,75 +68,92 @@ struct TileFinder {
     if (kIsOuter) return {expert, first, count, down * kOuterRows, column, max((count + 63) / 64, 1)};
     // A group's granules are shared evenly, as a short tile would read as many weights as a long one.
     const unsigned granules = (count + kGranule - 1) / kGranule, parts = row_tiles(p, count);
-    const auto edge = [&](unsigned i) { return min(int(i * (granules / parts) + min(i, granules % parts)) * kGranule, count); };
+    const auto edge = [&](unsigned i) {
+      return min(int(i * (granules / parts) + min(i, granules % parts)) * kGranule, count);
+    };
     return {expert, first + edge(down), edge(down + 1) - edge(down), 0, column, (p.x.width + 63) / 64};
   }
 };
 
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL)
 
-// Eight threads copy a row of a slab, so each has a place in every 16th row.
+// The copy engine fetches the weight, or the sorted matrix of an outer product. The threads gather the other operand:
+// eight of them copy a row of a slab, so each has a place in every 16th row.
 template <Operand kOperand>
 struct Feeder {
   static constexpr bool kIsOuter = kOperand == Operand::kRows;
   static constexpr int kOwnRows = (kIsOuter ? kSlabColumns : kMostGranules * kGranule) / 16;
+  static constexpr int kColumnSlabs = kTileColumns / kSlabColumns, kRowSlabs = kIsOuter ? kOuterRows / kSlabColumns : 1;
   using Rows = Pack<unsigned, kOwnRows>;
 
   const GroupedParams& p;
-  const CUtensorMap& weights;
+  const CUtensorMap& map;
   Shared& shared;
   const int line = threadIdx.x / 8, pack = threadIdx.x % 8;
+  const bool gathers_columns = kIsOuter && p.y.of_tokens, gathers_tokens = kIsOuter || p.x.of_tokens;
+  const SlotRows gathered = gathers_columns ? p.y : p.x;
+  // A slot times `reciprocal`, shifted by `shift`, is its token, exactly below 2^30. Dividing would delay every step.
+  const int shift = 62 - __clz(p.groups.slots_per_token - 1);
+  const unsigned reciprocal = ((1ull << shift) - 1) / p.groups.slots_per_token + 1;
 
-  // The thread's slot `i` from the tile's `offset` on. Past the tile's end it is one that may be read.
-  __device__ unsigned sorted_row(const Tile& tile, int offset, int i) const {
-    return min(tile.first + offset + line + 16 * i, p.groups.slots - 1);
-  }
-
-  __device__ Rows slots_at(const Tile& tile, int offset) const {
-    Rows slots = {};
-#pragma unroll
-    for (int i = 0; i < kOwnRows; ++i)
-      if (kIsOuter || p.x.of_tokens) slots[i] = p.groups.order[sorted_row(tile, offset, i)];
-    return slots;
-  }
-
-  // The rows of `matrix` for those slots.
-  __device__ Rows rows_of(const SlotRows& matrix, const Tile& tile, int offset, Rows slots) const {
-#pragma unroll
-    for (int i = 0; i < kOwnRows; ++i)
-      slots[i] = matrix.of_tokens ? slots[i] / p.groups.slots_per_token : sorted_row(tile, offset, i);
-    return slots;
-  }
-
-  // What lies past the `count` or the matrix's width arrives as zeros.
-  __device__ void copy_slab(char* slab, const SlotRows& matrix, const Rows& rows, int count, int column) const {
-    column += 8 * pack, slab += line * kSlabRowBytes + (pack ^ line % 8) * 16;
-    const bool is_inside = column < matrix.width;
-    const uint16_t* source = static_cast<const uint16_t*>(matrix.data) + (is_inside ? column : 0);
+  // The thread's slots, or sorted rows, from `first` on. Those past the tile's end are valid too.
+  __device__ Rows slots_from(int first) const {
+    Rows slots;
 #pragma unroll
     for (int i = 0; i < kOwnRows; ++i) {
-      if (kIsOuter || 16 * i < count)
-        copy_async(slab + 16 * i * kSlabRowBytes, source + uint64_t(rows[i]) * unsigned(matrix.width),
-                   is_inside && line + 16 * i < count);
+      slots[i] = min(first + line + 16 * i, p.groups.slots - 1);
+      if (gathers_tokens) slots[i] = p.groups.order[slots[i]];
+    }
+    return slots;
+  }
+
+  __device__ Rows rows_of(Rows slots) const {
+#pragma unroll
+    for (int i = 0; i < kOwnRows; ++i)
+      if (gathers_tokens) slots[i] = uint64_t(slots[i]) * reciprocal >> shift;
+    return slots;
+  }
+
+  // Terms of the sums that do not exist arrive as zeros. Other rows and columns that do not exist are never stored.
+  __device__ void gather(Stage& stage, const Tile& tile, int offset, const Rows& rows) const {
+    const int column = (!kIsOuter ? offset : gathers_columns ? tile.column : tile.row) + 8 * pack;
+    const int end = kIsOuter ? min(gathered.width - column, gathers_columns ? kTileColumns : kOuterRows) : 0;
+    char* target = (gathers_columns ? stage.columns : stage.rows) + line * kSlabRowBytes + (pack ^ line % 8) * 16;
+    const uint16_t* sources[kOwnRows];
+#pragma unroll
+    for (int i = 0; i < kOwnRows; ++i)
+      sources[i] = static_cast<const uint16_t*>(gathered.data) + column + uint64_t(rows[i]) * unsigned(gathered.width);
+#pragma unroll
+    for (int slab = 0; slab < (kIsOuter ? kColumnSlabs : 1); ++slab) {
+#pragma unroll
+      for (int i = 0; i < kOwnRows; ++i) {
+        if (kIsOuter ? slab * kSlabColumns < end : line + 16 * i < tile.slots)
+          copy_async(target + slab * kSlabBytes + 16 * i * kSlabRowBytes, sources[i] + slab * kSlabColumns,
+                     kIsOuter ? offset + line + 16 * i < tile.slots : column < gathered.width);
+      }
     }
   }
 
-  // Every thread arrives at the stage's barrier once its copies have landed, and the first one also for the rest.
-  template <class Copy>
-  __device__ void fill(unsigned use, const Tile& tile, int step, Copy copy) const {
-    TransactionBarrier& full = shared.ring.claim(use);
-    Stage& stage = shared.stages[use % kStages];
-    if (threadIdx.x == 0) {
-      if (step == 0) shared.tiles[use % kStages] = tile;
-      const int slabs = kIsOuter || !tile.steps ? 0 : kTileColumns / kSlabColumns;
-      full.arrive_expecting(slabs * kSlabBytes);
-      for (int slab = 0; slab < slabs; ++slab) {
-        int inner = step * kSlabColumns, outer = slab_column(p, tile, slab);
-        if (kOperand == Operand::kTransposedWeight) inner = outer, outer = step * kSlabColumns;
-        copy_box(stage.columns[slab], weights, full, inner, outer, tile.expert, 0);
+  // A box of a sorted matrix may reach into the next group. Those rows meet the other operand's zeros.
+  __device__ void fetch(Stage& stage, const Tile& tile, int offset, TransactionBarrier& full) const {
+    const int slabs = gathers_columns ? kRowSlabs : kColumnSlabs;
+    char* target = gathers_columns ? stage.rows : stage.columns;
+    full.arrive_expecting(slabs * kSlabBytes);
+#pragma unroll
+    for (int slab = 0; slab < slabs; ++slab, target += kSlabBytes) {
+      if constexpr (kIsOuter) {
+        const int column = (gathers_columns ? tile.row : tile.column) + slab * kSlabColumns;
+        copy_box(target, map, full, column, tile.first + offset, 0, 0);
+      } else if constexpr (kOperand == Operand::kWeight) {
+        copy_box(target, map, full, offset, slab_column(p, tile, slab), tile.expert, 0);
+      } else {
+        copy_box(target, map, full, slab_column(p, tile, slab), offset, tile.expert, 0);
       }
     }
-    copy(stage);
+  }
+
+  // Every thread arrives at a stage's barrier once its copies have landed. The first one also does so for the rest.
+  static __device__ void arrive_after_copies(TransactionBarrier& full) {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(&full)) : "memory");
   }
 
@@ -144,40 +161,35 @@ struct Feeder {
   __device__ void run() const {
     TileFinder<kIsOuter> finder;
     Tile next = finder.find(p, blockIdx.x);
-    Rows upcoming = slots_at(next, 0);
+    Rows upcoming = slots_from(next.first);
     unsigned use = 0;
     for (unsigned round = 0; next.steps; ++round) {
       const Tile tile = next;
       unsigned ticket = 0;
-      Rows x, y;
+      Rows rows;
       for (int step = 0; step < tile.steps; ++step, ++use) {
         const int offset = step * kSlabColumns;
-        if (threadIdx.x == 0 && step == max(tile.steps - 4, 0)) ticket = atomicAdd(p.tickets, 1);
-        if (kIsOuter || step == 0) x = rows_of(p.x, tile, offset, upcoming);
-        if (kIsOuter) y = rows_of(p.y, tile, offset, upcoming);
+        if (kIsOuter || step == 0) rows = rows_of(upcoming);
+        if (threadIdx.x == 0 && step == max(tile.steps - 4, 0)) ticket = atomicInc(p.tickets, UINT32_MAX);
         if (step + 1 == tile.steps) {
           if (threadIdx.x == 0) shared.tickets[round % 2] = ticket;
           barrier_sync(3, kWarpgroupSize);
           next = finder.find(p, gridDim.x + shared.tickets[round % 2]);
-          upcoming = slots_at(next, 0);
-        } else if (kIsOuter) {
-          upcoming = slots_at(tile, offset + kSlabColumns);
         }
-        fill(use, tile, step, [&](Stage& stage) {
-          if constexpr (kIsOuter) {
-#pragma unroll
-            for (int slab = 0; slab < kTileColumns / kSlabColumns; ++slab)
-              copy_slab(stage.columns[slab], p.y, y, tile.slots - offset, tile.column + slab * kSlabColumns);
-#pragma unroll
-            for (int slab = 0; slab < kOuterRows / kSlabColumns; ++slab)
-              copy_slab(stage.rows + slab * kSlabBytes, p.x, x, tile.slots - offset, tile.row + slab * kSlabColumns);
-          } else {
-            copy_slab(stage.rows, p.x, x, tile.slots, offset);
-          }
-        });
+        if (kIsOuter || step + 1 == tile.steps)
+          upcoming = slots_from(step + 1 == tile.steps ? next.first : tile.first + offset + kSlabColumns);
+        TransactionBarrier& full = shared.ring.claim(use);
+        if (threadIdx.x == 0) {
+          if (step == 0) shared.tiles[use % kStages] = tile;
+          fetch(shared.stages[use % kStages], tile, offset, full);
+        }
+        gather(shared.stages[use % kStages], tile, offset, rows);
+        arrive_after_copies(full);
       }
     }
-    fill(use, next, 0, [](Stage&) {});
+    TransactionBarrier& full = shared.ring.claim(use);
+    if (threadIdx.x == 0) shared.tiles[use % kStages] = {}, full.arrive();
+    arrive_after_copies(full);
     wait_for_copies();
   }
 };

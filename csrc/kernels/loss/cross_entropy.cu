@@ -76,6 +76,12 @@ __global__ void __launch_bounds__(kThreads)
   });
 }
 
+template <class T>
+__global__ void __launch_bounds__(kThreads) scale_gradient_kernel(T* x, int64_t count, const float* scale) {
+  const int64_t first = (int64_t(blockIdx.x) * kThreads + threadIdx.x) * kPackSize<T>;
+  if (first < count) store(x + first, narrow<T>(widen(load<kPackSize<T>>(x + first)) * *scale));
+}
+
 }  // namespace
 
 cudaError_t summarize_logits(const LogitRows& p, cudaStream_t stream) {
@@ -89,6 +95,15 @@ cudaError_t logit_gradient(const LogitRows& p, const float* scales, int64_t scal
   return dispatch_float(p.logits.dtype, [&](auto tag) {
     logit_gradient_kernel<typename decltype(tag)::type>
         <<<grid_of(p.rows), kThreads, 0, stream>>>(p, scales, scale_stride);
+    return cudaGetLastError();
+  });
+}
+
+cudaError_t scale_gradient(Array x, int64_t count, const float* scale, cudaStream_t stream) {
+  return dispatch_float(x.dtype, [&](auto tag) {
+    using T = typename decltype(tag)::type;
+    scale_gradient_kernel<<<grid_of(ceil_div(count, kThreads * kPackSize<T>)), kThreads, 0, stream>>>(
+        static_cast<T*>(x.data), count, scale);
     return cudaGetLastError();
   });
 }

@@ -1,4 +1,4 @@
-// The cross-entropy's two passes over the logits.
+// The cross-entropy's two passes over the logits, and the scaling of a gradient that was computed early.
 #pragma once
 
 #include "common/dtype.h"
@@ -19,5 +19,8 @@ cudaError_t summarize_logits(const LogitRows& params, cudaStream_t stream);
 
 // out = (one_hot(target) - softmax) * the row's scale, which may overwrite the logits.
 cudaError_t logit_gradient(const LogitRows& params, const float* scales, int64_t scale_stride, cudaStream_t stream);
+
+// x *= *scale, for `count` values that start on 16 bytes and fill a multiple of 16.
+cudaError_t scale_gradient(Array x, int64_t count, const float* scale, cudaStream_t stream);
 
 }  // namespace fastpatch

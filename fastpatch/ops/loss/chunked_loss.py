@@ -12,13 +12,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastpatch.ops.core.dispatch import gradients_of, is_batching_gradients
-from fastpatch.ops.loss.cross_entropy import logit_gradient, new_aligned_rows, summarize_logits
+from fastpatch.ops.core.operands import tensors_in
+from fastpatch.ops.loss.cross_entropy import logit_gradient, scale_gradient, summarize_logits
+from fastpatch.ops.loss.ragged_linear import with_aligned_outputs
 
-CHUNK_VALUES = 2**28
+CHUNK_VALUES = 2**27  # twice as many for a weight that is trained, whose gradient each chunk reads and writes
 ALIGNMENT = 128  # tokens; cuBLAS works on whole tiles
+_PIECES = 8
 _MOST_ROUNDINGS = 8  # of the weight's gradient; over more chunks it is added up in fp32
 
 Finish = Callable[[Tensor], Tensor]  # scales or caps some rows of the logits, or the like
+
+
+def unchanged(logits: Tensor) -> Tensor:
+    return logits
 
 
 def summed_cross_entropy(hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, finish: Finish) -> Tensor:
@@ -29,16 +36,11 @@ def summed_cross_entropy(hidden: Tensor, weight: Tensor, bias: Tensor | None, ta
         return _ChunkedLoss.apply(hidden, weight, bias, target, finish, is_early)
 
 
-def _chunks(tokens: int, classes: int) -> list[slice]:
+def _chunks(tokens: int, classes: int, values: int) -> list[slice]:
     """They are about equally long, as a short one would read the whole weight for little."""
-    count = max(-(-tokens * classes // CHUNK_VALUES), 1)
+    count = max(-(-tokens * classes // values), 1)
     length = max(-(-tokens // (count * ALIGNMENT)), 1) * ALIGNMENT
     return [slice(first, first + length) for first in range(0, max(tokens, 1), length)]
-
-
-def _project(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    out = new_aligned_rows(hidden, len(hidden), len(weight))
-    return torch.mm(hidden, weight.T, out=out) if bias is None else torch.addmm(bias, hidden, weight.T, out=out)
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor, is_first: bool) -> None:
@@ -50,39 +52,46 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor, is_first: bool) -> 
         (total.zero_() if is_first else total).add_(left @ right)
 
 
+def _log_probabilities(projected: Tensor, target: Tensor, scales: Tensor, finish: Finish, overwrites: bool) -> Tensor:
+    """Of the targets. If it `overwrites`, their gradient takes the place of `projected`."""
+    projected = projected.detach().requires_grad_(overwrites)
+    with torch.enable_grad():
+        logits = finish(projected)
+    (summary,) = summarize_logits(logits, target, False)
+    if overwrites and logits is projected:
+        logit_gradient.into([projected], logits, target, summary, scales)
+    elif overwrites:
+        projected.copy_(*torch.autograd.grad(logits, projected, logit_gradient(logits, target, summary, scales)))
+    return summary[2]
+
+
 def _loss_and_gradients(
     operands: Sequence[Any], finish: Finish, needs: Sequence[bool], scale: Tensor | None = None
 ) -> tuple[Tensor, list[Any]]:
     """The gradients that it `needs`, of the hidden states, the weight and the bias, are for `scale` times the loss."""
     hidden, weight, bias, target = operands
-    chunks, wide = _chunks(len(hidden), len(weight)), torch.promote_types(hidden.dtype, torch.float32)
-    grad_hidden = hidden.new_empty(hidden.shape) if needs[0] else None
+    classes, wide = len(weight), torch.promote_types(hidden.dtype, torch.float32)
+    chunks = _chunks(len(hidden), classes, CHUNK_VALUES << weight.requires_grad)
     summed_in = weight.dtype if len(chunks) <= _MOST_ROUNDINGS else wide
+    weight, bias = with_aligned_outputs(weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype))
+    grad_hidden = hidden.new_empty(hidden.shape) if needs[0] else None
     grad_weight = weight.new_empty(weight.shape, dtype=summed_in) if needs[1] else None
-    grad_bias = bias.new_zeros(bias.shape, dtype=wide) if needs[2] else None
-    weight, bias = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
+    grad_bias = weight.new_zeros(len(weight), dtype=wide) if needs[2] else None
     scales = (hidden.new_full((), -1, dtype=wide) if scale is None else -scale).expand(len(hidden))
-    picked = []
+    # The steps of a finish make tensors of their own, so they get a piece of a chunk at a time.
+    pieces, picked = 1 if finish is unchanged else _PIECES, []
     for rows in chunks:
-        projected = _project(hidden[rows], weight, bias).detach().requires_grad_(any(needs))
-        with torch.enable_grad():
-            logits = finish(projected)
-        (summary,) = summarize_logits(logits, target[rows], False)
-        picked.append(summary[2])
-        arguments, grad = (logits, target[rows], summary, scales[rows]), projected
-        if any(needs) and logits is projected:
-            logit_gradient.into([grad], *arguments)
-        elif any(needs):
-            (grad,) = torch.autograd.grad(logits, projected, logit_gradient(*arguments))
-        del logits, projected, arguments
+        grad = F.linear(hidden[rows], weight, bias)  # It has the logits at first. Its spare columns stay zeros.
+        parts = zip(*(x.chunk(pieces) for x in (grad[:, :classes], target[rows], scales[rows])), strict=True)
+        picked += [_log_probabilities(*part, finish, any(needs)) for part in parts]
         if grad_hidden is not None:
             torch.mm(grad, weight, out=grad_hidden[rows])
         if grad_weight is not None:
             _add_product(grad_weight, grad.T, hidden[rows], rows.start == 0)
         if grad_bias is not None:
             grad_bias += grad.sum(0, dtype=wide)
-        del grad
-    return -torch.cat(picked).sum(), [grad_hidden, grad_weight, grad_bias]
+        del grad, parts
+    return -torch.cat(picked).sum(), [grad_hidden, *(x if x is None else x[:classes] for x in (grad_weight, grad_bias))]
 
 
 def _differentiable_gradients(operands: Sequence[Any], finish: Finish, scale: Tensor) -> list[Tensor | None]:
@@ -112,9 +121,9 @@ class _ChunkedLoss(torch.autograd.Function):
             if torch.is_grad_enabled() or is_batching_gradients():
                 gradients = _differentiable_gradients(operands, ctx.finish, scale)
             elif ctx.is_early:
-                unscaled = gradients or _loss_and_gradients(operands, ctx.finish, needs)[1]
-                # torch would round a scale without an axis to the gradient's dtype.
-                gradients = [x if x is None else x.mul_(scale[None]) for x in unscaled]
+                gradients = gradients or _loss_and_gradients(operands, ctx.finish, needs)[1]
+                for gradient in tensors_in(gradients):
+                    scale_gradient(gradient, scale)
             else:
                 gradients = _loss_and_gradients(operands, ctx.finish, needs, scale)[1]
         return *gradients, None, None, None

@@ -18,8 +18,9 @@ _ROW_STEP = 64  # values; rows that start on 128 bytes take the fewest transacti
 _IGNORED = 2**62
 
 
-def new_aligned_rows(like: Tensor, rows: int, columns: int) -> Tensor:
+def _new_aligned_rows(like: Tensor) -> Tensor:
     """An empty matrix in which each row, the last one too, has spare memory up to the start of the next."""
+    rows, columns = like.shape
     return like.new_empty(rows, columns + -columns % _ROW_STEP)[:, :columns]
 
 
@@ -41,7 +42,7 @@ def _summarize_reference(logits: Tensor, target: Tensor, copies: bool) -> list[T
 
 def _allocate_summary(logits: Tensor, target: Tensor, copies: bool) -> list[Tensor]:
     summary = logits.new_empty(3, len(logits), dtype=torch.float32)
-    return [summary, *([new_aligned_rows(logits, *logits.shape)] if copies else [])]
+    return [summary, *([_new_aligned_rows(logits)] if copies else [])]
 
 
 def _launch_summarize(logits: Tensor, target: Tensor, copies: bool) -> list[Tensor]:
@@ -56,7 +57,7 @@ def _gradient_reference(logits: Tensor, target: Tensor, summary: Tensor, scales:
 
 
 def _allocate_gradient(logits: Tensor, *_: object) -> Tensor:
-    return new_aligned_rows(logits, *logits.shape)
+    return _new_aligned_rows(logits)
 
 
 def _launch_gradient(
@@ -65,6 +66,10 @@ def _launch_gradient(
     grad = outputs[0] if outputs else _allocate_gradient(logits)
     kernels.logit_gradient(with_dense_rows(logits), target.contiguous(), summary.contiguous(), scales, grad)
     return grad
+
+
+def _scale_reference(grad: Tensor, scale: Tensor) -> None:
+    grad.mul_(scale[None])  # torch would round a scale without an axis to the gradient's dtype
 
 
 # Gives [3, tokens]: the peak, the sum of exp(logit - peak), and the target's log-probability. If it `copies`, it gives
@@ -78,8 +83,8 @@ summarize_logits = define_op(
     allocate=_allocate_summary,
     dtypes=FLOAT_TYPES | {torch.int64},
 )
-# Of the targets' log-probabilities, whose own gradients are the `scales`, in fp32. It may go `into` the logits, if
-# those are `new_aligned_rows`.
+# Of the targets' log-probabilities, whose own gradients are the `scales`, in fp32. It may go `into` logits whose
+# rows start on 16 bytes, and have room to end on them.
 logit_gradient: Any = define_op(
     "logit_gradient",
     "(Tensor logits, Tensor target, Tensor summary, Tensor scales) -> Tensor",
@@ -87,6 +92,16 @@ logit_gradient: Any = define_op(
     launch=_launch_gradient,
     allocate=_allocate_gradient,
     dtypes=FLOAT_TYPES | {torch.int64},
+)
+# In place, by one value in fp32. torch's kernel for two dtypes takes three times as long.
+scale_gradient = define_op(
+    "scale_gradient",
+    "(Tensor(a!) grad, Tensor scale) -> ()",
+    reference=_scale_reference,
+    launch=lambda grad, scale: kernels.scale_gradient(grad, scale),
+    allocate=lambda *_: None,
+    limit=lambda grad, _: None if grad.is_contiguous() and grad.nbytes % 16 == 0 else "this layout",
+    falls_back_by_design=lambda *_: True,
 )
 
 

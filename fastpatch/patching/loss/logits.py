@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fastpatch.ops.core.checks import REAL_TYPES
 from fastpatch.ops.core.dispatch import HALF_TYPES
-from fastpatch.ops.loss.chunked_loss import Finish, summed_cross_entropy
+from fastpatch.ops.loss.chunked_loss import Finish, summed_cross_entropy, unchanged
 from fastpatch.patching.loss.deferred import Deferred, resolve
 from fastpatch.patching.loss.plain import loss_dtype, plain_arguments
 
@@ -160,4 +160,4 @@ def project(hidden: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dt
     def stock() -> Tensor:
         return F.linear(hidden, weight.to(dtype), None if bias is None else bias.to(dtype))
 
-    return Logits(Projection(weight, bias), hidden, lambda logits: logits, dtype, stock)
+    return Logits(Projection(weight, bias), hidden, unchanged, dtype, stock)

@@ -84,6 +84,7 @@ def test_results_and_gradients(device, size, gate, dtype, transposed, has_bias):
     assert_as_accurate(block(*tensors), stock[0], exact[0])
 
 
+@pytest.mark.filterwarnings("ignore:fastpatch.*none for its gradient")
 def test_second_derivatives(device):
     index, tensors = case(device, (20, 2, 4, 16, 8), torch.bfloat16)
 

@@ -8,13 +8,13 @@ from torch.utils.checkpoint import checkpoint
 
 from fastpatch import patch_model
 from fastpatch.patching.loss import plain
-from steps import assert_same_step, batch
+from steps import assert_as_accurate_a_step, assert_same_step, batch
 from support import tiny, torch_operators
 
 
 @pytest.fixture(autouse=True)
 def at_any_size(monkeypatch):
-    monkeypatch.setattr(plain, "has_kernel_for", lambda _: True)
+    monkeypatch.setattr(plain, "is_worth_it", lambda *_: True)
 
 
 def pair(model_type, device, **options):
@@ -67,3 +67,17 @@ def test_an_exception_leaves_no_mode(device):
     with pytest.raises(ValueError, match="batch_size"):
         ours(**batch(ours) | {"labels": torch.zeros(1, 3, dtype=torch.long, device=device)})
     assert not torch._C._len_torch_function_stack()
+
+
+@pytest.mark.parametrize("model_type", ["bert", "gpt2"])
+def test_a_vocabulary_that_is_no_multiple_of_eight(device, model_type):
+    stock = tiny(model_type, device, vocab_size=261).train()
+    stock.config.use_cache = False
+    for module in stock.modules():
+        vars(module).update({"p": 0.0} if isinstance(module, torch.nn.Dropout) else {})
+    ours = patch_model(copy.deepcopy(stock))
+    assert_as_accurate_a_step(ours, stock, torch.bfloat16)
+    with torch.autocast(device, torch.bfloat16), torch_operators() as names:
+        logits = ours(**batch(ours)).logits
+    assert "_RaggedLinear" in names
+    assert (logits.shape[-1], logits.dtype, logits.is_contiguous()) == (261, torch.bfloat16, True)
