@@ -170,7 +170,8 @@ struct Feeder {
       for (int step = 0; step < tile.steps; ++step, ++use) {
         const int offset = step * kSlabColumns;
         if (kIsOuter || step == 0) rows = rows_of(upcoming);
-        if (threadIdx.x == 0 && step == max(tile.steps - 4, 0)) ticket = atomicInc(p.tickets, UINT32_MAX);
+        // With atomicAdd, the compiler would have the warp wait for the ticket here.
+        if (threadIdx.x == 0 && step == max(tile.steps - 4, 0)) ticket = atomicInc(p.tickets, INT32_MAX);
         if (step + 1 == tile.steps) {
           if (threadIdx.x == 0) shared.tickets[round % 2] = ticket;
           barrier_sync(3, kWarpgroupSize);

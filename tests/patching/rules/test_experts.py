@@ -10,20 +10,22 @@ from transformers.integrations import moe
 
 from fastpatch import patch_model, patch_report
 from fastpatch.ops.experts import block
+from fastpatch.patching.padding import context
 from fastpatch.patching.rules import experts
 from steps import step
 from support import assert_as_accurate, logits, tiny
+from tape import as_torchs
 
 
 @pytest.fixture
 def sorts(device, monkeypatch):
     """Gains an entry each time that a block of ours runs as Python."""
     if device == "cpu":
-        monkeypatch.setattr(experts, "has_kernel_at", lambda _: True)
+        monkeypatch.setattr(experts, "has_kernel_at", as_torchs(lambda _: True))
     elif not experts.has_kernel_at(torch.empty(0, device=device)):
         pytest.skip("only Hopper has the kernel")
     calls, real = [], block.sort_slots
-    monkeypatch.setattr(block, "sort_slots", lambda index, count: calls.append(count) or real(index, count))
+    monkeypatch.setattr(block, "sort_slots", as_torchs(lambda index, count: calls.append(count) or real(index, count)))
     return calls
 
 
@@ -55,6 +57,22 @@ def test_logits_and_gradients(device, sorts, model_type):
     sorts.clear()
     assert_as_accurate(gradients(ours), gradients(stock), gradients(exact))
     assert sorts
+
+
+@pytest.mark.usefixtures("replay_on_cpu")
+@pytest.mark.parametrize(("model_type", "checkpoints"), [("qwen3_moe", True), ("gpt_oss", False)])
+def test_programs_take_them_in_with_packed_tokens(device, sorts, monkeypatch, model_type, checkpoints):
+    monkeypatch.setattr(context, "LEAST_WORK", 1)
+    stock = tiny(model_type, device, torch.bfloat16)
+    stock.config.use_cache = False
+    if checkpoints:
+        stock.gradient_checkpointing_enable({"use_reentrant": False})
+    ours = patch_model(copy.deepcopy(stock), cuda_graphs=False, skip_padding=True)
+    sorts.clear(), gradients(ours), gradients(ours)
+    assert sorts
+    sorts.clear()
+    assert_as_accurate(gradients(ours), gradients(stock), gradients(copy.deepcopy(stock).float()))
+    assert not sorts and patch_report(ours).programs.packed
 
 
 def test_adapters_on_the_experts_train(device, sorts):
