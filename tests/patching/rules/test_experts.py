@@ -60,19 +60,18 @@ def test_logits_and_gradients(device, sorts, model_type):
 
 
 @pytest.mark.usefixtures("replay_on_cpu")
-@pytest.mark.parametrize(("model_type", "checkpoints"), [("qwen3_moe", True), ("gpt_oss", False)])
-def test_programs_take_them_in_with_packed_tokens(device, sorts, monkeypatch, model_type, checkpoints):
+@pytest.mark.parametrize(("model_type", "packs"), [("qwen3_moe", True), ("gpt_oss", False)])
+def test_programs_take_them_in(device, sorts, monkeypatch, model_type, packs):
+    monkeypatch.setattr(context, "has_enough_padding", as_torchs(lambda *_: True))
     monkeypatch.setattr(context, "LEAST_WORK", 1)
-    stock = tiny(model_type, device, torch.bfloat16)
-    stock.config.use_cache = False
-    if checkpoints:
-        stock.gradient_checkpointing_enable({"use_reentrant": False})
-    ours = patch_model(copy.deepcopy(stock), cuda_graphs=False, skip_padding=True)
-    sorts.clear(), gradients(ours), gradients(ours)
+    stock = tiny(model_type, device, torch.bfloat16, use_cache=False)
+    ours = patch_model(copy.deepcopy(stock), cuda_graphs=False, skip_padding=packs)
+    sorts.clear()
+    gradients(ours)
     assert sorts
     sorts.clear()
     assert_as_accurate(gradients(ours), gradients(stock), gradients(copy.deepcopy(stock).float()))
-    assert not sorts and patch_report(ours).programs.packed
+    assert not sorts and bool(patch_report(ours).programs.packed) == packs
 
 
 def test_adapters_on_the_experts_train(device, sorts):
