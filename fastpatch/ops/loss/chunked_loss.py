@@ -61,7 +61,7 @@ def _log_probabilities(projected: Tensor, target: Tensor, scales: Tensor, finish
     if overwrites and logits is projected:
         logit_gradient.into([projected], logits, target, summary, scales)
     elif overwrites:
-        projected.copy_(*torch.autograd.grad(logits, projected, logit_gradient(logits, target, summary, scales)))
+        projected.copy_(torch.autograd.grad(logits, projected, logit_gradient(logits, target, summary, scales))[0])
     return summary[2]
 
 
@@ -82,8 +82,8 @@ def _loss_and_gradients(
     pieces, picked = 1 if finish is unchanged else _PIECES, []
     for rows in chunks:
         grad = F.linear(hidden[rows], weight, bias)  # It has the logits at first. Its spare columns stay zeros.
-        parts = zip(*(x.chunk(pieces) for x in (grad[:, :classes], target[rows], scales[rows])), strict=True)
-        picked += [_log_probabilities(*part, finish, any(needs)) for part in parts]
+        parts: Any = zip(*(x.chunk(pieces) for x in (grad[:, :classes], target[rows], scales[rows])), strict=True)
+        picked += [_log_probabilities(x, y, z, finish, any(needs)) for x, y, z in parts]
         if grad_hidden is not None:
             torch.mm(grad, weight, out=grad_hidden[rows])
         if grad_weight is not None:

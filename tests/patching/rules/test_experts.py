@@ -8,6 +8,7 @@ import pytest
 import torch
 from transformers.integrations import moe
 
+import tiny_models
 from fastpatch import patch_model, patch_report
 from fastpatch.ops.experts import block
 from fastpatch.patching.padding import context
@@ -60,18 +61,29 @@ def test_logits_and_gradients(device, sorts, model_type):
 
 
 @pytest.mark.usefixtures("replay_on_cpu")
-@pytest.mark.parametrize(("model_type", "packs"), [("qwen3_moe", True), ("gpt_oss", False)])
-def test_programs_take_them_in(device, sorts, monkeypatch, model_type, packs):
-    monkeypatch.setattr(context, "has_enough_padding", as_torchs(lambda *_: True))
-    monkeypatch.setattr(context, "LEAST_WORK", 1)
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "gpt_oss"])
+def test_programs_take_them_in(device, sorts, model_type):
     stock = tiny(model_type, device, torch.bfloat16, use_cache=False)
-    ours = patch_model(copy.deepcopy(stock), cuda_graphs=False, skip_padding=packs)
+    ours = patch_model(copy.deepcopy(stock), cuda_graphs=False)
     sorts.clear()
     gradients(ours)
     assert sorts
     sorts.clear()
     assert_as_accurate(gradients(ours), gradients(stock), gradients(copy.deepcopy(stock).float()))
-    assert not sorts and bool(patch_report(ours).programs.packed) == packs
+    assert not sorts
+
+
+@pytest.mark.usefixtures("replay_on_cpu")
+@pytest.mark.parametrize("is_training", [False, True])
+def test_they_take_packed_tokens(device, sorts, monkeypatch, is_training):
+    monkeypatch.setattr(context, "has_enough_padding", as_torchs(lambda *_: True))
+    monkeypatch.setattr(context, "LEAST_WORK", 1)
+    stock = tiny("qwen3_moe", device, torch.bfloat16, use_cache=False).train(is_training)
+    ours = patch_model(copy.deepcopy(stock), cuda_graphs=False, skip_padding=True)
+    real = tiny_models.inputs(stock, padded=True)["attention_mask"].bool()
+    sorts.clear()
+    assert_as_accurate(*(logits(model, True)[real] for model in (ours, stock, copy.deepcopy(stock).float())))
+    assert sorts and patch_report(ours).programs.packed
 
 
 def test_adapters_on_the_experts_train(device, sorts):
