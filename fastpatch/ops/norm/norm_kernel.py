@@ -49,7 +49,7 @@ class NormCall(NamedTuple):
         return self.can_follow_an_add and self.dtype is self.x.dtype and not self.center and self.bias is None
 
 
-def _reference(
+def norm_reference(
     x: Tensor, other: Any, weight: Tensor | None, bias: Tensor | None, dtype: torch.dtype, *settings: Any
 ) -> Any:
     eps, offset, rounding, center, clamp, fusion, gate = settings
@@ -112,7 +112,7 @@ def _backward_reference(
     eps, offset, center, fusion, gate, trains = settings
     adds = fusion == ADD_BEFORE
     forward = (grad.dtype, eps, offset, UNROUNDED, center, False, ALONE if adds else fusion, gate)
-    grads = gradients_of(lambda *t: _reference(*t, *forward), [x, None if adds else other, weight, bias], grad)
+    grads = gradients_of(lambda *t: norm_reference(*t, *forward), [x, None if adds else other, weight, bias], grad)
     grads[0] = grads[0] + other if adds else grads[0]
     return [gradient for gradient in grads[: 4 if trains else 2] if gradient is not None]
 
@@ -179,7 +179,12 @@ def _gradient(
     return grad_x, grad_other, *(next(results) if trains and t is not None else None for t in (weight, bias))
 
 
-_FORWARD: dict[str, Any] = {"reference": _reference, "launch": _launch, "allocate": _allocate, "gradient": _gradient}
+_FORWARD: dict[str, Any] = {
+    "reference": norm_reference,
+    "launch": _launch,
+    "allocate": _allocate,
+    "gradient": _gradient,
+}
 _FORWARD["is_listed"] = True
 
 # `other` has the shape and dtype of `x`. add_then_norm also returns the sum. No gradient needs an addend saved.
