@@ -122,6 +122,8 @@ def can_crop_anywhere(cache: Cache) -> bool:
 
 def layout_at(cache: Cache, index: int) -> Any:
     """All that decides the layouts of what one layer's `update` returns. None unless that only joins keys."""
+    if is_paired(cache):
+        return _layout_of_pair(cache, index)
     if not _is_one_of(cache, ("DynamicCache",)) or cache.offloading or is_replaced(cache.update):
         return None
     if index >= len(cache.layers):
@@ -135,8 +137,18 @@ def layout_at(cache: Cache, index: int) -> Any:
     return type(layer), held, window_of(layer) and (layer.sliding_window, layer.cumulative_length, keeps_history(layer))
 
 
+def _layout_of_pair(cache: Cache, index: int) -> Any:
+    """Only for the empty cache that an encoder-decoder model fills in training. Decoding has programs of its own."""
+    if not torch.is_grad_enabled() or cache.is_updated.get(index) or is_replaced(cache.get_seq_length):
+        return None
+    layouts = tuple(layout_at(part, index) for part in parts_of(cache))
+    return layouts if all(layouts) and all(keys_to_extend(part, index) == () for part in parts_of(cache)) else None
+
+
 def attributes_at(cache: Cache, index: int) -> dict[str, Any]:
     """Of one layer. The cache may not have made that yet."""
+    if is_paired(cache):
+        return {"parts": [attributes_at(x, index) for x in parts_of(cache)], "is_updated": cache.is_updated.get(index)}
     return vars(cache.layers[index]) if index < len(cache.layers) else {}
 
 
@@ -145,6 +157,8 @@ def keys_to_extend(cache: Cache, index: int) -> tuple[Tensor, ...] | None:
 
     None unless the layer keeps every token, so that an update only appends to those.
     """
+    if is_paired(cache):
+        return ()
     state = attributes_at(cache, index)
     kind = type(cache.layers[index]) if state else cache.layer_class_to_replicate
     if (kind.__module__, kind.__name__) != (HOME, "DynamicLayer"):
@@ -171,7 +185,14 @@ def set_by_a_first_update(keys: Tensor, values: Tensor) -> dict[str, Any] | None
 
 
 def assign(cache: Cache, index: int, attributes: dict[str, Any]) -> None:
-    """Sets attributes of one layer, which is made first if it is the cache's next."""
+    """Sets some of a layer's `attributes_at`. The layer is made first if it is the cache's next."""
+    if is_paired(cache):
+        for part, own in zip(parts_of(cache), attributes["parts"], strict=True):
+            if own:
+                assign(part, index, own)
+        if attributes["is_updated"] is not None:
+            cache.is_updated[index] = attributes["is_updated"]
+        return
     if index == len(cache.layers):
         cache.layers.append(cache.layer_class_to_replicate())
     vars(cache.layers[index]).update(attributes)
@@ -182,6 +203,15 @@ def undoing(cache: Cache | None, index: int | None) -> Callable[[], None]:
 
     Such an update changes no tensor in place.
     """
+    if cache is not None and is_paired(cache):
+        undo_parts, flags = [undoing(part, index) for part in parts_of(cache)], cache.is_updated.copy()
+
+        def undo_pair() -> None:
+            for undo_part in undo_parts:
+                undo_part()
+            cache.is_updated = flags
+
+        return undo_pair
     layers = [] if cache is None else cache.layers
     count, states = len(layers), [(layer, vars(layer).copy()) for layer in layers[index or 0 :][:1]]
 
@@ -195,8 +225,8 @@ def undoing(cache: Cache | None, index: int | None) -> Callable[[], None]:
 
 def take_layer(cache: Cache, other: Cache, index: int | None) -> None:
     """Gives one layer the state that it has in a `shallow_copy`, if the copy has that layer."""
-    for layer, source in zip(cache.layers[index or 0 :][:1], other.layers[index or 0 :], strict=False):
-        vars(layer).update(vars(source))
+    if attributes := attributes_at(other, index or 0):
+        assign(cache, index or 0, attributes)
 
 
 def set_keys(layer: Layer, keys: Tensor, values: Tensor, length: int) -> None:

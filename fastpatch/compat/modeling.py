@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 # Globals of every modelling file.
 ATTENTION_TABLE, EAGER_ATTENTION = "ALL_ATTENTION_FUNCTIONS", "eager_attention_forward"
@@ -66,7 +66,8 @@ def lacks_cache_layout() -> str | None:
     """The reason to stand down, if an encoder-decoder cache is not laid out as the functions here expect."""
     if lack := lacks(*_CACHES):
         return lack
-    cache = new_cache()
+    plain, _, paired = map(_find, _CACHES)
+    cache = paired(plain(), plain())
     for path in ("is_updated", "self_attention_cache.layers", "cross_attention_cache.layers"):
         if functools.reduce(lambda owner, name: getattr(owner, name, None), path.split("."), cache) is None:
             return f"this version of transformers has no {type(cache).__name__}.{path}"
@@ -159,36 +160,6 @@ def holds_just_the_past(cache: Any) -> bool:
     if type(cache) is paired:
         return holds_just_the_past(cache.self_attention_cache) and holds_just_the_past(cache.cross_attention_cache)
     return cache is None or (type(cache) is plain and all(type(part) is growing for part in cache.layers))
-
-
-def new_cache() -> Any:
-    """An empty encoder-decoder cache."""
-    plain, _, paired = map(_find, _CACHES)
-    return paired(plain(), plain())
-
-
-def cached_tensors(cache: Any) -> list[Tensor]:
-    """All that a later step would reuse from an encoder-decoder cache, which may be None."""
-    if cache is None:
-        return []
-    crossed = [layer for index, layer in enumerate(cache.cross_attention_cache.layers) if cache.is_updated.get(index)]
-    layers = *cache.self_attention_cache.layers, *crossed
-    return [tensor for layer in layers if layer.get_seq_length() for tensor in (layer.keys, layer.values)]
-
-
-def is_unfilled(cache: Any, layer: int) -> bool:
-    """Whether this is an encoder-decoder cache that holds nothing for the layer."""
-    is_paired = hasattr(cache, "cross_attention_cache")
-    return is_paired and not (
-        cache.is_updated.get(layer) or cache.get_seq_length(layer) or cache.cross_attention_cache.get_seq_length(layer)
-    )
-
-
-def fill(cache: Any, layer: int, keys: Tensor, values: Tensor, *, is_cross: bool) -> None:
-    """Stores a layer's keys and values in an encoder-decoder cache, as stock's attention would."""
-    (cache.cross_attention_cache if is_cross else cache.self_attention_cache).update(keys, values, layer)
-    if is_cross:
-        cache.is_updated[layer] = True
 
 
 def may_draw(module: nn.Module) -> bool:

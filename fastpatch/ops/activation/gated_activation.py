@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from fastpatch.ops.activation.activations import ACTIVATIONS
-from fastpatch.ops.core.dispatch import Gradients, define_op, gradients_of, launches_directly
+from fastpatch.ops.core.dispatch import Gradients, define_op, gradients_of
 from fastpatch.ops.core.launch_list import launch, new_empty
 from fastpatch.ops.core.layout import as_rows
 from fastpatch.ops.core.library import kernels
@@ -45,15 +45,6 @@ def _launch_backward(grad: Tensor, gate: Tensor, up: Tensor | None, activation: 
     operands = as_rows(grad), as_rows(gate), None if up is None else as_rows(up)
     kernels.gated_activation_backward(*operands, *[*results, None, None][:3], activation)
     return results
-
-
-def gated_backward_into(targets: Sequence[Any], grad: Tensor, gate: Tensor, up: Tensor | None, activation: int) -> None:
-    """Writes the gradients to `targets`. All are matrices with dense rows, such as the halves of a wider one."""
-    if launches_directly(grad, gate, up):
-        kernels.gated_activation_backward(grad, gate, up, *targets, None, activation)
-    else:
-        for target, result in zip(targets, backward(grad, gate, up, activation, False), strict=False):
-            target.copy_(result)
 
 
 def _gradient(

@@ -4,7 +4,6 @@ import functools
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from fastpatch.ops.core.dispatch import EagerDispatchMode
 
@@ -34,10 +33,3 @@ class PrivateDraws(EagerDispatchMode):
         if (overload := _with_a_generator(func)) and (kwargs or {}).get("generator") is None:
             return overload(*args, **(kwargs or {}) | {"generator": self.generator})
         return func(*args, **(kwargs or {}))
-
-
-def restart_private_draws() -> None:
-    """Has the draws that follow repeat those after the last restart."""
-    for mode in _get_current_dispatch_mode_stack():
-        if isinstance(mode, PrivateDraws):
-            mode.generator.manual_seed(0)

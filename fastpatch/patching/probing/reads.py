@@ -25,18 +25,14 @@ def guards_for(
     trace: Iterable[Function] = (),
     *,
     stepped_over: Iterable[str] = (),
-    patched: Collection[str] = (),
     forward_globals: Collection[str] = (),
-    followed: Collection[str] = (),
 ) -> Guards:
     """Guards for a patch of `module`. Every patch depends on its class's forward.
 
-    `trace` is of the code that the patch replaces, which may be that of the descendants in `stepped_over`, and in
-    `patched` if they have patches of their own that the caller checks.
+    `trace` is of the code that the patch replaces, which may be that of the descendants in `stepped_over`.
     `forward_globals` are globals of the module's forward whose work the patch takes on.
-    `followed` are settings of descendants that the patch reads afresh, or that cannot change its result.
     """
-    parts = {(): module} | {tuple(path.split(".")): module.get_submodule(path) for path in (*stepped_over, *patched)}
+    parts = {(): module} | {tuple(path.split(".")): module.get_submodule(path) for path in stepped_over}
     functions = list(trace)
     if functions or stepped_over:  # torch's own modules are not traced
         forwards = (stock_class(part).forward for part in parts.values())
@@ -52,11 +48,11 @@ def guards_for(
     names = frozenset(name for name in walk.names if not name.startswith("__")) - {"forward", "training"}
     return Guards(
         members={(id(member.owner), member.path[-1]): member for member in reads.members()}.values(),
-        children=[Child(x, type(part).__qualname__) for x, part in parts.items() if x and ".".join(x) not in patched],
-        settings=[setting for setting in reads.settings() if setting.path[-1] not in followed],
+        children=[Child(x, type(part).__qualname__) for x, part in parts.items() if x],
+        settings=list(reads.settings()),
         names=names,
         tensors=frozenset(tensor_names(module)),
-        unset=names - {*tensor_names(module), *vars(module), *module._modules, *followed, *SWITCHES},
+        unset=names - {*tensor_names(module), *vars(module), *module._modules, *SWITCHES},
     )
 
 

@@ -12,7 +12,7 @@ from fastpatch.guards.switches import torch_switches
 from fastpatch.patching import limits
 from fastpatch.patching.programs.attempts import saving_hooks
 from fastpatch.patching.programs.call import LayerCall, autocast_settings
-from fastpatch.patching.programs.traced_cache import TracedCache
+from fastpatch.patching.programs.traced_cache import traced_cache
 from fastpatch.patching.programs.watchers import without_modes
 from fastpatch.programs.symbolic.lines import Kind
 from fastpatch.programs.symbolic.source import Source
@@ -47,7 +47,7 @@ def trace_of(subject: Subject, call: LayerCall, cache: caches.Cache | None, *, m
     leaves = subject.held[len(weights) :]
     for number, leaf in enumerate(leaves):
         tracer.parameter(f"{type(leaf).__name__}_{number}", leaf)
-    traced = TracedCache(tracer, cache, subject.cache_index, call.held_keys)
+    traced = traced_cache(tracer, cache, subject.cache_index, call.held_keys)
     args, kwargs = call.arguments_with(traced, call.copies)
     for name, value in call.unread_numbers.items():
         kwargs[name] = layer_index.watched_number(value, functools.partial(tracer.refuse, f"reads {name}"))

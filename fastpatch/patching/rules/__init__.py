@@ -12,7 +12,6 @@ from fastpatch.patching.rules import (
     recurrence,
     rope,
 )
-from fastpatch.patching.t5 import block_rule as t5_block
 from fastpatch.patching.t5 import stack_rule as t5
 
 RULES = (
@@ -21,7 +20,6 @@ RULES = (
     activation.examine,
     mlp.examine,
     t5.examine,
-    t5_block.examine,
     rope.examine,
     recurrence.examine,
 )

@@ -19,7 +19,6 @@ _FEWEST_EXPERTS = 4
 class PatchedMlp(Patched):
     label = "FastMLP"
     _fastpatch_has_programs = True
-    _fastpatch_plan: activation.Activation
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return super().forward(*args, **kwargs)
@@ -68,6 +67,6 @@ def _judge(module: nn.Module, findings: Findings) -> Verdict | None:
         return None
     ((name, kind),) = found
     try:
-        return Verdict(KIND, PatchedMlp, kind.activation, guards=guards_for(module, kind.trace, stepped_over=[name]))
+        return Verdict(KIND, PatchedMlp, guards=guards_for(module, kind.trace, stepped_over=[name]))
     except Unrecognised as error:
         return Verdict(KIND, reason=str(error))

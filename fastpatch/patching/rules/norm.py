@@ -7,11 +7,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fastpatch.modules.norm import FastLayerNorm, FastRMSNorm, FastT5LayerNorm, tensor_of
-from fastpatch.ops.core.dispatch import PLAIN_TENSORS
 from fastpatch.ops.norm.norm_kernel import TO_INPUT, TO_WEIGHT, UNROUNDED
 from fastpatch.ops.norm.variants import Recipe, normalize, torch_like_layer_norm
 from fastpatch.patching.cpu_steps import is_cpu_step
-from fastpatch.patching.hooks import is_unhooked
 from fastpatch.patching.probing import probe
 from fastpatch.patching.probing.norm_probe import DtypePairs, NormProbe, dtype_pairs, is_plain_mode, looks_like_a_norm
 from fastpatch.patching.probing.verdict import Findings, Unrecognised, Verdict
@@ -76,25 +74,6 @@ class PatchedTorchLayerNorm(PatchedLayerNorm):
 
     def compute(self, x: Tensor, weight: Any, bias: Any) -> Tensor:
         return torch_like_layer_norm(x, weight, bias, self._fastpatch_plan.recipe.eps)
-
-
-def _is_per_feature(vector: Any, x: Tensor) -> bool:
-    return vector is None or (
-        type(vector) in PLAIN_TENSORS and vector.shape == x.shape[-1:] and vector.device == x.device
-    )
-
-
-def fusable_norm(norm: nn.Module, x: Tensor) -> tuple[Tensor | None, Recipe] | None:
-    """The weight and recipe, if a fused kernel may do this RMS norm's work on `x`."""
-    if not isinstance(norm, PatchedRMSNorm | PatchedT5LayerNorm) or not is_unhooked(norm):
-        return None
-    plan = norm._fastpatch_plan
-    weight = tensor_of(norm, plan.weight) if plan.weight else None
-    return (weight, plan.recipe) if _is_per_feature(weight, x) and norm.takes(x, weight) else None
-
-
-def is_rms_verdict(verdict: Verdict | None) -> bool:
-    return verdict is not None and verdict.mixin in (PatchedRMSNorm, PatchedT5LayerNorm)
 
 
 def is_norm_verdict(verdict: Verdict | None) -> bool:

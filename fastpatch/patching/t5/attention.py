@@ -47,8 +47,8 @@ def attend(
 ) -> Any:
     causal, key_mask = module.is_causal and q.shape[2] > 1, mask[:, 0, 0] if mask.shape[0] else None
     table = None if type(position_bias) is tuple else position_bias
-    if table is None and key_mask is None and not causal:
-        return unplanned_sdpa(q, k, v, dropout_p=dropout, scale=scaling).transpose(1, 2), None
+    if table is None and key_mask is None and not (causal or module.training):
+        return unplanned_sdpa(q, k, v, scale=scaling).transpose(1, 2), None
     if k.shape[0] != q.shape[0]:  # one encoded input for all rows
         k, v = (x.expand(q.shape[0], -1, -1, -1) for x in (k, v))
     return attention(q, k, v, scaling, causal, key_mask, table, dropout), None

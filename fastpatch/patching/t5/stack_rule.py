@@ -52,7 +52,7 @@ def examine(module: Any, findings: Findings) -> Verdict | None:
     return Verdict("attention", pre_hook=choose_path)
 
 
-def bias_twin(attention: Any) -> nn.Module:
+def _bias_twin(attention: Any) -> nn.Module:
     """A random bias embedding, also where the real one is wrapped or offloaded."""
     return nn.Embedding.from_pretrained(noise(*attention.get_submodule(BIAS_CHILD).weight.shape))
 
@@ -62,7 +62,7 @@ def _judge(attention: Any) -> Verdict:
     used = globals_used(stock_class(attention).forward)
     if modeling.ATTENTION_TABLE not in used or modeling.EAGER_ATTENTION not in used:
         raise Unrecognised("it does not go through transformers' attention interface")
-    twin = Twin(attention, lambda path, _: bias_twin(attention) if path == BIAS_CHILD else None).root
+    twin = Twin(attention, lambda path, _: _bias_twin(attention) if path == BIAS_CHILD else None).root
     poison_layer_numbers(twin)
     with Trace() as trace:
         _require_plain_softmax(twin, used[modeling.EAGER_ATTENTION])
@@ -111,7 +111,7 @@ def _compare_with_stock(stack: Any, radius: int) -> None:
 
     def make_child(path: str, child: nn.Module) -> nn.Module | None:
         if path.endswith(BIAS_CHILD):
-            return bias_twin(stack.get_submodule(path.rpartition(".")[0]))
+            return _bias_twin(stack.get_submodule(path.rpartition(".")[0]))
         return stand_in(child) if any(map(is_attention, child.modules())) else None
 
     twin, config = Twin(stack, make_child).root, modeling.eager_copy(stack.config)

@@ -15,25 +15,14 @@ import half_products
 import tiny_models
 from fastpatch import patch_model, patch_report
 from fastpatch.patching.t5 import attention as t5_attention
-from fastpatch.patching.t5 import block_rule as t5_block
-from fastpatch.patching.t5 import paths as t5_paths
 from support import HALVES, assert_as_accurate, launched_kernels, logits, pretrained, tiny
 
 
 @pytest.fixture
 def fused(monkeypatch):
     """An entry for each attention that took the fused path."""
-    calls, attend, shortcut = [], t5_attention.attend, t5_block._shortcut
-
-    def noted_shortcut(sublayers, *args):
-        result = shortcut(sublayers, *args)
-        calls.extend(["direct"] * (len(sublayers) - 1) if result else [])
-        return result
-
-    monkeypatch.setattr(t5_block, "_shortcut", noted_shortcut)
-    monkeypatch.setattr(
-        t5_attention, "attend", lambda *args, **kwargs: calls.append("nested") or attend(*args, **kwargs)
-    )
+    calls, attend = [], t5_attention.attend
+    monkeypatch.setattr(t5_attention, "attend", lambda *args, **kwargs: calls.append(1) or attend(*args, **kwargs))
     return calls
 
 
@@ -88,14 +77,6 @@ def test_buckets_equal_stocks_at_every_distance(device, stack, buckets, distance
     table, reach = ours._bias_table(), 100_000
     index = torch.arange(-reach, reach + 1, device=device).clamp(-(radius := table.shape[1] // 2), radius) + radius
     assert torch.equal(table[:, index], stock.compute_bias(1, 2 * reach + 1, past_seen_tokens=reach)[0, :, 0])
-
-
-def test_a_large_models_weights_are_not_copied(monkeypatch, fused, trains_anywhere):
-    monkeypatch.setattr(t5_paths, "_LARGEST_WEIGHT", 128 * 128 - 1)
-    models = [model.train() for model in pair("cpu", dropout_rate=0.0)]
-    fused.clear()
-    assert_same(*map(logits, models))
-    assert fused == ["nested"] * 6
 
 
 def test_a_bias_that_reaches_too_far_stays_stock():
@@ -187,21 +168,18 @@ def test_one_stock_attention_keeps_its_stack_stock(device, fused):
 
 
 @pytest.mark.parametrize("model_type", ["t5", "mt5"])
-def test_blocks_train_directly_until_something_inside_changes(device, fused, trains_anywhere, model_type):
+def test_training_follows_changes_inside_the_blocks(device, trains_anywhere, model_type):
     models = [model.train() for model in pair(device, model_type, dropout_rate=0.0)]
     for model in models:  # as Trainer and its users do
         model.decoder.config.use_cache, model.decoder.block[0].layer[0].dropout.p = False, 0.0
-    fused.clear()
     assert_same(*(logits(model, padded=True) for model in models))
-    assert fused.count("direct") == 6
+    assert patch_report(models[0]).programs.served == 4
     for model in models:
         model.encoder.block[0].layer[0].dropout = torch.nn.Tanh().eval()
         model.encoder.block[1].layer[1].DenseReluDense.wo.register_forward_hook(lambda *args: 2 * args[2])
         model.decoder.block[0].layer[1].EncDecAttention.k.bias = torch.nn.Parameter(torch.arange(128.0, device=device))
         model.decoder.block[1].layer[0].SelfAttention.v.register_forward_hook(lambda *args: 2 * args[2])
-    fused.clear()
     assert_same(*(logits(model, padded=True) for model in models))
-    assert fused == ["nested"] * 6
 
 
 @pytest.mark.parametrize(
@@ -227,7 +205,7 @@ def test_an_attention_with_a_step_of_its_own_keeps_it(tmp_path, fused, trains_an
     ours = patch_model(copy.deepcopy(stock))
     fused.clear()
     assert_same(logits(ours), logits(stock))
-    assert fused == ["direct" if values == "value_states" else "nested"] * 6
+    assert len(fused) == 6
 
 
 @torch.no_grad()

@@ -8,10 +8,11 @@ import peft
 import pytest
 import torch
 import transformers
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import half_products
-from fastpatch import patch_model
-from fastpatch.compat import modeling
+from fastpatch import patch_model, patch_report
+from fastpatch.compat import caches, modeling
 from fastpatch.patching.t5 import attention as t5_attention
 from steps import assert_as_accurate_a_step, assert_same_step, batch, step
 from support import allowed_error, error, launched_kernels, logits, pretrained, tiny
@@ -73,42 +74,45 @@ def test_checkpointing_draws_the_same_dropout(device, tables, model_type, reentr
 
 
 def in_fp32(monkeypatch, model_type, device, **overrides):
-    """The fused path on the reference, with a rate for each dropout. Attention's is off: stock's draws others."""
+    """The fused path on the reference."""
     monkeypatch.setattr(t5_attention, "_trains_on_kernel", lambda _: True)
-    stock = tiny(model_type, device, attn_implementation="eager", decoder_start_token_id=0, **overrides).train()
-    for module in stock.modules():
-        if isinstance(module, torch.nn.Dropout):
-            module.p = torch.rand(()).item() / 2
-        elif t5_attention.is_attention(module):
-            module.dropout = 0.0
-    return patch_model(copy.deepcopy(stock)), stock
+    settings = {"attn_implementation": "eager", "decoder_start_token_id": 0, "dropout_rate": 0.0}
+    stock = tiny(model_type, device, **settings, **overrides).train()
+    return patch_model(copy.deepcopy(stock), cuda_graphs=False), stock
 
 
-def nodes_of(tensor):
-    seen, waiting = set(), [tensor.grad_fn]
-    while waiting:
-        if (node := waiting.pop()) and node not in seen:
-            seen.add(node)
-            waiting += [following for following, _ in node.next_functions]
-    return [type(node).__name__ for node in seen]
+def cached_tensors(output):
+    parts = caches.parts_of(modeling.cache_among(output))
+    return [x for part in parts for layer in part.layers for x in (layer.keys, layer.values)]
 
 
 @pytest.mark.parametrize("model_type", ["t5", "mt5"])
-@pytest.mark.parametrize("trained", ["", "layer_norm", ".k.", "relative", "wi"])
-def test_whole_sublayers_with_stocks_dropout(monkeypatch, device, model_type, trained):
+@pytest.mark.parametrize("trained", ["layer_norm", ".k.", "relative", "wi"])
+def test_some_weights_frozen(monkeypatch, device, model_type, trained):
     ours, stock = in_fp32(monkeypatch, model_type, device)
     for name, weight in (*ours.named_parameters(), *stock.named_parameters()):
         weight.requires_grad_(trained in name)
-    loss = assert_same_step(ours, stock).loss
-    assert trained or sum("sublayer" in name for name in nodes_of(loss)) == 10
+    assert_same_step(ours, stock)
+    assert patch_report(ours).programs.served == 4
 
 
-def test_every_block_of_a_deep_model_runs_as_whole_sublayers(monkeypatch, device):
-    ours, stock = in_fp32(monkeypatch, "t5", device, num_layers=4, num_decoder_layers=4)
-    assert sum("sublayer" in name for name in nodes_of(assert_same_step(ours, stock).loss)) == 20
+@pytest.mark.parametrize("model_type", ["t5", "bart"])
+def test_programs_fill_a_cache_that_decoding_can_go_on_with(monkeypatch, device, model_type):
+    depth = {"num_layers": 3, "num_decoder_layers": 3} if model_type == "t5" else {"dropout": 0.0}
+    models, found = in_fp32(monkeypatch, model_type, device, **depth), []
+    for model in models:
+        inputs = {name: x for name, x in batch(model).items() if name in ("input_ids", "decoder_input_ids")}
+        model(**inputs, use_cache=True)
+        cache = modeling.cache_among(output := model(**inputs, use_cache=True))
+        found.append([cached_tensors(output), dict(cache.is_updated)])
+        if model is models[0]:
+            assert (programs := patch_report(model).programs).served == programs.calls > 0
+        inputs["decoder_input_ids"] = inputs["decoder_input_ids"][:, :3]
+        found[-1].append(model(**inputs, past_key_values=cache, use_cache=True).logits)
+    torch.testing.assert_close(*found, atol=2e-4, rtol=2e-4)
 
 
-def test_gradients_of_merged_weights_accumulate_and_clip(monkeypatch, device):
+def test_gradients_accumulate_and_clip(monkeypatch, device):
     def gradients(model):
         for seed in range(2):
             torch.manual_seed(seed)
@@ -126,13 +130,14 @@ def test_a_loss_that_uses(monkeypatch, device, use):
         torch.manual_seed(1)
         output, weights = model(**batch(model), use_cache=True), list(model.parameters())
         if use == "the cache":
-            terms = modeling.cached_tensors(modeling.cache_among(output))
+            terms = cached_tensors(output)
         else:
             terms = torch.autograd.grad(output.loss, weights, create_graph=True)
         found = torch.autograd.grad(sum(x.square().sum() for x in terms), weights, materialize_grads=True)
         return torch.cat([grad.flatten() for grad in found])
 
-    assert error(*map(gradients, in_fp32(monkeypatch, "mt5", device))) < 1e-4
+    with sdpa_kernel(SDPBackend.MATH):  # The others have no second derivative.
+        assert error(*map(gradients, in_fp32(monkeypatch, "mt5", device))) < 1e-4
 
 
 @pytest.mark.parametrize("model_type", ["t5", "mt5"])
