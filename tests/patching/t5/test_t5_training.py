@@ -202,25 +202,27 @@ def summaries(tokenizer, seed):
 @pytest.mark.hub
 @pytest.mark.parametrize("autocast", [None, torch.bfloat16, torch.float16])
 def test_pretrained_t5s_gradients(autocast, record_property):
-    """Chance roundings swing one batch's error by a factor of two or more, so each weight's is a mean over many.
+    """A few tokens make most of a batch's gradient, so its error is a matter of chance, and swings tenfold.
 
-    Over 48 batches, stock's own eager attention has been 1.7 times its SDPA.
+    So each weight's error is a mean over many batches. Single batches may differ from stock's as much as they do in
+    the control, which is stock with eager attention.
     """
     name, dtype = pretrained("google-t5/t5-small"), torch.float32 if autocast else torch.bfloat16
-    stock = (
-        transformers.AutoModelForSeq2SeqLM.from_pretrained(name, dtype=dtype, dropout_rate=0.0, use_kernels=False)
-        .cuda()
-        .train()
+    settings = {"dtype": dtype, "dropout_rate": 0.0, "use_kernels": False}
+    stock, control = (
+        transformers.AutoModelForSeq2SeqLM.from_pretrained(name, attn_implementation=kind, **settings).cuda().train()
+        for kind in ("sdpa", "eager")
     )
-    runs = [(copy.deepcopy(stock).float(), None), (patch_model(copy.deepcopy(stock)), autocast), (stock, autocast)]
+    reference, models = copy.deepcopy(stock).float(), (patch_model(copy.deepcopy(stock)), control, stock)
     tokenizer, errors = transformers.AutoTokenizer.from_pretrained(name), []
     for seed in range(144):
         options = {"scale": 4, "decoder_input_ids": None, **summaries(tokenizer, seed).to(stock.device)}
-        exact, *found = (step(model, autocast=cast, **options)[1] for model, cast in runs)
-        errors += [(grads[key] - x).norm() / x.norm() for grads in found for key, x in exact.items()]
-    errors = torch.stack(errors).double().cpu().view(-1, 2, len(exact))
-    ours, stocks = errors.log().mean(0).exp()
-    for label, ratios in (("a batch", errors[:, 0] / errors[:, 1]), ("all batches", ours / stocks)):
-        record_property(f"error ÷ stock's, {label}", [x.item() for x in (ratios.min(), ratios.median(), ratios.max())])
-    holds = ours <= allowed_error(stocks, autocast or dtype)
+        exact = step(reference, **options)[1]
+        for grads in (step(model, autocast=autocast, **options)[1] for model in models):
+            errors += [(grads[key] - x).norm() / x.norm() for key, x in exact.items()]
+    ours, controls, stocks = torch.stack(errors).double().cpu().log().view(-1, len(models), len(exact)).unbind(1)
+    for label, logs in (("ours", ours), ("the control", controls)):
+        record_property(f"{label}, error ÷ stock's", [x.exp().item() for x in (logs - stocks).aminmax()])
+    holds = ours.mean(0).exp() <= allowed_error(stocks.mean(0).exp(), autocast or dtype)
     assert not [key for key, is_within in zip(exact, holds.tolist(), strict=True) if not is_within]
+    assert (ours - stocks).std() <= 1.25 * (controls - stocks).std()
