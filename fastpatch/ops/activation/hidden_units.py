@@ -13,6 +13,7 @@ from torch import Tensor
 from fastpatch.ops.activation.activations import ACTIVATIONS
 from fastpatch.ops.axis.column_sums import odd_width
 from fastpatch.ops.core.dispatch import FLOAT_TYPES, Gradients, define_op, gradients_of
+from fastpatch.ops.core.launch_list import launch, new_empty
 from fastpatch.ops.core.layout import aligned, as_rows, packed
 from fastpatch.ops.core.library import kernels
 from fastpatch.ops.dropout.masks import factors
@@ -28,7 +29,7 @@ def _reference(gate: Tensor, up: Any, bias: Any, seed: Any, activation: int, sit
 
 
 def _allocate(gate: Tensor, *_: Any) -> Tensor:
-    return gate.new_empty(gate.shape)
+    return new_empty(gate, gate.shape)
 
 
 def _as_kernels_read(gate: Tensor, up: Tensor | None, bias: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -37,7 +38,7 @@ def _as_kernels_read(gate: Tensor, up: Tensor | None, bias: Tensor | None) -> tu
 
 def _launch(gate: Tensor, up: Tensor | None, bias: Tensor | None, seed: Tensor | None, *settings: int) -> Tensor:
     out = _allocate(gate)
-    kernels.hidden_units(*_as_kernels_read(gate, up, bias), seed, out, *settings)
+    launch(kernels.hidden_units, *_as_kernels_read(gate, up, bias), seed, out, *settings)
     return out
 
 
@@ -79,6 +80,7 @@ hidden_units = define_op(
     dtypes=FLOAT_TYPES | {torch.int64},
     gradient=_gradient,
     limit=odd_width,
+    is_listed=True,
 )
 # It gives the gradients of the gate, `up` and the bias (if that trains). With `recomputes`, the units follow.
 backward = define_op(

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fastpatch.ops.axis.column_sums import COLUMNS_EACH
 from fastpatch.ops.core.dispatch import FLOAT_TYPES, Gradients, define_op, gradients_of
+from fastpatch.ops.core.launch_list import launch, new_empty
 from fastpatch.ops.core.layout import packed
 from fastpatch.ops.core.library import kernels
 from fastpatch.ops.dropout.masks import factors
@@ -75,17 +76,17 @@ def _reference(*args: Any) -> Any:
 
 def _allocate(residual: Tensor, *args: Any) -> Any:
     shape, dtype, rounded_dtype = residual.shape, args[6], args[7]
-    total = residual.new_empty(shape)
+    total = new_empty(residual, shape)
     if dtype is None:
         return total
-    normed = residual.new_empty(shape, dtype=dtype)
-    return (normed, total) if rounded_dtype is None else (normed, total, residual.new_empty(shape, dtype=rounded_dtype))
+    normed = new_empty(residual, shape, dtype)
+    return (normed, total) if rounded_dtype is None else (normed, total, new_empty(residual, shape, rounded_dtype))
 
 
 def _launch(*args: Any) -> Any:
     results = _allocate(*args)
     outputs = (*results, None)[:3] if type(results) is tuple else (None, results, None)
-    kernels.residual(*_packed(args[:6]), *outputs, *args[9:])
+    launch(kernels.residual, *_packed(args[:6]), *outputs, *args[9:])
     return results
 
 
@@ -130,6 +131,10 @@ def _launch_backward(*args: Any) -> list[Tensor]:
     return [x for x in grads if x is not None]
 
 
+def _save(args: Sequence[Any], results: Any) -> Sequence[Tensor | None]:
+    return None if args[7] is None else results[1], *args[2:6]
+
+
 def _gradient(
     saved: Sequence[Any], settings: Sequence[Any], grads: Sequence[Tensor], needs: Sequence[bool]
 ) -> Gradients:
@@ -152,7 +157,7 @@ def _gradient(
 
 _SHARED: dict[str, Any] = {"dtypes": FLOAT_TYPES | {torch.int64}, "limit": _limit}
 _FORWARD: dict[str, Any] = {"reference": _reference, "launch": _launch, "allocate": _allocate, "gradient": _gradient}
-_FORWARD |= _SHARED | {"save": lambda args, results: (None if args[7] is None else results[1], *args[2:6])}
+_FORWARD |= _SHARED | {"save": _save, "is_listed": True}
 
 # These give the sum; the norm's result and the sum; and those two and the rounded result.
 residual_add = define_op("residual_add", f"{_ARGUMENTS} -> Tensor", **_FORWARD)
