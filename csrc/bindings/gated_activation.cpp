@@ -22,10 +22,10 @@ void forward(Tensor gate, OptionalTensor up, Tensor out, int activation) {
 }
 
 void backward(Tensor grad_out, Tensor gate, OptionalTensor up, Tensor grad_gate, OptionalTensor grad_up,
-              OptionalTensor out, int activation) {
+              int activation) {
   launch_on_device_of(gate, "gated_activation_backward", [&](cudaStream_t stream) {
     return gated_activation_backward(params(gate, up, activation), rows_of(grad_out), rows_of(grad_gate),
-                                     rows_of(grad_up), rows_of(out), stream);
+                                     rows_of(grad_up), stream);
   });
 }
 
@@ -42,10 +42,9 @@ int hidden_parts(Tensor gate) {
 }
 
 void hidden_backward(Tensor grad_out, Tensor gate, OptionalTensor up, OptionalTensor bias, OptionalTensor seed,
-                     Tensor grad_gate, OptionalTensor grad_up, OptionalTensor grad_bias, OptionalTensor out,
-                     OptionalTensor partials, int activation, int site, int dropped_levels) {
-  const HiddenUnits units = {
-      params(gate, up, activation), array(bias), {pointer<int64_t>(seed), site, dropped_levels}, pointer<void>(out)};
+                     Tensor grad_gate, OptionalTensor grad_up, OptionalTensor grad_bias, OptionalTensor partials,
+                     int activation, int site, int dropped_levels) {
+  const HiddenUnits units = {params(gate, up, activation), array(bias), {pointer<int64_t>(seed), site, dropped_levels}};
   const HiddenGradients grads = {pointer<void>(grad_out), pointer<void>(grad_gate), pointer<void>(grad_up),
                                  array(grad_bias), pointer<float>(partials)};
   launch_on_device_of(gate, "hidden_units_backward",

@@ -15,8 +15,8 @@ __device__ T* element(const RowArray& rows, int64_t row, int64_t column) {
 
 // Backward, `flowing` is the incoming gradient; forward, it is the output.
 template <class T, int N, Activation kActivation, bool kBackward>
-__device__ void apply(const GatedParams& p, const RowArray& flowing, const RowArray& grad_gate, const RowArray& grad_up,
-                      const RowArray& again) {
+__device__ void apply(const GatedParams& p, const RowArray& flowing, const RowArray& grad_gate,
+                      const RowArray& grad_up) {
   await_earlier_kernels();
   int64_t rows[kPacksPerThread], columns[kPacksPerThread];
   Pack<T, N> gates[kPacksPerThread], ups[kPacksPerThread], grads[kPacksPerThread];
@@ -38,7 +38,6 @@ __device__ void apply(const GatedParams& p, const RowArray& flowing, const RowAr
     if (p.up.array) {
       result = result * widen(ups[k]);
       if constexpr (kBackward) store(element<T>(grad_up, rows[k], columns[k]), narrow<T>(widen(grads[k]) * gate.value));
-      if (again.array) store(element<T>(again, rows[k], columns[k]), narrow<T>(gate.value * widen(ups[k])));
     }
     store(element<T>(kBackward ? grad_gate : flowing, rows[k], columns[k]), narrow<T>(result));
   }
@@ -46,14 +45,13 @@ __device__ void apply(const GatedParams& p, const RowArray& flowing, const RowAr
 
 template <class T, int N, Activation kActivation>
 __global__ void __launch_bounds__(kBlockSize) gated_activation_kernel(GatedParams p, RowArray out) {
-  apply<T, N, kActivation, false>(p, out, {}, {}, {});
+  apply<T, N, kActivation, false>(p, out, {}, {});
 }
 
 template <class T, int N, Activation kActivation>
 __global__ void __launch_bounds__(kBlockSize)
-    gated_activation_backward_kernel(GatedParams p, RowArray grad_out, RowArray grad_gate, RowArray grad_up,
-                                     RowArray out) {
-  apply<T, N, kActivation, true>(p, grad_out, grad_gate, grad_up, out);
+    gated_activation_backward_kernel(GatedParams p, RowArray grad_out, RowArray grad_gate, RowArray grad_up) {
+  apply<T, N, kActivation, true>(p, grad_out, grad_gate, grad_up);
 }
 
 // Calls visit(params, grid, type tag, pack size, activation).
@@ -89,13 +87,13 @@ cudaError_t gated_activation(const GatedParams& params, RowArray out, cudaStream
 }
 
 cudaError_t gated_activation_backward(const GatedParams& params, RowArray grad_out, RowArray grad_gate,
-                                      RowArray grad_up, RowArray out, cudaStream_t stream) {
-  return dispatch(params, {grad_out, grad_gate, grad_up, out},
+                                      RowArray grad_up, cudaStream_t stream) {
+  return dispatch(params, {grad_out, grad_gate, grad_up},
                   [&](const GatedParams& p, unsigned grid, auto tag, auto size, auto activation) {
                     return launch_early(
                         gated_activation_backward_kernel<typename decltype(tag)::type, decltype(size)::value,
                                                          decltype(activation)::value>,
-                        grid, kBlockSize, stream, p, grad_out, grad_gate, grad_up, out);
+                        grid, kBlockSize, stream, p, grad_out, grad_gate, grad_up);
                   });
 }
 

@@ -20,8 +20,7 @@ struct GatedParams {
 
 cudaError_t gated_activation(const GatedParams& params, RowArray out, cudaStream_t stream);
 
-// `out` is optional, needs `up`, and gets the forward result again.
 cudaError_t gated_activation_backward(const GatedParams& params, RowArray grad_out, RowArray grad_gate,
-                                      RowArray grad_up, RowArray out, cudaStream_t stream);
+                                      RowArray grad_up, cudaStream_t stream);
 
 }  // namespace fastpatch

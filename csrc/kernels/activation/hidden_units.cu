@@ -57,11 +57,12 @@ __global__ void __launch_bounds__(Walk::kBlockSize, sizeof(T) == 4 ? 2
         if constexpr (kBackward) write(grads.up, widen(incoming[k]) * gate.value);
         gate = {gate.value * widen(ups[k]), gate.slope * widen(ups[k])};
       }
-      if (units.out) write(units.out, gate.value);
       if constexpr (kBackward) {
         const Columns grad = widen(incoming[k]) * gate.slope;
         write(grads.gate, grad);
         sums = sums + grad;
+      } else {
+        write(units.out, gate.value);
       }
     }
   }

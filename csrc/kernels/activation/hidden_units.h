@@ -12,7 +12,7 @@ struct HiddenUnits {
   GatedParams gated;
   Array bias;  // optional, of any dtype
   DropoutParams dropout;
-  void* out;  // In the backward pass it is optional, and gets the forward's result again.
+  void* out;  // only in the forward pass
 };
 
 struct HiddenGradients {

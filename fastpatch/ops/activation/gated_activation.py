@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fastpatch.ops.activation.activations import ACTIVATIONS
+from fastpatch.ops.activation.activations import ACTIVATIONS, RELU
 from fastpatch.ops.core.dispatch import Gradients, define_op, gradients_of
 from fastpatch.ops.core.launch_list import launch, new_empty
 from fastpatch.ops.core.layout import as_rows
@@ -27,30 +27,31 @@ def _launch(gate: Tensor, up: Tensor | None, activation: int, outputs: Sequence[
     return out
 
 
-def _backward_reference(
-    grad: Tensor, gate: Tensor, up: Tensor | None, activation: int, recomputes: bool
-) -> list[Tensor]:
+def _backward_reference(grad: Tensor, gate: Tensor, up: Tensor | None, activation: int) -> list[Tensor]:
     grads = gradients_of(lambda gate, up: _reference(gate, up, activation), [gate, up], grad)
-    return [x for x in (*grads, _reference(gate, up, activation) if recomputes else None) if x is not None]
+    return [x for x in grads if x is not None]
 
 
-def _allocate_backward(
-    grad: Tensor, gate: Tensor, up: Tensor | None, activation: int, recomputes: bool
-) -> list[Tensor]:
-    return [gate.new_empty(gate.shape) for _ in range(1 + (up is not None) + recomputes)]
+def _allocate_backward(grad: Tensor, gate: Tensor, up: Tensor | None, activation: int) -> list[Tensor]:
+    return [gate.new_empty(gate.shape) for _ in range(1 if up is None else 2)]
 
 
-def _launch_backward(grad: Tensor, gate: Tensor, up: Tensor | None, activation: int, recomputes: bool) -> list[Tensor]:
-    results = _allocate_backward(grad, gate, up, activation, recomputes)
+def _launch_backward(grad: Tensor, gate: Tensor, up: Tensor | None, activation: int) -> list[Tensor]:
+    results = _allocate_backward(grad, gate, up, activation)
     operands = as_rows(grad), as_rows(gate), None if up is None else as_rows(up)
-    kernels.gated_activation_backward(*operands, *[*results, None, None][:3], activation)
+    kernels.gated_activation_backward(*operands, *[*results, None][:2], activation)
     return results
+
+
+def _save(args: Sequence[Any], out: Tensor) -> Sequence[Tensor | None]:
+    """A ReLU's result has the slopes of its input, and the next layer saves it anyway."""
+    return (out, None) if args[1] is None and args[2] == RELU else args[:2]
 
 
 def _gradient(
     saved: Sequence[Any], settings: Sequence[Any], grads: Sequence[Tensor], needs: Sequence[bool]
 ) -> Gradients:
-    return [*backward(grads[0], saved[0], saved[1], settings[0], False), None][:2]
+    return [*backward(grads[0], saved[0], saved[1], settings[0]), None][:2]
 
 
 gated_activation = define_op(
@@ -60,12 +61,13 @@ gated_activation = define_op(
     launch=_launch,
     allocate=_allocate,
     gradient=_gradient,
+    save=_save,
     is_listed=True,
 )
-# Returns the gradients of `gate` and `up`. With `recomputes`, which needs `up`, it also returns the forward result.
+# Returns the gradients of `gate` and `up`.
 backward = define_op(
     "gated_activation_backward",
-    "(Tensor grad, Tensor gate, Tensor? up, int activation, bool recomputes) -> Tensor[]",
+    "(Tensor grad, Tensor gate, Tensor? up, int activation) -> Tensor[]",
     reference=_backward_reference,
     launch=_launch_backward,
     allocate=_allocate_backward,

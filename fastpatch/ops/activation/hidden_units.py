@@ -43,15 +43,14 @@ def _launch(gate: Tensor, up: Tensor | None, bias: Tensor | None, seed: Tensor |
 
 
 def _backward_reference(grad: Tensor, gate: Tensor, up: Any, bias: Any, *rest: Any) -> list[Tensor]:
-    *others, trains_bias, recomputes = rest
+    *others, trains_bias = rest
     grads = gradients_of(lambda *tensors: _reference(*tensors, *others), [gate, up, bias], grad)
-    again = _reference(gate, up, bias, *others) if recomputes else None
-    return [x for x in (*grads[: 3 if trains_bias else 2], again) if x is not None]
+    return [x for x in grads[: 3 if trains_bias else 2] if x is not None]
 
 
 def _empty_results(grad: Tensor, gate: Tensor, up: Any, bias: Any, *rest: Any) -> list[Tensor | None]:
-    trains_bias, recomputes = rest[-2:]
-    like = gate, up, bias if trains_bias else None, gate if recomputes else None
+    trains_bias = rest[-1]
+    like = gate, up, bias if trains_bias else None
     return [None if x is None else x.new_empty(x.shape) for x in like]
 
 
@@ -67,7 +66,7 @@ def _launch_backward(grad: Tensor, gate: Tensor, up: Any, bias: Any, seed: Any, 
 def _gradient(
     saved: Sequence[Any], settings: Sequence[Any], grads: Sequence[Tensor], needs: Sequence[bool]
 ) -> Gradients:
-    results = backward(grads[0], *saved, *settings, needs[2], False)
+    results = backward(grads[0], *saved, *settings, needs[2])
     return results[0], None if saved[1] is None else results[1], results[-1] if needs[2] else None, None
 
 
@@ -82,10 +81,10 @@ hidden_units = define_op(
     limit=odd_width,
     is_listed=True,
 )
-# It gives the gradients of the gate, `up` and the bias (if that trains). With `recomputes`, the units follow.
+# It gives the gradients of the gate, `up` and the bias (if that trains).
 backward = define_op(
     "hidden_units_backward",
-    f"(Tensor grad, {_OPERANDS}, bool trains_bias, bool recomputes) -> Tensor[]",
+    f"(Tensor grad, {_OPERANDS}, bool trains_bias) -> Tensor[]",
     reference=_backward_reference,
     launch=_launch_backward,
     allocate=lambda *args: [x for x in _empty_results(*args) if x is not None],

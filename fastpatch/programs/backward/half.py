@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from fastpatch.ops.activation.gated_activation import gated_activation
+from fastpatch.ops.activation.hidden_units import hidden_units
 from fastpatch.programs.backward.steps import Step, Writer, as_tuple
 from fastpatch.programs.symbolic.functions import function_of
 from fastpatch.programs.symbolic.lines import VARIABLE, Kind, Line
 
-# A result of these ops is not saved, if it comes from several tensors that are. The backward half makes it again.
-MADE_AGAIN = (gated_activation,)
+# A result of these ops is made again instead of saved, if it comes from several saved tensors besides weights.
+MADE_AGAIN = gated_activation, hidden_units
 
 
 def _total(dtype: torch.dtype, *parts: Tensor | None) -> Tensor | None:
@@ -59,7 +60,8 @@ class BackwardHalf:
     def _is_cheap(self, step: Step, needed: Sequence[str]) -> bool:
         operands, call = _tensors_in(step.line.expression), self._writer.parsed(step.line)
         is_listed = call is not None and call.function in MADE_AGAIN and len(step.line.assigned) == 1
-        return is_listed and len(operands) > 1 and set(operands) <= set(needed)
+        weights = {x.name for x in self._writer.values.values() if x.is_weight}
+        return is_listed and len(set(operands) - weights) > 1 and set(operands) <= set(needed)
 
     def _absent(self, result: str) -> str:
         """What stands for the gradient of a result that has got none."""

@@ -70,8 +70,10 @@ class Editor:
 
     def require_alike(self, line: Line, a: Value, b: Value) -> bool:
         """Whether two values are contiguous and of one shape, dtype and device, as the addends of a norm must be."""
-        if (a.dtype, a.device) != (b.dtype, b.device):
-            return False
+        return (a.dtype, a.device) == (b.dtype, b.device) and self.require_same_layout(line, a, b)
+
+    def require_same_layout(self, line: Line, a: Value, b: Value) -> bool:
+        """Whether two values are contiguous and of one shape."""
         condition = f"{a.name}.is_contiguous() and {b.name}.is_contiguous() and {a.name}.shape == {b.name}.shape"
         return self.require(line, condition, holds=a.is_contiguous and b.is_contiguous and a.shape == b.shape)
 
@@ -133,9 +135,22 @@ class Editor:
         `compared_on`. It allows for the roundings of a `precision`, which is by default the dtype of the first one.
         """
         self.replace(place, others, function, args, results, renamed)
-        texts = [*compared_on, *map(self._text_of, args[len(compared_on) :])]
-        compared = f"{self._name_of(function)}({', '.join(texts)})"
-        self.comparisons.append(Comparison(compared, _all_of(results), precision or args[0].dtype, addend))
+        self.compare(function, [*compared_on, *args[len(compared_on) :]], results, precision or args[0].dtype, addend)
+
+    def compare(
+        self,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        results: Value | Sequence[Value],
+        precision: torch.dtype,
+        addend: Value | None = None,
+    ) -> None:
+        """Has a call compared with these values of the trace, each of which is first cast to the dtype given here."""
+        call = f"{self._name_of(function)}({', '.join(map(self._text_of, args))})"
+        self.comparisons.append(Comparison(call, _all_of(results), precision, addend))
+
+    def drop_unread_lines(self) -> None:
+        self.lines = needed(self.lines, self.source.result, checks=True)
 
 
 def _all_of(results: Value | Sequence[Value]) -> tuple[Value, ...]:

@@ -15,11 +15,20 @@ from fastpatch.programs.patterns import (
     shared_mask,
 )
 from fastpatch.programs.patterns.editor import Comparison, Editor
-from fastpatch.programs.patterns.training import projections, seeded_dropout
+from fastpatch.programs.patterns.training import (
+    activation,
+    needless_casts,
+    projections,
+    residual,
+    rounded_norm,
+    seeded_dropout,
+)
 from fastpatch.programs.symbolic.lines import Kind, Line
 from fastpatch.programs.symbolic.source import Source
 
-PATTERNS = head_norms, add_after_norm, add_before_norm, gated_activation, shared_mask, projections, linear
+_FIRST = head_norms, add_after_norm, gated_activation, shared_mask, projections
+PATTERNS = *_FIRST, add_before_norm, linear
+TRAINING_PATTERNS = *_FIRST, needless_casts, activation, residual, add_before_norm, rounded_norm
 
 # Takes a fused call's results, those of the lines that it replaces, the dtype of its operands, and any addend.
 # It raises if the results differ.
@@ -34,8 +43,12 @@ class Rewritten(NamedTuple):
 
 def _comparison_line(source: Source, comparison: Comparison, compare: Compare) -> Line:
     call, results, precision, addend = comparison
-    dtype = source.constant(precision, str(precision).removeprefix("torch."))
-    arguments = f"{call}, [{', '.join(x.name for x in results)}], {dtype}, {addend and addend.name}"
+
+    def named(dtype: torch.dtype) -> str:
+        return source.constant(dtype, str(dtype).removeprefix("torch."))
+
+    expected = ", ".join(f"{x.name}.to({named(x.dtype)})" for x in results)
+    arguments = f"{call}, [{expected}], {named(precision)}, {addend and addend.name}"
     return Line(Kind.UPDATES, "", f"{source.constant(compare, 'compare')}({arguments})")
 
 
@@ -43,7 +56,7 @@ def rewritten(source: Source, compare: Compare, *, trains: bool = False, seeds_d
     editor = Editor(source, trains=trains)
     draws_other_masks = seeds_dropout and seeded_dropout.apply(editor)
     audit = list(editor.lines)
-    for pattern in PATTERNS:
+    for pattern in TRAINING_PATTERNS if trains else PATTERNS:
         pattern.apply(editor)
     for comparison in editor.comparisons:
         names = {x.name for x in comparison.results}

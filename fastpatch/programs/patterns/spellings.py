@@ -9,10 +9,12 @@ from torch import Tensor
 
 from fastpatch.ops.activation.activations import GELU, GELU_TANH, RELU, SILU
 from fastpatch.ops.activation.gated_activation import gated_activation
+from fastpatch.ops.core.dispatch import HALF_TYPES
 from fastpatch.programs.symbolic.lines import Call, Value
 
 ADDS = Tensor.add, Tensor.__add__, torch.add
 MULTIPLICATIONS = Tensor.mul, Tensor.__mul__, torch.mul
+WIDENINGS = Tensor.to, Tensor.float
 
 # torch's functions, each with the keyword arguments that its module or transformers gives it.
 _ACTIVATIONS: tuple[tuple[object, dict[str, object], int], ...] = (
@@ -31,6 +33,13 @@ def activation_of(call: Call) -> int | None:
         return call.args[2] if call.args[1] is None else None
     found = (code for function, kwargs, code in _ACTIVATIONS if call.function is function and call.kwargs == kwargs)
     return next(found, None) if len(call.args) == 1 else None
+
+
+def widened_by(call: Call) -> Value | None:
+    """The tensor in a half type that a call of one of the WIDENINGS turns into fp32, if that is all that it does."""
+    x, result = call.args[0], call.result
+    is_plain = len(call.args) + len(call.kwargs) <= 2 and x.device == result.device
+    return x if is_plain and x.dtype in HALF_TYPES and result.dtype is torch.float32 else None
 
 
 def operands_of(call: Call) -> tuple[Value, ...] | None:

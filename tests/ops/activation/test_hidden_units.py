@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fastpatch.ops.activation.activations import ACTIVATIONS, GELU, GELU_TANH, RELU, SILU
-from fastpatch.ops.activation.hidden_units import backward, hidden_units
+from fastpatch.ops.activation.hidden_units import hidden_units
 from fastpatch.ops.dropout.masks import factors, levels_of, new_seed
 from support import FLOATS, LAYOUTS, assert_rounded, doubled, laid_out, with_gradients
 
@@ -20,9 +20,8 @@ def check(gate, up, bias, activation, rate):
     results = with_gradients(lambda *x: hidden_units(*x, seed, activation, *drop), tensors, incoming)
     for x, wanted in zip(results, with_gradients(exact, doubled(tensors), incoming), strict=True):
         assert_rounded(x, wanted, gate.dtype, roundings=4)
-    again = backward(incoming, *tensors, seed, activation, *drop, bias is not None, True)
-    for x, first in zip(again, [*results[1:], results[0]], strict=True):
-        assert_rounded(x, first.double())
+    again = with_gradients(lambda *x: hidden_units(*x, seed, activation, *drop), tensors, incoming)
+    assert all(map(torch.equal, again, results))
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

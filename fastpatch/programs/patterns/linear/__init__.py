@@ -8,8 +8,7 @@ PATTERNS = gate, halved_gate, activation, residual, shared_input
 
 
 def apply(editor: Editor) -> None:
-    if not editor.trains:
-        products = Products(editor)
-        for pattern in PATTERNS:
-            pattern.apply(products)
-        products.finish()
+    products = Products(editor)
+    for pattern in PATTERNS:
+        pattern.apply(products)
+    products.finish()

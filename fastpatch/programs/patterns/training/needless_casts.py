@@ -7,7 +7,7 @@ from fastpatch.programs.patterns.training.neighbours import casts_of, hand_to
 
 def apply(editor: Editor) -> None:
     for line, call in editor.calls_of(*WIDENINGS):
-        if (x := widened_by(call)) and (casts := casts_of(editor, line, call.result)):
-            if casts.rounded.dtype is x.dtype:
-                hand_to(editor, casts.lines, x)
+        x, casts = widened_by(call), casts_of(editor, line, call.result)
+        if x and casts and casts.rounded.dtype is x.dtype:
+            hand_to(editor, casts.lines, x)
     editor.drop_unread_lines()

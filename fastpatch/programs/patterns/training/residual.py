@@ -36,11 +36,11 @@ def _norm_of(editor: Editor, total: Value, first: Line) -> tuple[Line, NormCall,
 
 def _fuse(editor: Editor, add: Line, residual: Value, update: Value, total: Value) -> None:
     lines, renamed, fused = [add], {}, ResidualCall(residual)
-    if editor.only_reader(update) and (maker := editor.maker_of(update, dropout)):
-        if editor.can_fuse("residual", maker[0], add) and editor.are_known_before(maker[0], residual):
-            lines, renamed = [maker[0], add], {update: total}
-            update, seed, site, dropped_levels = maker[1].args
-            fused = fused._replace(seed=seed, site=site, dropped_levels=dropped_levels)
+    maker = editor.maker_of(update, dropout) if editor.only_reader(update) else None
+    if maker and editor.can_fuse("residual", maker[0], add) and editor.are_known_before(maker[0], residual):
+        lines, renamed = [maker[0], add], {update: total}
+        update, seed, site, dropped_levels = maker[1].args
+        fused = fused._replace(seed=seed, site=site, dropped_levels=dropped_levels)
     first, bias = lines[0], bias_in(editor, update)
     following = _norm_of(editor, total, first)
     if not ((following or bias or fused.seed) and editor.require_same_layout(first, residual, update)):
@@ -68,6 +68,6 @@ def _fuse(editor: Editor, add: Line, residual: Value, update: Value, total: Valu
 
 def apply(editor: Editor) -> None:
     for add, call in editor.calls_of(*ADDS):
-        if add.allows("residual") and (addends := operands_of(call)):
-            if pair := _residual_and_update(editor, addends, call.result):
-                _fuse(editor, add, pair[0], pair[1], call.result)
+        addends = operands_of(call) if add.allows("residual") else None
+        if addends and (pair := _residual_and_update(editor, addends, call.result)):
+            _fuse(editor, add, pair[0], pair[1], call.result)
