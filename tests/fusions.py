@@ -8,7 +8,7 @@ from fastpatch.ops.activation.gated_activation import gated_activation
 from fastpatch.ops.attention import rope
 from fastpatch.ops.core import launch_list
 from fastpatch.ops.linear.linear import NO_ACTIVATION, linear
-from fastpatch.ops.norm import norm_kernel
+from fastpatch.ops.norm import norm_kernel, residual
 
 SPANS = {rope.NO_NORM: "rope", rope.EACH_HEAD: "rope, each head", rope.ALL_HEADS: "rope, all heads"}
 LABELS = {
@@ -16,6 +16,7 @@ LABELS = {
     linear: lambda args: args[2] is not None and args[-1] != NO_ACTIVATION and "gate",
     norm_kernel.norm: lambda args: args[-2] == norm_kernel.OF_SUM and "norm of sum",
     norm_kernel.add_then_norm: lambda _: "add, norm",
+    residual.residual_norm: lambda _: "add, norm",
     norm_kernel.norm_then_add: lambda _: "norm, add",
     rope.rope_op: lambda args: SPANS[args[9]],
 }
