@@ -14,7 +14,7 @@ from fastpatch.ops.activation.activations import ACTIVATIONS
 from fastpatch.ops.axis.column_sums import odd_width
 from fastpatch.ops.core.dispatch import FLOAT_TYPES, Gradients, define_op, gradients_of
 from fastpatch.ops.core.launch_list import launch, new_empty
-from fastpatch.ops.core.layout import aligned, as_rows, packed
+from fastpatch.ops.core.layout import aligned, as_rows, packed, packed_or_none
 from fastpatch.ops.core.library import kernels
 from fastpatch.ops.dropout.masks import factors
 
@@ -33,7 +33,7 @@ def _allocate(gate: Tensor, *_: Any) -> Tensor:
 
 
 def _as_kernels_read(gate: Tensor, up: Tensor | None, bias: Tensor | None) -> tuple[Tensor | None, ...]:
-    return aligned(as_rows(gate)), None if up is None else aligned(as_rows(up)), None if bias is None else packed(bias)
+    return aligned(as_rows(gate)), None if up is None else aligned(as_rows(up)), packed_or_none(bias)
 
 
 def _launch(gate: Tensor, up: Tensor | None, bias: Tensor | None, seed: Tensor | None, *settings: int) -> Tensor:

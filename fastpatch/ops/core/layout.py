@@ -21,6 +21,10 @@ def packed(x: Tensor) -> Tensor:
     return x if is_packed(x) else x.clone(memory_format=torch.contiguous_format)
 
 
+def packed_or_none(x: Tensor | None) -> Tensor | None:
+    return x if x is None or is_packed(x) else packed(x)
+
+
 def has_rows_in_order(x: Tensor) -> bool:
     """Whether it is contiguous, or some columns of such a tensor, so that torch gives it a contiguous result."""
     if x.is_contiguous():

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastpatch.ops.axis.column_sums import column_sums
 from fastpatch.ops.dropout.dropout import dropout
 from fastpatch.ops.linear import adapters
 from fastpatch.ops.linear.unpack import as_matrix
@@ -94,7 +95,7 @@ def gradients(
     grad_x = grad_x if grad_x is None else grad_x.view(*leading, -1)
     inputs: Any = x.reshape(-1, x.shape[-1]) if x is not None and any(weight_dtypes) else None
     found = [kind and _weight_gradient(grad, inputs, kind) for grad, kind in zip(rows, weight_dtypes, strict=True)]
-    found += [kind and grad.sum(0, dtype=kind) for grad, kind in zip(rows, bias_dtypes, strict=True)]
+    found += [kind and column_sums(grad, kind) for grad, kind in zip(rows, bias_dtypes, strict=True)]
     if lora := settings.lora:
         hidden, matrices, seed = adapted
         operands = x, hidden, matrices, grad_x, *adapters.filled(rows), seed

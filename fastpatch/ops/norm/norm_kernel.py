@@ -8,16 +8,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastpatch.ops.activation.activations import ACTIVATIONS
+from fastpatch.ops.axis.column_sums import COLUMNS_EACH
 from fastpatch.ops.axis.reduction import reduce_into
 from fastpatch.ops.core.dispatch import HALF_TYPES, Gradients, define_op, gradients_of
 from fastpatch.ops.core.launch_list import launch, new_empty
-from fastpatch.ops.core.layout import as_rows, contiguous
+from fastpatch.ops.core.layout import as_rows, contiguous, packed_or_none
 from fastpatch.ops.core.library import kernels
 
 TO_INPUT, TO_WEIGHT, UNROUNDED = range(3)  # the dtype that the normalised value takes before it meets the weight
 ALONE, ADD_BEFORE, ADD_AFTER, GATE_BEFORE, GATE_AFTER = range(5)  # the kernels' NormFusion
 OF_SUM = 5  # ADD_BEFORE, without the sum as an output
 _HALF_MAX = torch.finfo(torch.float16).max
+# For these, the backward kernel in residual.cu leaves far fewer partial sums of the weight's gradient to add up.
+_WIDTHS_WITH_FEWER_SUMS = range(512, 1024 + 1, COLUMNS_EACH)
 _SETTINGS = "float eps, float offset, int rounding, bool center, bool clamp, int fusion, int gate"
 _ARGUMENTS = f"(Tensor x, Tensor? other, Tensor? weight, Tensor? bias, ScalarType dtype, {_SETTINGS})"
 
@@ -131,11 +134,23 @@ def _allocate_backward(
     return [t for t in _empty_gradients(x, other, weight, bias, fusion, trains) if t is not None]
 
 
+def launch_residual_backward(tensors: Sequence[Any], grads: Sequence[Tensor | None], *settings: Any) -> None:
+    """The kernel that residual.py describes. The last three `grads` are sums of columns."""
+    x, partials = tensors[1] if tensors[0] is None else tensors[0], None
+    if not (grads[2] is grads[3] is grads[4] is None):
+        partials = x.new_empty((kernels.residual_parts(x), 3, x.shape[-1]), dtype=torch.float32)
+    kernels.residual_backward(*map(packed_or_none, tensors), *grads, partials, *settings)
+
+
 def _launch_backward(
     grad: Tensor, x: Tensor, other: Tensor | None, weight: Tensor | None, bias: Tensor | None, *settings: Any
 ) -> list[Tensor]:
     eps, offset, center, fusion, gate, trains = settings
     grads = _empty_gradients(x, other, weight, bias, fusion, trains)
+    if trains and fusion in (ALONE, ADD_BEFORE) and x.shape[-1] in _WIDTHS_WITH_FEWER_SUMS:
+        tensors = grad, other, None, x, None, weight
+        launch_residual_backward(tensors, [grads[0], None, None, *grads[2:]], 0, 0, eps, offset, center)
+        return [gradient for gradient in grads if gradient is not None]
     shape = (1, kernels.norm_partial_rows(grad, x, weight, fusion), x.shape[-1])
     partials = [None if total is None else x.new_empty(shape, dtype=torch.float32) for total in grads[2:]]
     other = None if other is None else as_rows(other)

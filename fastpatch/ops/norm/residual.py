@@ -13,13 +13,12 @@ from torch import Tensor
 from fastpatch.ops.axis.column_sums import COLUMNS_EACH
 from fastpatch.ops.core.dispatch import FLOAT_TYPES, Gradients, define_op, gradients_of
 from fastpatch.ops.core.launch_list import launch, new_empty
-from fastpatch.ops.core.layout import packed
+from fastpatch.ops.core.layout import packed_or_none
 from fastpatch.ops.core.library import kernels
 from fastpatch.ops.dropout.masks import factors
-from fastpatch.ops.norm.norm_kernel import ALONE, UNROUNDED, norm_reference
+from fastpatch.ops.norm.norm_kernel import ALONE, UNROUNDED, launch_residual_backward, norm_reference
 
 WIDTHS = range(COLUMNS_EACH, 4096 + 1, COLUMNS_EACH)  # that the kernels take
-_SUMMED = 3  # The gradients of update_bias, weight and bias are sums of columns.
 _ARGUMENTS = (
     "(Tensor residual, Tensor? update, Tensor? update_bias, Tensor? seed, Tensor? weight, Tensor? bias, "
     "ScalarType? update_dtype, ScalarType? dtype, ScalarType? rounded_dtype, "
@@ -45,10 +44,6 @@ class ResidualCall(NamedTuple):
     offset: float = 0.0
     center: bool = False
     rounding: int = UNROUNDED
-
-
-def _packed(tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
-    return [None if x is None else packed(x) for x in tensors]
 
 
 def _widened(x: Tensor) -> Tensor:
@@ -86,7 +81,7 @@ def _allocate(residual: Tensor, *args: Any) -> Any:
 def _launch(*args: Any) -> Any:
     results = _allocate(*args)
     outputs = (*results, None)[:3] if type(results) is tuple else (None, results, None)
-    launch(kernels.residual, *_packed(args[:6]), *outputs, *args[9:])
+    launch(kernels.residual, *map(packed_or_none, args[:6]), *outputs, *args[9:])
     return results
 
 
@@ -123,11 +118,9 @@ def _empty_gradients(grad: Tensor, *args: Any) -> list[Tensor | None]:
 
 
 def _launch_backward(*args: Any) -> list[Tensor]:
-    grad, grads, partials = args[0], _empty_gradients(*args), None
-    if not (grads[2] is grads[3] is grads[4] is None):
-        partials = grad.new_empty((kernels.residual_parts(grad), _SUMMED, grad.shape[-1]), dtype=torch.float32)
-    tensors = (None, grad, *args[2:6]) if args[3] is None else args[:6]  # Without a norm, `grad` is the sum's.
-    kernels.residual_backward(*_packed(tensors), *grads, partials, *args[10:])
+    grads = _empty_gradients(*args)
+    tensors = (None, args[0], *args[2:6]) if args[3] is None else args[:6]  # Without a norm, `grad` is the sum's.
+    launch_residual_backward(tensors, grads, *args[10:])
     return [x for x in grads if x is not None]
 
 
