@@ -33,13 +33,13 @@ def _backward_reference(grad: Tensor, gate: Tensor, up: Tensor | None, activatio
 
 
 def _allocate_backward(grad: Tensor, gate: Tensor, up: Tensor | None, activation: int) -> list[Tensor]:
-    return [gate.new_empty(gate.shape) for _ in range(1 if up is None else 2)]
+    return [new_empty(gate, gate.shape) for _ in range(1 if up is None else 2)]
 
 
 def _launch_backward(grad: Tensor, gate: Tensor, up: Tensor | None, activation: int) -> list[Tensor]:
     results = _allocate_backward(grad, gate, up, activation)
     operands = as_rows(grad), as_rows(gate), None if up is None else as_rows(up)
-    kernels.gated_activation_backward(*operands, *[*results, None][:2], activation)
+    launch(kernels.gated_activation_backward, *operands, *[*results, None][:2], activation)
     return results
 
 

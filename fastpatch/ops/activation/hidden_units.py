@@ -51,15 +51,15 @@ def _backward_reference(grad: Tensor, gate: Tensor, up: Any, bias: Any, *rest: A
 def _empty_results(grad: Tensor, gate: Tensor, up: Any, bias: Any, *rest: Any) -> list[Tensor | None]:
     trains_bias = rest[-1]
     like = gate, up, bias if trains_bias else None
-    return [None if x is None else x.new_empty(x.shape) for x in like]
+    return [None if x is None else new_empty(x, x.shape) for x in like]
 
 
 def _launch_backward(grad: Tensor, gate: Tensor, up: Any, bias: Any, seed: Any, *settings: Any) -> list[Tensor]:
     results, partials = _empty_results(grad, gate, up, bias, *settings), None
     if results[2] is not None:
-        partials = gate.new_empty((kernels.hidden_unit_parts(gate), gate.shape[-1]), dtype=torch.float32)
+        partials = new_empty(gate, (kernels.hidden_unit_parts(gate), gate.shape[-1]), torch.float32)
     operands = packed(grad), *_as_kernels_read(gate, up, bias), seed
-    kernels.hidden_units_backward(*operands, *results, partials, *settings[:3])
+    launch(kernels.hidden_units_backward, *operands, *results, partials, *settings[:3])
     return [x for x in results if x is not None]
 
 

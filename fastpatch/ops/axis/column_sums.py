@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fastpatch.ops.core.dispatch import Gradients, define_op
+from fastpatch.ops.core.launch_list import launch, new_empty
 from fastpatch.ops.core.layout import aligned, as_rows
 from fastpatch.ops.core.library import kernels
 
@@ -23,13 +24,13 @@ def _reference(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _allocate(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return x.new_empty(x.shape[-1], dtype=dtype)
+    return new_empty(x, x.shape[-1:], dtype)
 
 
 def _launch(x: Tensor, dtype: torch.dtype) -> Tensor:
     out, parts = _allocate(x, dtype), kernels.column_sum_parts(x)
-    partials = x.new_empty((parts, x.shape[-1]), dtype=torch.float32) if parts > 1 else None
-    kernels.column_sums(aligned(as_rows(x)), partials, out)
+    partials = new_empty(x, (parts, x.shape[-1]), torch.float32) if parts > 1 else None
+    launch(kernels.column_sums, aligned(as_rows(x)), partials, out)
     return out
 
 
@@ -47,5 +48,6 @@ column_sums = define_op(
     allocate=_allocate,
     gradient=_gradient,
     limit=odd_width,
+    is_listed=True,
     falls_back_by_design=lambda x, _: bool(odd_width(x)),
 )

@@ -16,6 +16,7 @@ from fastpatch.ops.axis.layout import (
 )
 from fastpatch.ops.core.checks import check_choice
 from fastpatch.ops.core.dispatch import define_op
+from fastpatch.ops.core.launch_list import launch, new_empty
 from fastpatch.ops.core.library import kernels
 
 _BITWISE = {"bitand": torch.bitwise_and, "bitor": torch.bitwise_or, "bitxor": torch.bitwise_xor}
@@ -48,13 +49,13 @@ def _reference(x: Tensor, op: str, dim: int) -> Tensor:
 
 
 def _allocate(x: Tensor, op: str, dim: int) -> Tensor:
-    return x.new_empty((*x.shape[:dim], *x.shape[dim + 1 :]), dtype=sum_dtype(x) if op == "sum" else x.dtype)
+    return new_empty(x, (*x.shape[:dim], *x.shape[dim + 1 :]), sum_dtype(x) if op == "sum" else x.dtype)
 
 
 def reduce_chunks(x: Tensor, op: str, chunks: int, dtype: torch.dtype) -> Tensor:
     """One launch: contiguous [outer, length, inner] to [outer, chunks, inner]."""
-    out = x.new_empty((x.shape[0], chunks, x.shape[2]), dtype=dtype)
-    kernels.reduce(x, out, _OPS.index(op))
+    out = new_empty(x, (x.shape[0], chunks, x.shape[2]), dtype)
+    launch(kernels.reduce, x, out, _OPS.index(op))
     return out
 
 
@@ -62,7 +63,7 @@ def reduce_into(out: Tensor, x: Tensor, op: str) -> None:
     """Reduces the middle axis of a contiguous [outer, length, inner] tensor."""
     if (chunks := chunk_count(x)) > 1:
         x = reduce_chunks(x, op, chunks, accumulator_dtype(x))
-    kernels.reduce(x, out.view(x.shape[0], 1, x.shape[2]), _OPS.index(op))
+    launch(kernels.reduce, x, out.view(x.shape[0], 1, x.shape[2]), _OPS.index(op))
 
 
 def _launch(x: Tensor, op: str, dim: int) -> Tensor:

@@ -124,7 +124,7 @@ def _empty_gradients(
     x: Tensor, other: Tensor | None, weight: Tensor | None, bias: Tensor | None, fusion: int, trains: bool
 ) -> list[Tensor | None]:
     wanted = [x, None if fusion == ADD_BEFORE else other, weight if trains else None, bias if trains else None]
-    return [None if tensor is None else tensor.new_empty(tensor.shape) for tensor in wanted]
+    return [None if tensor is None else new_empty(tensor, tensor.shape) for tensor in wanted]
 
 
 def _allocate_backward(
@@ -138,8 +138,8 @@ def launch_residual_backward(tensors: Sequence[Any], grads: Sequence[Tensor | No
     """The kernel that residual.py describes. The last three `grads` are sums of columns."""
     x, partials = tensors[1] if tensors[0] is None else tensors[0], None
     if not (grads[2] is grads[3] is grads[4] is None):
-        partials = x.new_empty((kernels.residual_parts(x), 3, x.shape[-1]), dtype=torch.float32)
-    kernels.residual_backward(*map(packed_or_none, tensors), *grads, partials, *settings)
+        partials = new_empty(x, (kernels.residual_parts(x), 3, x.shape[-1]), torch.float32)
+    launch(kernels.residual_backward, *map(packed_or_none, tensors), *grads, partials, *settings)
 
 
 def _launch_backward(
@@ -152,9 +152,10 @@ def _launch_backward(
         launch_residual_backward(tensors, [grads[0], None, None, *grads[2:]], 0, 0, eps, offset, center)
         return [gradient for gradient in grads if gradient is not None]
     shape = (1, kernels.norm_partial_rows(grad, x, weight, fusion), x.shape[-1])
-    partials = [None if total is None else x.new_empty(shape, dtype=torch.float32) for total in grads[2:]]
+    partials = [None if total is None else new_empty(x, shape, torch.float32) for total in grads[2:]]
     other = None if other is None else as_rows(other)
-    kernels.norm_backward(
+    launch(
+        kernels.norm_backward,
         grad.contiguous(),
         as_rows(x),
         other,

@@ -111,9 +111,9 @@ def _backward_reference(*args: Any) -> list[Tensor]:
 def _empty_gradients(grad: Tensor, *args: Any) -> list[Tensor | None]:
     total, _, weight, update_bias, bias, update_dtype, trains_weight = args[2:9]
     return [
-        None if total is None else total.new_empty(grad.shape),
-        None if update_dtype is None else grad.new_empty(grad.shape, dtype=update_dtype),
-        *[None if x is None else x.new_empty(x.shape) for x in (update_bias, weight if trains_weight else None, bias)],
+        None if total is None else new_empty(total, grad.shape),
+        None if update_dtype is None else new_empty(grad, grad.shape, update_dtype),
+        *[None if x is None else new_empty(x, x.shape) for x in (update_bias, weight if trains_weight else None, bias)],
     ]
 
 
