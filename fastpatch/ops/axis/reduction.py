@@ -49,7 +49,7 @@ def _reference(x: Tensor, op: str, dim: int) -> Tensor:
 
 
 def _allocate(x: Tensor, op: str, dim: int) -> Tensor:
-    return x.new_empty((*x.shape[:dim], *x.shape[dim + 1 :]), dtype=sum_dtype(x) if op == "sum" else x.dtype)
+    return new_empty(x, (*x.shape[:dim], *x.shape[dim + 1 :]), sum_dtype(x) if op == "sum" else x.dtype)
 
 
 def reduce_chunks(x: Tensor, op: str, chunks: int, dtype: torch.dtype) -> Tensor:

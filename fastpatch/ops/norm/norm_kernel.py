@@ -8,16 +8,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastpatch.ops.activation.activations import ACTIVATIONS
+from fastpatch.ops.axis.column_sums import COLUMNS_EACH
 from fastpatch.ops.axis.reduction import reduce_into
 from fastpatch.ops.core.dispatch import HALF_TYPES, Gradients, define_op, gradients_of
 from fastpatch.ops.core.launch_list import launch, new_empty
-from fastpatch.ops.core.layout import as_rows, contiguous
+from fastpatch.ops.core.layout import as_rows, contiguous, packed_or_none
 from fastpatch.ops.core.library import kernels
 
 TO_INPUT, TO_WEIGHT, UNROUNDED = range(3)  # the dtype that the normalised value takes before it meets the weight
 ALONE, ADD_BEFORE, ADD_AFTER, GATE_BEFORE, GATE_AFTER = range(5)  # the kernels' NormFusion
 OF_SUM = 5  # ADD_BEFORE, without the sum as an output
 _HALF_MAX = torch.finfo(torch.float16).max
+# For these, the backward kernel in residual.cu leaves far fewer partial sums of the weight's gradient to add up.
+_WIDTHS_WITH_FEWER_SUMS = range(512, 1024 + 1, COLUMNS_EACH)
 _SETTINGS = "float eps, float offset, int rounding, bool center, bool clamp, int fusion, int gate"
 _ARGUMENTS = f"(Tensor x, Tensor? other, Tensor? weight, Tensor? bias, ScalarType dtype, {_SETTINGS})"
 
@@ -49,7 +52,7 @@ class NormCall(NamedTuple):
         return self.can_follow_an_add and self.dtype is self.x.dtype and not self.center and self.bias is None
 
 
-def _reference(
+def norm_reference(
     x: Tensor, other: Any, weight: Tensor | None, bias: Tensor | None, dtype: torch.dtype, *settings: Any
 ) -> Any:
     eps, offset, rounding, center, clamp, fusion, gate = settings
@@ -112,7 +115,7 @@ def _backward_reference(
     eps, offset, center, fusion, gate, trains = settings
     adds = fusion == ADD_BEFORE
     forward = (grad.dtype, eps, offset, UNROUNDED, center, False, ALONE if adds else fusion, gate)
-    grads = gradients_of(lambda *t: _reference(*t, *forward), [x, None if adds else other, weight, bias], grad)
+    grads = gradients_of(lambda *t: norm_reference(*t, *forward), [x, None if adds else other, weight, bias], grad)
     grads[0] = grads[0] + other if adds else grads[0]
     return [gradient for gradient in grads[: 4 if trains else 2] if gradient is not None]
 
@@ -121,7 +124,7 @@ def _empty_gradients(
     x: Tensor, other: Tensor | None, weight: Tensor | None, bias: Tensor | None, fusion: int, trains: bool
 ) -> list[Tensor | None]:
     wanted = [x, None if fusion == ADD_BEFORE else other, weight if trains else None, bias if trains else None]
-    return [None if tensor is None else tensor.new_empty(tensor.shape) for tensor in wanted]
+    return [None if tensor is None else new_empty(tensor, tensor.shape) for tensor in wanted]
 
 
 def _allocate_backward(
@@ -131,15 +134,28 @@ def _allocate_backward(
     return [t for t in _empty_gradients(x, other, weight, bias, fusion, trains) if t is not None]
 
 
+def launch_residual_backward(tensors: Sequence[Any], grads: Sequence[Tensor | None], *settings: Any) -> None:
+    """The kernel that residual.py describes. The last three `grads` are sums of columns."""
+    x, partials = tensors[1] if tensors[0] is None else tensors[0], None
+    if not (grads[2] is grads[3] is grads[4] is None):
+        partials = new_empty(x, (kernels.residual_parts(x), 3, x.shape[-1]), torch.float32)
+    launch(kernels.residual_backward, *map(packed_or_none, tensors), *grads, partials, *settings)
+
+
 def _launch_backward(
     grad: Tensor, x: Tensor, other: Tensor | None, weight: Tensor | None, bias: Tensor | None, *settings: Any
 ) -> list[Tensor]:
     eps, offset, center, fusion, gate, trains = settings
     grads = _empty_gradients(x, other, weight, bias, fusion, trains)
+    if trains and fusion in (ALONE, ADD_BEFORE) and x.shape[-1] in _WIDTHS_WITH_FEWER_SUMS:
+        tensors = grad, other, None, x, None, weight
+        launch_residual_backward(tensors, [grads[0], None, None, *grads[2:]], 0, 0, eps, offset, center)
+        return [gradient for gradient in grads if gradient is not None]
     shape = (1, kernels.norm_partial_rows(grad, x, weight, fusion), x.shape[-1])
-    partials = [None if total is None else x.new_empty(shape, dtype=torch.float32) for total in grads[2:]]
+    partials = [None if total is None else new_empty(x, shape, torch.float32) for total in grads[2:]]
     other = None if other is None else as_rows(other)
-    kernels.norm_backward(
+    launch(
+        kernels.norm_backward,
         grad.contiguous(),
         as_rows(x),
         other,
@@ -179,7 +195,12 @@ def _gradient(
     return grad_x, grad_other, *(next(results) if trains and t is not None else None for t in (weight, bias))
 
 
-_FORWARD: dict[str, Any] = {"reference": _reference, "launch": _launch, "allocate": _allocate, "gradient": _gradient}
+_FORWARD: dict[str, Any] = {
+    "reference": norm_reference,
+    "launch": _launch,
+    "allocate": _allocate,
+    "gradient": _gradient,
+}
 _FORWARD["is_listed"] = True
 
 # `other` has the shape and dtype of `x`. add_then_norm also returns the sum. No gradient needs an addend saved.

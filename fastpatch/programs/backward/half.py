@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from fastpatch.ops.activation.gated_activation import gated_activation
+from fastpatch.ops.activation.hidden_units import hidden_units
 from fastpatch.ops.linear.casts import add, cast
 from fastpatch.programs.backward.steps import Step, Writer, as_tuple
 from fastpatch.programs.symbolic.functions import function_of
 from fastpatch.programs.symbolic.lines import VARIABLE, Kind, Line
 
-# A result of these ops is not saved, if it comes from several tensors that are. The backward half makes it again.
-MADE_AGAIN = (gated_activation,)
+# A result of these ops is made again instead of saved, if it comes from several saved tensors besides weights.
+MADE_AGAIN = gated_activation, hidden_units
 
 
 def _total(dtype: torch.dtype, *parts: Tensor | None) -> Tensor | None:
@@ -64,7 +65,8 @@ class BackwardHalf:
             return []
         operands, call = _tensors_in(line.expression), self._writer.parsed(line)
         is_view = line.kind is Kind.VIEWS and len(operands) == 1
-        if not (is_view or (call and call.function in MADE_AGAIN and len(operands) > 1)):
+        activations = [x for x in operands if not (x in self._writer.values and self._writer.values[x].is_weight)]
+        if not (is_view or (call and call.function in MADE_AGAIN and len(activations) > 1)):
             return []
         ways = [self._cheap_way_to(x, made, needed) for x in operands]
         is_at_hand = all(way or x in needed for x, way in zip(operands, ways, strict=True))
