@@ -1,17 +1,21 @@
 """What the tests of pages and of shared steps have in common."""
 
 import copy
+import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
+from calls import Listener
 from fastpatch import patch_model
 from fastpatch.generation.paged.rows import Row
 from fastpatch.generation.paged.step import PagedStep
 from support import tiny
 
 PAD = 0
+PATIENCE = 120  # seconds, after which a test that hangs fails
 
 
 class Steps:
@@ -68,3 +72,23 @@ def ragged(model, lengths, seed=0):
 def seeded(model, inputs, **options):
     torch.manual_seed(1)
     return model.generate(**inputs, **options)
+
+
+def at_once(model, calls, delays=None):
+    """The result of each call, or its exception."""
+
+    def call(options, delay):
+        time.sleep(delay)
+        return model.generate(**options)
+
+    with ThreadPoolExecutor(len(calls)) as threads:
+        futures = list(map(threads.submit, [call] * len(calls), calls, delays or [0] * len(calls)))
+        return [future.exception(PATIENCE) or future.result() for future in futures]
+
+
+def assert_as_stock_alone(stock, calls, results):
+    for options, found in zip(calls, results, strict=True):
+        assert isinstance(found, torch.Tensor), found
+        listener = Listener() if "streamer" in options else None
+        assert torch.equal(found, stock.generate(**options | {"streamer": listener}))
+        assert listener is None or options["streamer"].heard == listener.heard

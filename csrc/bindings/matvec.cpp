@@ -1,48 +1,13 @@
 #include "kernels/linear/matvec.h"
 
-#include <tvm/ffi/container/array.h>
-
-#include "bindings/export.h"
-#include "bindings/tensors.h"
+#include "bindings/fields.h"
 
 namespace fastpatch::matvec_binding {
 namespace {
 
-using List = tvm::ffi::Array<tvm::ffi::Any>;
-
-// Reads a list from Python in order. A tensor may be None.
-class Fields {
- public:
-  explicit Fields(const tvm::ffi::Any& list) : list(convert<List>(list)) {}
-
-  template <class T>
-  T next() {
-    return convert<T>(list[index++]);
-  }
-
-  template <class Reader>
-  auto next_tensor(Reader read) {
-    const auto tensor = next<tvm::ffi::Optional<tvm::ffi::Tensor>>();
-    if (!tensor.has_value()) return decltype(read(std::declval<Tensor>())){};
-    const tvm::ffi::Tensor value = tensor.value();
-    return read(Tensor(value));
-  }
-
-  template <class T = void>
-  T* next_pointer() {
-    return static_cast<T*>(next_tensor(data_of));
-  }
-  Array next_array() { return next_tensor(static_cast<Array (*)(Tensor)>(array)); }
-  MatvecOutput next_output() {
-    return next_tensor([](Tensor x) { return MatvecOutput{data_of(x), stride(x, 0)}; });
-  }
-
- private:
-  static void* data_of(Tensor x) { return pointer<void>(x); }
-
-  List list;
-  int index = 0;
-};
+MatvecOutput next_output(Fields& f) {
+  return f.next_tensor([](Tensor x) { return MatvecOutput{pointer<void>(x), stride(x, 0)}; });
+}
 
 MatvecNorm next_norm(Fields& f) {
   return {f.next_pointer(), f.next_pointer(), f.next_pointer(), f.next<float>(),
@@ -53,11 +18,11 @@ MatvecLayer layer_of(Fields f) {
   MatvecLayer layer = {};
   layer.weight = {f.next_pointer(),          f.next<int>(),           f.next<int>(),          f.next_array(),
                   f.next_pointer<uint8_t>(), f.next_pointer<float>(), f.next_pointer<float>()};
-  layer.outputs = f.next<int>(), layer.bias = f.next_pointer(), layer.out = f.next_output();
+  layer.outputs = f.next<int>(), layer.bias = f.next_pointer(), layer.out = next_output(f);
   layer.adapter = {f.next_array(),  f.next_array(),          f.next<int>(),
-                   f.next<float>(), f.next_pointer<float>(), f.next_output()};
-  layer.factor = f.next<float>(), layer.scaled = f.next_output();
-  layer.result = f.next_output(), layer.cache = f.next_tensor(heads_of);
+                   f.next<float>(), f.next_pointer<float>(), next_output(f)};
+  layer.factor = f.next<float>(), layer.scaled = next_output(f);
+  layer.result = next_output(f), layer.cache = f.next_tensor(heads_of);
   return layer;
 }
 

@@ -16,6 +16,7 @@ from fastpatch.generation.loops.beams import beam_search
 from fastpatch.generation.loops.call import Call
 from fastpatch.generation.loops.drafts import check_drafts
 from fastpatch.generation.loops.sampling import sample
+from fastpatch.generation.named_adapters import NOT_IN_PAGES, NamedAdapters
 from fastpatch.generation.obstacles import OBSERVED, is_observed
 from fastpatch.generation.paged.decoder import PagedDecoder
 from fastpatch.generation.paged.forms import form_of
@@ -29,13 +30,21 @@ from fastpatch.graphs.recording import device_obstacle
 _HELPERS = ("streamer", "tokenizer", "assistant_model")  # generate passes these to its own loops alone
 
 
-def generate(model: Model, graphs: DecodeGraphs, outcome: Outcome, args: tuple[Any, ...], kwargs: Inputs) -> Any:
+def generate(
+    model: Model,
+    graphs: DecodeGraphs,
+    outcome: Outcome,
+    args: tuple[Any, ...],
+    kwargs: Inputs,
+    adapters: NamedAdapters | None = None,
+) -> Any:
+    """With `adapters`, the model is a twin that has been given their names."""
     stock: Callable[..., Any] = type(model).generate
     args, kwargs = generation.by_name(model, args, kwargs)
     if reason := why_stock(model, args, kwargs):
         outcome.reason = reason
         return stock(model, *args, **kwargs)
-    loop = _Loop(model, graphs, outcome, kwargs)
+    loop = _Loop(model, graphs, outcome, kwargs, adapters)
     kwargs = _with_stop_strings(model, kwargs) | {"custom_generate": loop}
     had_idle_graphs = memory.trim(model.device)  # a forward that runs out of memory drops them before we hear of it
     try:
@@ -94,8 +103,11 @@ def _with_stop_strings(model: Model, kwargs: Inputs) -> Inputs:
 class _Loop:
     """What generate calls in place of its own loop. A model such as Whisper calls it once for each segment."""
 
-    def __init__(self, model: Model, graphs: DecodeGraphs, outcome: Outcome, kwargs: Inputs) -> None:
+    def __init__(
+        self, model: Model, graphs: DecodeGraphs, outcome: Outcome, kwargs: Inputs, adapters: NamedAdapters | None
+    ) -> None:
         self._model, self._graphs, self._outcome = model, graphs, outcome
+        self._original, self._names = adapters or (model, None)
         self._helpers = {name: kwargs[name] for name in _HELPERS if kwargs.get(name) is not None}
         self._is_given_a_cache = caches.keyword_in(kwargs) is not None
         # Until the first prompt has run, nothing has been drawn, or written to a cache that the caller keeps.
@@ -136,14 +148,15 @@ class _Loop:
         # A returned cache has keys for padding and for rows that have stopped, which pages do not keep.
         is_seen = self._is_given_a_cache or (config.return_dict_in_generate and len(input_ids) > 1)
         if not (drafter or is_seen or config.output_attentions) and (
-            form := form_of(model, input_ids, config, model_kwargs)
+            form := form_of(model, input_ids, config, model_kwargs, self._names)
         ):
-            scheduler = (scheduler_for if loop == SAMPLING else Scheduler)(model, self._graphs, form)
+            scheduler = (scheduler_for if loop == SAMPLING else Scheduler)(self._original, self._graphs, form)
             with scheduler.joined(self):
                 return self._decode_in_pages(scheduler, loop, call, model_kwargs)
         self._graphs.arrivals.discard(self)
-        shares_keys = loop == BEAMS and not self._is_given_a_cache
-        session = Session(model, self._graphs, self._outcome, beams=config.num_beams if shares_keys else 1)
+        beams = config.num_beams if loop == BEAMS and not self._is_given_a_cache else 1
+        refusal = None if self._names is None else NOT_IN_PAGES
+        session = Session(model, self._graphs, self._outcome, beams=beams, refusal=refusal)
         decoder = ModelDecoder(model, call, model_kwargs, session, is_given_a_cache=self._is_given_a_cache)
         return self._decode(decoder, loop, call, drafter)
 
@@ -151,12 +164,13 @@ class _Loop:
         """Beams only run their prompt once, and keep a static cache."""
         if scheduler.is_shared and not (self._has_own_objects or call.config.return_dict_in_generate):
             length, could_start_again, self.can_start_again = call.input_ids.shape[1], self.can_start_again, False
-            call, is_done = serve(scheduler, call, model_kwargs, self._outcome)
+            call, is_done = serve(scheduler, call, model_kwargs, self._outcome, self._names)
             if is_done:
                 return call.input_ids
             self.can_start_again = could_start_again and call.input_ids.shape[1] == length
             model_kwargs = generation.resized(self._model, model_kwargs, call.input_ids.shape[1] - length)
-        return self._decode(PagedDecoder(self._model, call, model_kwargs, scheduler, self._outcome), loop, call, None)
+        decoder = PagedDecoder(self._model, call, model_kwargs, scheduler, self._outcome, self._names)
+        return self._decode(decoder, loop, call, None)
 
     def _decode(self, decoder: ModelDecoder, loop: str, call: Call, drafter: Any) -> Any:
         """What generate returns."""

@@ -43,7 +43,7 @@ class StepFinder:
         self._keys: dict[Step, StepKey] = {}  # of the leased steps that this call has used
         self._forms: set[Hashable] = set()  # whose precedents it has looked for, under this lease
         self._changing_key: StepKey | None = None  # of a step that has changed the model
-        self._refusal: tuple[type[NotReplayable], str] | None = None  # why no later step of this call can be replayed
+        self.refusal: tuple[type[NotReplayable], str] | None = None  # why no later step of this call can be replayed
         self._is_encoder_checked = False
         self._padded_masks: frozenset[str] | None = None  # read at most once in a call
         self.has_new_step = False  # whether one has earned trust in this call
@@ -69,8 +69,8 @@ class StepFinder:
         return step in self._keys
 
     def _key_for(self, inputs: Inputs) -> StepKey:
-        if self._refusal:
-            raise self._refusal[0](self._refusal[1])
+        if self.refusal:
+            raise self.refusal[0](self.refusal[1])
         if (keyword := caches.keyword_in(inputs)) is None:
             raise NotReplayable("it keeps no cache")
         cache, width = inputs[keyword], static_inputs.width_of(self._model, inputs)
@@ -120,7 +120,7 @@ class StepFinder:
                 beams=self._beams if graphs.shares_cross_keys and portable.implementation_of(model) != "eager" else 1,
             )
         except NotReplayable as failure:
-            self._refusal = None if isinstance(failure, NotNow) else (type(failure), str(failure))
+            self.refusal = None if isinstance(failure, NotNow) else (type(failure), str(failure))
             raise
         if static_cache.length_of(cache) + width > layout.limit:
             raise NotNow("a draft ran across the end of a window")

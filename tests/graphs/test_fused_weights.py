@@ -13,6 +13,7 @@ from torch import nn
 from calls import forced, prompts
 from fastpatch import patch_model, patch_report
 from fastpatch.ops.linear import matvec
+from fastpatch.ops.linear.row_adapters import Adaptation
 from support import assert_as_accurate, tiny
 
 BF16 = torch.bfloat16
@@ -99,6 +100,17 @@ def test_a_step_has_the_launches_of_a_plain_model(device, model_type, name, adap
 
 
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+@pytest.mark.parametrize(("name", "rows", "autocast"), [("plain", 17, False), ("plain", 6, True), ("nf4", 17, False)])
+def test_adapters_on_many_rows_share_their_launches(device, monkeypatch, name, rows, autocast):
+    seen, run = [], Adaptation.run
+    monkeypatch.setattr(Adaptation, "run", lambda x: seen.append((len(x.layers), x.has_epilogue)) or run(x))
+    ours, stock, exact = build(device, quantize=FORMATS[name][1], adapter={})
+    for model in ours, stock:
+        model.generate = torch.autocast(device, BF16, enabled=autocast)(model.generate)
+    assert_as_accurate_steps(ours, stock, exact, rows=rows)
+    assert seen[:8] == 2 * [(3, False), (1, True), (2, True), (1, True)]
+
+
 def test_an_adapter_on_conv1d(device, launches):
     assert_as_accurate_steps(*build(device, "gpt2", adapter={}))
     assert all(layer == "Tensor+" for layers in launches[:8] for layer in layers)

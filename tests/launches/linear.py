@@ -4,6 +4,7 @@ import torch
 from random_weights import FORMATS, random_weight
 
 from fastpatch.ops.linear import matvec
+from fastpatch.ops.linear.row_adapters import Adaptation, AdaptedLayer, RowAdapter, adapt
 from fastpatch.ops.linear.weights import byte_range
 from launches import noise
 
@@ -49,4 +50,21 @@ def matvec_formats():
         launch.run()
 
 
-LAUNCHES = [matvecs, matvec_formats]
+@torch.no_grad()
+def row_adapters():
+    for (rows, inputs, outputs), dtype in itertools.product(
+        [(3, 72, 40), (19, 8200, 130)], [torch.bfloat16, torch.float32]
+    ):
+        x, (y, out) = noise(rows, inputs, dtype=dtype), noise(2, rows, outputs, dtype=dtype)
+        choices, seed = torch.randint(4, (rows,)).cuda(), torch.tensor([5]).cuda()
+        adapters = tuple(
+            RowAdapter(noise(rank, inputs, dtype=kind), noise(outputs, rank, dtype=kind), seed, 1000, number, 0.5)
+            for number, (rank, kind) in enumerate([(3, torch.float16), (20, torch.float32), (8, torch.bfloat16)])
+        )
+        adapt(y, x, choices, *adapters[1])
+        layer = AdaptedLayer(y, adapters, out)
+        Adaptation(x, choices, [layer, layer], gate=0).run()
+        Adaptation(x, choices, [layer], residual=y).run()
+
+
+LAUNCHES = [matvecs, matvec_formats, row_adapters]

@@ -17,7 +17,9 @@ from fastpatch.compat.generation import Inputs, Model
 from fastpatch.generation.decoder import ModelDecoder
 from fastpatch.generation.loops.call import Call
 from fastpatch.generation.loops.transfer import upload
+from fastpatch.generation.named_adapters import NOT_IN_PAGES, with_names
 from fastpatch.generation.paged import rows as paged_rows
+from fastpatch.generation.paged.adapters import live_dropouts
 from fastpatch.generation.paged.forms import MASK, POSITIONS, has_only_text
 from fastpatch.generation.paged.prompts import Prompts
 from fastpatch.generation.paged.requests import Ride
@@ -35,15 +37,29 @@ from fastpatch.ops.attention.pages import PageLayout
 
 
 class PagedDecoder(ModelDecoder):
-    """For a call whose cache nobody sees before it ends. While its rows are in pages, the stock cache holds no keys."""
+    """For a call whose cache nobody sees before it ends. While its rows are in pages, the stock cache holds no keys.
 
-    def __init__(self, model: Model, call: Call, model_kwargs: Inputs, scheduler: Scheduler, outcome: Outcome) -> None:
-        self._graphs = scheduler.graphs
-        super().__init__(model, call, model_kwargs, Session(model, self._graphs, outcome), is_given_a_cache=False)
+    If the call gives the `names` of its rows' adapters, the model is its twin.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        call: Call,
+        model_kwargs: Inputs,
+        scheduler: Scheduler,
+        outcome: Outcome,
+        names: list[str] | None,
+    ) -> None:
+        self._graphs, self._names = scheduler.graphs, names
+        session = Session(model, self._graphs, outcome, refusal=None if names is None else NOT_IN_PAGES)
+        super().__init__(model, call, model_kwargs, session, is_given_a_cache=False)
         self._scheduler, self._outcome, self._device = scheduler, outcome, model.device
         self._first_inputs, self._count = (call.input_ids, model_kwargs.copy()), len(call.input_ids)
+        self._adapters: Sequence[str | None] = names or [None] * self._count
+        self._needs_pages = names is not None or (model.training and bool(live_dropouts(model)))  # to replay at all
         self._may_use_pages = call.config.num_beams == 1
-        self._sources: list[int] | None = None  # for each row, its row of the stock cache, while that has fewer
+        self._sources: Tensor | None = None  # for each row, its row of the stock cache, while that has fewer
         self._layout: PageLayout | None = None  # set while the rows are in pages
         self._rows: dict[int, Row] = {}  # that have not stopped, by their numbers
         self._model_ahead: tuple[ModelState, int] | None = None  # as the step that ran ahead has found it
@@ -61,7 +77,7 @@ class PagedDecoder(ModelDecoder):
 
     @functools.cached_property
     def _prompts(self) -> Prompts:
-        return Prompts.read(*self._first_inputs)
+        return Prompts.read(*self._first_inputs, self._adapters)
 
     @property
     def _reach(self) -> int:
@@ -69,7 +85,7 @@ class PagedDecoder(ModelDecoder):
 
     @property
     def _wants_pages(self) -> bool:
-        return self._may_use_pages and (self._count > 1 or self._scheduler.is_shared)
+        return self._may_use_pages and (self._count > 1 or self._needs_pages or self._scheduler.is_shared)
 
     def prefill(self, input_ids: Tensor) -> Tensor:
         if self._count == 1 and not self._scheduler.is_shared:
@@ -88,13 +104,16 @@ class PagedDecoder(ModelDecoder):
         twins = self._prompts.twins if has_only_text(form, given) else range(self._count)
         places = {twin: place for place, twin in enumerate(dict.fromkeys(twins))}
         inputs, tokens = given | {form.cache_keyword: form.new_cache()}, input_ids
+        names = None  # unless they are fewer than the model has been given
         if len(places) < self._count:
-            self._sources, distinct = [places[twin] for twin in twins], upload(list(places), torch.long, self._device)
+            self._sources = upload([places[twin] for twin in twins], torch.long, self._device)
+            distinct = upload(list(places), torch.long, self._device)
             inputs |= {x: given[x].expand_as(tokens)[distinct] for x in (MASK, POSITIONS) if given.get(x) is not None}
-            tokens = tokens[distinct]
-        outputs = run_prompt(self._model, tokens, self._config, inputs)
+            tokens, names = tokens[distinct], self._names and [self._names[row] for row in places]
+        with with_names(self._scheduler.model if names else self._model, names) as model:
+            outputs = run_prompt(model, tokens, self._config, inputs)
         logits = outputs.logits[:, -1]
-        logits = logits[upload(self._sources, torch.long, self._device)] if self._sources else logits.clone()
+        logits = logits[self._sources] if self._sources is not None else logits.clone()
         if self._scheduler.is_shared:
             self._enter_pages(inputs[form.cache_keyword], input_ids.shape[1])
         self.model_kwargs[form.cache_keyword] = inputs[form.cache_keyword]
@@ -112,8 +131,8 @@ class PagedDecoder(ModelDecoder):
         return super().step(text) if logits is None else logits
 
     def reorder(self, rows: Tensor) -> None:
-        if self._sources:
-            rows, self._sources = upload(self._sources, torch.long, self._device)[rows], None
+        if self._sources is not None:
+            rows, self._sources = self._sources[rows], None
         super().reorder(rows)
 
     def retire(self, has_stopped: Sequence[bool]) -> None:
@@ -161,8 +180,8 @@ class PagedDecoder(ModelDecoder):
             with contextlib.suppress(torch.OutOfMemoryError):
                 self._enter_pages(self.cache, text.shape[1] - 1)
             self._may_use_pages = False
-        if self._sources:
-            self.cache.reorder_cache(upload(self._sources, torch.long, self._device))
+        if self._sources is not None:
+            self.cache.reorder_cache(self._sources)
             self._sources = None
 
     def _enter_pages(self, cache: Any, length: int) -> None:
@@ -177,25 +196,22 @@ class PagedDecoder(ModelDecoder):
                 runner.require_pages()
                 self._session.hand_back_cache()
                 layout, added = paged_rows.layout_of(cache), length - prompts.tokens.shape[1]
-                firsts = list(dict.fromkeys(prompts.twins)) if self._sources else range(self._count)
-                lengths = [prompts.lengths[row] + added for row in firsts]
-                offsets = [prompts.position_offsets[row] for row in firsts]
-                reach = max(Row(*pair).reach for pair in zip(lengths, offsets, strict=True))
+                twins = range(self._count) if self._sources is None else prompts.twins
+                firsts = {
+                    row: Row(prompts.lengths[row] + added, prompts.position_offsets[row], adapter=self._adapters[row])
+                    for row in dict.fromkeys(twins)
+                }
+                reach = max(row.reach for row in firsts.values())
                 if reach > scheduler.form.limit or length_of(cache) != length:
                     return
                 runner.step_for(layout, self._count, reach, Demand(len(scheduler.company), scheduler.is_shared))
         except NotReplayable:
             return
-        scheduler.company.take_room(
-            layout.nbytes * (sum(map(paged_rows.pages_for, lengths)) + self._count - len(firsts))
-        )
-        rows = paged_rows.load(cache, layout, lengths, offsets)
-        if self._sources:
-            rows = [
-                rows[x] if twin == row else rows[x].fork()
-                for row, (x, twin) in enumerate(zip(self._sources, prompts.twins, strict=True))
-            ]
-        self._layout, self._rows, self._length, self._sources = layout, dict(enumerate(rows)), length, None
+        pages = sum(paged_rows.pages_for(row.length) for row in firsts.values()) + self._count - len(firsts)
+        scheduler.company.take_room(layout.nbytes * pages)
+        paged_rows.load(cache, layout, list(firsts.values()))
+        self._rows = {row: firsts[row] if twin == row else firsts[twin].fork() for row, twin in enumerate(twins)}
+        self._layout, self._length, self._sources = layout, length, None
         self._session.close(keeps_cache=False)
         caches.drop_keys(cache)
 

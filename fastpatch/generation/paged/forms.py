@@ -28,6 +28,7 @@ class CallForm:
     autocast: torch.dtype | None
     stream: torch.cuda.Stream | None  # None for the default one
     prompt_chunk: int | None
+    names_adapters: bool  # one for each row
     limit: int  # the most tokens and positions of a row in pages
     empty_cache: Cache = field(compare=False)
     config: Config = field(compare=False)
@@ -49,8 +50,12 @@ def has_only_text(form: CallForm, model_kwargs: Inputs) -> bool:
     return _given(model_kwargs).keys() <= {POSITIONS, MASK, form.cache_keyword, *dict(form.settings)}
 
 
-def form_of(model: Model, input_ids: Tensor, config: Config, model_kwargs: Inputs) -> CallForm | None:
+def form_of(
+    model: Model, input_ids: Tensor, config: Config, model_kwargs: Inputs, names: list[str] | None = None
+) -> CallForm | None:
     """None unless the steps are given only tokens, their positions, a padding mask and a cache of keys."""
+    if names is not None and len(names) != len(input_ids):  # PEFT will say so.
+        return None
     keyword, device, cls = caches.keyword_in(model_kwargs), model.device, model.__class__
     if not keyword or model.config.is_encoder_decoder or config.is_assistant or not model_kwargs.get("use_cache"):
         return None
@@ -78,6 +83,7 @@ def form_of(model: Model, input_ids: Tensor, config: Config, model_kwargs: Input
         windows=windows,
         autocast=autocast_dtype(device),
         prompt_chunk=config.prefill_chunk_size,
+        names_adapters=names is not None,
         limit=min([_LONGEST_ROW, *limits, *generation.position_limits(model)]),
         empty_cache=caches.shallow_copy(cache),
         config=config,

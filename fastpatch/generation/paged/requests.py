@@ -24,6 +24,7 @@ class Request:
     ends: frozenset[int]
     tokens_left: int
     is_streamed: bool = False
+    adapter: str | None = None  # if its call names one
     row: Row | None = None  # None until its prompt has run, and again if it has had to give up its pages
     steps: int = 0  # in which it has had a row
     is_cancelled: bool = False

@@ -21,12 +21,14 @@ HOST = torch.device("cpu")
 
 
 class Row:
-    """One text. Its next token gets the position `length + position_offset`."""
+    """One text. Its next token gets the position `length + position_offset`. Its call may have named an `adapter`."""
 
-    __slots__ = "entry", "pages", "position_offset"
+    __slots__ = "adapter", "entry", "pages", "position_offset"
 
-    def __init__(self, length: int = 0, position_offset: int = 0, pages: Iterable[Tensor] = ()) -> None:
-        self.pages, self.position_offset = list(pages), position_offset
+    def __init__(
+        self, length: int = 0, position_offset: int = 0, pages: Iterable[Tensor] = (), adapter: str | None = None
+    ) -> None:
+        self.pages, self.position_offset, self.adapter = list(pages), position_offset, adapter
         self.entry = array.array("q", [length, *(page.data_ptr() for page in self.pages)])  # its row of a page table
 
     @property
@@ -53,7 +55,11 @@ class Row:
     def fork(self) -> "Row":
         """A row with the same text. It shares the full pages, which are never written again."""
         full = self.length // PAGE_TOKENS
-        return Row(self.length, self.position_offset, [*self.pages[:full], *map(Tensor.clone, self.pages[full:])])
+        return self.on([*self.pages[:full], *map(Tensor.clone, self.pages[full:])])
+
+    def on(self, pages: Iterable[Tensor]) -> "Row":
+        """The same row, on copies of its pages."""
+        return Row(self.length, self.position_offset, pages, self.adapter)
 
 
 def pages_for(length: int) -> int:
@@ -86,9 +92,9 @@ def layout_of(cache: Cache) -> PageLayout:
     return PageLayout(tuple((layer.keys.shape[1], layer.keys.shape[3]) for layer in cache.layers), first.dtype)
 
 
-def load(cache: Cache, layout: PageLayout, lengths: Sequence[int], position_offsets: Sequence[int]) -> list[Row]:
-    """The rows of a stock cache that is padded on the left, without that padding. Each has room for a token."""
-    rows, device = list(map(Row, lengths, position_offsets)), cache.layers[0].keys.device
+def load(cache: Cache, layout: PageLayout, rows: list[Row]) -> list[Row]:
+    """Gives new rows the keys of a stock cache that is padded on the left, and room for one more token."""
+    device = cache.layers[0].keys.device
     for row in rows:
         while row.is_full:
             row.add_page(layout, device)
@@ -112,4 +118,4 @@ def moved(rows: Sequence[Row], device: torch.device) -> list[Row]:
     """Copies of the rows on another device, which share the pages that the originals share."""
     pages = {id(page): page for row in rows for page in row.pages}
     copies = {key: page.to(device, copy=True) for key, page in pages.items()}
-    return [Row(row.length, row.position_offset, (copies[id(page)] for page in row.pages)) for row in rows]
+    return [row.on(copies[id(page)] for page in row.pages) for row in rows]

@@ -9,6 +9,7 @@ from torch import Tensor
 from fastpatch.compat import modeling
 from fastpatch.compat.generation import Model
 from fastpatch.generation.graphs import DecodeGraphs
+from fastpatch.generation.paged.adapters import live_dropouts
 from fastpatch.generation.paged.forms import CallForm
 from fastpatch.generation.paged.rows import Row
 from fastpatch.generation.paged.step import PagedStep
@@ -62,7 +63,7 @@ class StepRunner:
 
     def __init__(self, model: Model, graphs: DecodeGraphs, form: CallForm) -> None:
         self._model, self._graphs, self._form, self._device = model, graphs, form, model.device
-        self._refusal_key = "pages", form.cache_keyword, form.settings, form.windows, form.autocast
+        self._refusal_key = "pages", form.cache_keyword, form.settings, form.windows, form.autocast, form.names_adapters
         self.state: ModelState | None = None
         self._lease: GraphLease | None = None
         self._size: Size | None = None  # of the last step
@@ -86,7 +87,7 @@ class StepRunner:
         model = self._model
         if state.guards.reaches_user_code:
             return "it runs code of your own"
-        if any(map(modeling.may_draw, model.modules())):
+        if set(filter(modeling.may_draw, model.modules())) - live_dropouts(model):
             return "it draws random numbers"
         if plans_of(model) or not all(limits.allows(module, "attention") for module in model.modules()):
             return "its attention is sparse, or has been left to stock"

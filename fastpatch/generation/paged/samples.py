@@ -39,6 +39,6 @@ def made_up(model: Model, form: CallForm, layout: PageLayout, lengths: Sequence[
         cache.update(keys, values, number)
     positions = torch.tensor(lengths, device="cpu")[:, None]
     mask = (torch.arange(longest, -1, -1, device="cpu") <= positions).long()
-    rows = paged_rows.load(cache, layout, lengths, [0] * count)
+    rows = paged_rows.load(cache, layout, list(map(Row, lengths)))
     inputs = form.inputs(positions.to(device), mask.to(device), cache)
     return Sample(inputs | {TOKENS: tokens.to(device), "return_dict": True}, rows)

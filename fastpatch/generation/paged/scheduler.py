@@ -49,7 +49,7 @@ def _wait_until(has_come: Callable[[], bool], pause: Callable[[float], object]) 
 class Scheduler:
     def __init__(self, model: Model, graphs: DecodeGraphs, form: CallForm) -> None:
         self.form, self.company = form, Company(model.device)
-        self._model, self.graphs = model, graphs
+        self.model, self.graphs = model, graphs
         self._runner, self._runner_lock = StepRunner(model, graphs, form), threading.Lock()
         self._next_in_line = threading.Lock()
         self._news = threading.Condition()  # guards the three that follow
@@ -77,8 +77,12 @@ class Scheduler:
         finally:
             with self._news:
                 self._news.notify()
-            if not self.company:
-                with self.runner() as runner:
+            self._close_if_deserted()
+
+    def _close_if_deserted(self) -> None:
+        if not self.company:
+            with self.runner() as runner:
+                if not self.company:  # Another call may have come meanwhile.
                     runner.close()
 
     @contextlib.contextmanager
@@ -120,7 +124,7 @@ class Scheduler:
         self._requests, self._rides, self._has_worker = [], [], False
 
     def _work(self) -> None:
-        worker, device = Worker(self._model, self.form, self._runner, self.company), self._model.device
+        worker, device = Worker(self.model, self.form, self._runner, self.company), self.model.device
         with contextlib.ExitStack() as as_the_callers:
             as_the_callers.enter_context(generating(Generating(self.graphs.budget)))
             try:
@@ -132,9 +136,7 @@ class Scheduler:
                 with self._news:
                     send_back((*worker.running, *worker.waiting), ())
                     self._send_back_newcomers()
-            with self.runner() as runner:
-                if not self.company:
-                    runner.close()
+            self._close_if_deserted()
 
     def _run_rounds(self, worker: Worker, last_step: torch.cuda.Event | None) -> None:
         riders = set[object]()

@@ -15,7 +15,9 @@ from fastpatch.generation.paged.scheduler import Scheduler
 from fastpatch.graphs.outcome import Outcome
 
 
-def serve(scheduler: Scheduler, call: Call, model_kwargs: Inputs, outcome: Outcome) -> tuple[Call, bool]:
+def serve(
+    scheduler: Scheduler, call: Call, model_kwargs: Inputs, outcome: Outcome, names: list[str] | None
+) -> tuple[Call, bool]:
     """Gives the call with the text that it has reached, and whether that is its end.
 
     The streamer runs here, in the caller's thread, behind the steps. An exception there cancels only this request.
@@ -23,7 +25,8 @@ def serve(scheduler: Scheduler, call: Call, model_kwargs: Inputs, outcome: Outco
     text = call.input_ids
     if len(text) > 1 or not has_only_text(scheduler.form, model_kwargs) or not (request := request_for(call)):
         return call, False
-    prompts = Prompts.read(text, model_kwargs)
+    request.adapter = names[0] if names else None
+    prompts = Prompts.read(text, model_kwargs, [request.adapter])
     is_whole = prompts.is_padded_on_the_left and prompts.lengths == [text.shape[1]]  # Processors count padding too.
     if not (is_whole and prompts.counts_from_zero and text.shape[1] < scheduler.form.limit):
         return call, False

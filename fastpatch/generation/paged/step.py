@@ -6,6 +6,7 @@
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from fastpatch.compat import caches
 from fastpatch.compat.generation import Inputs, Model
+from fastpatch.generation.paged.adapters import StepAdapters, live_dropouts
 from fastpatch.generation.paged.forms import TOKENS, CallForm
 from fastpatch.generation.paged.rows import Row
 from fastpatch.generation.paged.samples import Sample, made_up
@@ -23,6 +25,7 @@ from fastpatch.generation.step_runs import StepRuns
 from fastpatch.graphs import closeness, payoff
 from fastpatch.graphs.cache import ModelState
 from fastpatch.graphs.failures import NotReplayable
+from fastpatch.graphs.layers import EqualLayers
 from fastpatch.ops.attention.pages import PageLayout
 from fastpatch.patching.programs.watchers import ProgramUse, programs
 
@@ -57,11 +60,16 @@ class PagedStep(Step):
         inputs = PagedInputs(form, self.cache)
         super().__init__(inputs.layout, self.cache, precedent)
         self.inputs = inputs
+        has_adapters = form.names_adapters or live_dropouts(model)
+        self._adapters = StepAdapters(model, size.rows, are_named=form.names_adapters) if has_adapters else None
         self._form: CallForm | None = None  # while it is being recorded
 
     def run_on(self, rows: Sequence[Row], tokens: Tensor) -> Tensor:
         """Stores [rows, 1] tokens behind the rows' last ones. The logits last until the next run."""
         self.cache.point_at(rows)
+        if self._adapters:
+            self._adapters.choose(rows)
+            self._adapters.draw()
         self.inputs.tensors[TOKENS][: len(rows)].copy_(tokens)
         return self.run()["logits"][: len(rows), -1]
 
@@ -69,6 +77,11 @@ class PagedStep(Step):
         """Raises NotReplayable unless it ends up trusted. Only the first step of a precedent gets all the checks."""
         self._form = form
         try:
+            if adapters := self._adapters:
+                if is_first:
+                    watch(functools.partial(adapters.probe, model, self.cache.page_layout.dtype))
+                # The layers of an earlier twin had the choices and the seeds of another step.
+                model, self.precedent.layers = adapters.twin(model), EqualLayers()
             if is_first:
                 self._verify_on_samples(model, form, state, watch)
             else:
@@ -86,6 +99,10 @@ class PagedStep(Step):
         lengths = [min(_SAMPLE_TOKENS + seed - row % 3, size.capacity - 1) for row in range(size.rows)]
         sample = made_up(model, form, self.cache.page_layout, lengths, seed=seed)
         self.cache.point_at(sample.rows)
+        if self._adapters:
+            for row, name in zip(sample.rows, itertools.cycle(self._adapters.names[::-1])):
+                row.adapter = name
+            self._adapters.choose(sample.rows)
         return sample
 
     def _verify_on_samples(self, model: Model, form: CallForm, state: ModelState, watch: Watch) -> None:

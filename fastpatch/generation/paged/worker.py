@@ -14,11 +14,13 @@ from torch import Tensor
 
 from fastpatch.compat.generation import Model
 from fastpatch.generation.loops.transfer import Download, upload
+from fastpatch.generation.named_adapters import with_names
 from fastpatch.generation.paged import rows as paged_rows
 from fastpatch.generation.paged.company import Company
 from fastpatch.generation.paged.forms import CallForm
 from fastpatch.generation.paged.picking import Picker, left_padded
 from fastpatch.generation.paged.requests import Request, Ride, send_back
+from fastpatch.generation.paged.rows import Row
 from fastpatch.generation.paged.runner import Demand, StepRunner
 from fastpatch.generation.prompt import run_prompt
 from fastpatch.graphs.failures import NotReplayable
@@ -94,7 +96,9 @@ class Worker:
         places = torch.arange(-max(lengths), 0, device="cpu") + torch.tensor(lengths, device="cpu")[:, None]
         parts = left_padded([request.text for request in requests]), places.clamp(min=0), (places >= 0).long()
         tokens, positions, mask = upload(torch.stack(parts), torch.long, device)
-        outputs = run_prompt(self._model, tokens, form.config, form.inputs(positions, mask, cache := form.new_cache()))
+        names = [request.adapter for request in requests if request.adapter is not None]
+        with with_names(self._model, names if form.names_adapters else None) as model:
+            outputs = run_prompt(model, tokens, form.config, form.inputs(positions, mask, cache := form.new_cache()))
         try:
             layout = paged_rows.layout_of(cache)
         except NotReplayable as failure:
@@ -103,7 +107,8 @@ class Worker:
         if self.running and layout != self._layout:
             raise NotReplayable("the model has changed")
         self._layout = layout
-        for request, row in zip(requests, paged_rows.load(cache, layout, lengths, [0] * len(lengths)), strict=True):
+        rows = [Row(length, adapter=request.adapter) for length, request in zip(lengths, requests, strict=True)]
+        for request, row in zip(requests, paged_rows.load(cache, layout, rows), strict=True):
             request.row = row
         return outputs.logits[:, -1]
 

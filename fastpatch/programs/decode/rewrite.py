@@ -5,6 +5,7 @@ from types import ModuleType
 
 from fastpatch.programs.decode.patterns import (
     activation,
+    adaptations,
     adapter,
     add_after_norm,
     add_before_norm,
@@ -47,6 +48,7 @@ FUSIONS = (
     add_after_norm,
     head_norms,
     activation,
+    adaptations,
     residual,
     shared_input,
     rope_epilogue,

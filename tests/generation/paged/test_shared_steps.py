@@ -12,7 +12,7 @@ from unittest import mock
 import pytest
 import torch
 import transformers
-from paging import pair, ragged, seeded
+from paging import PATIENCE, assert_as_stock_alone, at_once, pair, ragged, seeded
 
 from calls import LOGITS, FailingListener, Listener, assert_same_caches
 from fastpatch import patch_report
@@ -23,7 +23,6 @@ from fastpatch.generation.paged.worker import Worker
 from fastpatch.graphs import memory
 
 ENDS = list(range(3, 64, 17))
-PATIENCE = 120  # seconds, after which a test that hangs fails
 
 
 class Gate(Listener):
@@ -67,26 +66,6 @@ def held_rounds(monkeypatch):
 
     monkeypatch.setattr(Worker, "run_round", run_when_all_have_come)
     return lambda count: wanted.__setitem__(0, count)
-
-
-def at_once(model, calls, delays=None):
-    """The result of each call, or its exception."""
-
-    def call(options, delay):
-        time.sleep(delay)
-        return model.generate(**options)
-
-    with ThreadPoolExecutor(len(calls)) as threads:
-        futures = list(map(threads.submit, [call] * len(calls), calls, delays or [0] * len(calls)))
-        return [future.exception(PATIENCE) or future.result() for future in futures]
-
-
-def assert_as_stock_alone(stock, calls, results):
-    for options, found in zip(calls, results, strict=True):
-        assert isinstance(found, torch.Tensor), found
-        listener = Listener() if "streamer" in options else None
-        assert torch.equal(found, stock.generate(**options | {"streamer": listener}))
-        assert listener is None or options["streamer"].heard == listener.heard
 
 
 def test_plain_calls_run_their_prompts_and_their_steps_together(device, steps, held_rounds):

@@ -12,6 +12,7 @@ from fastpatch.ops.activation.gated_activation import gated_activation
 from fastpatch.ops.core.dispatch import is_plain_float
 from fastpatch.ops.linear import matvec
 from fastpatch.ops.linear.matvec import Matvec
+from fastpatch.ops.linear.row_adapters import adapt
 from fastpatch.programs.decode.matvecs import add_epilogue
 from fastpatch.programs.decode.pointwise_shapes import is_row_major
 from fastpatch.programs.decode.trace import PRODUCTS, Node, Trace, aten
@@ -40,7 +41,7 @@ def _as_gate(trace: Trace, node: Node, activated: Any, up: Any) -> bool:
     if not (gate.shape, gate.dtype) == (activated.shape, activated.dtype) == (up.shape, up.dtype):
         return False
     sources = map(trace.maker_of, (gate, up))
-    if maker.is_pointwise and not all(x and x.function in (Matvec.run, *PRODUCTS) for x in sources):
+    if maker.is_pointwise and not all(x and x.function in (Matvec.run, adapt, *PRODUCTS) for x in sources):
         return False
     return node.result.is_contiguous() and trace.replace([node], Node(gated_activation, (gate, up, kind), node.results))
 

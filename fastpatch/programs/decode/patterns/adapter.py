@@ -1,16 +1,20 @@
-"""LoRA joins the layer that it adapts: `y + x @ down.T @ up.T * scale`, with any casts in between."""
+"""Finds LoRA: `y + x @ down.T @ up.T * scale`, with any casts in between.
+
+On a few rows it joins the layer that it adapts. On more, it becomes a call of our op.
+"""
 
 from typing import Any
 
 from torch import Tensor
 
-from fastpatch.ops.linear import matvec
+from fastpatch.ops.linear import matvec, row_adapters
 from fastpatch.ops.linear.matvec import Adapter
 from fastpatch.programs.decode.matvecs import linear_of
 from fastpatch.programs.decode.trace import Node, Trace, aten
 from fastpatch.programs.decode.views import is_reshape_of
 
 KIND = "mlp"
+MOST_ROWS_IN_A_LAYER = 4  # A layer's launch reads an adapter's weights anew for each row.
 
 
 def _factors(trace: Trace, y: Any) -> tuple[Any, Any]:
@@ -23,25 +27,39 @@ def _factors(trace: Trace, y: Any) -> tuple[Any, Any]:
     return (x, weight) if trace.run.is_weight(weight) else (None, None)
 
 
+def _join_layer(trace: Trace, node: Node, y: Tensor, x: Tensor, down: Tensor, up: Tensor, scale: float) -> bool:
+    linear = linear_of(trace, trace.uncast(y))
+    if not linear or linear.layer.adapter or len(linear.x) > MOST_ROWS_IN_A_LAYER:
+        return False
+    out, shares_input = linear.layer.out, any(is_reshape_of(source, linear.x) for source in trace.casts_of(x))
+    if not (shares_input and node.result.dtype is out.dtype and trace.is_repeatable(linear.node)):
+        return False
+    if fits := matvec.takes_adapter(linear.x, linear.layer.weight, down, up):
+        linear.extend(trace, node, adapter=Adapter(down, up, scale, node.result.view(out.shape)))
+    return fits
+
+
+def _as_op(trace: Trace, node: Node, y: Tensor, x: Tensor, down: Tensor, up: Tensor, scale: float) -> None:
+    """Of the casts of `y` and of `x`, it reads the earliest that have the result's dtype."""
+    ys, xs = ([cast for cast in trace.casts_of(t) if cast.dtype is node.result.dtype] for t in (y, x))
+    if not (ys and xs and ys[-1].is_contiguous() and y.shape[-1] == len(up) and len(down) == up.shape[1]):
+        return
+    args = ys[-1].view(-1, len(up)), xs[-1], None, down, up, None, 0, 0, float(scale)
+    if len(args[0]) == len(x) and not row_adapters.limit(*args):
+        trace.replace([node], Node(row_adapters.adapt, args, [node.result.view(args[0].shape)]))
+
+
 def _adapt(trace: Trace, node: Node, y: Any, change: Any) -> None:
     """`node` gives their sum."""
-    linear = linear_of(trace, trace.uncast(y))
-    if not (linear and isinstance(change, Tensor) and y.shape == change.shape) or linear.layer.adapter:
+    if not (isinstance(y, Tensor) and isinstance(change, Tensor) and y.shape == change.shape):
         return
-    scale, out = 1.0, linear.layer.out
+    scale = 1.0
     if (scaled := trace.made_by(trace.uncast(change), aten.mul.Tensor)) and type(scaled.args[1]) in (int, float):
         change, scale = scaled.args
     hidden, up = _factors(trace, change)
     x, down = _factors(trace, hidden)
-    if down is None or node.result.dtype is not out.dtype or not node.result.is_contiguous():
-        return
-    shares_input = any(is_reshape_of(source, linear.x) for source in trace.casts_of(x))
-    if (
-        shares_input
-        and trace.is_repeatable(linear.node)
-        and matvec.takes_adapter(linear.x, linear.layer.weight, down, up)
-    ):
-        linear.extend(trace, node, adapter=Adapter(down, up, scale, node.result.view(out.shape)))
+    if down is not None and node.result.is_contiguous() and not _join_layer(trace, node, y, x, down, up, scale):
+        _as_op(trace, node, y, x, down, up, scale)
 
 
 def apply(trace: Trace) -> None:
