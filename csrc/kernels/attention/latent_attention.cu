@@ -2,9 +2,10 @@
 // and passes over one that the mask hides. A second kernel then adds up the blocks' results, in a fixed order.
 #include <cmath>
 
+#include "common/fast_math.cuh"
+#include "common/group.cuh"
 #include "common/launch.cuh"
 #include "common/mma.cuh"
-#include "common/shuffle.cuh"
 #include "kernels/attention/latent_attention.h"
 
 namespace fastpatch {
@@ -13,8 +14,8 @@ namespace {
 constexpr int kHeads = 16, kKeys = 64, kWarps = 8, kThreads = kWarps * kWarpSize;
 constexpr int kLargestLatent = 512, kMostSplits = 128;
 constexpr int kSlabs = kLargestLatent / 16 / kWarps;  // of 16 columns of the result, for each warp
+constexpr int kLanesOfARow = 4;                       // of a product
 constexpr int kPadding = 8;                           // of a row in shared memory, against bank conflicts
-constexpr float kLog2OfE = 1.44269504f;
 
 // Starts to copy `count` rows from `first` on to shared memory, and zeros for those that do not exist.
 template <class T, class Exists>
@@ -34,13 +35,6 @@ __device__ void stage(const LatentAttentionParams& p, T* target, const LatentRow
   }
 }
 
-// Over the four lanes that hold one row of a product.
-template <class Combine>
-__device__ float across_row(float value, Combine combine) {
-  value = combine(value, from_lane_xor(value, 1));
-  return combine(value, from_lane_xor(value, 2));
-}
-
 // One warp's columns of the result. Each lane has parts of two heads, which lie eight apart.
 template <class T>
 struct WeightedSums {
@@ -58,7 +52,7 @@ struct WeightedSums {
         pairs[i] = load<2>(&scores[lane / 4 + 8 * side][8 * i + lane % 4 * 2]);
         maximum = fmaxf(maximum, fmaxf(pairs[i][0], pairs[i][1]));
       }
-      maximum = across_row(maximum, [](float a, float b) { return fmaxf(a, b); });
+      maximum = Group<>{kLanesOfARow}.reduce_in_warp(maximum, Max{});
       const float decay = exp2f(maxima[side] - maximum);
       maxima[side] = maximum, totals[side] *= decay;
 #pragma unroll
@@ -91,7 +85,7 @@ struct WeightedSums {
     const int lane = threadIdx.x % kWarpSize;
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
-      const float total = across_row(totals[side], [](float a, float b) { return a + b; });
+      const float total = Group<>{kLanesOfARow}.reduce_in_warp(totals[side], Sum{});
       const int head = first_head + lane / 4 + 8 * side;
       if (head >= p.heads) continue;
       const int64_t place = (int64_t(batch) * p.heads + head) * p.splits + split;
@@ -144,7 +138,7 @@ __global__ void __launch_bounds__(kThreads, 2) latent_attention_kernel(const Lat
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int own = 8 * warp + lane % 4 * 2 + i % 2;
-      scores[lane / 4 + i / 2 * 8][own] = is_shown[own] ? products[i] * p.scale * kLog2OfE : -INFINITY;
+      scores[lane / 4 + i / 2 * 8][own] = is_shown[own] ? products[i] * p.scale * kLog2E : -INFINITY;
     }
     __syncthreads();
 
@@ -175,8 +169,7 @@ __global__ void __launch_bounds__(kShares* kPacks) latent_combine_kernel(const L
   float maximum = -INFINITY, total = 0.f;
   for (int split = threadIdx.x % kWarpSize; split < kMostSplits; split += kWarpSize)
     maximum = fmaxf(maximum, log_sums[split]);
-  for (int distance = 1; distance < kWarpSize; distance *= 2)
-    maximum = fmaxf(maximum, from_lane_xor(maximum, distance));
+  maximum = Group<>{kWarpSize}.reduce_in_warp(maximum, Max{});
 
   constexpr int kAtOnce = 8;  // loads that wait together
   Floats<4> sum = {};

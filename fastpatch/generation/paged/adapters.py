@@ -1,6 +1,6 @@
 """LoRA as data of a step on pages: which adapter each row has, and the seeds of the adapters' dropout.
 
-The step is recorded on a twin whose LoRA layers call our op. Its seeds are zero during the checks, so nothing drops out.
+The step is recorded on a twin whose LoRA layers call our op. The seeds are zero in the checks, so nothing drops out.
 """
 
 import functools
@@ -41,7 +41,7 @@ def _forward(base: nn.Module, adapters: tuple[RowAdapter, ...], choices: Tensor 
 
 
 class StepAdapters:
-    """It keeps nothing of the model. With `are_named`, each row has the adapter that it names, and else the active ones."""
+    """It keeps nothing of the model. With `are_named`, each row has the adapter it names, and else the active ones."""
 
     def __init__(self, model: Model, rows: int, *, are_named: bool) -> None:
         classes, device = lora.layer_classes(), model.device
@@ -76,7 +76,7 @@ class StepAdapters:
         return twin.model
 
     def probe(self, model: Model, dtype: torch.dtype) -> None:
-        """Compares one layer of each class with PEFT's own code. Its `up`s are made up, as a new adapter's are zeros."""
+        """Compares a layer of each class with PEFT's code. It gets random `up`s, as a new adapter's are zeros."""
         generator, classes, device = torch.Generator().manual_seed(0), lora.layer_classes(), model.device
 
         def noise(*shape: int, dtype: torch.dtype) -> Tensor:

@@ -32,32 +32,36 @@ def _is_base_model(model: Any) -> bool:
     return takes_text and "decoder_input_ids" not in names and model.base_model is model and output_layer(model) is None
 
 
-def _may_come_packed(model: nn.Module, named: Arguments) -> bool:
-    """Given positions but no mask or cache, transformers looks for texts that share a row."""
-    positions = named.get("position_ids")
-    return (
-        named.get("attention_mask") is None
-        and context.is_large(model, positions)
-        and modeling.cache_among(named) is None
-    )
+def _by_name(names: Sequence[str], args: Any, kwargs: Arguments) -> Arguments:
+    return dict(zip(names, args, strict=False), **kwargs)
+
+
+def _large_layouts(model: nn.Module, named: Arguments) -> Arguments:
+    """The arguments that say where a call's real tokens lie, if it is large enough to gain from that.
+
+    Given positions but no mask or cache, transformers looks for texts that share a row.
+    """
+    names = [name for name in named if name.endswith("attention_mask")] if SKIPS_PADDING in vars(model) else []
+    if named.get("attention_mask") is None and modeling.cache_among(named) is None:
+        names.append("position_ids")
+    return {name: named[name] for name in names if context.is_large(model, named.get(name))}
 
 
 def replay_obstacle(model: nn.Module, names: Sequence[str], args: Any, kwargs: Arguments) -> str | None:
     """The reason not to replay a call that may skip padding. It goes by shapes alone, as a graph's key does."""
     if (padding := context.current.get()) is not None:
         return None if padding is FORBIDDEN else _RUNS_PACKED
-    named = dict(zip(names, args, strict=False), **kwargs)
-    masks = [x for name, x in named.items() if name.endswith("attention_mask")] if SKIPS_PADDING in vars(model) else []
-    return _RUNS_PACKED if _may_come_packed(model, named) or any(context.is_large(model, x) for x in masks) else None
+    return _RUNS_PACKED if _large_layouts(model, _by_name(names, args, kwargs)) else None
 
 
 def _padding_to_skip(model: nn.Module, named: Arguments, real: Tensor | None) -> Padding | None:
     """For a large call it waits for the GPU, as transformers is about to."""
+    large = _large_layouts(model, named)
     if real is not None:
-        shape, may_gain = real.shape, context.is_large(model, real) and context.can_read(real)
+        shape, may_gain = real.shape, "attention_mask" in large and context.can_read(real)
         if not (may_gain and context.has_enough_padding(model, real, int(real.sum()))):
             return None
-    elif _may_come_packed(model, named) and (positions := named["position_ids"]).dim() == 2:
+    elif (positions := large.get("position_ids")) is not None and positions.dim() == 2:
         shape = positions.shape
         if not (context.can_read(positions) and (positions.diff() != 1).any()):
             return None
@@ -95,7 +99,7 @@ def _real_tokens(named: Arguments) -> Tensor | None:
 
 def call(model: nn.Module, forward: Callable[..., Any], names: Sequence[str], args: Any, kwargs: Arguments) -> Any:
     """Calls a model's forward, whose parameters have these names."""
-    named = dict(zip(names, args, strict=False), **kwargs)
+    named = _by_name(names, args, kwargs)
     real = _real_tokens(named) if getattr(model, SKIPS_PADDING, False) else None
     may_skip = not is_compiling() and context.current.get() is None
     if padding := may_skip and _padding_to_skip(model, named, real):

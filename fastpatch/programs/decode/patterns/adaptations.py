@@ -1,4 +1,4 @@
-"""The adapters of the layers that have the same input share their launches, with a gate or a residual add after them."""
+"""The adapters of layers that have the same input share their launches, with a gate or a residual add after them."""
 
 from collections.abc import Sequence
 from dataclasses import replace
