@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import nn
 
+from fastpatch.compat import wrappers
+
 
 def twin_of(
     model: Any,
@@ -18,7 +20,7 @@ def twin_of(
 ) -> Any:
     """Each module has attributes and tables of its own. With `edit_config`, it has an edited copy of its config too.
 
-    Some modules may have their twins `given`. A wrapper of the root's forward may run the original, and so is left out
+    Some modules may have their twins `given`. An unknown wrapper of the root's forward may run the original, and so is left out
     unless the twin `keeps_wrapper`.
     """
     configs: dict[int, Any] = {}
@@ -37,9 +39,10 @@ def twin_of(
         twin = twins[module] = object.__new__(type(module))
         state = vars(twin)
         state.update({name: _rebound(value, module, twin) for name, value in vars(module).items()})
-        if hasattr(type(state.get("forward")), "is_stock_in_eval"):  # It is one of ours, and would run the original.
-            inner = state.pop("forward").inner
-            state.update({} if inner is None else {"forward": _rebound(inner, module, twin)})
+        if _is_ours(forward := vars(module).get("forward")) and forward.inner is None:
+            del state["forward"]
+        elif forward is not None:
+            state["forward"] = _rebound_forward(forward, module, twin)
         state["_parameters"], state["_buffers"] = dict(module._parameters), dict(module._buffers)
         state["_modules"] = {name: None if x is None else module_twin(x) for name, x in module._modules.items()}
         if hasattr(state.get("config"), "sub_configs"):
@@ -51,6 +54,20 @@ def twin_of(
         vars(twin).pop("forward", None)
     twins.clear()  # the functions above are in a cycle with it
     return twin
+
+
+def _is_ours(forward: Any) -> bool:
+    return hasattr(type(forward), "is_stock_in_eval")
+
+
+def _rebound_forward(forward: Any, module: nn.Module, twin: nn.Module) -> Any:
+    """Without our wrappers, and with trainers' wrappers around the twin. Either would run the original."""
+    rebind = functools.partial(_rebound_forward, module=module, twin=twin)
+    if _is_ours(forward):
+        return rebind(forward.__wrapped__)
+    if type(forward) is MethodType and forward.__self__ is module:
+        return MethodType(rebind(forward.__func__), twin)
+    return _rebound(wrappers.rewrapped(forward, rebind), module, twin)
 
 
 def _rebound(value: Any, module: nn.Module, twin: nn.Module) -> Any:

@@ -101,7 +101,7 @@ class GenerateWithAdapters(Method):
             return self.__wrapped__(*args, **kwargs)
         twin = Twin(wrapper)
         copy = lora.model_within(twin.model)
-        if copy is None or copy is model or twin.has_own_forwards(copy):
+        if copy is None or copy is model or twin.has_unknown_wrappers(copy):
             return self.__wrapped__(*args, **kwargs)
         vars(copy)[GENERATE] = functools.partial(generate.on_twin, twin, copy)
         try:

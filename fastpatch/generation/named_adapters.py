@@ -14,6 +14,7 @@ from torch import nn
 from fastpatch.compat import lora
 from fastpatch.compat.generation import Model
 from fastpatch.compat.twins import twin_of
+from fastpatch.compat.wrappers import leads_to_stock_forward
 from fastpatch.patching.methods import detach_all
 from fastpatch.patching.programs.watchers import ProgramUse, programs
 
@@ -45,10 +46,10 @@ class Twin:
         """Those that its last layer has been given."""
         return lora.names_in(next(reversed(self.layers[-1]._forward_pre_hooks.values()), None))
 
-    def has_own_forwards(self, root: nn.Module) -> bool:
-        """Whether this copy, or one within it, has a forward on its instance, which may run the original."""
-        copies = [copy for _, copy in self.pairs]
-        return any("forward" in vars(copy) for copy in copies[copies.index(root) :])
+    def has_unknown_wrappers(self, root: nn.Module) -> bool:
+        """Whether this copy, or one within it, has an unknown wrapper, which may run the original."""
+        start = [copy for _, copy in self.pairs].index(root)
+        return any("forward" in vars(copy) and not leads_to_stock_forward(x) for x, copy in self.pairs[start:])
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[Any]:

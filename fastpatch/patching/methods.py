@@ -22,6 +22,8 @@ class Method:
     last other reference is gone, as in `load().generate(...)`: it keeps the model's attributes, and builds it anew.
     """
 
+    # functools.wraps copies a dictionary but no slot. In another's wrapper, guards would watch all the attributes.
+    __slots__ = "__dict__", "__weakref__", "_attributes"
     name: ClassVar[str]
 
     def __init__(self, model: nn.Module, inner: Callable[..., Any] | None = None) -> None:

@@ -52,6 +52,25 @@ def test_after_accelerate_has_wrapped_forward_for_mixed_precision(device, patch_
         accelerate.state.AcceleratorState._reset_state(True)
 
 
+@pytest.mark.parametrize("patch_first", [False, True])
+def test_rollouts_inside_trls_and_accelerates_wrappers_keep_one_graph_of_equal_layers(device, patch_first, request):
+    from trl.trainer.utils import add_fused_lm_head
+
+    accelerate.state.AcceleratorState._reset_state(True)
+    request.addfinalizer(lambda: accelerate.state.AcceleratorState._reset_state(True))
+    model = tiny("llama", device, torch.bfloat16).train()
+    add_fused_lm_head(patch_model(model) if patch_first else model)
+    model = model if patch_first else patch_model(model)
+    accelerate.Accelerator(mixed_precision="bf16", cpu=device == "cpu").prepare_model(model)
+    for _ in range(2):
+        model.gradient_checkpointing_enable(), model.gradient_checkpointing_disable()
+        model.generate(**prompts(model), max_new_tokens=3, min_new_tokens=3)
+        assert patch_report(model).replayed
+    (state,) = model.generate.graphs.states
+    (step,) = state.slots[0].entry.steps.values()
+    assert all("repeat" in launches for launches in step.precedent.launches)
+
+
 def test_with_accelerates_hooks_on_one_device_but_not_with_offload(device):
     ours, stock = pair(device)
     accelerate.dispatch_model(ours, {"model": device, "lm_head": device}, main_device=device, force_hooks=True)

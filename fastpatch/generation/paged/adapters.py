@@ -68,7 +68,7 @@ class StepAdapters:
     def twin(self, model: Model) -> Model:
         """The model whose step is recorded."""
         twin = Twin(model)
-        if self._are_named and twin.has_own_forwards(twin.model):
+        if self._are_named and twin.has_unknown_wrappers(twin.model):
             raise NotReplayable("a wrapper of its forward may miss its rows' adapters")
         for number, layer in enumerate(twin.layers):
             seed = None if self._seeds is None else self._seeds[number : number + 1]
