@@ -55,10 +55,12 @@ class Twin:
     def in_use(self) -> Iterator[Any]:
         """What the model's code assigns to a copy, as some models keep an offset for the next call, is handed back."""
         before = [dict(vars(copy)) for _, copy in self.pairs]
-        with programs(ProgramUse.OFF):
-            yield self.model
-        for (module, copy), old in zip(self.pairs, before, strict=True):
-            vars(module).update({name: x for name, x in vars(copy).items() if x is not old.get(name, x)})
+        try:
+            with programs(ProgramUse.OFF):
+                yield self.model
+        finally:
+            for (module, copy), old in zip(self.pairs, before, strict=True):
+                vars(module).update({name: x for name, x in vars(copy).items() if x is not old.get(name, old)})
 
 
 def _find_shared(module: nn.Module, classes: Any, shared: dict[nn.Module, nn.Module]) -> bool:

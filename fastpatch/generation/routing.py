@@ -155,8 +155,9 @@ class _Loop:
                 return self._decode_in_pages(scheduler, loop, call, model_kwargs)
         self._graphs.arrivals.discard(self)
         beams = config.num_beams if loop == BEAMS and not self._is_given_a_cache else 1
-        refusal = None if self._names is None else NOT_IN_PAGES
-        session = Session(model, self._graphs, self._outcome, beams=beams, refusal=refusal)
+        session = Session(model, self._graphs, self._outcome, beams=beams)
+        if self._names is not None:
+            session.refuse(NOT_IN_PAGES)
         decoder = ModelDecoder(model, call, model_kwargs, session, is_given_a_cache=self._is_given_a_cache)
         return self._decode(decoder, loop, call, drafter)
 

@@ -29,16 +29,13 @@ _STEPS_BETWEEN_TRIMS = 32
 
 
 class Session:
-    """So many neighbouring rows, `beams`, have the same encoder output. With a `refusal`, no step is replayed."""
+    """So many neighbouring rows, `beams`, have the same encoder output."""
 
-    def __init__(
-        self, model: Model, graphs: DecodeGraphs, outcome: Outcome, *, beams: int = 1, refusal: str | None = None
-    ) -> None:
+    def __init__(self, model: Model, graphs: DecodeGraphs, outcome: Outcome, *, beams: int = 1) -> None:
         self._model, self._graphs, self._outcome, self._device = model, graphs, outcome, model.device
         self._names = generation.names_of(model)
         self._cache = CallCache(self._device, self._names.mask)
         self._finder = StepFinder(model, graphs, self._cache, outcome, beams)
-        self._finder.refusal = (NotReplayable, refusal) if refusal else None
         self.position_limits = self._finder.position_limits
         self._backbone: Session | None = None  # set once the model's own code has been seen to need running
         self._eager_steps = 0
@@ -63,6 +60,10 @@ class Session:
     def is_known_causal(self) -> bool:
         """Whether, in the model's present state, a step's tokens have been shown not to see later ones."""
         return self._state in self._graphs.causal_states
+
+    def refuse(self, reason: str) -> None:
+        """Has all its steps run eagerly."""
+        self._finder.refusal = NotReplayable, reason
 
     def note_causal(self) -> None:
         if self._state:

@@ -14,6 +14,7 @@ from types import BuiltinFunctionType, CodeType, FunctionType, MemberDescriptorT
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+from torch._ops import OpOverload
 
 from fastpatch.guards.lines import lines_of
 from fastpatch.guards.origins import Origin, home_of, is_plumbing, origin_of
@@ -248,7 +249,8 @@ class Walk:
             if not cls.__flags__ & IMMUTABLE_TYPE:
                 self.attributes.append((place, "__class__"))
             if isinstance(getattr(value, "__dict__", None), dict):
-                self._add_namespace(place, vars(value), self.names, is_instance=True)
+                # An operator of torch's fills in attributes when they are first asked for, as by our own tracer.
+                self._add_namespace(place, vars(value), self.names, is_instance=not isinstance(value, OpOverload))
             for name, member in (pair for base in cls.__mro__ for pair in vars(base).items()):
                 if isinstance(member, MemberDescriptorType) and not name.startswith("__"):
                     self._add_attribute(place, name, name)

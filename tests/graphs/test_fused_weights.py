@@ -140,6 +140,13 @@ def test_what_the_op_cannot_take_stays_right(device, quantize, adapter, rows, la
     assert {layer for layers in launches for layer in layers} <= {"Tensor"}
 
 
+def test_the_first_step_of_a_process_with_four_bit_weights_is_kept(device):
+    ours = build(device, quantize=four_bit)[0]
+    vars(torch.ops.bitsandbytes.gemm_4bit.default).pop("_namespace", None)  # which torch fills in at its first use
+    ours.generate(**prompts(ours), max_new_tokens=3, min_new_tokens=3)
+    assert len(ours.generate.graphs.states) == 1 and patch_report(ours).replay_reason == "2 steps were replayed"
+
+
 def test_switching_adapters(device, launches):
     models = build(device, adapter={"names": ("one", "two")})
     changes = [

@@ -52,8 +52,9 @@ class PagedDecoder(ModelDecoder):
         names: list[str] | None,
     ) -> None:
         self._graphs, self._names = scheduler.graphs, names
-        session = Session(model, self._graphs, outcome, refusal=None if names is None else NOT_IN_PAGES)
-        super().__init__(model, call, model_kwargs, session, is_given_a_cache=False)
+        super().__init__(model, call, model_kwargs, Session(model, self._graphs, outcome), is_given_a_cache=False)
+        if names is not None:
+            self._session.refuse(NOT_IN_PAGES)
         self._scheduler, self._outcome, self._device = scheduler, outcome, model.device
         self._first_inputs, self._count = (call.input_ids, model_kwargs.copy()), len(call.input_ids)
         self._adapters: Sequence[str | None] = names or [None] * self._count
@@ -93,10 +94,16 @@ class PagedDecoder(ModelDecoder):
         try:
             with self._scheduler.runner() as runner:
                 runner.find_state()
-        except NotReplayable:
+        except NotReplayable as failure:
+            self._note_refusal(failure)
             self._may_use_pages = False
             return super().prefill(input_ids)
         return self._scheduler.company.once_there_is_memory(functools.partial(self._run_distinct_prompts, input_ids))
+
+    def _note_refusal(self, failure: NotReplayable) -> None:
+        """Any other call may still replay on a static cache, which gives its own reasons."""
+        if self._names is not None:
+            self._session.refuse(f"{NOT_IN_PAGES}, as {failure}")
 
     def _run_distinct_prompts(self, input_ids: Tensor) -> Tensor:
         """In company it also moves the keys into pages, so that a call holds nothing while it waits for memory."""
@@ -205,8 +212,8 @@ class PagedDecoder(ModelDecoder):
                 if reach > scheduler.form.limit or length_of(cache) != length:
                     return
                 runner.step_for(layout, self._count, reach, Demand(len(scheduler.company), scheduler.is_shared))
-        except NotReplayable:
-            return
+        except NotReplayable as failure:
+            return self._note_refusal(failure)
         pages = sum(paged_rows.pages_for(row.length) for row in firsts.values()) + self._count - len(firsts)
         scheduler.company.take_room(layout.nbytes * pages)
         paged_rows.load(cache, layout, list(firsts.values()))

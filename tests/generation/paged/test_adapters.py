@@ -86,6 +86,15 @@ def test_what_pages_cannot_serve_runs_as_in_stock(device, steps, wrapping, call)
     assert patch_report(ours).replay_reason.startswith("its rows name their adapters")
 
 
+def test_what_a_call_leaves_on_its_twin_reaches_the_model(device):
+    """transformers notes on the model that it has installed the hooks which collect hidden states."""
+    ours, stock = adapted_pair(device)
+    inputs = ragged(ours, [5]) | {"max_new_tokens": 1, "adapter_names": ["two"], "output_hidden_states": True} | LOGITS
+    for _ in range(2):
+        found, expected = (model.generate(**inputs).hidden_states for model in (ours, stock))
+        torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
 def test_mistakes_raise_as_in_stock_and_leave_no_hook(device):
     ours, _ = adapted_pair(device)
     inputs = ragged(ours, [5, 7]) | {"max_new_tokens": 3}
