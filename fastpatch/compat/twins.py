@@ -20,8 +20,8 @@ def twin_of(
 ) -> Any:
     """Each module has attributes and tables of its own. With `edit_config`, it has an edited copy of its config too.
 
-    Some modules may have their twins `given`. An unknown wrapper of the root's forward may run the original, and so is left out
-    unless the twin `keeps_wrapper`.
+    Some modules may have their twins `given`. An unknown wrapper of the root's forward may run the original, and so
+    is left out unless the twin `keeps_wrapper`.
     """
     configs: dict[int, Any] = {}
     twins = dict(given or {})
@@ -39,7 +39,8 @@ def twin_of(
         twin = twins[module] = object.__new__(type(module))
         state = vars(twin)
         state.update({name: _rebound(value, module, twin) for name, value in vars(module).items()})
-        if _is_ours(forward := vars(module).get("forward")) and forward.inner is None:
+        forward: Any = vars(module).get("forward")
+        if _is_ours(forward) and forward.inner is None:
             del state["forward"]
         elif forward is not None:
             state["forward"] = _rebound_forward(forward, module, twin)
