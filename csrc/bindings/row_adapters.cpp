@@ -9,6 +9,7 @@ RowAdapter adapter_of(Fields f) {
   const Array down = f.next_array();
   RowAdapter adapter = {down.data, f.next_pointer(), down.dtype};
   adapter.dropout.seed = f.next_pointer<int64_t>(), adapter.dropout.dropped_levels = f.next<int>();
+  if (!adapter.dropout.seed) adapter.dropout.dropped_levels = 0;
   adapter.number = adapter.dropout.site = f.next<int>();
   adapter.scale = f.next<float>(), adapter.rank = f.next<int>();
   return adapter;

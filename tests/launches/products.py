@@ -4,7 +4,7 @@ import torch
 
 from fastpatch.ops.activation.activations import GELU, SILU
 from fastpatch.ops.core.library import has_wgmma
-from fastpatch.ops.linear.linear import NO_ACTIVATION, linear
+from fastpatch.ops.linear.linear import NO_ACTIVATION, linear, stream_into
 from launches import noise
 
 # Ragged edges, split depths, and enough tiles for each warpgroup of the persistent kernel to take several.
@@ -21,6 +21,7 @@ def products():
         linear(x, weight, None, None, bias, None, None, residual, NO_ACTIVATION)
         linear(x, weight, None, None, bias, None, None, None, GELU)
         linear(x, weight, weight, None, None, bias, None, None, SILU)
+        stream_into([torch.empty_like(residual)], x, weight, None, None, bias, None, None, residual, NO_ACTIVATION)
 
 
 LAUNCHES = [products]

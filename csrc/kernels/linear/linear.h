@@ -33,7 +33,10 @@ struct LinearParams {
 
 struct SplitTile {
   int rows, columns;
-  int stages;  // the steps of the depth that a block holds at once
+  int stages;        // the steps of the depth that a block holds at once
+  int early_steps;   // whose weights are read before earlier kernels have ended, so none of those may write them
+  bool is_streamed;  // whether the weights come from memory, as in a decode step
+  bool is_alone;     // whether no two of the launch's blocks may share a multiprocessor
 };
 
 // Gives each tile of the outputs to a cluster of `splits` blocks, which share its depth. Only some tiles have a kernel.

@@ -2,11 +2,14 @@
 // cluster then leave their sums in shared memory, and each adds up some of the tile's rows, always in the same order.
 //
 // With few stages, two blocks fit on a multiprocessor, so the next launch can start and ask L2 for its weights while
-// this one runs.
+// this one runs. But a launch that starts early may get both places of one multiprocessor while others stay idle. To
+// rule that out, a block asks for more than half of the shared memory.
 #include "kernels/linear/linear_block.cuh"
 
 namespace fastpatch {
 namespace {
+
+constexpr size_t kOverHalfOfShared = 115 * 1024;
 
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL)
 
@@ -20,18 +23,42 @@ __device__ void prefetch_weights(const LinearParams& p, const LinearMaps& maps, 
   }
 }
 
+// Like copy_box(). Weights that no other block reads are the first to leave L2.
+__device__ void copy_weights(void* target, const CUtensorMap& map, TransactionBarrier& done, int x, int y,
+                             bool is_read_once) {
+  if (!is_read_once) return copy_box(target, map, done, x, y, 0, 0);
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], "
+      "[%1, {%3, %4, %5, %5}], [%2], %6;" ::"r"(shared_address(target)),
+      "l"(&map), "r"(shared_address(&done)), "r"(x), "r"(y), "r"(0), "l"(policy)
+      : "memory");
+}
+
+// It waits for earlier kernels itself, once it has asked for the weights that it may.
 template <class Shape>
 __device__ void feed(const LinearParams& p, const LinearMaps& maps, const typename Shape::Work& work,
-                     typename Shape::Shared& shared) {
+                     typename Shape::Shared& shared, const SplitTile& tile) {
   const auto low = work.columns.half(p, 0), high = work.columns.half(p, 1);
-  for (int step = 0; step < work.steps; ++step) {
-    const int feature = (work.first_step + step) * kSlabColumns;
+  const bool is_read_once = tile.is_streamed && p.rows <= Shape::kRows;
+  const auto feature_of = [&](int step) { return (work.first_step + step) * kSlabColumns; };
+  const auto feed_weights = [&](int step) {
     TransactionBarrier& full = shared.ring.claim(step);
-    auto& stage = shared.stages[step % Shape::kStages];
-    full.arrive_expecting(sizeof(stage.weight) + box_rows(p, Shape::kRows) * kSlabRowBytes);
-    copy_box(stage.weight, maps.weights[low.projection], full, feature, low.column, 0, 0);
-    copy_box(stage.weight + sizeof(stage.weight) / 2, maps.weights[high.projection], full, feature, high.column, 0, 0);
-    copy_box(stage.x, maps.x, full, feature, work.row, 0, 0);
+    char* target = shared.stages[step % Shape::kStages].weight;
+    full.arrive_expecting(Shape::kWeightBytes + box_rows(p, Shape::kRows) * kSlabRowBytes);
+    copy_weights(target, maps.weights[low.projection], full, feature_of(step), low.column, is_read_once);
+    copy_weights(target + Shape::kWeightBytes / 2, maps.weights[high.projection], full, feature_of(step), high.column,
+                 is_read_once);
+  };
+  const int early_steps = min(work.steps, min(tile.early_steps, Shape::kStages));
+#pragma unroll 1
+  for (int step = 0; step < early_steps; ++step) feed_weights(step);
+  await_earlier_kernels();
+  for (int step = 0; step < work.steps; ++step) {
+    if (step >= early_steps) feed_weights(step);
+    const int stage = step % Shape::kStages;
+    copy_box(shared.stages[stage].x, maps.x, shared.ring.full[stage], feature_of(step), work.row, 0, 0);
   }
 }
 
@@ -114,7 +141,7 @@ __device__ void consume(const LinearParams& p, const typename Shape::Work& work,
 template <class T, class Shape>
 __global__ void __launch_bounds__(Shape::kThreads, Shape::kResidentBlocks)
     linear_split_kernel(const __grid_constant__ LinearParams p, const __grid_constant__ LinearMaps maps, int splits,
-                        int row_tiles) {
+                        int row_tiles, SplitTile tile) {
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL)
   extern __shared__ char memory[];
   auto& shared = *reinterpret_cast<typename Shape::Shared*>(memory + -shared_address(memory) % kSlabAlignment);
@@ -125,18 +152,19 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kResidentBlocks)
     fence_shared_writes();
     prefetch_map(maps.x);
   }
-  if (is_feeder) prefetch_weights<Shape>(p, maps, work);
+  if (is_feeder && !tile.is_streamed) prefetch_weights<Shape>(p, maps, work);
   __syncthreads();
-  await_earlier_kernels();
 
   if (is_feeder) {
-    if (threadIdx.x == Shape::kConsumers) feed<Shape>(p, maps, work, shared);
+    if (threadIdx.x == Shape::kConsumers) feed<Shape>(p, maps, work, shared, tile);
     __syncwarp();
     share_sums(splits);
   } else {
+    await_earlier_kernels();
     consume<T, Shape>(p, work, shared);
   }
-  if (splits > 1) sync_cluster();  // The other blocks may still be reading this one's sums.
+  // The other blocks may still be reading this one's sums. This barrier need not wait for the results to be stored.
+  if (splits > 1) asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 #else
   __trap();
 #endif
@@ -153,8 +181,10 @@ cudaError_t launch(const LinearParams& p, SplitTile tile, int splits, cudaStream
     using Shape = decltype(shape);
     if (tile.rows != Shape::kRows || tile.columns != Shape::kColumns || tile.stages != Shape::kStages) return;
     const unsigned blocks = grid_of(int64_t(splits) * row_tiles * ColumnTile<Shape::kColumns>::count(p));
+    const size_t bytes =
+        std::max(kSlabAlignment + sizeof(typename Shape::Shared), tile.is_alone ? kOverHalfOfShared : 0);
     status = launch_clusters_early(linear_split_kernel<typename Shape::Element, Shape>, blocks, splits, Shape::kThreads,
-                                   kSlabAlignment + sizeof(typename Shape::Shared), stream, p, maps, splits, row_tiles);
+                                   bytes, stream, p, maps, splits, row_tiles, tile);
   };
   (launch_if_chosen(Shapes{}), ...);
   return status;

@@ -63,28 +63,29 @@ def _allocate(x: Tensor, *others: Any) -> list[Tensor]:
     return [new_empty(x, (*leading, weight.shape[0])) for weight in weights if weight is not None]
 
 
-def _tiling(x: Tensor, *others: Any) -> Tiling | None:
+def _tiling(x: Tensor, *others: Any, is_streamed: bool) -> Tiling | None:
     *tensors, activation = others
     widths = tuple(weight.shape[0] for weight in tensors[:MOST_WEIGHTS] if weight is not None)
     depth, has_epilogue = x.shape[-1], activation != NO_ACTIVATION or tensors[-1] is not None
     rows = x.numel() // depth
-    product = ProductShape(rows + -rows % ROW_STEP, widths, depth, x.element_size(), has_epilogue)
+    product = ProductShape(rows + -rows % ROW_STEP, widths, depth, x.element_size(), has_epilogue, is_streamed)
     return tiling_for(product, x.get_device())
 
 
 def has_kernel_for(x: Tensor, *others: Any) -> bool:
-    """Whether the op would launch its kernel on these arguments, which are on a GPU, and not leave them to cuBLAS."""
-    return not _limit(x, *others) and _tiling(x, *others) is not None
+    """Whether `stream_into` would launch our kernel on these arguments, which are on a GPU, and not cuBLAS's."""
+    return not _limit(x, *others) and _tiling(x, *others, is_streamed=True) is not None
 
 
-def _launch(x: Tensor, *others: Any, outputs: Sequence[Tensor] = ()) -> list[Tensor]:
+def _launch(x: Tensor, *others: Any, outputs: Sequence[Tensor] = (), is_streamed: bool = False) -> list[Tensor]:
     *tensors, activation = others
-    if (tiling := _tiling(x, *others)) is None:
+    if (tiling := _tiling(x, *others, is_streamed=is_streamed)) is None:
         results = _reference(x, *others)
         return list(map(Tensor.copy_, outputs, results)) or results
     results = list(outputs) or _allocate(x, *others)
     operands = [None if tensor is None else packed(tensor) for tensor in (x, *tensors)]
-    launch(kernels.linear, *operands, *[*results, None, None][:MOST_WEIGHTS], activation, *tiling.tile, tiling.splits)
+    settings = *tiling.tile, tiling.splits, tiling.tile.stages * is_streamed, is_streamed, tiling.is_alone
+    launch(kernels.linear, *operands, *[*results, None, None][:MOST_WEIGHTS], activation, *settings)
     return results
 
 
@@ -99,3 +100,11 @@ linear = define_op(
     falls_back_by_design=lambda *_: True,
     is_listed=True,
 )
+
+
+def stream_into(outputs: Sequence[Tensor], *args: Any) -> None:
+    """The op in a decode step. It reads its weights early, so they must be packed, and written by no running kernel."""
+    if vars(linear)["choose"](*args) is _launch:
+        _launch(*args, outputs=outputs, is_streamed=True)
+    else:
+        vars(linear)["into"](outputs, *args)

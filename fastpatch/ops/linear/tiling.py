@@ -21,6 +21,7 @@ class Tile(NamedTuple):
 class Tiling(NamedTuple):
     tile: Tile
     splits: int  # the blocks that share a tile's depth, or 0 for the persistent kernel
+    is_alone: bool = False  # whether each block gets a multiprocessor to itself
 
 
 class ProductShape(NamedTuple):
@@ -31,6 +32,7 @@ class ProductShape(NamedTuple):
     depth: int
     itemsize: int
     has_epilogue: bool  # an activation or a residual, for which cuBLAS would need another launch
+    is_streamed: bool = False  # whether it is in a decode step, whose weights come from memory and not from L2
 
     @property
     def steps(self) -> int:
@@ -70,6 +72,12 @@ SPLIT_TILES = {  # that have a kernel, by the bytes of an element
 _STEP_BYTES, _SPLITS = 128, (1, 2, 3, 4, 6)
 _SHARE_IN_LARGE_CLUSTERS = 0.88  # A cluster lies within one group of multiprocessors, so some of those stay idle.
 _LEAST_GAIN_OF_CUBLAS = 12.0  # With a launch of cuBLAS's in it, a layer has no launch list, which costs the host more.
+_FEWEST_STREAMED_STEPS, _MOST_LONE_ROWS, _LARGE_WEIGHT = 4, 128, 2**22
+
+
+def _room(processors: int, splits: int) -> float:
+    """The blocks that can run at once, with one on each multiprocessor."""
+    return processors if splits < 3 else processors * _SHARE_IN_LARGE_CLUSTERS
 
 
 def _split_estimates(product: ProductShape, processors: int) -> Iterator[tuple[float, Tiling]]:
@@ -78,7 +86,7 @@ def _split_estimates(product: ProductShape, processors: int) -> Iterator[tuple[f
             blocks, steps = product.tiles(tile.rows, tile.columns) * splits, math.ceil(product.steps / splits)
             if splits > 1 and (blocks > 2 * processors or 2 * splits > product.steps):
                 break
-            rounds = math.ceil(blocks / (processors if splits < 3 else processors * _SHARE_IN_LARGE_CLUSTERS))
+            rounds = math.ceil(blocks / _room(processors, splits))
             step = cost.step + rounds * cost.step_of_a_round + blocks / processors * cost.step_of_a_full_gpu
             fixed = cost.launch + (rounds - 1) * cost.further_round + (splits * cost.split if splits > 1 else 0)
             yield fixed + steps * step, Tiling(tile, splits)
@@ -97,12 +105,34 @@ def _cublas_estimate(product: ProductShape) -> float:
     return 2.7 * len(product.widths) + products + (2.7 + results / 1.35e6 if product.has_epilogue else 0)
 
 
+def _fastest(product: ProductShape, processors: int) -> Tiling | None:
+    ways: list[tuple[float, Tiling | None]] = [*_split_estimates(product, processors)]
+    if product.itemsize == 2:
+        ways.append((_persistent_estimate(product, processors), PERSISTENT))
+        ways.append((_cublas_estimate(product) + (0 if product.is_streamed else _LEAST_GAIN_OF_CUBLAS), None))
+    return min(ways, key=lambda way: way[0])[1]
+
+
+def _streamed(product: ProductShape, processors: int) -> Tiling | None:
+    """In a half type. A few rows are bound by the weights that are under way, so the most blocks are the fastest."""
+    if product.rows > ROW_STEP:
+        # cuBLAS is faster on a large product that is alone, as the norm that follows can add its residual.
+        is_large = product.rows > _MOST_LONE_ROWS and product.widths[0] * product.depth >= _LARGE_WEIGHT
+        return None if is_large and len(product.widths) == 1 else _fastest(product, processors)
+    narrow, wide, *_ = SPLIT_TILES[2]
+    if (tiles := product.tiles(narrow.rows, narrow.columns)) > 2 * processors:
+        return Tiling(wide, 1)
+    fitting = (x for x in _SPLITS if tiles * x <= _room(processors, x) and product.steps >= x * _FEWEST_STREAMED_STEPS)
+    return Tiling(narrow, max(fitting, default=1))
+
+
 @functools.lru_cache(maxsize=4096)
 def tiling_for(product: ProductShape, index: int) -> Tiling | None:
     """For the GPU with this index. None if cuBLAS is faster, which in fp32 it is not."""
     processors = torch.cuda.get_device_properties(index).multi_processor_count
-    ways: list[tuple[float, Tiling | None]] = [*_split_estimates(product, processors)]
-    if product.itemsize == 2:
-        ways.append((_persistent_estimate(product, processors), PERSISTENT))
-        ways.append((_cublas_estimate(product) + _LEAST_GAIN_OF_CUBLAS, None))
-    return min(ways, key=lambda way: way[0])[1]
+    if not (product.is_streamed and product.itemsize == 2):
+        return _fastest(product, processors)
+    if (tiling := _streamed(product, processors)) is None:
+        return None
+    blocks = product.tiles(tiling.tile.rows, tiling.tile.columns) * tiling.splits
+    return tiling._replace(is_alone=blocks <= _room(processors, tiling.splits))

@@ -64,6 +64,20 @@ def test_values(shape, dtype):
     check_all_forms(*shape, dtype)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(
+    "shape", [(17, 72, 72), (64, 2048, 8192), (40, 9000, 520), (100, 776, 2056), (256, 1000, 1032)]
+)
+def test_values_in_a_decode_step(shape, dtype, monkeypatch):
+    def streamed(*args):
+        op.stream_into(results := op.linear.allocate(*args), *args)
+        return results
+
+    streamed.reference = linear.reference
+    monkeypatch.setitem(globals(), "linear", streamed)
+    check_all_forms(*shape, dtype)
+
+
 @pytest.mark.parametrize(("dtype", "tiling"), TILINGS, ids=str)
 def test_each_tiling_at_any_shape(dtype, tiling, monkeypatch):
     monkeypatch.setattr(op, "tiling_for", lambda *_: tiling)

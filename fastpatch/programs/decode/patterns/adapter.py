@@ -1,6 +1,6 @@
 """Finds LoRA: `y + x @ down.T @ up.T * scale`, with any casts in between.
 
-On a few rows it joins the layer that it adapts. On more, it becomes a call of our op.
+It joins a matrix-vector launch of the layer that it adapts. After any other product, it becomes a call of our op.
 """
 
 from typing import Any
@@ -14,7 +14,6 @@ from fastpatch.programs.decode.trace import Node, Trace, aten
 from fastpatch.programs.decode.views import is_reshape_of
 
 KIND = "mlp"
-MOST_ROWS_IN_A_LAYER = 4  # A layer's launch reads an adapter's weights anew for each row.
 
 
 def _factors(trace: Trace, y: Any) -> tuple[Any, Any]:
@@ -29,7 +28,7 @@ def _factors(trace: Trace, y: Any) -> tuple[Any, Any]:
 
 def _join_layer(trace: Trace, node: Node, y: Tensor, x: Tensor, down: Tensor, up: Tensor, scale: float) -> bool:
     linear = linear_of(trace, trace.uncast(y))
-    if not linear or linear.layer.adapter or len(linear.x) > MOST_ROWS_IN_A_LAYER:
+    if not linear or linear.layer.adapter:
         return False
     out, shares_input = linear.layer.out, any(is_reshape_of(source, linear.x) for source in trace.casts_of(x))
     if not (shares_input and node.result.dtype is out.dtype and trace.is_repeatable(linear.node)):

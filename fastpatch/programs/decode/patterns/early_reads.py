@@ -6,7 +6,7 @@ from torch import Tensor
 
 from fastpatch.ops.attention.new_token import NewToken
 from fastpatch.ops.linear.experts import Products
-from fastpatch.ops.linear.linear import linear
+from fastpatch.ops.linear.linear import stream_into
 from fastpatch.ops.linear.matvec import Matvec
 from fastpatch.ops.linear.row_adapters import Adaptation
 from fastpatch.programs.decode.trace import Node, Trace
@@ -38,7 +38,7 @@ def apply(trace: Trace) -> None:
         is_settled = all(x is None or _is_settled(trace, node, x) for x in early)
         node.kwargs = {"is_settled": is_settled}
     for first, second in itertools.pairwise(trace.nodes):  # Adapters start on their input while their layers run.
-        if first.function is linear and second.function is Adaptation.run:
-            second.args[0].is_input_ready = is_same_view(first.args[0], second.args[0].x)
+        if first.function is stream_into and second.function is Adaptation.run:
+            second.args[0].is_input_ready = is_same_view(first.args[1], second.args[0].x)
     for node in trace.calls_of(Matvec.run):
         node.function = trace.run.lookahead.run

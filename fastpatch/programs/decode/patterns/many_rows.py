@@ -11,7 +11,7 @@ from torch import Tensor
 from fastpatch.ops.activation.gated_activation import gated_activation
 from fastpatch.ops.core.layout import is_packed
 from fastpatch.ops.linear import matvec
-from fastpatch.ops.linear.linear import MOST_WEIGHTS, NO_ACTIVATION, has_kernel_for, linear
+from fastpatch.ops.linear.linear import MOST_WEIGHTS, NO_ACTIVATION, has_kernel_for, stream_into
 from fastpatch.programs.decode.patterns.residual import updates_and_residuals
 from fastpatch.programs.decode.trace import PRODUCTS, Node, Trace, aten, factors_of
 from fastpatch.programs.decode.views import columns, is_same_view
@@ -44,7 +44,8 @@ def _replace(trace: Trace, nodes: Sequence[Node], products: Sequence[_Product], 
     args: Any = x, *(p.weight for p in products), *spare, *(p.bias for p in products), *spare, *epilogue
     if not all(is_same_view(p.x, x) for p in products) or (x.is_cuda and not has_kernel_for(*args)):
         return False
-    return trace.replace(nodes, Node(linear, args, [node.result.view(len(x), -1) for node in nodes]))
+    outputs = tuple(node.result.view(len(x), -1) for node in nodes)
+    return trace.replace(nodes, Node(stream_into, (outputs, *args), outputs=outputs, name="linear"))
 
 
 def _with_epilogue(trace: Trace, node: Node, views: Sequence[Tensor], residual: Tensor | None, activation: int) -> bool:

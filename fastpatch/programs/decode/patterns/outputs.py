@@ -9,12 +9,11 @@ from torch._ops import OpOverload
 
 from fastpatch.ops.activation.gated_activation import gated_activation
 from fastpatch.ops.attention.rope import rope_op
-from fastpatch.ops.linear.linear import linear
 from fastpatch.ops.norm.norm_kernel import add_then_norm, norm, norm_then_add
 from fastpatch.programs.decode.joins import side_by_side
 from fastpatch.programs.decode.trace import CASTS, Node, Trace
 
-_TAKE_OUTPUTS = norm, norm_then_add, add_then_norm, gated_activation, rope_op, linear, side_by_side
+_TAKE_OUTPUTS = norm, norm_then_add, add_then_norm, gated_activation, rope_op, side_by_side
 _OPTIONS = {"dtype", "layout", "device", "pin_memory"}  # of a new tensor, which an output stands for
 
 
