@@ -13,6 +13,7 @@ from torch import nn
 from calls import forced, prompts
 from fastpatch import patch_model, patch_report
 from fastpatch.ops.linear import matvec
+from fastpatch.ops.linear.row_adapters import Adaptation
 from support import assert_as_accurate, tiny
 
 BF16 = torch.bfloat16
@@ -99,6 +100,17 @@ def test_a_step_has_the_launches_of_a_plain_model(device, model_type, name, adap
 
 
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+@pytest.mark.parametrize(("name", "rows", "autocast"), [("plain", 17, True), ("nf4", 17, False)])
+def test_adapters_on_many_rows_share_their_launches(device, monkeypatch, name, rows, autocast):
+    seen, run = [], Adaptation.run
+    monkeypatch.setattr(Adaptation, "run", lambda x: seen.append((len(x.layers), x.has_epilogue)) or run(x))
+    ours, stock, exact = build(device, quantize=FORMATS[name][1], adapter={})
+    for model in ours, stock:
+        model.generate = torch.autocast(device, BF16, enabled=autocast)(model.generate)
+    assert_as_accurate_steps(ours, stock, exact, rows=rows)
+    assert seen[:8] == 2 * [(3, False), (1, True), (2, True), (1, True)]
+
+
 def test_an_adapter_on_conv1d(device, launches):
     assert_as_accurate_steps(*build(device, "gpt2", adapter={}))
     assert all(layer == "Tensor+" for layers in launches[:8] for layer in layers)
@@ -126,6 +138,13 @@ def test_an_adapter_under_autocast(device, launches):
 def test_what_the_op_cannot_take_stays_right(device, quantize, adapter, rows, launches):
     assert_as_accurate_steps(*build(device, "qwen2", quantize, adapter), rows=rows)
     assert {layer for layers in launches for layer in layers} <= {"Tensor"}
+
+
+def test_the_first_step_of_a_process_with_four_bit_weights_is_kept(device):
+    ours = build(device, quantize=four_bit)[0]
+    vars(torch.ops.bitsandbytes.gemm_4bit.default).pop("_namespace", None)  # which torch fills in at its first use
+    ours.generate(**prompts(ours), max_new_tokens=3, min_new_tokens=3)
+    assert len(ours.generate.graphs.states) == 1 and patch_report(ours).replay_reason == "2 steps were replayed"
 
 
 def test_switching_adapters(device, launches):
