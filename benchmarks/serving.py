@@ -90,7 +90,7 @@ def patched() -> None:
 
 
 def stock() -> None:
-    """Flash attention is left out, as it comes from the hub. On SDPA each query meets the keys of all requests, so it gets few."""
+    """Flash attention comes from the hub. On SDPA each query meets the keys of all requests, so it gets few."""
     cases = {"stock, generate_batch on sdpa": partial(case, AS_STOCK, 64, is_patched=False)}
     report("llama-8b, 64 requests", in_processes(cases))
 

@@ -39,7 +39,7 @@ def llama_1b() -> None:
 
 
 def llama_8b_lora() -> None:
-    """Rank 16 on all linear layers, in fp32 under autocast, with AdamW and no checkpoints. One contender runs at a time."""
+    """Rank 16 on all linear layers, in fp32 under autocast, with AdamW and no checkpoints."""
     ids, rows = tokens(2, 4096), {}
     stock = build(transformers.AutoModelForCausalLM, transformers.LlamaConfig(**LLAMAS["llama-8b"]))
 
