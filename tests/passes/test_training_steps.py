@@ -327,7 +327,7 @@ def test_inputs_get_their_gradients_through_a_frozen_model(device):
     ],
 )
 def test_a_change_to_the_model_is_followed(device, change):
-    ours, stock = trainable(device, head="ForMaskedLM")
+    ours, stock = trainable(device, head="ForMaskedLM", hidden_dropout_prob=0.0)
     assert compare(ours, stock, lambda: batch(device), steps=TRAINING_WARM_UP + 1) == 1
     change(ours), change(stock)
     assert compare(ours, stock, lambda: batch(device), steps=2) == 0
@@ -491,7 +491,7 @@ def test_trainer_with_accumulation_clipping_and_evaluation(device, tmp_path):
         tmp_path, use_cpu=device == "cpu", save_strategy="no", disable_tqdm=True, **settings
     )
     ours, stock = pair(device, head="ForMaskedLM")
-    for model in ours, stock:
+    for model in ours, with_seeded_masks(stock):
         transformers.Trainer(model, arguments, train_dataset=rows, eval_dataset=rows[:24]).train()
     assert_same_output(dict(ours.state_dict()), dict(stock.state_dict()))
     assert (counts(ours, "training").replayed, counts(ours).replayed) == (28 - TRAINING_WARM_UP, 24 - WARM_UP)
