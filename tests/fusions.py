@@ -5,6 +5,7 @@ import collections
 import pytest
 
 from fastpatch.ops.activation.gated_activation import gated_activation
+from fastpatch.ops.activation.hidden_units import hidden_units
 from fastpatch.ops.attention import rope
 from fastpatch.ops.core import launch_list
 from fastpatch.ops.linear.linear import NO_ACTIVATION, linear
@@ -13,6 +14,7 @@ from fastpatch.ops.norm import norm_kernel, residual
 SPANS = {rope.NO_NORM: "rope", rope.EACH_HEAD: "rope, each head", rope.ALL_HEADS: "rope, all heads"}
 LABELS = {
     gated_activation: lambda args: args[1] is not None and "gate",
+    hidden_units: lambda args: args[1] is not None and "gate",
     linear: lambda args: args[2] is not None and args[-1] != NO_ACTIVATION and "gate",
     norm_kernel.norm: lambda args: args[-2] == norm_kernel.OF_SUM and "norm of sum",
     norm_kernel.add_then_norm: lambda _: "add, norm",

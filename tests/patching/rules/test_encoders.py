@@ -179,7 +179,7 @@ def reading_the_sum_on_long_input(m, x, skipped):
     ],
 )
 def test_outputs_that_only_look_like_berts(device, fused, body, fusion):
-    stock, (x, skipped) = Output(body).to(device), torch.randn(2, 2, 20, 64, device=device)
+    stock, (x, skipped) = Output(body).to(device).eval(), torch.randn(2, 2, 20, 64, device=device)
     ours = patch_model(copy.deepcopy(stock))
     with torch.no_grad():
         results = ours(x, skipped), ours(x, skipped=skipped), ours(skipped=skipped, x=x)
