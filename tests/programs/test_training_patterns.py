@@ -16,16 +16,14 @@ from steps import assert_gradients_as_accurate
 from support import assert_as_accurate, launched_kernels
 
 pytestmark = pytest.mark.usefixtures("replay_on_cpu")
-_OF_INTEREST = (
-    r"\b(?:fused_)?(residual_\w+?|hidden_units|gated_activation|norm|dropout|gelu|relu)_+\(|\.(add|to|float)\("
-)
+_OF_INTEREST = r"(?:\b|fused_)(residual_[a-z_]+?|hidden_units|gated_activation|norm|dropout|gelu|relu|add|to|float)_*\("
 
 
 def calls_in(model):
     """Those of interest in the program of the last layer, in order."""
     layer = [module for module in model.modules() if module in histories][-1]
     ((program,),) = histories[layer].states[0].kind.programs.values()
-    return " ".join(map("".join, re.findall(_OF_INTEREST, str(program).partition("\nreturn")[0])))
+    return " ".join(re.findall(_OF_INTEREST, str(program).partition("\nreturn")[0]))
 
 
 def with_gradients(model, run, autocast=None):
@@ -76,8 +74,8 @@ def test_flan_t5s_encoder(device, monkeypatch):
 class Layer(GradientCheckpointingLayer):
     def __init__(self, steps, width):
         super().__init__()
-        self.steps, self.norm, self.dropout = steps, nn.LayerNorm(width), nn.Dropout(0.2)
         self.gate, self.up, self.down = (nn.Linear(width, width) for _ in range(3))
+        self.steps, self.norm, self.dropout = steps, nn.LayerNorm(width), nn.Dropout(0.2)
 
     def forward(self, x):
         return self.steps(self, x)

@@ -22,7 +22,6 @@ from fastpatch.ops.core.dispatch import (
     constant_device_problem,
     define_op,
     gradients_of,
-    launches_directly,
 )
 from fastpatch.ops.core.launch_list import launch, new_empty
 from fastpatch.ops.core.layout import aligned, contiguous, with_dense_rows
@@ -252,17 +251,6 @@ def backward_limit(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: 
 def _backward_limit(*arguments: Any) -> str | None:
     q, k, v, _, bias = arguments[:5]
     return backward_limit(q, k, v, bias, arguments[-4])
-
-
-def attention_backward_into(targets: Sequence[Tensor], *arguments: Any) -> Tensor | None:
-    """Writes the gradients of q, k and v to aligned `targets`. Returns that of the bias."""
-    arguments = *arguments[:10], None, *arguments[10:]  # No mask is packed yet.
-    if launches_directly(*arguments[:3]) and not _backward_limit(*arguments):
-        return _launch_into(targets, *arguments)
-    grads = attention_backward(*arguments)
-    for target, grad in zip(targets, grads, strict=False):
-        target.copy_(grad)
-    return grads[3] if arguments[-1] else None
 
 
 def _gradient(
