@@ -74,7 +74,7 @@ def as_a_batch(model: Any, load: list[Request], **settings: Any) -> Row:
     return {"tokens/s": sum(len(result.generated_tokens) for result in results.values()) / taken}
 
 
-AS_STOCK = partial(as_a_batch, auto_switch_to_flash=False, num_blocks=512)
+AS_STOCK = partial(as_a_batch, auto_switch_to_flash=False, num_blocks=256)
 
 
 def case(run: Callable[[Any, list[Request]], Row], count: int, *, is_patched: bool = True) -> Callable[[], Row]:
@@ -90,9 +90,9 @@ def patched() -> None:
 
 
 def stock() -> None:
-    """Flash attention is left out, as it comes from the hub. One batch of requests is enough at this speed."""
-    cases = {"stock, generate_batch on sdpa": partial(case, AS_STOCK, THREADS, is_patched=False)}
-    report("llama-8b, 256 requests", in_processes(cases))
+    """Flash attention is left out, as it comes from the hub. On SDPA each query meets the keys of all requests, so it gets few."""
+    cases = {"stock, generate_batch on sdpa": partial(case, AS_STOCK, 64, is_patched=False)}
+    report("llama-8b, 64 requests", in_processes(cases))
 
 
 def memory() -> None:

@@ -61,6 +61,10 @@ class Session:
         """Whether, in the model's present state, a step's tokens have been shown not to see later ones."""
         return self._state in self._graphs.causal_states
 
+    def refuse(self, reason: str) -> None:
+        """Has all its steps run eagerly."""
+        self._finder.refusal = NotReplayable, reason
+
     def note_causal(self) -> None:
         if self._state:
             self._graphs.causal_states.add(self._state)

@@ -1,7 +1,6 @@
 // A warp takes a sorted row, and so holds all the terms of its routing weight's gradient.
-#include "kernels/experts/weighted_gate.cuh"
-
 #include "common/group.cuh"
+#include "kernels/experts/weighted_gate.cuh"
 
 namespace fastpatch {
 namespace {
