@@ -26,11 +26,13 @@ def guards_for(
     *,
     stepped_over: Iterable[str] = (),
     forward_globals: Collection[str] = (),
+    followed: Collection[str] = (),
 ) -> Guards:
     """Guards for a patch of `module`. Every patch depends on its class's forward.
 
     `trace` is of the code that the patch replaces, which may be that of the descendants in `stepped_over`.
     `forward_globals` are globals of the module's forward whose work the patch takes on.
+    `followed` are settings of descendants that the patch reads afresh, or that cannot change its result.
     """
     parts = {(): module} | {tuple(path.split(".")): module.get_submodule(path) for path in stepped_over}
     functions = list(trace)
@@ -49,10 +51,10 @@ def guards_for(
     return Guards(
         members={(id(member.owner), member.path[-1]): member for member in reads.members()}.values(),
         children=[Child(x, type(part).__qualname__) for x, part in parts.items() if x],
-        settings=list(reads.settings()),
+        settings=[setting for setting in reads.settings() if setting.path[-1] not in followed],
         names=names,
         tensors=frozenset(tensor_names(module)),
-        unset=names - {*tensor_names(module), *vars(module), *module._modules, *SWITCHES},
+        unset=names - {*tensor_names(module), *vars(module), *module._modules, *followed, *SWITCHES},
     )
 
 

@@ -60,7 +60,9 @@ def test_every_gradient(device, tables, model_type, autocast, reentrant):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("model_type", ["t5", "mt5"])
-def test_checkpointing_draws_the_same_dropout(device, tables, model_type, reentrant):
+def test_checkpointing_draws_the_same_dropout(monkeypatch, device, tables, model_type, reentrant):
+    if reentrant:  # Such a checkpoint keeps torch's dropout, and so must the steps that it is compared with.
+        monkeypatch.setattr("fastpatch.patching.programs.call._may_draw_other_masks", lambda _: False)
     model, inputs = patch_model(trainable(model_type, device, torch.float16, 0.1)), long_batch(device)
     with half_products.through_fp32():
         (first, grads), (again, same_grads) = (step(model, scale=64, use_cache=False, **inputs) for _ in range(2))
