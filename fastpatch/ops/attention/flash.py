@@ -188,8 +188,7 @@ def _allocate_backward(q: Tensor, k: Tensor, v: Tensor, _: Tensor | None, bias: 
     return allocate_gradients(q, k) + ([bias.new_empty(bias.shape)] if rest[-1] else [])
 
 
-def _launch_into(
-    targets: Sequence[Tensor],
+def launch_backward(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -198,14 +197,15 @@ def _launch_into(
     seed: Tensor | None,
     *rest: Any,
     texts: Sequence[Any] = _NO_TEXTS,
-) -> Tensor | None:
-    """Writes the gradients of q, k and v to `targets`. Returns that of the bias."""
+) -> list[Tensor]:
+    """Gives the gradients of q, k and v, and that of the bias if it trains."""
     out, log_sum_exp, grad, grad_log_sum_exp, packed, *settings, trains_bias = rest
     (batch, heads, queries, size), (_, kv_heads, keys, _) = q.shape, k.shape
     on_wgmma = bias is None and runs_wgmma(q.get_device())
     has_few_tiles = batch * kv_heads * keys * max(size, 128) <= _FEW_KEY_VALUES
     is_starved = has_few_tiles and heads // kv_heads * queries >= _LONG_WALK
     sums_groups = heads != kv_heads and (is_starved or not on_wgmma)  # Each head then has its own tiles of keys.
+    targets = allocate_gradients(q, k)
     grads = [targets[0], *(_token_major(q, batch, heads, keys, size) for _ in "kv")] if sums_groups else targets
 
     if texts is _NO_TEXTS:
@@ -224,15 +224,9 @@ def _launch_into(
         for target, of_each_head in zip(targets[1:], grads[1:], strict=True):
             reduce_into(target.transpose(1, 2), of_each_head.transpose(1, 2).view(-1, heads // kv_heads, size), "sum")
     if tables is None:
-        return None
+        return targets
     reduce_into(grad_bias := new_empty(bias, bias.shape), tables, "sum")
-    return grad_bias
-
-
-def launch_backward(*arguments: Any, texts: Sequence[Any] = _NO_TEXTS) -> list[Tensor]:
-    grads = allocate_gradients(*arguments)
-    grad_bias = _launch_into(grads, *arguments, texts=texts)
-    return grads if grad_bias is None else [*grads, grad_bias]
+    return [*targets, grad_bias]
 
 
 def forward_limit(
