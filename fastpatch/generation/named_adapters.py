@@ -23,7 +23,7 @@ NOT_IN_PAGES = "its rows name their adapters, and could not use pages"
 
 class NamedAdapters(NamedTuple):
     model: Model  # of which the call runs a twin
-    names: list[str]  # one for each row
+    names: list[str]  # one for each row, or none if only that twin can run the call
 
 
 class Twin:
@@ -43,8 +43,9 @@ class Twin:
 
     @property
     def names(self) -> list[str] | None:
-        """Those that its last layer has been given."""
-        return lora.names_in(next(reversed(self.layers[-1]._forward_pre_hooks.values()), None))
+        """Those that it has been given. They are withheld if another hook says more, as aLoRA's does."""
+        found = list(map(lora.names_in, self.layers[-1]._forward_pre_hooks.values()))
+        return [] if len(found) > 1 else next(iter(found), None)
 
     def has_unknown_wrappers(self, root: nn.Module) -> bool:
         """Whether this copy, or one within it, has an unknown wrapper, which may run the original."""

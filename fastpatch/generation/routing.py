@@ -107,7 +107,8 @@ class _Loop:
         self, model: Model, graphs: DecodeGraphs, outcome: Outcome, kwargs: Inputs, adapters: NamedAdapters | None
     ) -> None:
         self._model, self._graphs, self._outcome = model, graphs, outcome
-        self._original, self._names = (adapters.model, adapters.names) if adapters else (model, None)
+        self._original = adapters.model if adapters else model
+        self._names: list[str] | None = adapters.names if adapters else None
         self._helpers = {name: kwargs[name] for name in _HELPERS if kwargs.get(name) is not None}
         self._is_given_a_cache = caches.keyword_in(kwargs) is not None
         # Until the first prompt has run, nothing has been drawn, or written to a cache that the caller keeps.

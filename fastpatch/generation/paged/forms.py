@@ -54,7 +54,7 @@ def form_of(
     model: Model, input_ids: Tensor, config: Config, model_kwargs: Inputs, names: list[str] | None = None
 ) -> CallForm | None:
     """None unless the steps are given only tokens, their positions, a padding mask and a cache of keys."""
-    if names is not None and len(names) != len(input_ids):  # PEFT will say so.
+    if names is not None and len(names) != len(input_ids):
         return None
     keyword, device, cls = caches.keyword_in(model_kwargs), model.device, model.__class__
     if not keyword or model.config.is_encoder_decoder or config.is_assistant or not model_kwargs.get("use_cache"):

@@ -86,6 +86,15 @@ def test_what_pages_cannot_serve_runs_as_in_stock(device, steps, wrapping, call)
     assert patch_report(ours).replay_reason.startswith("its rows name their adapters")
 
 
+def test_an_adapter_that_starts_at_some_tokens_keeps_its_offsets(device):
+    ours, stock = adapted_pair(device, alora_invocation_tokens=[7, 8])
+    inputs = {"input_ids": torch.tensor([[5, 6, 7, 8, 9]] * 2, device=device), "adapter_names": ["two"] * 2}
+    heard = [], []
+    for model, scores in zip((ours, stock), heard, strict=True):
+        model.generate(**inputs, max_new_tokens=2, logits_processor=[lambda _, x, to=scores: to.append(x.clone()) or x])
+    torch.testing.assert_close(*heard, atol=1e-4, rtol=1e-4)
+
+
 def test_what_a_call_leaves_on_its_twin_reaches_the_model(device):
     """transformers notes on the model that it has installed the hooks which collect hidden states."""
     ours, stock = adapted_pair(device)
