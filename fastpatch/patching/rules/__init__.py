@@ -5,6 +5,7 @@ Each rule sees the whole model before the next does, so a later rule can build o
 
 from fastpatch.patching.rules import (
     activation,
+    experts,
     gated_norm,
     layer,
     mlp,
@@ -12,7 +13,6 @@ from fastpatch.patching.rules import (
     recurrence,
     rope,
 )
-from fastpatch.patching.t5 import block_rule as t5_block
 from fastpatch.patching.t5 import stack_rule as t5
 
 RULES = (
@@ -20,8 +20,8 @@ RULES = (
     gated_norm.examine,
     activation.examine,
     mlp.examine,
+    experts.examine,
     t5.examine,
-    t5_block.examine,
     rope.examine,
     recurrence.examine,
 )

@@ -8,10 +8,11 @@ import peft
 import pytest
 import torch
 import transformers
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import half_products
-from fastpatch import patch_model
-from fastpatch.compat import modeling
+from fastpatch import patch_model, patch_report
+from fastpatch.compat import caches, modeling
 from fastpatch.patching.t5 import attention as t5_attention
 from steps import assert_as_accurate_a_step, assert_same_step, batch, step
 from support import allowed_error, error, launched_kernels, logits, pretrained, tiny
@@ -59,7 +60,9 @@ def test_every_gradient(device, tables, model_type, autocast, reentrant):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("model_type", ["t5", "mt5"])
-def test_checkpointing_draws_the_same_dropout(device, tables, model_type, reentrant):
+def test_checkpointing_draws_the_same_dropout(monkeypatch, device, tables, model_type, reentrant):
+    if reentrant:  # Such a checkpoint keeps torch's dropout, and so must the steps that it is compared with.
+        monkeypatch.setattr("fastpatch.patching.programs.call._may_draw_other_masks", lambda _: False)
     model, inputs = patch_model(trainable(model_type, device, torch.float16, 0.1)), long_batch(device)
     with half_products.through_fp32():
         (first, grads), (again, same_grads) = (step(model, scale=64, use_cache=False, **inputs) for _ in range(2))
@@ -73,42 +76,45 @@ def test_checkpointing_draws_the_same_dropout(device, tables, model_type, reentr
 
 
 def in_fp32(monkeypatch, model_type, device, **overrides):
-    """The fused path on the reference, with a rate for each dropout. Attention's is off: stock's draws others."""
+    """The fused path on the reference."""
     monkeypatch.setattr(t5_attention, "_trains_on_kernel", lambda _: True)
-    stock = tiny(model_type, device, attn_implementation="eager", decoder_start_token_id=0, **overrides).train()
-    for module in stock.modules():
-        if isinstance(module, torch.nn.Dropout):
-            module.p = torch.rand(()).item() / 2
-        elif t5_attention.is_attention(module):
-            module.dropout = 0.0
-    return patch_model(copy.deepcopy(stock)), stock
+    settings = {"attn_implementation": "eager", "decoder_start_token_id": 0, "dropout_rate": 0.0}
+    stock = tiny(model_type, device, **settings, **overrides).train()
+    return patch_model(copy.deepcopy(stock), cuda_graphs=False), stock
 
 
-def nodes_of(tensor):
-    seen, waiting = set(), [tensor.grad_fn]
-    while waiting:
-        if (node := waiting.pop()) and node not in seen:
-            seen.add(node)
-            waiting += [following for following, _ in node.next_functions]
-    return [type(node).__name__ for node in seen]
+def cached_tensors(output):
+    parts = caches.parts_of(modeling.cache_among(output))
+    return [x for part in parts for layer in part.layers for x in (layer.keys, layer.values)]
 
 
 @pytest.mark.parametrize("model_type", ["t5", "mt5"])
-@pytest.mark.parametrize("trained", ["", "layer_norm", ".k.", "relative", "wi"])
-def test_whole_sublayers_with_stocks_dropout(monkeypatch, device, model_type, trained):
+@pytest.mark.parametrize("trained", ["layer_norm", ".k.", "relative", "wi"])
+def test_some_weights_frozen(monkeypatch, device, model_type, trained):
     ours, stock = in_fp32(monkeypatch, model_type, device)
     for name, weight in (*ours.named_parameters(), *stock.named_parameters()):
         weight.requires_grad_(trained in name)
-    loss = assert_same_step(ours, stock).loss
-    assert trained or sum("sublayer" in name for name in nodes_of(loss)) == 10
+    assert_same_step(ours, stock)
+    assert patch_report(ours).programs.served == 4
 
 
-def test_every_block_of_a_deep_model_runs_as_whole_sublayers(monkeypatch, device):
-    ours, stock = in_fp32(monkeypatch, "t5", device, num_layers=4, num_decoder_layers=4)
-    assert sum("sublayer" in name for name in nodes_of(assert_same_step(ours, stock).loss)) == 20
+@pytest.mark.parametrize("model_type", ["t5", "bart"])
+def test_programs_fill_a_cache_that_decoding_can_go_on_with(monkeypatch, device, model_type):
+    depth = {"num_layers": 3, "num_decoder_layers": 3} if model_type == "t5" else {"dropout": 0.0}
+    models, found = in_fp32(monkeypatch, model_type, device, **depth), []
+    for model in models:
+        inputs = {name: x for name, x in batch(model).items() if name in ("input_ids", "decoder_input_ids")}
+        model(**inputs, use_cache=True)
+        cache = modeling.cache_among(output := model(**inputs, use_cache=True))
+        found.append([cached_tensors(output), dict(cache.is_updated)])
+        if model is models[0]:
+            assert (programs := patch_report(model).programs).served == programs.calls > 0
+        inputs["decoder_input_ids"] = inputs["decoder_input_ids"][:, :3]
+        found[-1].append(model(**inputs, past_key_values=cache, use_cache=True).logits)
+    torch.testing.assert_close(*found, atol=2e-4, rtol=2e-4)
 
 
-def test_gradients_of_merged_weights_accumulate_and_clip(monkeypatch, device):
+def test_gradients_accumulate_and_clip(monkeypatch, device):
     def gradients(model):
         for seed in range(2):
             torch.manual_seed(seed)
@@ -126,13 +132,14 @@ def test_a_loss_that_uses(monkeypatch, device, use):
         torch.manual_seed(1)
         output, weights = model(**batch(model), use_cache=True), list(model.parameters())
         if use == "the cache":
-            terms = modeling.cached_tensors(modeling.cache_among(output))
+            terms = cached_tensors(output)
         else:
             terms = torch.autograd.grad(output.loss, weights, create_graph=True)
         found = torch.autograd.grad(sum(x.square().sum() for x in terms), weights, materialize_grads=True)
         return torch.cat([grad.flatten() for grad in found])
 
-    assert error(*map(gradients, in_fp32(monkeypatch, "mt5", device))) < 1e-4
+    with sdpa_kernel(SDPBackend.MATH):  # The others have no second derivative.
+        assert error(*map(gradients, in_fp32(monkeypatch, "mt5", device))) < 1e-4
 
 
 @pytest.mark.parametrize("model_type", ["t5", "mt5"])
@@ -197,25 +204,27 @@ def summaries(tokenizer, seed):
 @pytest.mark.hub
 @pytest.mark.parametrize("autocast", [None, torch.bfloat16, torch.float16])
 def test_pretrained_t5s_gradients(autocast, record_property):
-    """Chance roundings swing one batch's error by a factor of two or more, so each weight's is a mean over many.
+    """A few tokens make most of a batch's gradient, so its error is a matter of chance, and swings tenfold.
 
-    Over 48 batches, stock's own eager attention has been 1.7 times its SDPA.
+    So each weight's error is a mean over many batches. Single batches may differ from stock's as much as they do in
+    the control, which is stock with eager attention.
     """
     name, dtype = pretrained("google-t5/t5-small"), torch.float32 if autocast else torch.bfloat16
-    stock = (
-        transformers.AutoModelForSeq2SeqLM.from_pretrained(name, dtype=dtype, dropout_rate=0.0, use_kernels=False)
-        .cuda()
-        .train()
+    settings = {"dtype": dtype, "dropout_rate": 0.0, "use_kernels": False}
+    stock, control = (
+        transformers.AutoModelForSeq2SeqLM.from_pretrained(name, attn_implementation=kind, **settings).cuda().train()
+        for kind in ("sdpa", "eager")
     )
-    runs = [(copy.deepcopy(stock).float(), None), (patch_model(copy.deepcopy(stock)), autocast), (stock, autocast)]
+    reference, models = copy.deepcopy(stock).float(), (patch_model(copy.deepcopy(stock)), control, stock)
     tokenizer, errors = transformers.AutoTokenizer.from_pretrained(name), []
     for seed in range(144):
         options = {"scale": 4, "decoder_input_ids": None, **summaries(tokenizer, seed).to(stock.device)}
-        exact, *found = (step(model, autocast=cast, **options)[1] for model, cast in runs)
-        errors += [(grads[key] - x).norm() / x.norm() for grads in found for key, x in exact.items()]
-    errors = torch.stack(errors).double().cpu().view(-1, 2, len(exact))
-    ours, stocks = errors.log().mean(0).exp()
-    for label, ratios in (("a batch", errors[:, 0] / errors[:, 1]), ("all batches", ours / stocks)):
-        record_property(f"error ÷ stock's, {label}", [x.item() for x in (ratios.min(), ratios.median(), ratios.max())])
-    holds = ours <= allowed_error(stocks, autocast or dtype)
+        exact = step(reference, **options)[1]
+        for grads in (step(model, autocast=autocast, **options)[1] for model in models):
+            errors += [(grads[key] - x).norm() / x.norm() for key, x in exact.items()]
+    ours, controls, stocks = torch.stack(errors).double().cpu().log().view(-1, len(models), len(exact)).unbind(1)
+    for label, logs in (("ours", ours), ("the control", controls)):
+        record_property(f"{label}, error ÷ stock's", [x.exp().item() for x in (logs - stocks).aminmax()])
+    holds = ours.mean(0).exp() <= allowed_error(stocks.mean(0).exp(), autocast or dtype)
     assert not [key for key, is_within in zip(exact, holds.tolist(), strict=True) if not is_within]
+    assert (ours - stocks).std() <= 1.25 * (controls - stocks).std()
