@@ -89,7 +89,9 @@ def gradients(
         grad_x = matmul(grad, as_matrix(weight, dtype), None, grad_x, dtype)
     grad_x = grad_x if grad_x is None else grad_x.view(*leading, -1)
     inputs: Any = x.reshape(-1, x.shape[-1]) if x is not None and any(weight_dtypes) else None
-    found = [kind and matmul(grad.T, inputs, None, None, kind) for grad, kind in zip(rows, weight_dtypes, strict=True)]
+    found: list[Any] = [
+        kind and matmul(grad.T, inputs, None, None, kind) for grad, kind in zip(rows, weight_dtypes, strict=True)
+    ]
     found += [kind and column_sums(grad, kind) for grad, kind in zip(rows, bias_dtypes, strict=True)]
     if lora := settings.lora:
         hidden, matrices, seed = adapted

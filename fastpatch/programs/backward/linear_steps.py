@@ -64,7 +64,11 @@ def step_of(writer: Writer, line: Line, call: Expression) -> Step | None:
         return [writer.named(w.dtype) if isinstance(w, Value) and w.requires_grad else None for w in operands]
 
     reads_rows = adapted or any(dtypes_if_trained(weights))
-    saved = [matrices if writer.needs_gradient(x.name) else [], *map(dtypes_if_trained, (weights, biases)), adapted]
+    saved: list[Sequence[object]] = [
+        matrices if writer.needs_gradient(x.name) else [],
+        *map(dtypes_if_trained, (weights, biases)),
+        adapted,
+    ]
     arguments = ", ".join([rows if reads_rows else "None", *map(as_tuple, saved), call.args[-1]])
 
     def backward(grads: Sequence[str]) -> str:

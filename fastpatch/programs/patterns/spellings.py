@@ -58,7 +58,7 @@ def linear_operands(call: Call) -> tuple[Value, Value, Value | None] | None:
     """The input, the weight and the bias of a call of F.linear, if it is that of a linear layer on its own tensors."""
     if call.kwargs:
         return None
-    x, weight, bias = (*call.args, None)[:3]
+    (x, weight), bias = call.args[:2], next(iter(call.args[2:]), None)
     is_held = all(t is None or (t.is_weight and t.is_contiguous) for t in (weight, bias))
     return (
         (x, weight, bias)

@@ -178,13 +178,13 @@ def overwriting(m, gate, up):
 )
 def test_mlps_that_only_look_plain(device, fused, body, fuses):
     stock = Mlp(body).to(device)
-    stock.down.requires_grad_(False)  # or it would take the gate in
     ours = patch_model(copy.deepcopy(stock))
     for scale in (1, 200):
         x, outputs = scale * torch.randn(4, 64, device=device), []
         for model in (ours, stock):
             torch.manual_seed(0)
-            outputs.append(model(x) / scale**2)
+            with torch.set_grad_enabled({"drop", "dropout"}.isdisjoint(body.__code__.co_names)):  # for stock's masks
+                outputs.append(model(x) / scale**2)
         assert_same(*outputs)
     assert len(ours.kept) == len(stock.kept) and bool(fused.of(lambda: ours(x))) == fuses
 
