@@ -16,7 +16,7 @@ Projection projection_of(OptionalTensor weight, OptionalTensor bias, OptionalTen
 void forward(Tensor x, Tensor weight0, OptionalTensor weight1, OptionalTensor weight2, OptionalTensor bias0,
              OptionalTensor bias1, OptionalTensor bias2, OptionalTensor residual, Tensor out0, OptionalTensor out1,
              OptionalTensor out2, int activation, int tile_rows, int tile_columns, int stages, int splits,
-             int early_steps, bool is_streamed, bool is_alone) {
+             bool is_streamed, bool is_alone) {
   LinearParams p = {
       pointer<void>(x),
       pointer<void>(residual),
@@ -28,9 +28,8 @@ void forward(Tensor x, Tensor weight0, OptionalTensor weight1, OptionalTensor we
                                      : LinearEpilogue::kActivated;
   p.activation = Activation(activation);
   launch_on_device_of(x, "linear", [&](cudaStream_t stream) {
-    return splits
-               ? linear_split(p, {tile_rows, tile_columns, stages, early_steps, is_streamed, is_alone}, splits, stream)
-               : linear_persistent(p, stream);
+    return splits ? linear_split(p, {tile_rows, tile_columns, stages, is_streamed, is_alone}, splits, stream)
+                  : linear_persistent(p, stream);
   });
 }
 

@@ -34,8 +34,7 @@ struct LinearParams {
 struct SplitTile {
   int rows, columns;
   int stages;        // the steps of the depth that a block holds at once
-  int early_steps;   // whose weights are read before earlier kernels have ended, so none of those may write them
-  bool is_streamed;  // whether the weights come from memory, as in a decode step
+  bool is_streamed;  // whether the weights come from memory, as in a decode step. Then none is asked for early.
   bool is_alone;     // whether no two of the launch's blocks may share a multiprocessor
 };
 

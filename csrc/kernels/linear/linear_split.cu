@@ -36,29 +36,20 @@ __device__ void copy_weights(void* target, const CUtensorMap& map, TransactionBa
       : "memory");
 }
 
-// It waits for earlier kernels itself, once it has asked for the weights that it may.
 template <class Shape>
 __device__ void feed(const LinearParams& p, const LinearMaps& maps, const typename Shape::Work& work,
-                     typename Shape::Shared& shared, const SplitTile& tile) {
+                     typename Shape::Shared& shared, bool is_streamed) {
   const auto low = work.columns.half(p, 0), high = work.columns.half(p, 1);
-  const bool is_read_once = tile.is_streamed && p.rows <= Shape::kRows;
-  const auto feature_of = [&](int step) { return (work.first_step + step) * kSlabColumns; };
-  const auto feed_weights = [&](int step) {
-    TransactionBarrier& full = shared.ring.claim(step);
-    char* target = shared.stages[step % Shape::kStages].weight;
-    full.arrive_expecting(Shape::kWeightBytes + box_rows(p, Shape::kRows) * kSlabRowBytes);
-    copy_weights(target, maps.weights[low.projection], full, feature_of(step), low.column, is_read_once);
-    copy_weights(target + Shape::kWeightBytes / 2, maps.weights[high.projection], full, feature_of(step), high.column,
-                 is_read_once);
-  };
-  const int early_steps = min(work.steps, min(tile.early_steps, Shape::kStages));
-#pragma unroll 1
-  for (int step = 0; step < early_steps; ++step) feed_weights(step);
-  await_earlier_kernels();
+  const bool is_read_once = is_streamed && p.rows <= Shape::kRows;
   for (int step = 0; step < work.steps; ++step) {
-    if (step >= early_steps) feed_weights(step);
-    const int stage = step % Shape::kStages;
-    copy_box(shared.stages[stage].x, maps.x, shared.ring.full[stage], feature_of(step), work.row, 0, 0);
+    const int feature = (work.first_step + step) * kSlabColumns;
+    TransactionBarrier& full = shared.ring.claim(step);
+    auto& stage = shared.stages[step % Shape::kStages];
+    full.arrive_expecting(sizeof(stage.weight) + box_rows(p, Shape::kRows) * kSlabRowBytes);
+    copy_weights(stage.weight, maps.weights[low.projection], full, feature, low.column, is_read_once);
+    copy_weights(stage.weight + sizeof(stage.weight) / 2, maps.weights[high.projection], full, feature, high.column,
+                 is_read_once);
+    copy_box(stage.x, maps.x, full, feature, work.row, 0, 0);
   }
 }
 
@@ -141,7 +132,7 @@ __device__ void consume(const LinearParams& p, const typename Shape::Work& work,
 template <class T, class Shape>
 __global__ void __launch_bounds__(Shape::kThreads, Shape::kResidentBlocks)
     linear_split_kernel(const __grid_constant__ LinearParams p, const __grid_constant__ LinearMaps maps, int splits,
-                        int row_tiles, SplitTile tile) {
+                        int row_tiles, bool is_streamed) {
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL)
   extern __shared__ char memory[];
   auto& shared = *reinterpret_cast<typename Shape::Shared*>(memory + -shared_address(memory) % kSlabAlignment);
@@ -152,15 +143,15 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kResidentBlocks)
     fence_shared_writes();
     prefetch_map(maps.x);
   }
-  if (is_feeder && !tile.is_streamed) prefetch_weights<Shape>(p, maps, work);
+  if (is_feeder && !is_streamed) prefetch_weights<Shape>(p, maps, work);
   __syncthreads();
+  await_earlier_kernels();
 
   if (is_feeder) {
-    if (threadIdx.x == Shape::kConsumers) feed<Shape>(p, maps, work, shared, tile);
+    if (threadIdx.x == Shape::kConsumers) feed<Shape>(p, maps, work, shared, is_streamed);
     __syncwarp();
     share_sums(splits);
   } else {
-    await_earlier_kernels();
     consume<T, Shape>(p, work, shared);
   }
   // The other blocks may still be reading this one's sums. This barrier need not wait for the results to be stored.
@@ -184,7 +175,7 @@ cudaError_t launch(const LinearParams& p, SplitTile tile, int splits, cudaStream
     const size_t bytes =
         std::max(kSlabAlignment + sizeof(typename Shape::Shared), tile.is_alone ? kOverHalfOfShared : 0);
     status = launch_clusters_early(linear_split_kernel<typename Shape::Element, Shape>, blocks, splits, Shape::kThreads,
-                                   bytes, stream, p, maps, splits, row_tiles, tile);
+                                   bytes, stream, p, maps, splits, row_tiles, tile.is_streamed);
   };
   (launch_if_chosen(Shapes{}), ...);
   return status;

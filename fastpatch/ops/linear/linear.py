@@ -90,7 +90,7 @@ def _launch(x: Tensor, *others: Any, outputs: Sequence[Tensor] = (), is_streamed
         return list(map(Tensor.copy_, outputs, results)) or results
     results = list(outputs) or _allocate(x, *others)
     operands = [None if tensor is None else packed(tensor) for tensor in (x, *tensors)]
-    settings = *tiling.tile, tiling.splits, tiling.tile.stages * is_streamed, is_streamed, tiling.is_alone
+    settings = *tiling.tile, tiling.splits, is_streamed, tiling.is_alone
     launch(kernels.linear, *operands, *[*results, None, None][:MOST_WEIGHTS], activation, *settings)
     return results
 
@@ -109,7 +109,7 @@ linear = define_op(
 
 
 def stream_into(outputs: Sequence[Tensor], *args: Any) -> None:
-    """The op in a decode step. It reads its weights early, so they must be packed, and written by no running kernel."""
+    """The op in a decode step, whose weights come from memory and whose launches cost the host nothing."""
     if vars(linear)["choose"](*args) is _launch:
         _launch(*args, outputs=outputs, is_streamed=True)
     else:
