@@ -1,5 +1,6 @@
 """The `forward` that fused_loss=True puts on a model. Hooks would not do: PEFT calls `forward` past them."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +14,7 @@ from fastpatch.patching.hooks import is_unhooked
 from fastpatch.patching.loss import rule as loss
 from fastpatch.patching.loss.logits import Logits, Projection
 from fastpatch.patching.methods import Method
+from fastpatch.patching.padding.training import skipping_unseen_padding
 from fastpatch.pickles import pickled_as
 
 
@@ -36,6 +38,10 @@ class Forward(Method):
         # A second patch_model leaves one of us inside accelerate's wrapper, and the outer one decides.
         if labels is None or not self.model.training or is_compiling() or loss.open_heads.get() is not None:
             return self.__wrapped__(*args, **kwargs)
+        named = dict(zip(modeling.parameter_names(type(self.model)), args, strict=False), **kwargs) if args else kwargs
+        return skipping_unseen_padding(self.model, named, functools.partial(self._without_logits, args, kwargs))
+
+    def _without_logits(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         heads = self._heads()
         made: dict[nn.Module, list[Projection]] = {head: [] for head, is_open in heads.items() if is_open}
         token = loss.open_heads.set(made)

@@ -25,6 +25,7 @@ class Padding:
     is_unwatched: Callable[[], bool] = lambda: True  # whether only the libraries' code runs between the layers
     # The caller has not asked for this, so no result may change. A layer then skips only if all the others do.
     must_not_show: bool = False
+    fill: float = 0.0  # of the skipped positions
     has_been_skipped: bool = False
     is_withdrawn: bool = False  # A layer has run on it, and so the later ones must too.
     tokens: dict[torch.device, PackedTokens] = field(default_factory=dict)  # which the layers of all masks share

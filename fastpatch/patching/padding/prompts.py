@@ -5,6 +5,7 @@ positions hold NaN, which would spread to the logits if that code read them, and
 """
 
 import contextlib
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -46,7 +47,7 @@ def _unseen_padding(model: Any, inputs: dict[str, Any], cache: Any) -> Padding |
         return None
     if any(is_users(getattr(model, name, None)) for name in generation.SEE_THE_CACHE):
         return None
-    return Padding(real.shape, real, must_not_show=True)
+    return Padding(real.shape, real, must_not_show=True, fill=math.nan)
 
 
 def _has_nan(outputs: Any) -> bool:

@@ -44,8 +44,7 @@ def _read(mask: Tensor, padding: Padding | None) -> Packing | None:
     if padding is None:
         tokens = PackedTokens(real)
     elif (tokens := padding.tokens.get(mask.device)) is None:
-        fill = math.nan if padding.must_not_show else 0.0
-        tokens = padding.tokens[mask.device] = PackedTokens(real, fill, padding.is_unwatched)
+        tokens = padding.tokens[mask.device] = PackedTokens(real, padding.fill, padding.is_unwatched)
     texts = find_texts(mask, tokens) if tokens.count else None
     return texts and (tokens, texts)
 
@@ -112,7 +111,7 @@ class SkippingCall:
         assert self._kind
         if not (self._packed and self._padding):
             return self._kind.run_and_trace(subject, call, is_unchanged)
-        if self._padding.must_not_show and self._padding.has_been_skipped:  # The trace's checks would fail on NaN.
+        if math.isnan(self._padding.fill) and self._padding.has_been_skipped:  # The trace's checks would fail on NaN.
             call.inputs[0].masked_fill_(self._packed.inputs[0].ranks[..., None] < 0, 0)
         draws = RandomState(call.device, may_draw=self._kind.may_draw)
         undo = caches.undoing(call.cache, subject.cache_index)
