@@ -34,6 +34,13 @@ def pair(device, model_type="bert", head="", dtype=torch.float32, patch=None, **
     return patch_model(copy.deepcopy(stock), **patch or {}), stock
 
 
+def without_dropout(model):
+    for module in model.modules():
+        rates = [name for name, x in vars(module).items() if type(x) is float and ("dropout" in name or name == "p")]
+        vars(module).update(dict.fromkeys(rates, 0.0))
+    return model
+
+
 def with_seeded_masks(stock):
     """Has the dropout modules in its layers draw the masks that a program with gradients does."""
 

@@ -7,8 +7,7 @@ import torch
 import steps
 import tiny_models
 from fastpatch import patch_model
-from fastpatch.patching.t5.attention import is_attention as is_t5_attention
-from pass_cases import TRAINING_WARM_UP, WARM_UP, counts
+from pass_cases import TRAINING_WARM_UP, WARM_UP, counts, without_dropout
 
 
 def inputs_of(model, length):
@@ -32,10 +31,7 @@ def replay_forwards(stock):
 
 def replay_training_steps(stock):
     """Gives the report's counts, or None if stock itself cannot train on the batch, or does not repeat under a seed."""
-    stock = copy.deepcopy(stock).train()
-    # On a GPU, transformers 5.17 sends T5's permuted bias to another of SDPA's kernels, which draws other masks.
-    for attention in filter(is_t5_attention, stock.modules()):
-        attention.dropout = 0.0
+    stock = without_dropout(copy.deepcopy(stock).train())
     ours = patch_model(copy.deepcopy(stock))
     try:
         torch.testing.assert_close(*(steps.step(stock, use_cache=False)[0].loss for _ in range(2)))

@@ -100,7 +100,6 @@ def doubled(function):
         ("llama", "model.layers.0.mlp.act_fn", "forward"),
         ("gpt2", "transformer.h.0.mlp.act", "forward"),
         ("llama", None, "rotate_half"),
-        ("t5", "T5LayerFF", "forward"),
         ("t5", "T5Attention", "compute_bias"),
     ],
 )

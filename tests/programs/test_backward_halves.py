@@ -155,6 +155,8 @@ BETWEEN = {
     ),
     "broadcasts": lambda y: y * y[:, :1] + y[..., :1].expand(y.shape) / 3,
     "functions": lambda y: y.sigmoid() * torch.tanh(y) + torch.nn.functional.softplus(y) * y.neg().tanh().exp(),
+    "a sum into a view": lambda y: ((z := torch.zeros_like(y)).flatten(1).add_((y + y).flatten(1)), z)[1],
+    "a choice by scores": lambda y: y.gather(-1, (y + y).mul_(2).argsort(-1)),
     "a change in place": lambda y: (y * 2).view(-1, y.shape[-1]).relu_().view(y.shape) + y,
 }
 

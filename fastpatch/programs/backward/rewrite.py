@@ -5,7 +5,6 @@ So does a line whose tensors something changes in place. A run also ends after a
 that this result has its whole gradient, and its hooks.
 """
 
-import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -14,19 +13,10 @@ import torch
 from fastpatch.programs.backward import linear_steps, op_steps, torch_steps
 from fastpatch.programs.backward.half import BackwardHalf
 from fastpatch.programs.backward.node import CompareGradients, Node
-from fastpatch.programs.backward.steps import Step, Writer, as_tuple
+from fastpatch.programs.backward.steps import Step, Writer, as_tuple, changed_by
 from fastpatch.programs.symbolic.functions import SWITCHES_GRADIENTS
 from fastpatch.programs.symbolic.lines import VARIABLE, Kind, Line, needed
 from fastpatch.programs.symbolic.source import Source
-
-
-def _changed_in_place(lines: Sequence[Line]) -> set[str]:
-    """With all that may share their memory."""
-    changed = {name for line in lines if line.kind is Kind.CHANGES for name in line.read if name[0] == "t"}
-    views = [{x for x in (*line.assigned, *line.read) if x[0] == "t"} for line in lines if line.kind is Kind.VIEWS]
-    while related := [names for names in views if names & changed and not names <= changed]:
-        changed.update(*related)
-    return changed
 
 
 def _step_of(writer: Writer, line: Line) -> Step | None:
@@ -52,9 +42,12 @@ def _runs(writer: Writer, lines: Sequence[Line], steps: dict[Line, Step]) -> Ite
     """The steps of each. One without an op of ours is left to autograd, whose own nodes cost less."""
     escaping = {name for line in lines if line.kind is Kind.UPDATES for name in line.read}
     escaping.update(VARIABLE.findall(writer.source.result))
-    changed, run = _changed_in_place(lines), list[Line]()
-    for line in filter(functools.partial(_has_gradient, writer), lines):
-        is_step = line in steps and changed.isdisjoint((*line.assigned, *line.read))
+    changed, run = {x for line in lines for x in changed_by(line, lines)}, list[Line]()
+    for line in lines:
+        is_unchanged = line.kind.reads_only_layouts or changed.isdisjoint((*line.assigned, *line.read))
+        if is_unchanged and not _has_gradient(writer, line):
+            continue
+        is_step = line in steps and is_unchanged
         reads_escaping = any(x in escaping and x in line.read for earlier in run for x in earlier.assigned)
         if reads_escaping or not is_step:
             yield from [run] * any(_is_ours(writer, x) for x in run)

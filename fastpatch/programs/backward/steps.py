@@ -37,6 +37,17 @@ class Expression(NamedTuple):
     kwargs: dict[str, str]
 
 
+def changed_by(line: Line, lines: Sequence[Line]) -> set[str]:
+    """The tensors that a line may change in place, with all that may share their memory."""
+    if line.kind is not Kind.CHANGES:
+        return set()
+    changed = {name for name in (*line.assigned, *line.read) if name[0] == "t"}
+    views = [{x for x in (*view.assigned, *view.read) if x[0] == "t"} for view in lines if view.kind is Kind.VIEWS]
+    while related := [names for names in views if names & changed and not names <= changed]:
+        changed.update(*related)
+    return changed
+
+
 class Writer:
     """Knows a program's values, and writes the lines that steps need."""
 
@@ -49,9 +60,21 @@ class Writer:
         self.read.update(VARIABLE.findall(source.result))
         self._ops = {line.targets: line.expression.partition(".")[0] for line in lines if line.chooses_a_kernel}
         self._shapes: dict[str, str] = {}
+        self._leads_to_a_result = set(VARIABLE.findall(source.result))  # by lines that pass a gradient back
+        for line in reversed(lines):
+            used = self._leads_to_a_result.intersection(changed_by(line, lines) or line.assigned)
+            if line.kind is Kind.UPDATES or any(self._may_pass_a_gradient(x, line) for x in used):
+                self._leads_to_a_result.update(x for x in line.read if x[0] == "t")
+
+    def _may_pass_a_gradient(self, name: str, line: Line) -> bool:
+        """A change in place may give a gradient to a tensor that the trace has seen without one."""
+        if (value := self.values.get(name)) is None:
+            return True
+        return value.requires_grad or (line.kind is Kind.CHANGES and value.dtype.is_floating_point)
 
     def needs_gradient(self, text: str) -> bool:
-        return text in self.values and self.values[text].requires_grad
+        """False also for what only steers a choice, such as an indexer's scores. Stock's graph does not reach those."""
+        return text in self._leads_to_a_result and text in self.values and self.values[text].requires_grad
 
     def named(self, function: Any) -> str:
         return self.source.constant(

@@ -28,7 +28,10 @@ def assert_as_stock(device, inputs, prepare=lambda _: None):
     torch.testing.assert_close(step(ours, inputs), first, atol=0, rtol=0)
     expected = step(stock, inputs)
     assert_gradients_as_accurate(
-        first, expected, step(copy.deepcopy(stock).double(), inputs), torch.bfloat16 if device == "cuda" else torch.float16
+        first,
+        expected,
+        step(copy.deepcopy(stock).double(), inputs),
+        torch.bfloat16 if device == "cuda" else torch.float16,
     )
     return packed_calls(ours) - before
 

@@ -16,7 +16,7 @@ from fastpatch.compat import modeling
 from fastpatch.ops.attention.flash import attention_op
 from fastpatch.ops.core.dispatch import Interceptor
 from fastpatch.patching import sdpa
-from pass_cases import WARM_UP
+from pass_cases import WARM_UP, without_dropout
 from support import assert_as_accurate, launched_kernels
 
 WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -89,10 +89,7 @@ def test_a_call_gets_all_that_apply(device, fused, model_type):
 @pytest.mark.parametrize("model_type", ["bert", "bart", "vit"])
 @pytest.mark.parametrize("autocast", [False, True])
 def test_training_gives_stocks_gradients(device, model_type, autocast):
-    stock = encoder(model_type, device).train()
-    for module in stock.modules():
-        rates = [name for name, x in vars(module).items() if type(x) is float and ("dropout" in name or name == "p")]
-        vars(module).update(dict.fromkeys(rates, 0.0))
+    stock = without_dropout(encoder(model_type, device).train())
     results = []
     for model in (patch_model(copy.deepcopy(stock), cuda_graphs=False), stock):
         torch.manual_seed(0)
