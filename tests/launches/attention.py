@@ -57,10 +57,9 @@ def text_attentions():
         for portable in "10":
             os.environ["FASTPATCH_PORTABLE_ATTENTION"] = portable
             text_attention(q, k, v, *texts, None, 0.1, 0)
+        out, _ = text_attention(q, k, v, *texts, new_seed(q.device), 0.1, 3000)
+        both_ways(tokens.unpack_heads(out.transpose(1, 2)))
         if size <= 128:
-            both_ways(
-                tokens.unpack_heads(text_attention(q, k, v, *texts, new_seed(q.device), 0.1, 3000)[0].transpose(1, 2))
-            )
             text_attention(*(x.detach().float() for x in (q, k, v)), *texts, None, 0.1, 0)
 
 

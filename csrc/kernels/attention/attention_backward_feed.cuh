@@ -155,7 +155,7 @@ __device__ void plan_and_feed(const AttentionBackwardParams& p, const Sides& sid
     planned.arrive();
 
     const bool owns_keys = job.side == kKeySide;
-    const Origin origin = origin_of(p, p.texts.count, job.batch, job.length);
+    const Origin origin = origin_of(p.texts.count, job.batch, job.length);
     TransactionBarrier& loaded = shared.own_ring.claim(round);
     loaded.arrive_expecting(sizeof(shared.own[0]));
     fetch_pair(shared.own[round % Shape::kOwnStages], sides.of[job.side], loaded, origin, job.first,

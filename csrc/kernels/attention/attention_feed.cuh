@@ -71,8 +71,7 @@ __device__ void plan_and_feed_queries(const AttentionParams& p, const CUtensorMa
     TransactionBarrier& full = shared.q_ring.claim(use);
     auto& stage = shared.q[use++ % Shape::kQueryStages];
     full.arrive_expecting(sizeof(stage));
-    fetch_rows(stage, 0, map, full, origin_of(p, Shape::kTexts, tile.batch, tile.queries(p)), tile.first_query,
-               tile.head);
+    fetch_rows(stage, 0, map, full, origin_of(Shape::kTexts, tile.batch, tile.queries(p)), tile.first_query, tile.head);
   }
 }
 
@@ -99,7 +98,7 @@ __device__ void feed_blocks(const AttentionParams& p, const CUtensorMap& map, ty
                             Stage (&stages)[kStages], Ring<kStages>& ring) {
   unsigned use = 0;
   for_each_job_with_keys<Shape>(shared, [&](const auto& tile, const auto& blocks) {
-    const Origin origin = origin_of(p, Shape::kTexts, tile.batch, tile.keys(p));
+    const Origin origin = origin_of(Shape::kTexts, tile.batch, tile.keys(p));
 #pragma unroll 1
     for (int step = 0; step < blocks.count; ++step, ++use) {
       const KeySpan span = blocks.span(step);

@@ -6,26 +6,44 @@
 
 namespace fastpatch {
 
+constexpr int kTextRows = 1 << 30;
+
 // The copy engine gives zeros past the end of an axis, and a text needs those past its own end. So texts are described
-// as a batch whose entry i holds the `tokens` rows before token i. No row before the array's start is ever asked for.
-inline bool describe_tokens(CUtensorMap& map, HeadArray array, const AttentionParams& p, int heads, int tokens,
+// as a batch whose entry i holds the kTextRows rows before token i. No row before the array's start is ever asked for.
+//
+// The description must still begin at the array, as the engine faults if its first address is not mapped. So a last
+// axis, always read at kTextRows, goes back those rows: its stride is such that the address wraps around 2^64.
+inline bool describe_tokens(CUtensorMap& map, const HeadArray& array, const AttentionParams& p, int heads, int tokens,
                             int box_rows) {
   if (!p.texts.count) return describe(map, array, p.batch, heads, tokens, p.head_size, box_rows);
-  array.batch_stride = array.token_stride = std::max<int64_t>(array.token_stride, 8);  // It is 0 for a single token.
-  array.data = static_cast<uint16_t*>(array.data) - tokens * array.token_stride;
-  return describe(map, array, tokens + 1, heads, tokens, p.head_size, box_rows);
+  const cuuint64_t token = stride_bytes(array.token_stride);
+  const cuuint64_t sizes[] = {cuuint64_t(p.head_size), kTextRows, cuuint64_t(heads), cuuint64_t(tokens) + 1,
+                              kTextRows + 1};
+  const cuuint64_t strides[] = {token, stride_bytes(array.head_stride), token, (cuuint64_t(1) << 34) - token};
+  return describe_axes(map, array.data, sizes, strides, box_rows);
 }
 
 // Where a batch entry or a text starts, in the coordinates of describe_tokens().
 struct Origin {
   int row, batch;
+  bool is_text;
 };
 
-inline __device__ Origin origin_of(const AttentionParams& p, bool is_text, int batch, int length) {
-  return is_text ? Origin{p.queries - length, batch + length} : Origin{0, batch};
+inline __device__ Origin origin_of(bool is_text, int batch, int length) {
+  return is_text ? Origin{kTextRows - length, batch + length, true} : Origin{0, batch, false};
 }
 
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL)
+
+// Like copy_box(), from the five axes of texts.
+inline __device__ void copy_text_box(void* target, const CUtensorMap& map, TransactionBarrier& done, int x, int y,
+                                     int z, int w) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, %6, %7}], "
+      "[%2];" ::"r"(shared_address(target)),
+      "l"(&map), "r"(shared_address(&done)), "r"(x), "r"(y), "r"(z), "r"(w), "r"(kTextRows)
+      : "memory");
+}
 
 // Copies one box of tokens, starting at `from`, to the rows of each slab from `into` on.
 template <int kSlabs, int kSlabBytes>
@@ -33,7 +51,12 @@ __device__ void fetch_rows(char (&slabs)[kSlabs][kSlabBytes], int into, const CU
                            TransactionBarrier& full, Origin origin, int from, int head) {
 #pragma unroll
   for (int slab = 0; slab < kSlabs; ++slab) {
-    copy_box(slabs[slab] + into * kSlabRowBytes, map, full, slab * kSlabColumns, origin.row + from, head, origin.batch);
+    char* const target = slabs[slab] + into * kSlabRowBytes;
+    if (origin.is_text) {
+      copy_text_box(target, map, full, slab * kSlabColumns, origin.row + from, head, origin.batch);
+    } else {
+      copy_box(target, map, full, slab * kSlabColumns, from, head, origin.batch);
+    }
   }
 }
 

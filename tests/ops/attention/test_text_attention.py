@@ -83,6 +83,25 @@ def test_so_are_its_gradients(device, rule, dtype, size):
         assert_as_accurate(*results)
 
 
+@pytest.mark.gpu
+def test_no_address_before_the_tokens_is_touched():
+    """They lie far apart, so as many tokens before them would be in no mapped memory."""
+    real, mask = batch("cuda", "causal")
+    texts, tensors = find_texts(mask, PackedTokens(real)), operands("cuda", torch.bfloat16, 64, int(real.sum()))
+    torch.cuda.empty_cache()
+    memory, incoming = (
+        tensors[0].new_empty(1, len(texts.ranges), 2**14, 64),
+        torch.randn_like(tensors[0].transpose(1, 2)),
+    )
+    apart = [
+        part.transpose(1, 2).copy_(x) for part, x in zip(memory[:, :, :8].split([4, 2, 2], 2), tensors, strict=True)
+    ]
+    results = (
+        with_gradients(lambda *x: text_attention(*x, *texts, None, 0.2, 0)[0], x, incoming) for x in (apart, tensors)
+    )
+    torch.testing.assert_close(*results, atol=0, rtol=0)
+
+
 @pytest.mark.usefixtures("either_kernel")
 @pytest.mark.parametrize("lengths", [[1], [150, 1, 37, 200]])
 @pytest.mark.parametrize("rule", ["causal", "window"])
