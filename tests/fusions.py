@@ -46,5 +46,5 @@ def fused(monkeypatch, replay_on_cpu):
 
     for op, label_of in LABELS.items():
         monkeypatch.setattr(op, "choose", spy(op.choose, label_of))
-    monkeypatch.setattr(launch_list, "MOST_BYTES", 0)  # A list would repeat the launches without any Python.
+    monkeypatch.setattr(launch_list, "MOST_BYTES", -1)  # A list would repeat the launches without any Python.
     return counts

@@ -1,5 +1,6 @@
 // Repeats a list of launches on other tensors, in one call from Python.
 #include <tvm/ffi/container/array.h>
+#include <tvm/ffi/container/shape.h>
 
 #include <algorithm>
 #include <vector>
@@ -57,90 +58,77 @@ class Layout {
   uintptr_t misalignment_;
 };
 
-// A tensor among a launch's arguments. It lies `offset` bytes into the tensor numbered `source` of a run.
+// The address of each of a list's buffers in one run.
+using Addresses = std::vector<uintptr_t>;
+
+// A tensor among a launch's arguments. It lies `offset` bytes into the buffer with this number.
 struct Operand {
-  int position, source;
+  int position, buffer;
   uintptr_t offset;
   Layout layout;
 };
 
-struct Launch {
-  ffi::Function kernel;
+// -1 unless exactly one buffer holds the tensor. Two that overlap now may lie apart in a later run.
+int buffer_of(const DLTensor& x, const ffi::Shape& bounds) {
+  const int64_t start = address_of(x), end = start + span_of(x);
+  int found = -1, count = 0;
+  for (size_t at = 0; at < bounds.size(); at += 2) {
+    if (bounds[at] <= start && end <= bounds[at + 1]) found = at / 2, ++count;
+  }
+  return count == 1 ? found : -1;
+}
+
+// `call` is a function and then its arguments. `bounds` has the first address of each buffer, and the one past its end.
+//
+// Gives a function of a run's Addresses that holds no tensor's memory, or None if the call has used any other memory.
+ffi::Optional<ffi::Function> note(ffi::Array<ffi::Any> call, ffi::Shape bounds) {
+  TVM_FFI_ICHECK_LE(call.size(), size_t(kMostArguments));
   std::vector<ffi::Any> arguments;  // with None for each operand
   std::vector<Operand> operands;
+  for (int position = 0; position + 1 < int(call.size()); ++position) {
+    const ffi::Any argument = call[position + 1];
+    const bool is_tensor = argument.type_index() == ffi::TypeIndex::kTVMFFITensor;  // A cast would take None too.
+    arguments.push_back(is_tensor ? ffi::Any() : argument);
+    if (!is_tensor) continue;
+    const DLTensor& x = *argument.cast<DLTensor*>();
+    const int buffer = buffer_of(x, bounds);
+    if (buffer < 0) return std::nullopt;
+    operands.push_back({position, buffer, address_of(x) - bounds[2 * buffer], Layout(x)});
+  }
 
-  void run(const std::vector<uintptr_t>& addresses) const {
+  return ffi::Function::FromPacked([kernel = call[0].cast<ffi::Function>(), arguments = std::move(arguments),
+                                    operands = std::move(operands)](ffi::PackedArgs given, ffi::Any* result) {
+    const Addresses& addresses = *static_cast<const Addresses*>(given[0].cast<void*>());
     ffi::AnyView values[kMostArguments];
     DLTensor tensors[kMostArguments];
     std::copy(arguments.begin(), arguments.end(), values);
     for (const Operand& operand : operands) {
-      tensors[operand.position] = operand.layout.at(addresses[operand.source] + operand.offset);
+      tensors[operand.position] = operand.layout.at(addresses[operand.buffer] + operand.offset);
       values[operand.position] = &tensors[operand.position];
     }
-    ffi::Any result;
-    kernel.CallPacked(values, arguments.size(), &result);
-  }
-};
-
-// Memory that the recorded launches could use, and where a run has it.
-struct Buffer {
-  uintptr_t start, end;
-  int source;
-  uintptr_t offset;
-};
-
-// Null unless exactly one buffer holds the tensor. Two that overlap now may lie apart in a later run.
-const Buffer* buffer_of(const DLTensor& x, const std::vector<Buffer>& buffers) {
-  const auto holds = [start = address_of(x), end = address_of(x) + span_of(x)](const Buffer& buffer) {
-    return buffer.start <= start && end <= buffer.end;
-  };
-  const bool is_unique = std::count_if(buffers.begin(), buffers.end(), holds) == 1;
-  return is_unique ? &*std::find_if(buffers.begin(), buffers.end(), holds) : nullptr;
+    kernel.CallPacked(values, arguments.size(), result);
+  });
 }
 
-// Each of `calls` is a function and then its arguments, whose tensors are views of the `given` or `scratch` ones.
+// Joins what note() gave into one function, which takes tensors in the place of the `inputs`, and then any others.
+// `places` has two numbers for each buffer: which of those tensors holds it, and at what offset.
 //
-// Gives a function that holds none of their memory, or None if a call has used any other. It takes tensors in the
-// place of the given ones, and then one that has the scratch memory at `offsets`. It returns false, and launches
-// nothing, if a layout differs.
-ffi::Optional<ffi::Function> bind(ffi::Array<ffi::Tensor> given, ffi::Array<ffi::Tensor> scratch,
-                                  ffi::Array<int64_t> offsets, ffi::Array<ffi::Array<ffi::Any>> calls) {
-  std::vector<Buffer> buffers;
+// That function returns false, and launches nothing, if an input has another layout.
+ffi::Function bind(ffi::Array<ffi::Tensor> inputs, ffi::Shape places, ffi::Array<ffi::Function> launches) {
   std::vector<Layout> layouts;
-  const auto add_buffer = [&](const DLTensor& x, uintptr_t offset) {
-    buffers.push_back({address_of(x), address_of(x) + span_of(x), int(layouts.size()), offset});
-  };
-  for (const ffi::Tensor& x : given) add_buffer(*x.GetDLTensorPtr(), 0), layouts.emplace_back(*x.GetDLTensorPtr());
-  for (size_t i = 0; i < scratch.size(); ++i) add_buffer(*scratch[i].GetDLTensorPtr(), offsets[i]);
-
-  std::vector<Launch> launches;
-  for (const ffi::Array<ffi::Any>& call : calls) {
-    TVM_FFI_ICHECK_LE(call.size(), size_t(kMostArguments));
-    Launch launch = {call[0].cast<ffi::Function>()};
-    for (int position = 0; position + 1 < int(call.size()); ++position) {
-      const ffi::Any argument = call[position + 1];
-      const bool is_tensor = argument.type_index() == ffi::TypeIndex::kTVMFFITensor;  // A cast would take None too.
-      launch.arguments.push_back(is_tensor ? ffi::Any() : argument);
-      if (!is_tensor) continue;
-      const DLTensor& x = *argument.cast<DLTensor*>();
-      const Buffer* buffer = buffer_of(x, buffers);
-      if (!buffer) return std::nullopt;
-      launch.operands.push_back({position, buffer->source, buffer->offset + address_of(x) - buffer->start, Layout(x)});
-    }
-    launches.push_back(std::move(launch));
-  }
-
+  for (const ffi::Tensor& x : inputs) layouts.emplace_back(*x.GetDLTensorPtr());
   return ffi::Function::FromPacked(
-      [layouts = std::move(layouts), launches = std::move(launches)](ffi::PackedArgs tensors, ffi::Any* has_run) {
-        TVM_FFI_ICHECK_EQ(size_t(tensors.size()), layouts.size() + 1);
-        std::vector<uintptr_t> addresses(tensors.size());
+      [layouts = std::move(layouts), places, launches](ffi::PackedArgs tensors, ffi::Any* has_run) {
         *has_run = false;
-        for (size_t i = 0; i < addresses.size(); ++i) {
-          const DLTensor& x = *tensors[i].cast<DLTensor*>();
-          if (i < layouts.size() && !layouts[i].fits(x)) return;
-          addresses[i] = address_of(x);
+        for (size_t at = 0; at < layouts.size(); ++at) {
+          if (!layouts[at].fits(*tensors[at].cast<DLTensor*>())) return;
         }
-        for (const Launch& launch : launches) launch.run(addresses);
+        Addresses addresses;
+        for (size_t at = 0; at < places.size(); at += 2) {
+          TVM_FFI_ICHECK_LT(places[at], tensors.size());
+          addresses.push_back(address_of(*tensors[places[at]].cast<DLTensor*>()) + places[at + 1]);
+        }
+        for (const ffi::Function& launch : launches) launch(static_cast<void*>(&addresses));
         *has_run = true;
       });
 }
@@ -148,4 +136,5 @@ ffi::Optional<ffi::Function> bind(ffi::Array<ffi::Tensor> given, ffi::Array<ffi:
 }  // namespace
 }  // namespace fastpatch::launch_list_binding
 
+FASTPATCH_EXPORT(note_launch, fastpatch::launch_list_binding::note);
 FASTPATCH_EXPORT(bind_launches, fastpatch::launch_list_binding::bind);

@@ -142,7 +142,7 @@ def test_a_checkpoint_does_not_make_the_last_product_again(device, fused_product
 def fused_products(monkeypatch):
     calls, choose = [], linear.choose
     monkeypatch.setattr(linear, "choose", lambda *_: lambda *args: calls.append(1) or choose(*args)(*args))
-    monkeypatch.setattr(launch_list, "MOST_BYTES", 0)
+    monkeypatch.setattr(launch_list, "MOST_BYTES", -1)
     return calls
 
 

@@ -77,6 +77,9 @@ def test_other_layouts_are_refused(device):
         lambda x, y: [combined(y, y), x.t().contiguous()],
         lambda x, y: [combined(y, y).view(torch.int32)],
         lambda x, y: [x.t()],
+        lambda x, y: [combined(combined(y, y).mul_(2), y)],
+        lambda x, y: [combined(y, y).mul_(2)],
+        lambda x, y: [combined(combined(combined(y, y), y) * 2, y)],
     ],
 )
 def test_code_that_does_more_or_less_than_launch_gets_no_list(device, function):
@@ -89,8 +92,24 @@ def test_inputs_that_overlap_get_no_list_as_the_next_ones_may_not(device):
     assert launches.run(y, torch.randn_like(y)) is None
 
 
-def test_large_buffers_are_freed_as_they_would_be_without_a_recording(device, monkeypatch):
-    monkeypatch.setattr(launch_list, "MOST_BYTES", 6 * 16 * 4)
+def chain(y):
+    result = y
+    for _ in range(6):
+        result = combined(result, y)
+    return [result]
+
+
+@pytest.mark.parametrize("large_bytes", [1, 2**22])
+def test_buffers_take_turns_in_the_scratch_memory(device, large_bytes, monkeypatch):
+    y, other = inputs(device)[1], inputs(device)[1]
+    monkeypatch.setattr(launch_list, "_LARGE_BYTES", large_bytes)
+    monkeypatch.setattr(launch_list, "MOST_BYTES", 2 * y.nbytes)
+    torch.testing.assert_close(recorded(chain, y).run(other), chain(other), atol=0, rtol=0)
+
+
+@torch.no_grad()
+def test_buffers_are_freed_as_they_would_be_without_a_recording_and_too_many_get_no_list(device, monkeypatch):
+    monkeypatch.setattr(launch_list, "MOST_BYTES", 6 * 16 * 4 - 1)
     y = inputs(device)[1]
     with LaunchList(y) as launches:
         first = weakref.ref((result := combined(y, y)).untyped_storage())
