@@ -420,7 +420,7 @@ def test_recording_leaves_the_hosts_random_numbers_to_other_threads(monkeypatch)
 
 @pytest.mark.gpu
 def test_cuda_as_the_default_device():
-    ours, stock = trainable("cuda", head="ForMaskedLM")
+    ours, stock = trainable("cuda", head="ForMaskedLM", has_programs=False)  # A mode must see each layer's own code.
     with torch.device("cuda"):
         assert compare(ours, stock, lambda: batch("cuda")) == 2
 

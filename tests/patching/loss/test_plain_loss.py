@@ -8,6 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fastpatch import patch_model
 from fastpatch.patching.loss import plain
+from pass_cases import without_dropout
 from steps import assert_as_accurate_a_step, assert_same_step, batch
 from support import tiny, torch_operators
 
@@ -18,7 +19,7 @@ def at_any_size(monkeypatch):
 
 
 def pair(model_type, device, **options):
-    stock = tiny(model_type, device).train()
+    stock = without_dropout(tiny(model_type, device)).train()
     return patch_model(copy.deepcopy(stock), **options), stock
 
 

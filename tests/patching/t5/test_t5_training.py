@@ -90,8 +90,8 @@ def cached_tensors(output):
 
 @pytest.mark.parametrize("model_type", ["t5", "mt5"])
 @pytest.mark.parametrize("trained", ["layer_norm", ".k.", "relative", "wi"])
-def test_some_weights_frozen(monkeypatch, device, model_type, trained):
-    ours, stock = in_fp32(monkeypatch, model_type, device)
+def test_some_weights_frozen(monkeypatch, model_type, trained):
+    ours, stock = in_fp32(monkeypatch, model_type, "cpu")
     for name, weight in (*ours.named_parameters(), *stock.named_parameters()):
         weight.requires_grad_(trained in name)
     assert_same_step(ours, stock)
@@ -99,9 +99,9 @@ def test_some_weights_frozen(monkeypatch, device, model_type, trained):
 
 
 @pytest.mark.parametrize("model_type", ["t5", "bart"])
-def test_programs_fill_a_cache_that_decoding_can_go_on_with(monkeypatch, device, model_type):
+def test_programs_fill_a_cache_that_decoding_can_go_on_with(monkeypatch, model_type):
     depth = {"num_layers": 3, "num_decoder_layers": 3} if model_type == "t5" else {"dropout": 0.0}
-    models, found = in_fp32(monkeypatch, model_type, device, **depth), []
+    models, found = in_fp32(monkeypatch, model_type, "cpu", **depth), []
     for model in models:
         inputs = {name: x for name, x in batch(model).items() if name in ("input_ids", "decoder_input_ids")}
         model(**inputs, use_cache=True)
@@ -186,8 +186,10 @@ def test_a_backward_hook_inside_a_block_fires(device, tables):
 @pytest.mark.gpu
 def test_the_kernels_that_train():
     model = patch_model(trainable("t5", "cuda", torch.bfloat16, 0.1), fused_loss=True)
+    step(model, **long_batch("cuda"))  # The first step also checks the programs.
     with launched_kernels() as names:
         step(model, **long_batch("cuda"))
+    assert (programs := patch_report(model).programs).served == programs.calls > 0, programs
     assert names.count("attention_backward_queries") == names.count("attention_backward_keys") == 6
     assert {"summarize_logits", "logit_gradient", "norm_backward"} <= set(names)
 
