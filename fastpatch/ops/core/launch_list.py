@@ -81,6 +81,11 @@ class LaunchList:
     It keeps no buffer alive, so a recording needs no more memory than the code itself.
     """
 
+    _inputs: Sequence[Tensor]  # empty unless it is recording
+    _bounds: list[int]  # two addresses for each input, and then for each buffer
+    _buffers: list[_Buffer]
+    _launches: list[Any]
+
     def __init__(self, *inputs: Tensor, trains: bool = False) -> None:
         self._most_bytes = MOST_BYTES * (_MORE_IN_TRAINING if trains else 1)
         self._run: Callable[..., bool] | None = None
@@ -99,10 +104,7 @@ class LaunchList:
 
     def _let_go(self) -> None:
         """Ends the recording."""
-        self._inputs: Sequence[Tensor] = ()
-        self._bounds: list[int] = []  # two addresses for each input, and then for each buffer
-        self._buffers: list[_Buffer] = []
-        self._launches: list[Any] = []
+        self._inputs, self._bounds, self._buffers, self._launches = (), [], [], []
 
     def _note_freed_buffers(self) -> None:
         for at, buffer in enumerate(self._buffers, len(self._inputs)):
@@ -136,7 +138,7 @@ class LaunchList:
         self._note_freed_buffers()
         kept = [x.untyped_storage() for x in results]
         handed_out = [buffer for buffer in self._buffers if any(buffer.storage() is storage for storage in kept)]
-        sources = [(x.untyped_storage(), x.dtype, x.storage_offset()) for x in self._inputs]
+        sources: list[tuple[Any, ...]] = [(x.untyped_storage(), x.dtype, x.storage_offset()) for x in self._inputs]
         sources += [(buffer.storage(), buffer.dtype, 0) for buffer in handed_out]
         layouts = [*((x.shape, x.stride()) for x in self._inputs), *((x.shape, None) for x in handed_out)]
         self._results: list[_Result] = []
@@ -157,7 +159,8 @@ class LaunchList:
 
     def _places_of(self, slots: list[list[_Buffer]]) -> dict[_Buffer, tuple[int, int]]:
         """Adds their allocations. The small ones share the last of those."""
-        places, small_bytes = {}, 0
+        places: dict[_Buffer, tuple[int, int]] = {}
+        small_bytes = 0
         for slot in sorted(slots, key=lambda slot: -slot[0].nbytes):
             places |= dict.fromkeys(slot, (len(self._inputs) + len(self._allocations), small_bytes))
             if (nbytes := slot[0].nbytes) >= _LARGE_BYTES:
