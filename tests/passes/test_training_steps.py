@@ -418,11 +418,10 @@ def test_recording_leaves_the_hosts_random_numbers_to_other_threads(monkeypatch)
     assert counts(ours, "training").replayed == 1 and len(set(drawn)) == 6
 
 
-@pytest.mark.gpu
-def test_cuda_as_the_default_device():
-    ours, stock = trainable("cuda", head="ForMaskedLM", has_programs=False)  # A mode must see each layer's own code.
-    with torch.device("cuda"):
-        assert compare(ours, stock, lambda: batch("cuda")) == 2
+def test_a_default_device_keeps_programs_and_replay(device):
+    ours, stock = trainable(device, head="ForMaskedLM")
+    with torch.device(device):
+        assert compare(ours, stock, lambda: batch(device)) == 2
 
 
 def test_a_checkpoint_around_the_whole_model(device):

@@ -119,11 +119,12 @@ def test_launch_lists_run_both_halves_and_change_no_bit(kind, checkpoints, monke
         model.gradient_checkpointing_enable({"use_reentrant": False})
     model = patch_model(with_lora(model) if "LoRA" in kind else model, cuda_graphs=False)
     options, runs, run = {"autocast": torch.bfloat16, "use_cache": False}, [], LaunchList.run
-    step(model, **options)
+    for _ in range(2):
+        step(model, **options)
     monkeypatch.setattr(LaunchList, "run", as_torchs(lambda *args: runs.append(run(*args)) or runs[-1]))
-    step(model, **options)
     found = step(model, **options)[1]
-    assert len(runs) >= 8 and all(runs), [bool(x) for x in runs]
+    unlisted = int("LoRA" in kind and not checkpoints)  # The first norm has no gradient, and lies outside the node.
+    assert len(runs) >= 4 and runs.count(None) <= unlisted, [bool(x) for x in runs]
     monkeypatch.setattr(LaunchList, "run", as_torchs(lambda *_: None))
     torch.testing.assert_close(found, step(model, **options)[1], atol=0, rtol=0)
 

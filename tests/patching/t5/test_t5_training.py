@@ -190,7 +190,10 @@ def test_the_kernels_that_train():
     with launched_kernels() as names:
         step(model, **long_batch("cuda"))
     assert (programs := patch_report(model).programs).served == programs.calls > 0, programs
-    assert names.count("attention_backward_queries") == names.count("attention_backward_keys") == 6
+    assert names.count("attention_backward_queries") == names.count("attention_backward_keys") >= 4
+    assert (
+        names.count("attention_backward_keys") + names.count("attention_backward_wgmma") == 6
+    )  # the latter has no bias
     assert {"summarize_logits", "logit_gradient", "norm_backward"} <= set(names)
 
 
