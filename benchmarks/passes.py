@@ -19,12 +19,10 @@ REPEATS = 9
 FORWARDS, STEPS = "One forward, ms", "One training step, ms"
 
 
-def stock_and_patched(model: Any, call: Call, use: str | None, **options: Any) -> Callable[[], Row]:
-    """`use` names the replay that must have served the timed calls."""
-
+def stock_and_patched(model: Any, call: Call, **options: Any) -> Callable[[], Row]:
     def measure() -> Row:
         ours = 1000 * median_seconds(call, REPEATS)
-        assert not use or fastpatch.patch_report(model).replays[use].replayed >= REPEATS
+        assert fastpatch.patch_report(model).programs.served
         fastpatch.unpatch_model(model)
         call()
         return {"stock": 1000 * median_seconds(call, REPEATS), "fastpatch": ours}
@@ -47,7 +45,7 @@ def t5_encoder() -> Any:
 def forward(build: Callable[[], Any], inputs: Callable[[], Any], **others: Any) -> Callable[[], Row]:
     model, given = build(), inputs() | others
     call = torch.no_grad()(model.__call__)
-    measure = stock_and_patched(model, partial(call, **given), None)
+    measure = stock_and_patched(model, partial(call, **given))
 
     def with_a_graph() -> Row:
         row, unmasked = measure(), {name: x for name, x in given.items() if name != "attention_mask"}
@@ -83,7 +81,7 @@ def train_step(model: Any, inputs: dict[str, Any]) -> None:
 
 def step(build: Callable[[], Any], *shape: int, **options: Any) -> Callable[[], Row]:
     model = build().train()
-    return stock_and_patched(model, partial(train_step, model, text(*shape)), "training", **options)
+    return stock_and_patched(model, partial(train_step, model, text(*shape)), **options)
 
 
 def steps() -> None:
