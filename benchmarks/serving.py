@@ -98,8 +98,8 @@ def stock() -> None:
 def memory() -> None:
     model, rows = fastpatch.patch_model(make("llama-1b"), strict=True), {}
     for done in range(2000, 10001, 2000):
-        row = from_threads(model, requests(2000, 256, 16))
-        rows[str(done)] = {"reserved, MB": torch.cuda.memory_reserved() / 1e6, "tokens/s": row["tokens/s"]}
+        from_threads(model, requests(2000, 256, 16))
+        rows[str(done)] = {"reserved, MB": torch.cuda.memory_reserved() / 1e6}
     report("llama-1b from 256 threads, after requests", rows)
 
 
