@@ -90,7 +90,8 @@ def test_each_unit_gets_only_the_flags_that_it_needs():
 
     assert given("FASTPATCH_ARCHITECTURES") == {"device"}
     assert given("FASTPATCH_HAS_SM90A") == {"attention"}
-    assert given("code=sm_90a") == {"attention_wgmma", "linear_persistent", "linear_split"}
+    on_wgmma = {"attention_wgmma", "attention_backward_wgmma", "grouped_products", "linear_persistent", "linear_split"}
+    assert given("code=sm_90a") == on_wgmma
     assert given("code=compute_90") == EVERYTHING - {"bindings"}
 
 
