@@ -18,6 +18,7 @@ from fastpatch.graphs.payoff import CaptureBudget
 from fastpatch.graphs.recording import device_obstacle
 from fastpatch.passes import eligibility as pass_eligibility
 from fastpatch.passes import entry as pass_entry
+from fastpatch.passes.parts import other_models_in
 from fastpatch.passes.routing import NOT_PAID_FOR
 from fastpatch.patching.cures import with_cure
 from fastpatch.patching.report import Replay
@@ -61,10 +62,10 @@ def _methods(model: nn.Module) -> dict[str, list[Any]]:
     modules = list(model.modules())
     if any(map(generate_entry.can_replay, modules)):
         found[generate_entry.GENERATE] = list(filter(None, map(generate_entry.installed_on, modules)))[:1]
-    if any(map(modeling.is_model, modules)):
-        installed = pass_entry.installed_in(model)
-        for use in pass_entry.FORWARD, pass_entry.TRAINING:
-            found[use] = [method for method in installed if use in method.uses]
+    uses = (pass_entry.FORWARD, pass_entry.TRAINING) if any(map(modeling.is_model, modules)) else ()
+    installed = pass_entry.installed_in(model)
+    for use in uses or (pass_entry.FORWARD,) * any(True for _ in other_models_in(model)):
+        found[use] = [method for method in installed if use in method.uses]
     return found
 
 

@@ -6,7 +6,7 @@ import sys
 from types import FunctionType
 from typing import Any
 
-from fastpatch.compat import kernels, modeling
+from fastpatch.compat import kernels, modeling, other_libraries
 
 
 class Origin(enum.IntEnum):
@@ -20,6 +20,7 @@ _FRAMEWORKS = sys.stdlib_module_names.union(
     ("torch", "triton", "numpy", "fastpatch", "tvm_ffi", "packaging", "typing_extensions")
 )
 _PLUMBING = ("torch.nn.functional", "torch.nn.modules.", "accelerate.", "huggingface_hub.", *modeling.PLUMBING)
+_PLUMBING += other_libraries.PLUMBING
 _KERNEL_LIBRARIES = ("flash_attn", "flash_attn_interface", "fla", "causal_conv1d", "mamba_ssm", "liger_kernel")
 _LIBRARIES = frozenset({"transformers", "peft", "trl", "bitsandbytes", "torchao", "einops", *_KERNEL_LIBRARIES})
 
@@ -33,7 +34,8 @@ def origin_of(module_name: str | None) -> Origin:
         return Origin.PLUMBING
     if package in _FRAMEWORKS or name.startswith("namedtuple_"):
         return Origin.FRAMEWORK
-    return Origin.LIBRARY if package in _LIBRARIES or kernels.is_hub_package(package) else Origin.USER
+    is_known = package in _LIBRARIES or name.startswith(other_libraries.MODEL_CODE) or kernels.is_hub_package(package)
+    return Origin.LIBRARY if is_known else Origin.USER
 
 
 def home_of(value: Any) -> str:

@@ -1,4 +1,4 @@
-"""The `forward` that patch_model puts on each transformers model and stack of layers, to replay its passes."""
+"""The `forward` that patch_model puts on each model and stack of layers, to replay its passes."""
 
 import functools
 import weakref
@@ -22,7 +22,7 @@ from fastpatch.ops.attention.packed_mask import sharing_packed_masks
 from fastpatch.ops.core.dispatch import is_intercepted
 from fastpatch.passes.call import Call, differentiable
 from fastpatch.passes.graphs import PassGraphs
-from fastpatch.passes.parts import stacks_in
+from fastpatch.passes.parts import other_models_in, stacks_in
 from fastpatch.passes.routing import Router
 from fastpatch.patching.loss import plain as plain_loss
 from fastpatch.patching.methods import Method
@@ -32,6 +32,7 @@ from fastpatch.patching.t5.attention import with_path_chosen
 from fastpatch.pickles import pickled_as
 
 FORWARD, TRAINING = "forward", "training"
+_GRADIENTS_IN_EVALUATION = "gradients are on in evaluation mode"
 
 _installed: "weakref.WeakSet[Passes]" = weakref.WeakSet()
 # Inside the eager call of a model: that call's outcome, or None if the parts inside it must not replay.
@@ -141,7 +142,7 @@ class Passes(Method):
         if obstacle := device_obstacle(device):
             raise NotReplayable(obstacle)
         if use == TRAINING and not self.model.training:
-            raise NotReplayable("gradients are on in evaluation mode")
+            raise NotReplayable(_GRADIENTS_IN_EVALUATION)
         if use == TRAINING and modeling.returns_inner_states(self.model, kwargs):
             raise NotReplayable("attentions or hidden states were asked for")  # and maybe their gradients
 
@@ -187,6 +188,21 @@ class TrainingPasses(Passes):
     uses = (TRAINING,)
 
 
+@pickled_as("OtherPasses")
+class OtherPasses(ForwardPasses):
+    """Of a model that is not transformers'. A call that cannot replay gets to it as quickly as may be."""
+
+    def _serve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.model.training and torch.is_grad_enabled():
+            return self.__wrapped__(*args, **kwargs)
+        return super()._serve(args, kwargs)
+
+    def _require_replayable(self, use: str, device: torch.device, kwargs: dict[str, Any]) -> None:
+        if use == TRAINING:
+            self.histories[FORWARD].add(Outcome(reason=_GRADIENTS_IN_EVALUATION))
+        super()._require_replayable(use, device, kwargs)
+
+
 def installed_in(model: nn.Module) -> list[Passes]:
     """Those of the model and its parts, the outermost first, also if another's wrapper has hidden one since."""
     by_module = {id(method.model): method for method in list(_installed) if method.is_alive}
@@ -199,3 +215,5 @@ def install(model: nn.Module, uses: Collection[str]) -> None:
     for module in (*filter(modeling.is_model, model.modules()), *stacks_in(model)) if kinds else ():
         if not isinstance(vars(module).get("forward"), Method):
             kinds[0].install(module)
+    for module in other_models_in(model) if FORWARD in uses else ():
+        OtherPasses.install(module)

@@ -3,9 +3,12 @@
 from collections.abc import Iterator
 
 from torch import nn
+from torch.jit import ScriptModule
 
 from fastpatch.compat import modeling
 from fastpatch.guards.origins import Origin, origin_of
+
+_FEWEST_MODULES = 8
 
 
 def _layers_of(module: nn.Module) -> list[nn.Module]:
@@ -15,6 +18,24 @@ def _layers_of(module: nn.Module) -> list[nn.Module]:
 
 def _is_users(module: nn.Module) -> bool:
     return origin_of(type(module).__module__) is Origin.USER
+
+
+def other_models_in(module: nn.Module) -> Iterator[nn.Module]:
+    """The outermost modules that have no transformers model inside, and enough parts for a replay to save time.
+
+    The user's code may keep one from replaying. The outermost modules of known libraries inside it then get their turn.
+    """
+    if modeling.is_model(module) or isinstance(module, ScriptModule):
+        return
+    parts = list(module.modules())
+    if type(module).forward is nn.Module.forward or any(map(modeling.is_model, parts)):
+        for child in module.children():
+            yield from other_models_in(child)
+    elif len(parts) >= _FEWEST_MODULES and not modeling.is_layer(module):
+        yield module
+        if _is_users(module):
+            for child in module.children():
+                yield from (x for x in other_models_in(child) if origin_of(type(x).__module__) is Origin.LIBRARY)
 
 
 def stacks_in(module: nn.Module, is_in_a_model: bool = False) -> Iterator[nn.Module]:

@@ -1,4 +1,4 @@
-"""Takes a model's arguments or outputs apart, and builds new ones. Unlike torch's pytree, it opens caches."""
+"""Takes a model's arguments or outputs apart, and builds new ones. Beyond torch's pytree, it opens caches."""
 
 import enum
 from collections import OrderedDict, defaultdict
@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree
 
 from fastpatch.compat import caches, modeling
 from fastpatch.graphs.failures import NotReplayable
@@ -25,6 +26,15 @@ class _Node(NamedTuple):
     children: tuple[Any, ...]  # nodes, and indices of leaves
     names: tuple[Any, ...] = ()  # of a dictionary's items, or an object's attributes
     items: tuple[str, ...] = ()  # the attributes that a model's output also has as items
+
+
+class _Registered(NamedTuple):
+    """An object that torch's pytree takes apart."""
+
+    kind: type
+    children: tuple[Any, ...]
+    context: Any  # its key for the pytree's table, and what its function there has given; a list becomes a tuple
+    is_context_a_list: bool
 
 
 def flatten(value: Any, held: Sequence[object] = ()) -> Flat:
@@ -53,8 +63,24 @@ def _visit(x: Any, leaves: list[Any], indices: dict[int, int]) -> Any:
     elif modeling.is_output(x) and all(vars(x).get(name) is item for name, item in x.items()):
         values, names, items = vars(x).values(), tuple(vars(x)), tuple(x)
     else:
-        raise NotReplayable(f"it takes or returns a {kind.__name__}")
+        return _visit_registered(x, leaves, indices)
     return _Node(kind, tuple([_visit(value, leaves, indices) for value in values]), names, items)
+
+
+def _visit_registered(x: Any, leaves: list[Any], indices: dict[int, int]) -> _Registered:
+    if (key := _pytree._get_node_type(x)) in _pytree.SUPPORTED_NODES:
+        values, context = _pytree.SUPPORTED_NODES[key].flatten_fn(x)
+        frozen = tuple(context) if type(context) is list else context
+        # An attribute that the pytree leaves out would be lost.
+        kept = {id(None), *map(id, values)}
+        if _is_hashable(frozen) and kept.issuperset(map(id, getattr(x, "__dict__", {}).values())):
+            children = tuple([_visit(value, leaves, indices) for value in values])
+            return _Registered(type(x), children, (key, frozen), type(context) is list)
+    raise NotReplayable(f"it takes or returns a {type(x).__name__}")
+
+
+def _is_hashable(value: Any) -> bool:
+    return all(map(_is_hashable, value)) if type(value) is tuple else isinstance(value, Hashable)
 
 
 def unflatten(structure: Any, leaves: Sequence[Any], held: Sequence[object] = ()) -> Any:
@@ -63,6 +89,10 @@ def unflatten(structure: Any, leaves: Sequence[Any], held: Sequence[object] = ()
     kind, children = structure.kind, [unflatten(child, leaves, held) for child in structure.children]
     if kind in (tuple, list):
         return kind(children)
+    if type(structure) is _Registered:
+        key, context = structure.context
+        context = list(context) if structure.is_context_a_list else context
+        return _pytree.SUPPORTED_NODES[key].unflatten_fn(children, context)
     members = dict(zip(structure.names, children, strict=True))
     if kind is dict:
         return members

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from fastpatch.compat import accelerate, kernels, modeling
+from fastpatch.compat import accelerate, kernels, modeling, other_libraries
 from fastpatch.guards.patches import GUARDS, Guards
 from fastpatch.guards.snapshots import ABSENT, differs, is_plain_data
 from fastpatch.patching.programs.entry import histories, with_programs
@@ -228,12 +228,16 @@ def _use_class_forward(module: nn.Module) -> None:
 
 
 def _set_class(module: nn.Module, cls: type) -> None:
-    # accelerate keeps forward as a bound method, which a new class alone would not reach.
-    slots = "forward", accelerate.HOOKED_FORWARD
-    bound = [name for name in slots if _is_own_forward(module, vars(module).get(name))]
+    # accelerate and diffusers keep forward as a bound method, which a new class alone would not reach.
+    slots = (
+        (vars(module), "forward"),
+        (vars(module), accelerate.HOOKED_FORWARD),
+        *other_libraries.saved_forwards(module),
+    )
+    bound = [(table, name) for table, name in slots if _is_own_forward(module, table.get(name))]
     object.__setattr__(module, "__class__", cls)
-    for name in bound:
-        vars(module)[name] = MethodType(type(module).forward, module)
+    for table, name in bound:
+        table[name] = MethodType(type(module).forward, module)
 
 
 def swap(module: nn.Module, mixin: type[Patched], *, plan: object, kind: str, guards: Guards) -> None:

@@ -24,6 +24,7 @@ class LayerCall:
         "_facts",
         "_inputs",
         "_layouts",
+        "_options",
         "_places",
         "args",
         "cache",
@@ -52,6 +53,7 @@ class LayerCall:
         self.held_keys: tuple[Tensor, ...] | None = None  # of the cache, if a program may extend them itself
         self.given: list[Tensor] = []  # its tensors, as they came
         self._places: dict[int, int] = {}
+        self._options: list[tuple[dict[Any, Any], dict[Any, Any]]] = []  # its dictionaries, each with a copy
         self._inputs: list[Any] | None = None
         self._facts: list[Any] = [autocast_settings(), torch.is_inference_mode_enabled(), *kwargs]
         self._layouts: list[Any] = []
@@ -69,6 +71,11 @@ class LayerCall:
     def unread_numbers(self) -> dict[str, int]:
         """The keywords that change with each batch. They stay out of the form, and so a trace must not read them."""
         return {name: x for name in modeling.LONGEST_TEXTS if type(x := self.kwargs.get(name)) is int}
+
+    @property
+    def is_unchanged(self) -> bool:
+        """Whether its dictionaries hold what they did before the layer ran."""
+        return all(list(map(id, live.values())) == list(map(id, old.values())) for live, old in self._options)
 
     @property
     def device(self) -> torch.device:
@@ -122,6 +129,10 @@ class LayerCall:
                 facts.append((kind, value))
             elif kind is tuple:
                 self._add(value)
+            elif kind is dict and CONSTANTS.issuperset(map(type, value.values())):
+                self._options.append((value, dict(value)))
+                facts += kind, *value
+                self._add(tuple(value.values()))
             elif self.cache is None and index is not None and (layout := caches.layout_at(value, index)):
                 self.cache, self.held_keys = value, caches.keys_to_extend(value, index)
                 facts += kind, self.held_keys is None

@@ -100,7 +100,9 @@ def _run_layer(
             return forward(layer, *args, **kwargs), False
     subject = Subject(layer, forward, state.module_ids, state.cache_index, held)
     with without_garbage_collection():
-        result, history.reason = runner.run_and_trace(subject, call, lambda: state.held(layer) is not None)
+        result, history.reason = runner.run_and_trace(
+            subject, call, lambda: call.is_unchanged and state.held(layer) is not None
+        )
     history.served += history.reason is None and not is_repeat
     return result, history.reason is None
 

@@ -14,6 +14,7 @@ from fastpatch.patching.swap import Patched
 
 KIND = "residual"
 LISTS = nn.ModuleList, nn.ModuleDict, nn.Sequential
+_TORCH_NORMS = nn.LayerNorm, nn.RMSNorm, nn.GroupNorm  # A program fuses these even if they have no patch.
 
 
 class PatchedLayer(Patched):
@@ -32,14 +33,24 @@ class PatchedLayer(Patched):
 def _has_a_norm(module: nn.Module, findings: Findings) -> bool:
     """Of its own, or in a sublayer. A model inside it is no sublayer."""
     parts = (part for child in module.children() if not modeling.is_model(child) for part in (child, *child.children()))
-    return any(is_norm_verdict(findings.verdicts.get(part)) for part in parts)
+    return any(isinstance(part, _TORCH_NORMS) or is_norm_verdict(findings.verdicts.get(part)) for part in parts)
+
+
+def _is_a_stage(module: nn.Module, findings: Findings) -> bool:
+    """Whether it repeats a block itself. Those blocks then share one short trace."""
+    for members in (x for x in module.children() if isinstance(x, LISTS)):
+        blocks = [type(x) for x in members.children() if not isinstance(x, LISTS) and _has_a_norm(x, findings)]
+        if len(set(blocks)) < len(blocks):
+            return True
+    return False
 
 
 def _layers_in(module: nn.Module, findings: Findings, *, is_in_a_layer: bool = False) -> Iterator[nn.Module]:
-    """Those that transformers marks as layers. Outside them, any member of a list that has a norm."""
+    """Those that transformers marks as layers. Outside them, any member of a list that has a norm, and is no stage."""
     for child in module.children():
         is_member = isinstance(module, LISTS) and not (isinstance(child, LISTS) or is_in_a_layer)
-        is_layer = modeling.is_layer(child) or (is_member and _has_a_norm(child, findings))
+        is_block = is_member and _has_a_norm(child, findings) and not _is_a_stage(child, findings)
+        is_layer = is_block or modeling.is_layer(child)
         if is_layer and not (modeling.is_model(child) or is_scripted(child)):
             yield child
         yield from _layers_in(child, findings, is_in_a_layer=is_in_a_layer or is_layer)

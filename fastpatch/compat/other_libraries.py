@@ -1,0 +1,16 @@
+"""What we rely on in diffusers, timm and torchvision, none of which is ever imported here."""
+
+from typing import Any
+
+from torch import nn
+
+# The Python modules with their models' code, which like transformers' has no effect in a call but logging. The rest
+# counts as the user's code: diffusers' hooks, for one, keep results between calls.
+MODEL_CODE = ("diffusers.models.", "timm.models.", "timm.layers.", "torchvision.models.", "torchvision.ops.")
+PLUMBING = ("diffusers.utils.", "diffusers.configuration_utils", "diffusers.models.modeling_utils")
+
+
+def saved_forwards(module: nn.Module) -> list[tuple[dict[str, Any], str]]:
+    """The tables and names under which diffusers' hooks, as for group offloading, keep the forward that they wrap."""
+    tables = map(vars, getattr(vars(module).get("_diffusers_hook"), "_fn_refs", ()))
+    return [(table, name) for table in tables for name in ("forward", "original_forward") if table.get(name)]
