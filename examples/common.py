@@ -50,7 +50,7 @@ def timed(generate: Callable[[], str], runs: int) -> tuple[str, float]:
     return text, 1000 * statistics.median(seconds)
 
 
-def compare(model: PreTrainedModel, generate: Callable[[], str], runs: int = 3, **options: Any) -> None:
+def compare(model: Any, generate: Callable[[], str], runs: int = 3, **options: Any) -> None:
     stock_text, stock_ms = timed(generate, runs)
     fastpatch.patch_model(model, **options)
     patched_text, patched_ms = timed(generate, runs)

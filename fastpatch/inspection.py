@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from fastpatch.compat import modeling, other_libraries
 from fastpatch.generation.entry import installed_on
 from fastpatch.graphs.outcome import Outcome
 from fastpatch.ops.attention.flash import attention_fallback
@@ -24,9 +25,9 @@ from fastpatch.sparse.rule import PatchedSparseAttention, densities
 from fastpatch.verdicts import replays_of
 
 
-def patch_report(model: nn.Module) -> PatchReport:
+def patch_report(model: Any) -> PatchReport:
     """Says what replays, which modules run on fastpatch now, and which do not. Prints as a short table."""
-    check_module(model)
+    model = as_module(model)
     patched, skipped, bypassed = [], [], loss_forward.bypassed_heads(model)
     for name, module in model.named_modules():
         if ENTRY not in vars(module) or isinstance(module, ActivationOfMlp):
@@ -89,10 +90,21 @@ def _note(module: nn.Module, kind: str) -> str:
     return f", around SDPA, as {fallback}" if fallback else ""
 
 
+def as_module(model: Any) -> nn.Module:
+    """A pipeline of transformers stands for its model. One of diffusers has its models under their names."""
+    if modeling.is_pipeline(model):
+        model = model.model
+    elif parts := other_libraries.models_of_pipeline(model):
+        model = nn.Module()
+        model._modules.update(parts)
+    check_module(model)
+    return model
+
+
 def check_module(model: Any) -> None:
     if not isinstance(model, nn.Module):
         parts = [f".{name}" for name, x in getattr(model, "__dict__", {}).items() if isinstance(x, nn.Module)]
-        hint = f"; pass its {' or '.join(parts)}" if parts else ""  # as for a pipeline
+        hint = f"; pass its {' or '.join(parts)}" if parts else ""
         raise TypeError(f"model: expected a torch.nn.Module, got {type(model).__name__}{hint}")
 
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from fastpatch.generation import entry
-from fastpatch.inspection import check_module, gpu_problem
+from fastpatch.inspection import as_module, gpu_problem
 from fastpatch.ops.core.checks import check_bool, check_choice
 from fastpatch.ops.core.garbage import without_garbage_collection
 from fastpatch.ops.sparse.config import SparseAttentionConfig, as_config
@@ -27,7 +27,7 @@ from fastpatch.patching.rules.mlp import ActivationOfMlp
 from fastpatch.patching.swap import ENTRY, all_or_nothing, can_swap, has_foreign_forward, restore
 from fastpatch.sparse import rule as sparse
 
-Model = TypeVar("Model", bound=nn.Module)
+Model = TypeVar("Model")  # a module or a pipeline
 Names = str | Iterable[str] | None
 USES = entry.GENERATE, passes.FORWARD, passes.TRAINING
 
@@ -46,6 +46,8 @@ def patch_model(
 ) -> Model:
     """Swaps, in place, each module that is shown to compute what one of ours does. Returns `model`.
 
+    It takes any module, or a pipeline of transformers or diffusers.
+
     `kinds` limits the kinds of patch and of decode kernel. `include` and `exclude` are globs over module names, and
     cover a matching module's descendants. `cuda_graphs` says what is replayed: any of "generate", "forward" and
     "training". True means all three, and False none. `sparse_attention`, True or a SparseAttentionConfig, makes
@@ -54,12 +56,12 @@ def patch_model(
     computed. `strict=True` raises RuntimeError if the CUDA library, or a GPU that it supports, is missing. A second
     call replaces the first. If this raises, the model is as it was.
     """
-    check_module(model)
+    root = as_module(model)
     chosen_kinds = KINDS if kinds is None else _strings("kinds", kinds)
     for kind in chosen_kinds:
         check_choice("kinds", kind, KINDS)
-    included = set(model.modules()) if include is None else _matching(model, "include", include)
-    selected = included - _matching(model, "exclude", () if exclude is None else exclude)
+    included = set(root.modules()) if include is None else _matching(root, "include", include)
+    selected = included - _matching(root, "exclude", () if exclude is None else exclude)
     uses = _uses(cuda_graphs)
     is_dense = sparse_attention is None or sparse_attention is False
     config = None if is_dense else as_config("sparse_attention", sparse_attention)
@@ -69,29 +71,29 @@ def patch_model(
     if strict and (problem := gpu_problem(range(torch.cuda.device_count()))):
         raise RuntimeError(f"strict=True, but fastpatch cannot run its kernels: {problem}")
 
-    verdicts = _examine(model)
-    dense_reasons = sparse.add_to(verdicts, model, config) if config else []
+    verdicts = _examine(root)
+    dense_reasons = sparse.add_to(verdicts, root, config) if config else []
     if fused_loss:
-        loss.add_to(verdicts, model)
+        loss.add_to(verdicts, root)
     verdicts = _narrow(verdicts, (*chosen_kinds, loss.KIND), selected)
     if config:
         _require_a_sparse_layer(verdicts, dense_reasons)
     if skip_padding:
-        padding.require_a_base_model(model)
-    with all_or_nothing(model):
-        replaced = _undo(model)
+        padding.require_a_base_model(root)
+    with all_or_nothing(root):
+        replaced = _undo(root)
         for module, verdict in verdicts.items():
             _apply(verdict, module)
-        for module in model.modules():
+        for module in root.modules():
             if entry.GENERATE in uses:
                 entry.install(module)
             if module not in selected or set(chosen_kinds) != set(KINDS):
                 vars(module)[LIMITED_KINDS] = frozenset(chosen_kinds if module in selected else ())
             if fused_loss:
                 loss_forward.install(module)
-        passes.install(model, uses)
+        passes.install(root, uses)
         if skip_padding:
-            padding.install(model)
+            padding.install(root)
     for method in replaced:
         method.release()
     return model
@@ -99,9 +101,9 @@ def patch_model(
 
 def unpatch_model(model: Model) -> Model:
     """Makes `model` exactly the stock model again, and returns it."""
-    check_module(model)
-    with all_or_nothing(model):
-        removed = _undo(model)
+    root = as_module(model)
+    with all_or_nothing(root):
+        removed = _undo(root)
     for method in removed:
         method.release()
     return model

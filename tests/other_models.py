@@ -8,7 +8,10 @@ from unittest import mock
 
 import pytest
 import torch
+from transformers import CLIPTextConfig, CLIPTextModel
 from transformers.utils import is_timm_available, is_torchvision_available
+
+from support import word_tokenizer
 
 # scripts/setup puts timm here, where transformers does not find it.
 TIMM_FOLDER = Path(sys.prefix) / "timm"
@@ -117,3 +120,27 @@ def build(name, device="cpu", dtype=torch.float32):
     for vector in (x.data for x in model.parameters() if x.dim() == 1):
         vector += 0.2 * torch.randn_like(vector)
     return torch.nn.Module.to(model, device, dtype), lambda: inputs(lambda *shape: torch.randn(shape).to(device, dtype))
+
+
+def stable_diffusion():
+    """A whole pipeline, whose images have 32 x 32 pixels."""
+    import diffusers
+
+    tokenizer = word_tokenizer()
+    tokenizer.model_max_length = 16
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    blocks = {"down_block_types": ("DownEncoderBlock2D",) * 3, "up_block_types": ("UpDecoderBlock2D",) * 3}
+    pipeline = diffusers.StableDiffusionPipeline(
+        vae=diffusers.AutoencoderKL(**blocks, block_out_channels=(8, 8, 8), norm_num_groups=2).eval(),
+        text_encoder=CLIPTextModel(
+            CLIPTextConfig(**sizes, vocab_size=len(tokenizer), bos_token_id=0, eos_token_id=1)
+        ).eval(),
+        tokenizer=tokenizer,
+        unet=build("unet")[0],
+        scheduler=diffusers.DDIMScheduler(steps_offset=1, clip_sample=False),
+        safety_checker=None,
+        feature_extractor=None,
+        requires_safety_checker=False,
+    )
+    pipeline.set_progress_bar_config(disable=True)
+    return pipeline

@@ -11,11 +11,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from PIL import Image
 from scipy.io import wavfile
 from scipy.signal import resample_poly
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 import fastpatch
+import other_models
 import support
 
 pytestmark = pytest.mark.hub
@@ -101,6 +103,13 @@ def test_long_document_example(run):
     output = run("long_document.py", support.pretrained(CHAT))
     assert_compared(output, "48213")
     assert float(re.search(r"([\d.]+) in prefill", output)[1]) < 0.8
+
+
+@pytest.mark.usefixtures("one_call_each")
+def test_text_to_image_example(run, tmp_path):
+    other_models.stable_diffusion().save_pretrained(tmp_path)
+    assert_compared(run("text_to_image.py", str(tmp_path), "--steps=2", f"--output={tmp_path}/a.png"), "32 x 32")
+    assert len(Image.open(tmp_path / "a.png").getcolors(1024)) > 100
 
 
 def test_finetuning_example_under_accelerate_launch(tmp_path):

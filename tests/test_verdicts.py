@@ -10,7 +10,7 @@ import transformers
 from calls import generate
 from fastpatch import patch_model, patch_report
 from steps import step
-from support import tiny, word_tokenizer
+from support import tiny
 
 pytestmark = pytest.mark.usefixtures("replay_on_cpu")
 
@@ -91,8 +91,6 @@ def test_a_fused_loss_that_has_not_run_is_not_shown_as_working():
     assert loss_entries() == [["runs as FastLossHead"], []]
 
 
-def test_a_pipeline_is_told_which_part_to_pass():
-    with pytest.raises(TypeError, match=r"pass its \.model$"):
-        patch_model(transformers.pipeline("text-generation", tiny("llama"), tokenizer=word_tokenizer(), device="cpu"))
+def test_an_unknown_pipeline_is_told_which_part_to_pass():
     with pytest.raises(TypeError, match=r"pass its \.text_encoder or \.unet$"):
         patch_model(SimpleNamespace(text_encoder=torch.nn.Identity(), scheduler=None, unet=torch.nn.Identity()))

@@ -83,6 +83,10 @@ def is_model(module: object) -> bool:
     return _is_instance(module, "transformers.modeling_utils", "PreTrainedModel")
 
 
+def is_pipeline(value: object) -> bool:
+    return _is_instance(value, "transformers.pipelines.base", "Pipeline")
+
+
 def parameter_names(model_class: type[nn.Module]) -> list[str]:
     """Those of its forward, without `self`."""
     return list(inspect.signature(model_class.forward).parameters)[1:]

@@ -1,5 +1,6 @@
 """What we rely on in diffusers, timm and torchvision, none of which is ever imported here."""
 
+import sys
 from typing import Any
 
 from torch import nn
@@ -8,6 +9,14 @@ from torch import nn
 # counts as the user's code: diffusers' hooks, for one, keep results between calls.
 MODEL_CODE = ("diffusers.models.", "timm.models.", "timm.layers.", "torchvision.models.", "torchvision.ops.")
 PLUMBING = ("diffusers.utils.", "diffusers.configuration_utils", "diffusers.models.modeling_utils")
+
+
+def models_of_pipeline(value: object) -> dict[str, nn.Module]:
+    """By their names. Empty for anything but one of diffusers' pipelines."""
+    homes = {"pipelines.pipeline_utils": "DiffusionPipeline", "modular_pipelines.modular_pipeline": "ModularPipeline"}
+    if not any(isinstance(value, getattr(sys.modules.get(f"diffusers.{x}"), name, ())) for x, name in homes.items()):
+        return {}
+    return {name: part for name, part in vars(value).items() if isinstance(part, nn.Module)}
 
 
 def saved_forwards(module: nn.Module) -> list[tuple[dict[str, Any], str]]:

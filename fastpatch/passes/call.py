@@ -30,6 +30,7 @@ class Call:
     structure: Hashable  # of (args, kwargs)
     leaves: list[Any]
     names: dict[str, int]  # of the arguments that are tensors, each with its place in `leaves`
+    host_inputs: tuple[int, ...] = ()  # the places of the numbers and host tensors whose values are not in the key
 
     @classmethod
     def of(
@@ -51,9 +52,17 @@ class Call:
 
     @property
     def key(self) -> Hashable:
-        """Equal for calls that differ only in the values of their tensors."""
+        """Equal for calls that differ only in the values of their tensors and of their host inputs."""
         facts = [(type(x), x) if type(x) not in PLAIN_TENSORS else self._describe(x) for x in self.leaves]
+        for at in self.host_inputs:
+            facts[at] = facts[at][:-1]
         return self.structure, self.autocast, torch.is_grad_enabled(), *facts
+
+    def host_values(self) -> dict[int, Hashable]:
+        """Its numbers and the values of its tensors on the host, by their places in `leaves`."""
+        on_host = {at: x for at, x in enumerate(self.leaves) if type(x) in PLAIN_TENSORS and x.device != self.device}
+        numbers: dict[int, Hashable] = {at: x for at, x in enumerate(self.leaves) if type(x) in (int, float)}
+        return numbers | {at: self._describe(x)[-1] for at, x in on_host.items()}
 
     def _describe(self, leaf: Tensor) -> tuple[Any, ...]:
         if leaf.device == self.device:

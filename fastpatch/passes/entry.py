@@ -46,6 +46,7 @@ class Passes(Method):
     name = "forward"
     uses: ClassVar[tuple[str, ...]] = FORWARD, TRAINING
     only_replays = True
+    _takes_host_inputs: ClassVar[bool] = False  # The numbers that transformers' models get are all settings.
 
     def __init__(self, model: nn.Module, inner: Callable[..., Any] | None = None) -> None:
         super().__init__(model, inner)
@@ -134,7 +135,8 @@ class Passes(Method):
 
         decoding = generating.budget if generating else None
         with skipping(FORBIDDEN):  # A replay must have the launches of an eager call, whatever its mask holds.
-            return Router(model, self.graphs[use], outcome, call, (args, kwargs), eager, is_training, decoding).run()
+            options = is_training, decoding, self._takes_host_inputs
+            return Router(model, self.graphs[use], outcome, call, (args, kwargs), eager, *options).run()
 
     def _require_replayable(self, use: str, device: torch.device, kwargs: dict[str, Any]) -> None:
         if use not in self.uses:
@@ -191,6 +193,8 @@ class TrainingPasses(Passes):
 @pickled_as("OtherPasses")
 class OtherPasses(ForwardPasses):
     """Of a model that is not transformers'. A call that cannot replay gets to it as quickly as may be."""
+
+    _takes_host_inputs = True
 
     def _serve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.model.training and torch.is_grad_enabled():

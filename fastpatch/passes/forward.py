@@ -21,6 +21,7 @@ from fastpatch.graphs.recording import SharedMemory
 from fastpatch.ops.core.operands import storage_of, tensors_in
 from fastpatch.passes.call import Call, hides_nothing
 from fastpatch.passes.checks import are_close, are_equal
+from fastpatch.passes.host_inputs import HostInputs
 from fastpatch.passes.tree import Flat, cloned
 from fastpatch.patching.programs.missing import ProgramMissing
 from fastpatch.patching.programs.watchers import ProgramUse, programs
@@ -50,6 +51,7 @@ class ForwardPass:
     def __init__(self) -> None:
         self._needs_padding = False  # An eager call drops a mask that hides nothing, and may then take other kernels.
         self._inputs: list[Any] = []
+        self._host_inputs: HostInputs | None = None
         self._precision = torch.float32
         self.graph: Graph[Flat] | None = None
         self.is_trusted = False
@@ -72,9 +74,16 @@ class ForwardPass:
 
     def _record(self, call: Call, model: nn.Module, state: ModelState, memory: SharedMemory) -> None:
         static = self._static_copy(call, model)
-        self.graph = self._captured(static.run, self._warmed_up(Call.run, static), static.device, state, memory)
+        self._host_inputs = HostInputs(call.host_inputs, call.device) if call.host_inputs else None
+        noted = self._warmed_up(self._run, static)
+        self.graph = self._captured(functools.partial(self._run, static), noted, static.device, state, memory)
         self._require_pure(set(state.guards.storages) - state.guards.parameter_storages)  # LongRoPE writes a buffer
         self._disown_result(memory)
+
+    def _run(self, static: Call) -> Flat:
+        if self._host_inputs:
+            return self._host_inputs.run(lambda leaves: static.with_leaves(leaves).run(), static.leaves)
+        return static.run()
 
     def _disown_result(self, memory: SharedMemory) -> None:
         """The graphs of other shapes may then use its memory, as a caller only ever gets a copy."""
@@ -135,7 +144,9 @@ class ForwardPass:
         torch._foreach_copy_(statics, sources)
 
     def serves(self, call: Call) -> bool:
-        """Whether a replay would have the eager call's bits. It may wait for the GPU."""
+        """Whether a replay would have the eager call's bits. It may wait for the GPU, and loads the host inputs."""
+        if self._host_inputs and not self._host_inputs.load(call.leaves):
+            return False
         return not (self._needs_padding and any(hides_nothing(x) for x in call.masks.values() if x.dim() == 2))
 
     def replay(self, call: Call, then: Callable[[Flat], Flat] = lambda result: result) -> Flat:

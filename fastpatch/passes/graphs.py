@@ -32,6 +32,15 @@ class ShapeStats:
     previous: int = -1
     nbytes: int = 0  # that its graph took when it was last recorded
 
+    # Of the key without any values on the host: those of its first call, and the places where another call's differed.
+    first_values: dict[int, Hashable] | None = None
+    host_inputs: tuple[int, ...] = ()
+    needs_values: bool = False  # whether its graphs cannot take those as inputs
+
+    def note_values(self, values: dict[int, Hashable]) -> None:
+        first = self.first_values = self.first_values or values
+        self.host_inputs = tuple(at for at in values if at in self.host_inputs or values[at] != first[at])
+
     def note_call(self) -> None:
         self.previous, self.latest = self.latest, memory.now()
 

@@ -3,7 +3,7 @@
 import functools
 import gc
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -18,11 +18,13 @@ from fastpatch.passes import node
 from fastpatch.passes.call import Call, differentiable, hand_over, hides_nothing, result_of
 from fastpatch.passes.forward import ROUNDS_OTHERWISE, ForwardPass, RoundsOtherwise
 from fastpatch.passes.graphs import CALLS_TO_RECORD, PassGraphs, ShapeStats, Workspace
+from fastpatch.passes.host_inputs import NeedsTheValue
 from fastpatch.passes.training import TrainingPass, root_of
 from fastpatch.passes.tree import Flat
 from fastpatch.patching.programs.watchers import ProgramUse, programs
 
 NOT_PAID_FOR = "its shape had not yet lost the time that a recording takes"
+_OTHER_BRANCH = "it took another branch on a number than its graph has"
 _ROOM_FOR_CHECKS = 3  # times the memory that the eager call has left in use
 
 
@@ -47,6 +49,8 @@ class Router:
     eager: Callable[[bool], Any]  # makes the call as it was written, and is told whether the parts inside may replay
     is_training: bool
     decoding: CaptureBudget | None  # of the generate call whose prompt this is
+    takes_host_inputs: bool = False
+    _any_values: ShapeStats | None = None  # of the calls that differ from this one only in their values on the host
 
     def run(self) -> Any:
         stats = choice = result = None
@@ -80,6 +84,10 @@ class Router:
         return output
 
     def _stats(self) -> ShapeStats:
+        if self.takes_host_inputs and (values := self.call.host_values()):
+            any_values = self._any_values = self.graphs.stats(replace(self.call, host_inputs=tuple(values)).key)
+            any_values.note_values(values)
+            self.call = replace(self.call, host_inputs=() if any_values.needs_values else any_values.host_inputs)
         inputs = differentiable(self.call.leaves) if self.is_training else ()
         stats = self.graphs.stats((self.call.key, self.call.packing(self.arguments[1]), *inputs))
         stats.note_call()
@@ -124,7 +132,7 @@ class Router:
             step = TrainingPass() if self.is_training else ForwardPass()
         elif not step.serves(self.call):
             lease.release()
-            raise NotNow(ROUNDS_OTHERWISE)
+            raise NotNow(_OTHER_BRANCH if self.call.host_inputs else ROUNDS_OTHERWISE)
         return _Choice(stats, lease, key, step, trained)
 
     def _replay(self, choice: _Choice) -> Flat:
@@ -208,6 +216,8 @@ class Router:
 
     def _fail(self, choice: _Choice, failure: NotReplayable) -> None:
         choice.lease.entry.passes.pop(choice.key, None)
+        if self._any_values and self.call.host_inputs and isinstance(failure, NeedsTheValue | RoundsOtherwise):
+            self._any_values.needs_values = True
         if not isinstance(failure, NotNow):
             choice.lease.state.backoff.note(choice.key, failure)
         self._note(choice.stats, failure)

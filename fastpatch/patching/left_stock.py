@@ -8,12 +8,15 @@ from fastpatch.compat import experts, portable
 from fastpatch.ops.core.dispatch import HALF_TYPES, PLAIN_TENSORS
 from fastpatch.ops.linear.experts import takes_shape
 from fastpatch.patching.report import Entry
+from fastpatch.patching.rules.layer import PatchedLayer
 from fastpatch.patching.swap import ENTRY
 
 _IN_STEPS = "only a replayed decode step may use our kernel"
 
 
-def left_stock(module: nn.Module, name: str = "") -> Iterator[Entry]:
+def left_stock(module: nn.Module, name: str = "", *, is_in_a_block: bool = False) -> Iterator[Entry]:
+    """A block is a layer of another library, whose program gives its attention our kernel."""
+    is_in_a_block |= isinstance(module, PatchedLayer) and not type(module).__module__.startswith("transformers.")
     if name.rpartition(".")[2] == "experts":
         if reason := _why_stock_experts(module):
             yield Entry(name, "experts", reason)
@@ -21,11 +24,11 @@ def left_stock(module: nn.Module, name: str = "") -> Iterator[Entry]:
     weight = dict(module.named_parameters(recurse=False)).get("weight")
     if weight is not None and weight.dim() == 2 and _is_quantised(weight):
         yield Entry(name, "quantised", f"its {type(weight).__name__} runs on its library's kernel; {_IN_STEPS}")
-    elif _is_stock_attention(module):
+    elif _is_stock_attention(module) and not is_in_a_block:
         implementation = portable.implementation_of(module) or "its own code"
         yield Entry(name, "attention", f"it runs on {implementation}; {_IN_STEPS}")
     for label, child in module.named_children():
-        yield from left_stock(child, f"{name}.{label}".lstrip("."))
+        yield from left_stock(child, f"{name}.{label}".lstrip("."), is_in_a_block=is_in_a_block)
 
 
 def _why_stock_experts(module: nn.Module) -> str | None:

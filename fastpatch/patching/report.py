@@ -65,8 +65,15 @@ class PatchReport:
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update({"replays": {}, "left_stock": [], "programs": Programs()} | state)  # older pickles lack these
 
+    @property
+    def gains_nothing(self) -> bool:
+        """Whether all calls so far have run stock's kernels, and no patch promises otherwise."""
+        has_only_refusals = self.programs.calls > 0 and not self.programs.served
+        kernels = [x for x in self.patched if not (has_only_refusals and x.kind == "residual")]
+        return not (kernels or any(replay.replayed for replay in self.replays.values()))
+
     def __repr__(self) -> str:
-        calls = []
+        calls = [("gain", "none so far: no kernel of ours runs in it, and no call has replayed")] * self.gains_nothing
         for use, replay in self.replays.items():
             calls.append((use, replay.verdict))
             if replay.replayed or len(replay.unreplayed) > 1:

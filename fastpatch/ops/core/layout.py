@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -42,6 +42,11 @@ def as_rows(x: Tensor) -> Tensor:
     return x if x.is_contiguous() else with_dense_rows(x.reshape(-1, x.shape[-1]))
 
 
+def axis_order(strides: Sequence[int]) -> list[int]:
+    """From the outermost in memory on, but with the last axis last."""
+    return [*sorted(range(len(strides) - 1), key=lambda axis: -strides[axis]), len(strides) - 1]
+
+
 def in_memory_order(rowwise: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """Applies a function of rows and lays the result out like `x`, as element-wise torch code would.
 
@@ -54,10 +59,12 @@ def in_memory_order(rowwise: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     return rowwise(x.permute(order)).permute([order.index(axis) for axis in range(x.dim())])
 
 
+def has_aligned_rows(x: Tensor) -> bool:
+    """Whether each row is dense and starts on 16 bytes."""
+    *strides, last = x.stride()
+    return last == 1 and x.data_ptr() % 16 == 0 and math.gcd(*strides) * x.element_size() % 16 == 0
+
+
 def aligned(x: Tensor) -> Tensor:
     """`x`, or a copy if a row does not start on 16 bytes or an axis is broadcast. A row is a multiple of 16 bytes."""
-    *strides, last = x.stride()
-    pack = 16 // x.element_size()
-    if last == 1 and x.data_ptr() % 16 == 0 and all(strides) and math.gcd(*strides) % pack == 0:
-        return x
-    return x.clone(memory_format=torch.contiguous_format)
+    return x if has_aligned_rows(x) and all(x.stride()) else x.clone(memory_format=torch.contiguous_format)

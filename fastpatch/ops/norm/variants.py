@@ -14,7 +14,7 @@ from fastpatch.ops.core.checks import (
     check_same_device,
 )
 from fastpatch.ops.core.dispatch import HALF_TYPES, launches_directly
-from fastpatch.ops.core.layout import in_memory_order
+from fastpatch.ops.core.layout import in_memory_order, with_dense_rows
 from fastpatch.ops.core.library import kernels
 from fastpatch.ops.core.sharded import on_local_rows
 from fastpatch.ops.norm import norm_kernel
@@ -116,6 +116,8 @@ def normalize(
 
 def torch_like_layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
     if not torch.is_autocast_enabled("cuda"):
+        if type(x) is Tensor and not x.is_contiguous():  # Else the result would be copied to its layout, and back.
+            x = with_dense_rows(x)
         return normalize(x, weight, bias, (eps, 0.0, UNROUNDED, True, False)).contiguous()
     check_operands(x, weight, bias)
     dtype = torch.float32 if x.is_cuda and x.dtype in HALF_TYPES else x.dtype

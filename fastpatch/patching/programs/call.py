@@ -1,7 +1,7 @@
 """One call of a layer, taken apart into its tensors and two keys."""
 
 import copy
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -34,6 +34,7 @@ class LayerCall:
         "is_packed",
         "kwargs",
         "layouts",
+        "numbers",
         "seeds_dropout",
     )
 
@@ -45,8 +46,12 @@ class LayerCall:
         held: list[Any],
         *,
         is_repeat: bool,
+        takes_numbers: bool = False,
     ) -> None:
-        """`held` has the layer's weights. A call `is_repeat` if a checkpoint repeats one that a program has run."""
+        """`held` has the layer's weights. A call `is_repeat` if a checkpoint repeats one that a program has run.
+
+        With `takes_numbers`, the ints and floats among its arguments are inputs of its program, and not in its form.
+        """
         self.args, self.kwargs, self._cache_index = args, kwargs, cache_index
         self.cache: Any = None
         self.is_packed = False
@@ -59,7 +64,13 @@ class LayerCall:
         self._layouts: list[Any] = []
         if modeling.LONGEST_TEXTS[0] in kwargs:
             kwargs = kwargs | dict.fromkeys(self.unread_numbers, 0)
-        self._add((*args, *kwargs.values()))
+        values = *args, *kwargs.values()
+        self.numbers = {at: x for at, x in enumerate(values) if x.__class__ in (int, float)} if takes_numbers else {}
+        if self.numbers:  # A graph's stand-in for one would take its hash for a use of the value.
+            self._layouts += (x if type(x) in CONSTANTS else id(x) for x in self.numbers.values())
+            self._facts += self.numbers
+            values = tuple(x.__class__() if at in self.numbers else x for at, x in enumerate(values))
+        self._add(values)
         self.seeds_dropout = _may_draw_other_masks(is_repeat)
         if torch.is_grad_enabled():
             self._facts.append(self.seeds_dropout)
@@ -146,11 +157,15 @@ class LayerCall:
         """The `inputs`, by the ids of the tensors that were given."""
         return dict(zip(map(id, self.given), self.inputs, strict=True))
 
-    def arguments_with(self, cache: Any, tensors: dict[int, Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """The arguments, with another object in the place of the cache, and other tensors for those with these ids."""
+    def arguments_with(
+        self, cache: Any, tensors: dict[int, Tensor], numbers: Sequence[Any] = ()
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The arguments, with another cache, other tensors for those with these ids, and maybe other numbers."""
         swaps = tensors if self.cache is None else tensors | {id(self.cache): cache}
-        args, values = _swapped((self.args, tuple(self.kwargs.values())), swaps)
-        return args, dict(zip(self.kwargs, values, strict=True))
+        values = list(_swapped((*self.args, *self.kwargs.values()), swaps))
+        for at, number in zip(self.numbers, numbers, strict=False):
+            values[at] = number
+        return tuple(values[: len(self.args)]), dict(zip(self.kwargs, values[len(self.args) :], strict=True))
 
 
 def _may_draw_other_masks(is_repeat: bool) -> bool:

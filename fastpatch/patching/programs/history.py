@@ -38,19 +38,21 @@ class LayerHistory:
     def describe(
         self, layer: nn.Module, args: Any, kwargs: Any, device: torch.device, *, is_repeat: bool
     ) -> tuple[LayerState, LayerCall, list[Any]] | None:
-        """The layer's state, the call and what the layer holds. None if something rules out any program."""
+        """The layer's state, the call, and what the layer holds and then the call's numbers. None at an obstacle."""
         self.calls += not is_repeat
         try:
             state, held = self._state_now(layer, device, may_rest=not is_repeat)
             if state.obstacle or (not is_repeat and state.is_watched()):
                 raise Untraceable(state.obstacle or "has a hook inside")
-            call = LayerCall(args, kwargs, state.cache_index, held, is_repeat=is_repeat)
+            call = LayerCall(
+                args, kwargs, state.cache_index, held, is_repeat=is_repeat, takes_numbers=state.takes_numbers
+            )
         except Untraceable as obstacle:
             self.reason = str(obstacle)
             return None
         if not is_repeat:  # which must do what its first run did
             state.kind.drop_outdated_programs()
-        return state, call, held
+        return state, call, [*held, *call.numbers.values()] if call.numbers else held
 
     def _state_now(self, layer: nn.Module, device: torch.device, *, may_rest: bool) -> tuple[LayerState, Any]:
         for state in (states := self.states):

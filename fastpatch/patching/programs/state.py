@@ -61,6 +61,7 @@ class LayerState:
         self._leaf_settings = list(map(four_bit.settings_of, leaves))
         self.kind = _kinds.setdefault((device, *outline.facts, *ties, *self._leaf_settings), kind)
         self.module_ids, self.obstacle = set(map(id, (*modules, *leaves))), _obstacle(outline, device, has_users)
+        self.takes_numbers = not type(layer).__module__.startswith("transformers.")  # whose numbers are all settings
         weights = [] if self.obstacle else weights
         on_freed = functools.partial(_forget, weakref.ref(self))
         self._modules = [weakref.ref(module, on_freed) for module in (*modules, *leaves)]

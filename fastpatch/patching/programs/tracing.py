@@ -26,7 +26,7 @@ class Subject(NamedTuple):
     forward: Callable[..., Any]
     module_ids: Collection[int]  # of the modules that its own state covers
     cache_index: int | None
-    held: list[Any]  # its weights, and then the modules that a program calls whole
+    held: list[Any]  # its weights, then the modules that a program calls whole, and then the call's numbers
 
 
 def _call_leaf(tracer: Tracer, leaf: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -48,11 +48,12 @@ def trace_of(subject: Subject, call: LayerCall, cache: caches.Cache | None, *, m
     """`cache` has the state from before the call, and is left as it is."""
     weights = [x for x in subject.held if isinstance(x, Tensor)]
     tracer = Tracer(call.inputs, weights, _settings, may_draw=may_draw)
-    leaves = subject.held[len(weights) :]
+    leaves = subject.held[len(weights) : len(subject.held) - len(call.numbers)]
     for number, leaf in enumerate(leaves):
         tracer.parameter(f"{type(leaf).__name__}_{number}", leaf)
+    numbers = [tracer.number(x.__class__(x), is_setting=True) for x in call.numbers.values()]
     traced = traced_cache(tracer, cache, subject.cache_index, call.held_keys)
-    args, kwargs = call.arguments_with(traced, call.copies)
+    args, kwargs = call.arguments_with(traced, call.copies, numbers)
     for name, value in call.unread_numbers.items():
         kwargs[name] = layer_index.watched_number(value, functools.partial(tracer.refuse, f"reads {name}"))
     uses_index = functools.partial(tracer.refuse, "uses its index in the stack")

@@ -17,6 +17,7 @@ class Comparison(NamedTuple):
     results: tuple[Value, ...]
     precision: torch.dtype  # of its operands
     addend: Value | None  # which the trace adds after a rounding
+    after: Line | None = None  # the line of the trace that completes the results, if that is not where they are made
 
 
 def _targets(results: Value | Sequence[Value]) -> str:
@@ -37,6 +38,10 @@ class Editor:
     def maker_of(self, value: Any, *functions: Any) -> tuple[Line, Call] | None:
         """The call that gives this value, if it is one of these functions."""
         return next((pair for pair in self.calls_of(*functions) if value in pair[1].results), None)
+
+    def place_of(self, value: Value) -> int:
+        """The number of the line that gives this value, or -1 for a parameter."""
+        return next((at for at, line in enumerate(self.lines) if value.name in line.assigned), -1)
 
     def readers_of(self, value: Value) -> list[Line]:
         """A line for each time that it names the value, even if only for its layout."""
@@ -89,6 +94,9 @@ class Editor:
     def _name_of(self, function: Any) -> str:
         is_op = hasattr(function, "choose")
         return self.source.constant(function, f"fused_{function._schema.name}" if is_op else function.__name__)
+
+    def call_text(self, function: Any, args: Sequence[Any]) -> str:
+        return f"{self._name_of(function)}({', '.join(map(self._text_of, args))})"
 
     def replace(
         self,
@@ -146,8 +154,7 @@ class Editor:
         addend: Value | None = None,
     ) -> None:
         """Has a call compared with these values of the trace, each of which is first cast to the dtype given here."""
-        call = f"{self._name_of(function)}({', '.join(map(self._text_of, args))})"
-        self.comparisons.append(Comparison(call, _all_of(results), precision, addend))
+        self.comparisons.append(Comparison(self.call_text(function, args), _all_of(results), precision, addend))
 
     def drop_unread_lines(self) -> None:
         self.lines = needed(self.lines, self.source.result, checks=True)

@@ -9,9 +9,13 @@ from torch import Tensor
 from fastpatch.programs.patterns import (
     add_after_norm,
     add_before_norm,
+    chains,
     gated_activation,
+    group_norm,
     head_norms,
     linear,
+    needless_division,
+    plain_attention,
     shared_mask,
 )
 from fastpatch.programs.patterns.editor import Comparison, Editor
@@ -26,9 +30,9 @@ from fastpatch.programs.patterns.training import (
 from fastpatch.programs.symbolic.lines import Kind, Line
 from fastpatch.programs.symbolic.source import Source
 
-_FIRST = head_norms, add_after_norm, gated_activation, shared_mask, projections
-PATTERNS = *_FIRST, add_before_norm, linear
-TRAINING_PATTERNS = *_FIRST, needless_casts, activation, residual, add_before_norm, rounded_norm
+_SHARED = add_after_norm, gated_activation, shared_mask, projections
+PATTERNS = head_norms, needless_division, chains, group_norm, plain_attention, *_SHARED, add_before_norm, linear
+TRAINING_PATTERNS = head_norms, *_SHARED, needless_casts, activation, residual, add_before_norm, rounded_norm
 
 # Takes a fused call's results, those of the lines that it replaces, the dtype of its operands, and any addend.
 # It raises if the results differ.
@@ -42,7 +46,7 @@ class Rewritten(NamedTuple):
 
 
 def _comparison_line(source: Source, comparison: Comparison, compare: Compare) -> Line:
-    call, results, precision, addend = comparison
+    call, results, precision, addend, _ = comparison
 
     def named(dtype: torch.dtype) -> str:
         return source.constant(dtype, str(dtype).removeprefix("torch."))
@@ -60,6 +64,6 @@ def rewritten(source: Source, compare: Compare, *, trains: bool = False, seeds_d
         pattern.apply(editor)
     for comparison in editor.comparisons:
         names = {x.name for x in comparison.results}
-        last = max(place for place, line in enumerate(audit) if not names.isdisjoint(line.assigned))
+        last = max(at for at, x in enumerate(audit) if x is comparison.after or not names.isdisjoint(x.assigned))
         audit.insert(last + 1, _comparison_line(source, comparison, compare))
     return Rewritten(editor.lines, audit, draws_other_masks)

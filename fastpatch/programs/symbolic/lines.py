@@ -40,6 +40,7 @@ class Value(NamedTuple):
     is_contiguous: bool
     is_weight: bool
     requires_grad: bool
+    strides: tuple[int, ...] = ()
 
 
 class Call(NamedTuple):

@@ -21,7 +21,7 @@ from fastpatch.ops.core.dispatch import PLAIN_TENSORS, Interceptor
 from fastpatch.ops.core.layout import is_packed
 from fastpatch.ops.core.operands import argument, device_of, storage_of, tensors_in, written_by
 from fastpatch.programs.symbolic.lines import Call, FourBitCall, Kind, Line, Value
-from fastpatch.programs.symbolic.sizes import Shape, Size
+from fastpatch.programs.symbolic.sizes import NUMBERS, Real, Shape, Size, symbolic
 from fastpatch.programs.symbolic.source import Source, TokenwisePart
 
 # What a function may ask of a tensor. The first answers are the same at every size, and a guard repeats the last.
@@ -51,7 +51,7 @@ def as_constant(x: Tensor) -> Tensor:
 
 def _concrete(value: Any) -> Any:
     kind = type(value)
-    if kind is Size:
+    if kind in NUMBERS:
         return value.number
     if kind is slice:
         return slice(*map(_concrete, (value.start, value.stop, value.step)))
@@ -106,6 +106,14 @@ class Tracer:
         self._source.parameters.append(name)
         self._stand_ins[id(stand_in)] = name
 
+    def number(self, value: float, *, is_setting: bool) -> Size | Real:
+        """Adds a parameter, and gives its stand-in. One that `is_setting` is expected to have few values."""
+        self._source.parameters.append(name := f"number{len(self._source.parameters)}")
+        return symbolic(self._source, name, value, is_width=is_setting, is_given=True)
+
+    def knows(self, x: Tensor) -> bool:
+        return x in self._names
+
     @contextlib.contextmanager
     def limited_to(self, kinds: frozenset[str] | None) -> Iterator[None]:
         """Marks the lines that are traced inside with the kinds of kernel that they may get."""
@@ -137,7 +145,7 @@ class Tracer:
 
     def _text_of(self, value: Any) -> str:
         kind = type(value)
-        if kind is Size:
+        if kind in NUMBERS:
             return value.name
         if kind in _LITERALS or (kind is float and math.isfinite(value)):
             return repr(value)
@@ -182,11 +190,18 @@ class Tracer:
             self._is_in_a_call = False
 
     def _value_of(self, x: Any) -> Any:
+        if type(x) in NUMBERS:  # No pattern may go by its value, as that would not be guarded.
+            return x.name
+        if type(x) is slice:
+            return slice(*self._value_of((x.start, x.stop, x.step)))
+        if type(x) in (list, tuple, Shape):
+            return (list if type(x) is list else tuple)(map(self._value_of, x))
         if not isinstance(x, Tensor):
             return x
         is_weight = id(x) in self._fixed
         is_contiguous = is_packed(x) if is_weight else x.is_contiguous()
-        return Value(self._names[x], x.dtype, x.device, tuple(x.shape), is_contiguous, is_weight, x.requires_grad)
+        facts = x.dtype, x.device, tuple(x.shape), is_contiguous, is_weight, x.requires_grad, x.stride()
+        return Value(self._names[x], *facts)
 
     def _described(self, function: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Call | None:
         results = (result,) if isinstance(result, Tensor) else result
