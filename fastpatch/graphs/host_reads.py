@@ -19,7 +19,15 @@ from torch.overrides import TorchFunctionMode
 from fastpatch.compat.choices import DRAWS
 from fastpatch.graphs.failures import NotReplayable, calling_line, reason_for
 from fastpatch.ops.core.dispatch import Interceptor
-from fastpatch.ops.core.operands import argument, device_of, is_lookup, looked_up, storage_of, tensors_in
+from fastpatch.ops.core.operands import (
+    argument,
+    device_of,
+    is_lookup,
+    looked_up,
+    storage_of,
+    tensors_in,
+    updates_statistics,
+)
 from fastpatch.programs.decode import tracer
 
 aten = torch.ops.aten
@@ -61,15 +69,6 @@ def _needs_a_look(func: Any) -> bool:
     )
 
 
-def _updates_statistics(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    """Batch norm writes its running statistics without saying so."""
-    return (
-        "batch_norm" in func._schema.name
-        and argument(func, args, kwargs, "training", False)
-        and argument(func, args, kwargs, "running_mean", None) is not None
-    )
-
-
 class NoDraws(Interceptor):
     """Watches one run, and refuses what no trial could undo: above all, to draw random numbers.
 
@@ -95,7 +94,7 @@ class NoDraws(Interceptor):
             raise _refusal(DRAWS)
         if not _needs_a_look(func):
             return func(*args, **kwargs)
-        if _updates_statistics(func, args, kwargs):
+        if updates_statistics(func, args, kwargs):
             raise _refusal("updates running statistics")
         if torch.Tag.nondeterministic_seeded in func.tags and argument(func, args, kwargs, "dropout_p", 1):
             return (

@@ -59,9 +59,11 @@ class Call:
         return self.structure, self.autocast, torch.is_grad_enabled(), *facts
 
     def host_values(self) -> dict[int, Hashable]:
-        """Its numbers and the values of its tensors on the host, by their places in `leaves`."""
-        on_host = {at: x for at, x in enumerate(self.leaves) if type(x) in PLAIN_TENSORS and x.device != self.device}
-        numbers: dict[int, Hashable] = {at: x for at, x in enumerate(self.leaves) if type(x) in (int, float)}
+        """Of the arguments that are numbers or tensors on the host, by their places in `leaves`."""
+        parts = self.structure.children  # type: ignore[attr-defined]
+        given = {at: self.leaves[at] for part in parts for at in part.children if type(at) is int}
+        on_host = {at: x for at, x in given.items() if type(x) in PLAIN_TENSORS and x.device != self.device}
+        numbers: dict[int, Hashable] = {at: x for at, x in given.items() if type(x) in (int, float)}
         return numbers | {at: self._describe(x)[-1] for at, x in on_host.items()}
 
     def _describe(self, leaf: Tensor) -> tuple[Any, ...]:

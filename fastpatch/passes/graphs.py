@@ -39,7 +39,7 @@ class ShapeStats:
 
     def note_values(self, values: dict[int, Hashable]) -> None:
         first = self.first_values = self.first_values or values
-        self.host_inputs = tuple(at for at in values if at in self.host_inputs or values[at] != first[at])
+        self.host_inputs = tuple(at for at in sorted(values) if at in self.host_inputs or values[at] != first[at])
 
     def note_call(self) -> None:
         self.previous, self.latest = self.latest, memory.now()

@@ -5,6 +5,7 @@ goes to the device. There the graph reads a buffer, which that trace refills bef
 such a value for anything else, as for a shape, has it built into its graph, and so it stays in the key.
 """
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fastpatch.graphs.failures import NotNow
+from fastpatch.passes.tree import Flat
 from fastpatch.programs.symbolic.functions import GuardFailed, function_of
 from fastpatch.programs.symbolic.sizes import NUMBERS
 from fastpatch.programs.symbolic.tracer import Tracer, Untraceable
@@ -37,17 +39,26 @@ class HostInputs:
         self._buffers: list[Tensor] = []
         self._compute: Callable[..., Sequence[Tensor]] = lambda *_: ()
 
-    def run(self, function: Callable[[list[Any]], Any], leaves: list[Any]) -> Any:
+    def run(self, function: Callable[[list[Any]], Flat], leaves: list[Any]) -> Flat:
         """Calls the function with stand-ins among the leaves. The first call makes the buffers, outside any capture."""
-        leaves = list(leaves)
         tracer = Tracer([leaves[at] for at in self._places if isinstance(leaves[at], Tensor)], [], lambda: None)
-        for at in self._places:
-            leaves[at] = leaves[at] if isinstance(leaves[at], Tensor) else tracer.number(leaves[at], is_setting=False)
-        with _Uses(tracer, self._device, self._buffers) as uses:
-            result = function(leaves)
-        if uses.needs_a_value or any(map(uses.follows, result.leaves)):
-            raise NeedsTheValue
-        if (source := tracer.trace(lambda: uses.uploads)).fixes_a_length:
+        numbers, uses = (
+            [at for at in self._places if not isinstance(leaves[at], Tensor)],
+            _Uses(tracer, self._device, self._buffers),
+        )
+        try:
+            with uses:
+                result = function(
+                    [tracer.number(x, is_setting=False) if at in numbers else x for at, x in enumerate(leaves)]
+                )
+        finally:
+            with contextlib.suppress(Untraceable):  # The tracer remembers.
+                tracer.take_back_numbers()
+        try:
+            source = tracer.trace(lambda: uses.uploads)
+        except Untraceable:
+            raise NeedsTheValue from None
+        if uses.needs_a_value or source.fixes_a_length or any(map(uses.follows, result.leaves)):
             raise NeedsTheValue
         self._compute = function_of(source, source.lines)
         return result

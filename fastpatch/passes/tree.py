@@ -12,7 +12,6 @@ from torch.utils import _pytree
 from fastpatch.compat import caches, modeling
 from fastpatch.graphs.failures import NotReplayable
 from fastpatch.ops.core.dispatch import FLOAT_TYPES, PLAIN_TENSORS
-from fastpatch.programs.symbolic.sizes import NUMBERS
 
 _CONSTANTS = frozenset({bool, int, float, str, type(None), torch.dtype, torch.device, torch.Size})
 
@@ -45,7 +44,7 @@ def flatten(value: Any, held: Sequence[object] = ()) -> Flat:
 
 
 def _visit(x: Any, leaves: list[Any], indices: dict[int, int]) -> Any:
-    if (kind := type(x)) in _CONSTANTS or kind in NUMBERS or isinstance(x, type | enum.Enum):
+    if (kind := type(x)) in _CONSTANTS or isinstance(x, type | enum.Enum | torch.SymInt | torch.SymFloat):
         leaves.append(x)
         return len(leaves) - 1
     if id(x) in indices:

@@ -155,6 +155,28 @@ def test_a_unet_takes_its_timestep_from_the_host(device, kind):
     assert replayed(model) >= 2
 
 
+class Scaled(Block):
+    def __init__(self):
+        super().__init__()
+        self.scales = {"adapter": 1.0}
+
+    def forward(self, x, t):
+        self.scales["adapter"] *= t
+        x = super().forward(x, self.scales["adapter"])
+        self.scales["adapter"] /= t
+        return x
+
+
+@pytest.mark.usefixtures("soon_recorded")
+def test_a_number_that_is_stored_for_a_call_leaves_no_stand_in(device):
+    stock, x = Denoiser(as_tensor), torch.randn(2, 8, 16, device=device)
+    stock.blocks = nn.ModuleList([Scaled(), Scaled()])
+    model = patch_model(copy.deepcopy(stock.to(device).eval()))
+    for t in (100.0 * 2**power for power in range(-6, 2)):
+        torch.testing.assert_close(model(x, t), stock(x, t))
+        assert [type(block.scales["adapter"]) for block in model.blocks] == [float, float]
+
+
 class Counting(Block):
     def forward(self, x, t, options):
         options["calls"] += 1
@@ -191,6 +213,23 @@ def test_what_diffusers_code_reads_and_does_is_never_skipped(device, monkeypatch
     model.set_attn_processor(Recorder())
     assert_like_stock(4)
     assert len(seen) == 4 * len(model.attn_processors)
+
+
+class Convolutional(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.statistics = nn.GroupNorm(2, 4), nn.InstanceNorm2d(4, track_running_stats=True)
+
+    def forward(self, x):
+        return nn.functional.normalize(nn.functional.interpolate(self.statistics(self.norm(x)), scale_factor=2))
+
+
+@pytest.mark.parametrize("is_training", [False, True])
+def test_running_statistics_are_updated_once(device, is_training):
+    stock, x = nn.Sequential(Convolutional()).to(device).train(is_training), torch.randn(2, 4, 4, 4, device=device)
+    model = patch_model(copy.deepcopy(stock))
+    torch.testing.assert_close([model(x), model.state_dict()], [stock(x), stock.state_dict()])
+    assert patch_report(model).programs.served == (not is_training)
 
 
 def test_a_model_that_gains_nothing_is_told_so():

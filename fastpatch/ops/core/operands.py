@@ -87,6 +87,15 @@ def written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     return tensors_in(argument(func, args, kwargs, name, None) for name in names) if names else []
 
 
+def updates_statistics(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Batch norm writes its running statistics without saying so."""
+    return (
+        "batch_norm" in func._schema.name
+        and argument(func, args, kwargs, "training", False)
+        and argument(func, args, kwargs, "running_mean", None) is not None
+    )
+
+
 @functools.cache
 def _written_arguments(func: Any) -> list[str]:
     return [x.name for x in func._schema.arguments if x.alias_info and x.alias_info.is_write]

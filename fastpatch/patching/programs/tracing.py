@@ -51,6 +51,13 @@ def trace_of(subject: Subject, call: LayerCall, cache: caches.Cache | None, *, m
     leaves = subject.held[len(weights) : len(subject.held) - len(call.numbers)]
     for number, leaf in enumerate(leaves):
         tracer.parameter(f"{type(leaf).__name__}_{number}", leaf)
+    try:
+        return _traced(tracer, subject, call, cache, leaves)
+    finally:
+        tracer.take_back_numbers()
+
+
+def _traced(tracer: Tracer, subject: Subject, call: LayerCall, cache: caches.Cache | None, leaves: list[Any]) -> Source:
     numbers = [tracer.number(x.__class__(x), is_setting=True) for x in call.numbers.values()]
     traced = traced_cache(tracer, cache, subject.cache_index, call.held_keys)
     args, kwargs = call.arguments_with(traced, call.copies, numbers)

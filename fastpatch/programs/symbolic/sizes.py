@@ -8,8 +8,10 @@ A number that the code is given, such as a timestep, is followed in the same way
 """
 
 import functools
+import gc
 import math
 import operator
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -31,6 +33,8 @@ class _Number:
         self.source, self.name, self.number = source, source.size(expression), number
         self.is_width = is_width  # It counts features, which are the same in every call.
         self.is_given = is_given  # It follows from a number among the arguments.
+        if is_given:
+            source.given_numbers.append(weakref.ref(self))
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:  # for isinstance
@@ -62,6 +66,20 @@ NUMBERS = Size, Real
 
 def symbolic(source: Source, expression: str, number: float, **facts: bool) -> Size | Real:
     return (Real if type(number) is float else Size)(source, expression, number, **facts)
+
+
+def take_back(source: Source) -> bool:
+    """Puts plain numbers in the place of any stand-ins for given ones that the code has stored. True if there were any.
+
+    Code may store one and still seem to keep no state, as by scaling an adapter for a call and then scaling it back.
+    """
+    alive, has_found = tuple(x for reference in source.given_numbers if (x := reference()) is not None), False
+    for holder in gc.get_referrers(*alive) if alive else ():
+        table = holder if isinstance(holder, dict | list) else getattr(holder, "__dict__", {})
+        for key, x in list(table.items() if isinstance(table, dict) else enumerate(table)):
+            if type(x) in NUMBERS and x.source is source:
+                table[key], has_found = x.number, True
+    return has_found
 
 
 def _parts(x: Any) -> tuple[str, Any]:

@@ -1,6 +1,7 @@
 """Collects the lines of a trace, and names what they use."""
 
 import re
+import weakref
 from typing import Any, NamedTuple
 
 from fastpatch.programs.symbolic.lines import Kind, Line, Value
@@ -22,6 +23,7 @@ class Source:
         self.constants: dict[str, Any] = {}
         self.fixes_a_length = False  # whether the code has used one as a plain number, and so serves no other
         self.tokenwise_parts: list[TokenwisePart] = []
+        self.given_numbers: list[weakref.ref[Any]] = []  # the stand-ins that follow from numbers among the arguments
         self._derived: dict[str, str] = {}  # the variable of each expression
         self._guards: set[str] = set()
         self._count = 0

@@ -19,9 +19,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fastpatch.ops.core.dispatch import PLAIN_TENSORS, Interceptor
 from fastpatch.ops.core.layout import is_packed
-from fastpatch.ops.core.operands import argument, device_of, storage_of, tensors_in, written_by
+from fastpatch.ops.core.operands import argument, device_of, storage_of, tensors_in, updates_statistics, written_by
 from fastpatch.programs.symbolic.lines import Call, FourBitCall, Kind, Line, Value
-from fastpatch.programs.symbolic.sizes import NUMBERS, Real, Shape, Size, symbolic
+from fastpatch.programs.symbolic.sizes import NUMBERS, Real, Shape, Size, symbolic, take_back
 from fastpatch.programs.symbolic.source import Source, TokenwisePart
 
 # What a function may ask of a tensor. The first answers are the same at every size, and a guard repeats the last.
@@ -110,6 +110,11 @@ class Tracer:
         """Adds a parameter, and gives its stand-in. One that `is_setting` is expected to have few values."""
         self._source.parameters.append(name := f"number{len(self._source.parameters)}")
         return symbolic(self._source, name, value, is_width=is_setting, is_given=True)
+
+    def take_back_numbers(self) -> None:
+        """For the end of a run, when the caller holds none of their stand-ins any longer."""
+        if take_back(self._source):
+            self.refuse("keeps state")
 
     def knows(self, x: Tensor) -> bool:
         return x in self._names
@@ -212,7 +217,7 @@ class Tracer:
 
     def call(self, text: str, function: Callable[..., Any], args: Any, kwargs: Any, kind: Kind = Kind.COMPUTES) -> Any:
         """Makes a call that gives tensors, and adds its `text` to the trace."""
-        if self._settings() != self._entry_settings or "out" in kwargs:
+        if self._settings() != self._entry_settings or kwargs.get("out") is not None:
             self.refuse("switches one of torch's settings, has an autograd function, or passes `out`")
         with self._in_a_call():
             operands = tensors_in([*args, *kwargs.values()])
@@ -265,6 +270,8 @@ class Tracer:
         name = func.__self__.__name__ if is_property else func.__name__
         if name in _FIXED_FACTS or func is torch._C._set_grad_enabled:  # A call in the other grad mode is refused.
             return func(*args, **kwargs)
+        if func is torch._assert and type(args[0]) is bool:  # It has guarded any sizes that it compares.
+            return func(*args, **kwargs)
         if name in _AUTOGRAD_SWITCHES and torch.is_grad_enabled():
             self.refuse(f"calls {name}")
         if is_property:
@@ -310,13 +317,14 @@ class Tracer:
         self._note_writes(func, args, kwargs)
         if not isinstance(func, OpOverload):
             return func(*args)
-        if func.has_kernel_for_dispatch_key(_COMPOSITE):  # inference mode leaves these whole
+        # Inference mode leaves composites whole. The operator's own test also counts those that exist in Python alone.
+        if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), _COMPOSITE):
             with mode:
                 return func._op_dk(_COMPOSITE, *args, **kwargs)
         is_random = torch.Tag.nondeterministic_seeded in func.tags and argument(func, args, kwargs, "dropout_p", 1)
         is_random = is_random and device_of(args, kwargs) != self._draws_on
         is_reshaping = torch.Tag.inplace_view in func.tags and func is not torch.ops.aten.detach_.default
-        if is_random or is_reshaping or _depends_on_values(func, args):
+        if is_random or is_reshaping or updates_statistics(func, args, kwargs) or _depends_on_values(func, args):
             self.refuse(f"runs {func.overloadpacket.__name__}")
         return func(*args, **kwargs)
 
