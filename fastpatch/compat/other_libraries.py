@@ -21,5 +21,5 @@ def models_of_pipeline(value: object) -> dict[str, nn.Module]:
 
 def saved_forwards(module: nn.Module) -> list[tuple[dict[str, Any], str]]:
     """The tables and names under which diffusers' hooks, as for group offloading, keep the forward that they wrap."""
-    tables = map(vars, getattr(vars(module).get("_diffusers_hook"), "_fn_refs", ()))
+    tables = [x.__dict__ for x in getattr(vars(module).get("_diffusers_hook"), "_fn_refs", ())]
     return [(table, name) for table in tables for name in ("forward", "original_forward") if table.get(name)]

@@ -20,7 +20,6 @@ _FRAMEWORKS = sys.stdlib_module_names.union(
     ("torch", "triton", "numpy", "fastpatch", "tvm_ffi", "packaging", "typing_extensions")
 )
 _PLUMBING = ("torch.nn.functional", "torch.nn.modules.", "accelerate.", "huggingface_hub.", *modeling.PLUMBING)
-_PLUMBING += other_libraries.PLUMBING
 _KERNEL_LIBRARIES = ("flash_attn", "flash_attn_interface", "fla", "causal_conv1d", "mamba_ssm", "liger_kernel")
 _LIBRARIES = frozenset({"transformers", "peft", "trl", "bitsandbytes", "torchao", "einops", *_KERNEL_LIBRARIES})
 
@@ -30,7 +29,7 @@ def origin_of(module_name: str | None) -> Origin:
     """Takes the name of a Python module."""
     name = module_name or ""
     package = name.partition(".")[0]
-    if name.startswith(_PLUMBING) and name != "torch.nn.modules.module":
+    if name.startswith(_PLUMBING + other_libraries.PLUMBING) and name != "torch.nn.modules.module":
         return Origin.PLUMBING
     if package in _FRAMEWORKS or name.startswith("namedtuple_"):
         return Origin.FRAMEWORK
