@@ -23,7 +23,8 @@ from fastpatch.programs.templates import CONSTANTS
 
 _ALIGNMENT = 16  # of an address, the most that any choice of kernel goes by
 _MOST_FACTS = 2**16
-_COPIERS = ("__reduce_ex__", "_replicate_for_data_parallel")  # they come with a forward of ours, and no call reads them
+# These come with a forward of ours, and no call reads them.
+_COPIERS = ("__reduce_ex__", "_replicate_for_data_parallel", "__prepare_scriptable__")
 _TABLES = ("_parameters", "_buffers")
 
 Change = tuple[int, Any, Any]  # the number of a dictionary, a key, and its new value

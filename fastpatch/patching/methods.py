@@ -10,6 +10,7 @@ from torch import nn
 from torch.compiler import is_compiling
 
 from fastpatch.compat import accelerate
+from fastpatch.compat.twins import twin_of
 from fastpatch.pickles import pickled_as
 
 
@@ -149,5 +150,14 @@ def replica_of(model: nn.Module) -> nn.Module:
     return replica
 
 
-# copy, pickle and DataParallel look these up on the instance.
+def _scriptable(model: nn.Module) -> nn.Module:
+    """TorchScript compiles the class's own forward, and so gets a twin without our methods."""
+    twin = twin_of(model, keeps_wrapper=True)
+    for module in twin.modules():
+        detach_all(module)
+    return getattr(twin, "__prepare_scriptable__", lambda: twin)()
+
+
+# copy, pickle, DataParallel and TorchScript look these up on the instance.
 _COPIERS: dict[str, Callable[..., Any]] = {"__reduce_ex__": _reduce, "_replicate_for_data_parallel": replica_of}
+_COPIERS["__prepare_scriptable__"] = _scriptable

@@ -237,6 +237,13 @@ def test_a_model_that_gains_nothing_is_told_so():
     assert "none so far" not in str(patch_report(patch_model(Denoiser(as_tensor))))
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_model_without_patched_modules_can_still_be_scripted():
+    model, x = patch_model(nn.Sequential(*(nn.Conv2d(3, 3, 1) for _ in range(8)))), torch.randn(1, 3, 2, 2)
+    torch.testing.assert_close(torch.jit.script(model)(x), model(x))
+    assert patch_report(model).replays["forward"].unreplayed
+
+
 def test_copies_and_gradients(device):
     stock, new_inputs = other_models.build("wan", device)
     model, inputs = pickle.loads(pickle.dumps(patch_model(copy.deepcopy(stock)))), new_inputs()
