@@ -2,13 +2,12 @@
 
 import torch
 from torch import nn
-from torch.overrides import _get_current_function_mode_stack
-from torch.utils._device import DeviceContext
 
 from fastpatch.compat import accelerate, modeling, portable, wrappers
 from fastpatch.graphs.failures import NotReplayable, OwnCode
 from fastpatch.guards.switches import has_global_hooks
 from fastpatch.ops.core.dispatch import is_transformed
+from fastpatch.patching.programs.watchers import is_under_a_mode
 from fastpatch.patching.swap import has_foreign_forward, has_foreign_hook
 
 _HOOKED, _WRAPPED = "has a hook", "has had its forward replaced"
@@ -18,8 +17,7 @@ OBSERVED = "a tracer, a mode of torch's, hooks on saved tensors or a CUDA graph 
 def is_observed(*, with_gradients: bool) -> bool:
     """Whether something is watching each operator, layer or saved tensor, or is recording or recomputing the model."""
     return bool(
-        torch._C._len_torch_dispatch_stack()
-        or any(type(mode) is not DeviceContext for mode in _get_current_function_mode_stack())
+        is_under_a_mode()
         or is_transformed()
         or modeling.may_be_collecting()
         or torch._C._current_graph_task_id() != -1

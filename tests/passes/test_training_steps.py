@@ -20,16 +20,7 @@ from fastpatch import patch_model
 from fastpatch.compat import modeling
 from fastpatch.graphs import recording
 from fastpatch.passes import node
-from pass_cases import (
-    TRAINING_WARM_UP,
-    WARM_UP,
-    assert_same_output,
-    counts,
-    pair,
-    text,
-    with_seeded_masks,
-    without_dropout,
-)
+from pass_cases import TRAINING_WARM_UP, WARM_UP, assert_same_output, counts, pair, text, with_seeded_masks
 from steps import assert_gradients_as_accurate, whole
 
 
@@ -427,13 +418,10 @@ def test_recording_leaves_the_hosts_random_numbers_to_other_threads(monkeypatch)
     assert counts(ours, "training").replayed == 1 and len(set(drawn)) == 6
 
 
-@pytest.mark.parametrize("has_dropout", [False, True])
-def test_under_a_default_device(device, has_dropout):
-    """Under its mode, eager layers draw torch's masks and a graph's would draw ours. So dropout rules replay out."""
-    models = trainable(device, head="ForMaskedLM", has_programs=False)
-    ours, stock = models if has_dropout else map(without_dropout, models)
+def test_a_default_device_keeps_programs_and_replay(device):
+    ours, stock = trainable(device, head="ForMaskedLM")
     with torch.device(device):
-        assert compare(ours, stock, lambda: batch(device)) == (0 if has_dropout else 2)
+        assert compare(ours, stock, lambda: batch(device)) == 2
 
 
 def test_a_checkpoint_around_the_whole_model(device):

@@ -26,7 +26,7 @@ from fastpatch.patching.programs.kind import NO_RESULT
 from fastpatch.patching.programs.missing import ProgramMissing
 from fastpatch.patching.programs.skipping import SkippingCall
 from fastpatch.patching.programs.tracing import Subject
-from fastpatch.patching.programs.watchers import ProgramUse, programs, setting, without_modes
+from fastpatch.patching.programs.watchers import ProgramUse, is_under_a_mode, programs, setting, without_modes
 
 Forward = Callable[..., Any]
 _AS_IT_IS = contextlib.nullcontext()
@@ -46,7 +46,7 @@ def _is_eligible(layer: nn.Module, x: Tensor, wanted: ProgramUse) -> bool:
     """`x` is the call's first argument. DataParallel's replicas last for one call, and so would their programs."""
     return (
         wanted is not ProgramUse.OFF
-        and (wanted is ProgramUse.WATCHED or not _is_watched())
+        and (wanted is ProgramUse.WATCHED or not (_is_watched() and (is_under_a_mode() or active_trace())))
         and not (x.is_nested or is_transformed() or has_global_hooks() or "_is_replica" in vars(layer))
         and x.numel() > 0
     )

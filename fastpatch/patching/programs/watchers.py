@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 
 from torch import overrides
-from torch._C import _len_torch_function_stack
+from torch._C import _len_torch_dispatch_stack, _len_torch_function_stack
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _disable_current_modes
 
 
@@ -27,6 +28,12 @@ def programs(value: ProgramUse) -> Iterator[None]:
         yield
     finally:
         setting.reset(token)
+
+
+def is_under_a_mode() -> bool:
+    """Whether a mode of torch's must see each operator. The one that sets the default device has no such need."""
+    function_modes = overrides._get_current_function_mode_stack() if _len_torch_function_stack() else ()
+    return bool(_len_torch_dispatch_stack()) or any(type(mode) is not DeviceContext for mode in function_modes)
 
 
 @contextlib.contextmanager
