@@ -163,7 +163,6 @@ class _Loop:
         return self._decode(decoder, loop, call, drafter)
 
     def _decode_in_pages(self, scheduler: Scheduler, loop: str, call: Call, model_kwargs: Inputs) -> Any:
-        """Beams only run their prompt once, and keep a static cache."""
         if scheduler.is_shared and not (self._has_own_objects or call.config.return_dict_in_generate):
             length, could_start_again, self.can_start_again = call.input_ids.shape[1], self.can_start_again, False
             call, is_done = serve(scheduler, call, model_kwargs, self._outcome, self._names)

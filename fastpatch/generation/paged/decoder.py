@@ -20,6 +20,7 @@ from fastpatch.generation.loops.transfer import upload
 from fastpatch.generation.named_adapters import NOT_IN_PAGES, with_names
 from fastpatch.generation.paged import rows as paged_rows
 from fastpatch.generation.paged.adapters import live_dropouts
+from fastpatch.generation.paged.beams import BeamPages
 from fastpatch.generation.paged.forms import MASK, POSITIONS, has_only_text
 from fastpatch.generation.paged.prompts import Prompts
 from fastpatch.generation.paged.requests import Ride
@@ -59,10 +60,11 @@ class PagedDecoder(ModelDecoder):
         self._first_inputs, self._count = (call.input_ids, model_kwargs.copy()), len(call.input_ids)
         self._adapters: Sequence[str | None] = names or [None] * self._count
         self._needs_pages = names is not None or (model.training and bool(live_dropouts(model)))  # to replay at all
-        self._may_use_pages = call.config.num_beams == 1
+        self._may_use_pages = True
         self._sources: Tensor | None = None  # for each row, its row of the stock cache, while that has fewer
         self._layout: PageLayout | None = None  # set while the rows are in pages
         self._rows: dict[int, Row] = {}  # that have not stopped, by their numbers
+        self._beam_pages: BeamPages | None = None
         self._model_ahead: tuple[ModelState, int] | None = None  # as the step that ran ahead has found it
         self._length = 0  # of the stock cache that those would make
         self._all_logits: Tensor | None = None  # of the last step, with older ones for the rows that have stopped
@@ -73,7 +75,7 @@ class PagedDecoder(ModelDecoder):
             if self._layout and self._keeps_cache and not any(failure):
                 self._leave_pages(self._layout)
         finally:
-            self._rows = {}
+            self._rows, self._beam_pages = {}, None
             super().__exit__(*failure)
 
     @functools.cached_property
@@ -138,8 +140,17 @@ class PagedDecoder(ModelDecoder):
         return super().step(text) if logits is None else logits
 
     def reorder(self, rows: Tensor) -> None:
-        if self._sources is not None:
-            rows, self._sources = self._sources[rows], None
+        if self._sources is not None:  # No step has run, so the beams of a prompt are still the same.
+            return
+        if self._layout is None:
+            self._may_use_pages = False
+            return super().reorder(rows)
+        try:
+            self._beam_pages = self._beam_pages or BeamPages(list(self._rows.values()))
+            return self._beam_pages.reorder(rows.to(self._device))
+        except torch.OutOfMemoryError:
+            self._beam_pages = None
+        self._leave_pages(self._layout)
         super().reorder(rows)
 
     def retire(self, has_stopped: Sequence[bool]) -> None:
@@ -269,7 +280,7 @@ class PagedDecoder(ModelDecoder):
 
     def _leave_pages(self, layout: PageLayout) -> None:
         """Rows that have stopped get zeros for their keys. If both caches do not fit at once, it goes by the host."""
-        cache = self.cache
+        cache, self._beam_pages = self.cache, None
 
         def export(device: torch.device) -> None:
             rows = [self._rows.get(number) or Row() for number in range(self._count)]

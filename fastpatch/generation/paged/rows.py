@@ -49,7 +49,10 @@ class Row:
         self.entry[0] += tokens
 
     def add_page(self, layout: PageLayout, device: torch.device) -> None:
-        self.pages.append(page := torch.empty(layout.nbytes, dtype=torch.uint8, device=device))
+        self.append(torch.empty(layout.nbytes, dtype=torch.uint8, device=device))
+
+    def append(self, page: Tensor) -> None:
+        self.pages.append(page)
         self.entry.append(page.data_ptr())
 
     def fork(self) -> "Row":

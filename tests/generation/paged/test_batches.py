@@ -98,9 +98,33 @@ def test_equal_prompts_run_once_and_share_their_full_pages(device, steps, monkey
     batches, prefill = [], generation.prefill
     monkeypatch.setattr(generation, "prefill", lambda *args: batches.append(len(args[1])) or prefill(*args))
     assert_same_tokens(ours, stock, ragged(ours, [130, 64]), max_new_tokens=5, do_sample=True, num_return_sequences=4)
-    assert_same_tokens(ours, stock, ragged(ours, [30, 4]), max_new_tokens=5, num_beams=3)
+    assert_same_tokens(ours, stock, ragged(ours, [130, 4]), max_new_tokens=5, num_beams=3)
     assert batches == [2, 2]
-    assert steps.page_counts == [2 + 1 + 8] * 4
+    assert steps.page_counts == [2 + 1 + 8] * 4 + [2 + 6] * 4
+
+
+@pytest.mark.parametrize("options", [{}, {"do_sample": True}, {"eos_token_id": 5, "num_return_sequences": 2}])
+def test_beams_keep_their_own_keys_across_pages(device, steps, options):
+    ours, stock = pair(device)
+    assert_same_tokens(ours, stock, ragged(ours, [63, 64, 20]), max_new_tokens=70, num_beams=3, **options)
+    assert set(steps.rows) == {9} and not steps.live_pages
+    assert "eos_token_id" in options or steps.lengths[-1] == [131] * 3 + [132] * 3 + [88] * 3
+
+
+@pytest.mark.parametrize("failing_step", [1, 4, 6])
+def test_beams_go_back_to_a_stock_cache_when_memory_is_short(device, steps, monkeypatch, failing_step):
+    ours, stock = pair(device)
+    empty_like = torch.empty_like
+
+    def failing_once(*args, **kwargs):
+        if len(steps.rows) == failing_step:
+            monkeypatch.setattr(torch, "empty_like", empty_like)
+            raise torch.OutOfMemoryError
+        return empty_like(*args, **kwargs)
+
+    monkeypatch.setattr(torch, "empty_like", failing_once)
+    assert_same_tokens(ours, stock, ragged(ours, [60, 9]), max_new_tokens=12, num_beams=3)
+    assert len(steps.rows) == failing_step
 
 
 @pytest.mark.parametrize("model_type", ["llama", "mistral"])
