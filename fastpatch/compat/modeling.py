@@ -9,7 +9,7 @@ import functools
 import importlib
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import nn
@@ -83,9 +83,14 @@ def is_model(module: object) -> bool:
     return _is_instance(module, "transformers.modeling_utils", "PreTrainedModel")
 
 
-def parameter_names(model_class: type[nn.Module]) -> list[str]:
+def parameter_names(model_class: type[nn.Module]) -> Sequence[str]:
     """Those of its forward, without `self`."""
-    return list(inspect.signature(model_class.forward).parameters)[1:]
+    return _parameter_names_of(model_class.forward)
+
+
+@functools.lru_cache(256)
+def _parameter_names_of(method: Callable[..., Any]) -> Sequence[str]:
+    return tuple(inspect.signature(method).parameters)[1:]
 
 
 def is_layer(module: object) -> bool:

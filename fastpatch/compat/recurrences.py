@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from fastpatch.compat import caches, kernels, modeling
+from fastpatch.ops.core.operands import needs_gradient
 from fastpatch.ops.recurrent import convolution, delta_chunks, delta_rule, state_space, text_convolution
 
 # What these functions may branch on, beside their settings. No patch runs while it holds.
@@ -60,10 +61,6 @@ def move_token_count(module: nn.Module, arguments: dict[str, Any], device: torch
         state = caches.attributes_at(cache, index)
         if type(count := state.get(_TOKEN_COUNT)) is Tensor and count.is_cpu:
             state[_TOKEN_COUNT] = torch.full_like(count, int(count), device=device)
-
-
-def needs_gradient(*values: Any) -> bool:
-    return torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in values)
 
 
 def _is_packed(options: dict[str, Any]) -> bool:

@@ -16,13 +16,14 @@ from fastpatch.ops.core.dispatch import FLOAT_TYPES, Gradients, define_op, gradi
 from fastpatch.ops.core.launch_list import launch, new_empty
 from fastpatch.ops.core.layout import aligned, as_rows, packed, packed_or_none
 from fastpatch.ops.core.library import kernels
+from fastpatch.ops.core.precision import widened
 from fastpatch.ops.dropout.masks import factors
 
 _OPERANDS = "Tensor gate, Tensor? up, Tensor? bias, Tensor? seed, int activation, int site, int dropped_levels"
 
 
 def _reference(gate: Tensor, up: Any, bias: Any, seed: Any, activation: int, site: int, dropped_levels: int) -> Tensor:
-    wide = gate.to(torch.promote_types(gate.dtype, torch.float32))
+    wide = widened(gate)
     units = ACTIVATIONS[activation](wide if bias is None else wide + bias)
     units = units if up is None else units * up
     return (units if seed is None else units * factors(seed, site, dropped_levels, gate.shape)).to(gate.dtype)

@@ -26,6 +26,7 @@ from fastpatch.ops.core.dispatch import (
 from fastpatch.ops.core.launch_list import launch, new_empty
 from fastpatch.ops.core.layout import aligned, contiguous, with_dense_rows
 from fastpatch.ops.core.library import has_tensor_cores, has_wgmma, kernels
+from fastpatch.ops.core.operands import needs_gradient
 from fastpatch.ops.dropout.masks import levels_of, new_seed
 
 MAX_HEAD_SIZE = 256
@@ -232,7 +233,7 @@ def launch_backward(
 def forward_limit(
     q: Tensor, k: Tensor, v: Tensor, _: Any, bias: Tensor | None, seed: Tensor | None, scale: float, *__: object
 ) -> str | None:
-    needs_grad = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, k, v, bias))
+    needs_grad = needs_gradient(q, k, v, bias)
     return kernel_limit(q, k, v, bias, scale, takes_fp32=seed is None and not needs_grad)
 
 

@@ -15,6 +15,7 @@ from torch.compiler import is_compiling
 from torch.overrides import handle_torch_function, has_torch_function
 
 from fastpatch.ops.core.dispatch import FLOAT_TYPES, HALF_TYPES, is_transformed
+from fastpatch.ops.core.operands import needs_gradient
 
 TORCH_SDPA = torch._C._nn.scaled_dot_product_attention  # Users may put another function in its place in F.
 _ALIGNMENT = 8  # in elements, of a head for the flash kernel and of a bias's rows for the memory-efficient one
@@ -87,7 +88,7 @@ def _on_another_kernel(call: Attention) -> Tensor | None:
     bias = None if mask is None else _as_bias(mask, q, k.shape[2])
     if not cuda.can_use_efficient_attention(cuda.SDPAParams(q, k, v, bias, dropout, is_causal, False)):
         return None
-    needs_grad = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, k, v, bias))
+    needs_grad = needs_gradient(q, k, v, bias)
     return torch._scaled_dot_product_efficient_attention(q, k, v, bias, needs_grad, dropout, is_causal, scale=scale)[0]
 
 

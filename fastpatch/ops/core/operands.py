@@ -26,6 +26,10 @@ def tensors_in(values: Iterable[Any]) -> list[Tensor]:
     return found
 
 
+def needs_gradient(*values: Any) -> bool:
+    return torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in values)
+
+
 def distinct(tensors: list[Tensor]) -> list[Tensor]:
     """Each object once, in order."""
     return list(dict(zip(map(id, tensors), tensors, strict=True)).values())

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fastpatch.ops.core.operands import needs_gradient
 from fastpatch.ops.experts.groups import sort_slots
 from fastpatch.ops.experts.products import gated_grouped_linear, grouped_linear
 from fastpatch.ops.experts.weighted_gate import weighted, weighted_gate
@@ -33,7 +34,7 @@ def expert_block(
     operands = x, up, order, starts, up_bias
     if callable(gate):
         hidden = weighted(gate(grouped_linear(*operands, True, transposed)), weights, order).to(x.dtype)
-    elif torch.is_grad_enabled() and any(y is not None and y.requires_grad for y in (x, up, up_bias, weights)):
+    elif needs_gradient(x, up, up_bias, weights):
         hidden = weighted_gate(grouped_linear(*operands, True, transposed), weights, order, gate)
     else:
         hidden = gated_grouped_linear(*operands, weights, transposed, gate)

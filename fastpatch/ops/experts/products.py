@@ -16,7 +16,7 @@ from torch import Tensor
 
 from fastpatch.ops.core.dispatch import HALF_TYPES, Gradients, define_op
 from fastpatch.ops.core.launch_list import launch, new_empty
-from fastpatch.ops.core.layout import packed
+from fastpatch.ops.core.layout import packed, packed_or_none
 from fastpatch.ops.core.library import has_wgmma, kernels
 from fastpatch.ops.experts.groups import MOST_SLOTS
 from fastpatch.ops.experts.weighted_gate import GROUPED_TYPES, gate_reference
@@ -67,7 +67,7 @@ def _multiply(
     weights: Tensor | None = None,
     activation: int = 0,
 ) -> Tensor:
-    operands = packed(x), of_tokens, packed(other), transposed, order, starts, None if bias is None else packed(bias)
+    operands = packed(x), of_tokens, packed(other), transposed, order, starts, packed_or_none(bias)
     launch(kernels.grouped_products, *operands, weights, activation, out, new_empty(order, [1]))
     return out
 

@@ -14,6 +14,7 @@ from fastpatch.ops.core.dispatch import FLOAT_TYPES, HALF_TYPES, Gradients, defi
 from fastpatch.ops.core.launch_list import launch, new_empty
 from fastpatch.ops.core.layout import packed
 from fastpatch.ops.core.library import kernels
+from fastpatch.ops.core.precision import widened
 
 GROUPED_TYPES = FLOAT_TYPES | {torch.int32}
 
@@ -24,7 +25,7 @@ def weighted(rows: Tensor, weights: Tensor, order: Tensor) -> Tensor:
 
 
 def gate_reference(product: Tensor, weights: Tensor, order: Tensor, activation: int) -> Tensor:
-    gate, up = product.to(torch.promote_types(product.dtype, torch.float32)).chunk(2, 1)
+    gate, up = widened(product).chunk(2, 1)
     return weighted(ACTIVATIONS[activation](gate) * up, weights, order).to(product.dtype)
 
 

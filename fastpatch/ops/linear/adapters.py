@@ -16,7 +16,7 @@ from torch import Tensor
 
 from fastpatch.ops.core.dispatch import FLOAT_TYPES, HALF_TYPES, define_op
 from fastpatch.ops.core.launch_list import launch, new_empty
-from fastpatch.ops.core.layout import packed
+from fastpatch.ops.core.layout import packed, packed_or_none
 from fastpatch.ops.core.library import has_tensor_cores, kernels
 from fastpatch.ops.dropout.dropout import dropout
 from fastpatch.ops.linear.linear import MOST_WEIGHTS
@@ -66,7 +66,7 @@ def _allocate_down(x: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
 def _launch_down(x: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
     results, weights = (
         _allocate_down(x, *others),
-        [weight if weight is None else packed(weight) for weight in others[:6]],
+        [*map(packed_or_none, others[:6])],
     )
     launch(kernels.adapters_down, packed(x), *weights, *results, *others[6:])
     return results
@@ -104,7 +104,7 @@ def _allocate_up(*operands: Any) -> list[Tensor]:
 
 def _launch_up(*operands: Any) -> list[Tensor]:
     sums = _allocate_up(*operands)
-    launch(kernels.adapters_up, *[x if x is None else packed(x) for x in operands], *filled(sums))
+    launch(kernels.adapters_up, *map(packed_or_none, operands), *filled(sums))
     return sums
 
 
@@ -150,7 +150,7 @@ def _allocate_backward(x: Tensor, hidden: Tensor, matrices: Tensor, grad_x: Tens
 def _launch_backward(x: Tensor, hidden: Tensor, matrices: Tensor, grad_x: Tensor | None, *others: Any) -> Any:
     results = _allocate_backward(x, hidden, matrices, grad_x, *others)
     count, grad_hidden = len(results) // 2, new_empty(hidden, hidden.shape)
-    operands = [given if given is None else packed(given) for given in (x, hidden, matrices, grad_x, *others[:3])]
+    operands = map(packed_or_none, (x, hidden, matrices, grad_x, *others[:3]))
     targets = *filled(results[:count]), *filled(results[count : 2 * count]), None if grad_x is None else results[-1]
     launch(kernels.adapters_backward, *operands, grad_hidden, *targets, *others[3:-2])
     return results

@@ -19,6 +19,7 @@ from fastpatch.ops.activation.gated_activation import gated_activation
 from fastpatch.ops.core.dispatch import FLOAT_TYPES, define_op
 from fastpatch.ops.core.layout import is_packed
 from fastpatch.ops.core.library import kernels
+from fastpatch.ops.core.precision import widened
 from fastpatch.ops.dropout.masks import factors
 
 MOST_LAYERS, MOST_ADAPTERS, NO_GATE = 3, 48, -1
@@ -93,7 +94,7 @@ def limit(y: Tensor, x: Tensor, choices: Tensor | None, down: Tensor, up: Tensor
 
 def _reference(y: Tensor, x: Tensor, choices: Tensor | None, *settings: Any) -> Tensor:
     down, up, seed, dropped_levels, number, scale = settings
-    x = x.to(torch.promote_types(x.dtype, torch.float32))
+    x = widened(x)
     if seed is not None:
         x = x * torch.where(seed == 0, 1.0, factors(seed, number, dropped_levels, x.shape))
     with torch.autocast(x.device.type, enabled=False):

@@ -13,6 +13,7 @@ from torch import Tensor
 from fastpatch.ops.core.dispatch import FLOAT_TYPES, define_op, is_batching_gradients
 from fastpatch.ops.core.layout import with_dense_rows
 from fastpatch.ops.core.library import kernels
+from fastpatch.ops.core.precision import widened
 
 _ROW_STEP = 64  # values; rows that start on 128 bytes take the fewest transactions
 _IGNORED = 2**62
@@ -24,16 +25,12 @@ def _new_aligned_rows(like: Tensor) -> Tensor:
     return like.new_empty(rows, columns + -columns % _ROW_STEP)[:, :columns]
 
 
-def _widened(logits: Tensor) -> Tensor:
-    return logits.to(torch.promote_types(logits.dtype, torch.float32))
-
-
 def _is_target(logits: Tensor, target: Tensor) -> Tensor:
     return torch.arange(logits.shape[1], device=logits.device) == target[:, None]
 
 
 def _summarize_reference(logits: Tensor, target: Tensor, copies: bool) -> list[Tensor]:
-    wide, inside = _widened(logits), target.clamp(0, logits.shape[1] - 1)
+    wide, inside = widened(logits), target.clamp(0, logits.shape[1] - 1)
     picked = wide.gather(1, inside[:, None])[:, 0].where(target == inside, 0)
     peak = wide.amax(1).clamp(min=torch.finfo(wide.dtype).min)
     total = (wide - peak[:, None]).exp_().sum(1)
@@ -52,7 +49,7 @@ def _launch_summarize(logits: Tensor, target: Tensor, copies: bool) -> list[Tens
 
 
 def _gradient_reference(logits: Tensor, target: Tensor, summary: Tensor, scales: Tensor) -> Tensor:
-    softmax = (_widened(logits) - summary[0, :, None]).exp_().div_(summary[1, :, None])
+    softmax = (widened(logits) - summary[0, :, None]).exp_().div_(summary[1, :, None])
     return softmax.neg_().add_(_is_target(logits, target)).mul_(scales[:, None]).to(logits.dtype)
 
 
@@ -121,7 +118,7 @@ class _LogProbabilities(torch.autograd.Function):
         if scales is None:
             return grad_copy, None
         if torch.is_grad_enabled() or is_batching_gradients():
-            slopes = _is_target(logits, target).to(scales.dtype) - _widened(logits).softmax(1)
+            slopes = _is_target(logits, target).to(scales.dtype) - widened(logits).softmax(1)
             grad = (slopes * scales[:, None]).to(logits.dtype)
         else:
             grad = logit_gradient(logits, target, summary, scales)

@@ -15,6 +15,7 @@ from fastpatch.ops.core.dispatch import FLOAT_TYPES, Gradients, define_op, gradi
 from fastpatch.ops.core.launch_list import launch, new_empty
 from fastpatch.ops.core.layout import packed_or_none
 from fastpatch.ops.core.library import kernels
+from fastpatch.ops.core.precision import widened
 from fastpatch.ops.dropout.masks import factors
 from fastpatch.ops.norm.norm_kernel import ALONE, UNROUNDED, launch_residual_backward, norm_reference
 
@@ -46,10 +47,6 @@ class ResidualCall(NamedTuple):
     rounding: int = UNROUNDED
 
 
-def _widened(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
-
-
 def _limit(x: Tensor, *_: Any) -> str | None:
     return None if x.shape[-1] in WIDTHS else f"a width of {x.shape[-1]}"
 
@@ -58,7 +55,7 @@ def _reference(*args: Any) -> Any:
     call = ResidualCall(*args)
     total = call.residual.clone()
     if call.update is not None:
-        update = _widened(call.update) if call.update_bias is None else _widened(call.update) + call.update_bias
+        update = widened(call.update) if call.update_bias is None else widened(call.update) + call.update_bias
         if call.seed is not None:
             update = update * factors(call.seed, call.site, call.dropped_levels, update.shape)
         total = (call.residual + update).to(call.residual.dtype)
@@ -88,12 +85,12 @@ def _launch(*args: Any) -> Any:
 def _backward_reference(*args: Any) -> list[Tensor]:
     grad, grad_total, grad_rounded, total, seed, weight, update_bias, bias, update_dtype, trains_weight = args[:10]
     site, dropped_levels, eps, offset, center = args[10:]
-    grad, grad_weight, grad_bias = _widened(grad), None, None
+    grad, grad_weight, grad_bias = widened(grad), None, None
     if total is not None:
         settings = grad.dtype, eps, offset, UNROUNDED, center, False, ALONE, 0
         grad, _, grad_weight, grad_bias = gradients_of(
             lambda *tensors: norm_reference(*tensors, *settings),
-            [_widened(total), None, weight, bias],
+            [widened(total), None, weight, bias],
             grad if grad_rounded is None else grad + grad_rounded,
         )
         grad = grad if grad_total is None else grad + grad_total

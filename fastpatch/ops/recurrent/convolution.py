@@ -13,7 +13,8 @@ from torch import Tensor
 from fastpatch.ops.core.dispatch import define_op
 from fastpatch.ops.core.layout import contiguous
 from fastpatch.ops.core.library import kernels
-from fastpatch.ops.recurrent.operands import are_floats, widened
+from fastpatch.ops.core.precision import widened
+from fastpatch.ops.recurrent.operands import are_floats
 
 MOST_TAPS = 8
 

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from fastpatch.ops.core.dispatch import define_op, gradients_of
-from fastpatch.ops.core.layout import aligned, packed
+from fastpatch.ops.core.layout import aligned, packed_or_none
 from fastpatch.ops.core.library import has_tensor_cores, kernels
-from fastpatch.ops.recurrent.operands import unit_keys, widened
+from fastpatch.ops.core.precision import widened
+from fastpatch.ops.recurrent.operands import unit_keys
 
 CHUNK = 64
 
@@ -64,7 +65,7 @@ def _allocate_backward(d_out: Tensor, d_new_state: Tensor | None, *operands: Any
 def _launch_backward(d_out: Tensor, d_new_state: Tensor | None, *operands: Any) -> list[Tensor]:
     q, k, v, *others = operands
     results = _allocate_backward(d_out, d_new_state, *operands)
-    grads = aligned(d_out), None if d_new_state is None else packed(d_new_state)
+    grads = aligned(d_out), packed_or_none(d_new_state)
     inputs = aligned(q), aligned(k), aligned(v), *others
     kernels.delta_chunks_backward(*inputs, _scratch(v, True), *grads, *[*results, None][:6])
     return results

@@ -17,9 +17,10 @@ from fastpatch.ops.activation.activations import SILU
 from fastpatch.ops.core.dispatch import Gradients, define_op
 from fastpatch.ops.core.layout import with_dense_rows
 from fastpatch.ops.core.library import kernels
+from fastpatch.ops.core.precision import widened
 from fastpatch.ops.norm import norm_kernel
 from fastpatch.ops.recurrent import delta_chunks
-from fastpatch.ops.recurrent.operands import are_floats, is_state, unit_keys, widened
+from fastpatch.ops.recurrent.operands import are_floats, is_state, unit_keys
 
 LARGEST_HEAD = 128  # of keys; of values too, with a norm
 FEWEST_TOKENS_IN_CHUNKS = 32  # Fewer are faster one at a time.

@@ -6,6 +6,7 @@ from torch import Tensor
 from fastpatch.ops.core.dispatch import FLOAT_TYPES, PLAIN_TENSORS
 from fastpatch.ops.core.layout import is_packed
 from fastpatch.ops.core.library import device_problem
+from fastpatch.ops.core.precision import widened
 
 
 def are_floats(x: Tensor, *others: Tensor | None) -> bool:
@@ -21,10 +22,6 @@ def is_state(state: Tensor | None, shape: tuple[int, ...]) -> bool:
     return shape[-1] % 4 == 0 and (
         state is None or ((state.shape, state.dtype) == (shape, torch.float32) and is_packed(state))
     )
-
-
-def widened(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def for_each_head(x: Tensor, heads: int) -> Tensor:

@@ -15,7 +15,8 @@ from torch import Tensor
 from fastpatch.ops.core.dispatch import define_op
 from fastpatch.ops.core.layout import contiguous, with_dense_rows
 from fastpatch.ops.core.library import kernels
-from fastpatch.ops.recurrent.operands import are_floats, for_each_head, is_state, widened
+from fastpatch.ops.core.precision import widened
+from fastpatch.ops.recurrent.operands import are_floats, for_each_head, is_state
 
 LARGEST_STATE_SIZE = 256
 

@@ -13,7 +13,8 @@ from torch import Tensor
 from fastpatch.ops.core.dispatch import Gradients, define_op, gradients_of
 from fastpatch.ops.core.layout import aligned, contiguous
 from fastpatch.ops.core.library import kernels
-from fastpatch.ops.recurrent.operands import are_floats, widened
+from fastpatch.ops.core.precision import widened
+from fastpatch.ops.recurrent.operands import are_floats
 
 MOST_TAPS = 4
 _RUN = 32  # tokens for which the kernel sums the parameters' gradients

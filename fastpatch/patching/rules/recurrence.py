@@ -15,6 +15,7 @@ from torch.compiler import is_compiling
 
 from fastpatch.compat import modeling, recurrences
 from fastpatch.ops.core.dispatch import is_intercepted, is_transformed
+from fastpatch.ops.core.operands import needs_gradient
 from fastpatch.patching.hooks import is_unhooked
 from fastpatch.patching.overlay import globals_used, scope_of, with_globals
 from fastpatch.patching.probing import recurrence_probe
@@ -43,7 +44,7 @@ def _is_wanted(substitute: Callable[..., Any], values: tuple[Any, ...]) -> bool:
     if substitute in recurrences.FOR_TRAINING:
         return True
     # Autocast may change the dtype of the state that a prompt gives.
-    return not (recurrences.needs_gradient(*values) or (is_for_prompts and torch.is_autocast_enabled("cuda")))
+    return not (needs_gradient(*values) or (is_for_prompts and torch.is_autocast_enabled("cuda")))
 
 
 def _call(substitute: Callable[..., Any], stock: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -5,7 +5,6 @@ bias that layers hand on is its small table, and the FUSED keyword tells each at
 for a contiguous bias, the choice of SDPA's kernel and, in a recorded decode step, our kernel for those.
 """
 
-import functools
 import itertools
 import weakref
 from typing import Any
@@ -219,9 +218,6 @@ def fused_arguments(stack: Any, arguments: dict[str, Any]) -> dict[str, Any] | N
     return fused
 
 
-_parameter_names = functools.cache(modeling.parameter_names)
-
-
 @pickled_as("choose_path")
 def choose_path(stack: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The stack's forward pre-hook."""
@@ -237,7 +233,7 @@ def with_path_chosen(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str,
 
 
 def _fused_call(stack: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    arguments = dict(zip(_parameter_names(stock_class(stack)), args, strict=False), **kwargs)
+    arguments = dict(zip(modeling.parameter_names(stock_class(stack)), args, strict=False), **kwargs)
     if len(arguments) != len(args) + len(kwargs) or _is_step_without_kernel(stack, arguments.get("input_ids")):
         return None
     if not _can_fuse(stack, arguments):
