@@ -12,6 +12,9 @@ from torch import Tensor
 from fastpatch.generation.paged.rows import Row
 from fastpatch.ops.attention.pages import PAGE_TOKENS
 
+# Of all beams' prompts together. With fewer there is little to share, and a static cache is quicker to reorder.
+FEWEST_TOKENS_OF_BEAMS = 4096
+
 
 class BeamPages:
     """Block n holds, for every row, the n-th page after the shared ones. The rows must have run exactly one step."""

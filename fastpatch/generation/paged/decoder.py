@@ -20,7 +20,7 @@ from fastpatch.generation.loops.transfer import upload
 from fastpatch.generation.named_adapters import NOT_IN_PAGES, with_names
 from fastpatch.generation.paged import rows as paged_rows
 from fastpatch.generation.paged.adapters import live_dropouts
-from fastpatch.generation.paged.beams import BeamPages
+from fastpatch.generation.paged.beams import FEWEST_TOKENS_OF_BEAMS, BeamPages
 from fastpatch.generation.paged.forms import MASK, POSITIONS, has_only_text
 from fastpatch.generation.paged.prompts import Prompts
 from fastpatch.generation.paged.requests import Ride
@@ -60,7 +60,8 @@ class PagedDecoder(ModelDecoder):
         self._first_inputs, self._count = (call.input_ids, model_kwargs.copy()), len(call.input_ids)
         self._adapters: Sequence[str | None] = names or [None] * self._count
         self._needs_pages = names is not None or (model.training and bool(live_dropouts(model)))  # to replay at all
-        self._may_use_pages = True
+        is_small_search = call.config.num_beams > 1 and call.input_ids.numel() < FEWEST_TOKENS_OF_BEAMS
+        self._may_use_pages = self._needs_pages or not is_small_search
         self._sources: Tensor | None = None  # for each row, its row of the stock cache, while that has fewer
         self._layout: PageLayout | None = None  # set while the rows are in pages
         self._rows: dict[int, Row] = {}  # that have not stopped, by their numbers
@@ -140,8 +141,10 @@ class PagedDecoder(ModelDecoder):
         return super().step(text) if logits is None else logits
 
     def reorder(self, rows: Tensor) -> None:
-        if self._sources is not None:  # No step has run, so the beams of a prompt are still the same.
-            return
+        if self._sources is not None and self._may_use_pages:
+            return  # No step has run, so the beams of a prompt are still the same.
+        if self._sources is not None:
+            rows, self._sources = self._sources[rows], None
         if self._layout is None:
             self._may_use_pages = False
             return super().reorder(rows)

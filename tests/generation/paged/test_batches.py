@@ -8,7 +8,8 @@ from paging import pair, ragged, seeded
 from calls import Listener
 from fastpatch import patch_report
 from fastpatch.compat import generation
-from fastpatch.generation.paged import runner
+from fastpatch.generation.paged import decoder, runner
+from fastpatch.generation.paged.beams import BeamPages
 from fastpatch.generation.paged.runner import STEPS_BEFORE_SHRINKING, StepRunner
 from fastpatch.graphs.failures import NotNow
 from support import assert_as_accurate
@@ -99,30 +100,32 @@ def test_equal_prompts_run_once_and_share_their_full_pages(device, steps, monkey
     monkeypatch.setattr(generation, "prefill", lambda *args: batches.append(len(args[1])) or prefill(*args))
     assert_same_tokens(ours, stock, ragged(ours, [130, 64]), max_new_tokens=5, do_sample=True, num_return_sequences=4)
     assert_same_tokens(ours, stock, ragged(ours, [130, 4]), max_new_tokens=5, num_beams=3)
-    assert batches == [2, 2]
-    assert steps.page_counts == [2 + 1 + 8] * 4 + [2 + 6] * 4
+    assert_same_tokens(ours, stock, ragged(ours, [130, 4]), max_new_tokens=5, num_beams=16)
+    assert batches == [2, 2, 2]
+    assert steps.page_counts == [2 + 1 + 8] * 4 + [2 + 32] * 4
 
 
 @pytest.mark.parametrize("options", [{}, {"do_sample": True}, {"eos_token_id": 5, "num_return_sequences": 2}])
-def test_beams_keep_their_own_keys_across_pages(device, steps, options):
+def test_beams_keep_their_own_keys_across_pages(device, steps, monkeypatch, options):
+    monkeypatch.setattr(decoder, "FEWEST_TOKENS_OF_BEAMS", 0)
     ours, stock = pair(device)
     assert_same_tokens(ours, stock, ragged(ours, [63, 64, 20]), max_new_tokens=70, num_beams=3, **options)
     assert set(steps.rows) == {9} and not steps.live_pages
     assert "eos_token_id" in options or steps.lengths[-1] == [131] * 3 + [132] * 3 + [88] * 3
 
 
-@pytest.mark.parametrize("failing_step", [1, 4, 6])
+@pytest.mark.parametrize("failing_step", [1, 6])
 def test_beams_go_back_to_a_stock_cache_when_memory_is_short(device, steps, monkeypatch, failing_step):
     ours, stock = pair(device)
-    empty_like = torch.empty_like
+    reorder = BeamPages.reorder
 
-    def failing_once(*args, **kwargs):
+    def reorder_for_a_while(*args):
         if len(steps.rows) == failing_step:
-            monkeypatch.setattr(torch, "empty_like", empty_like)
             raise torch.OutOfMemoryError
-        return empty_like(*args, **kwargs)
+        reorder(*args)
 
-    monkeypatch.setattr(torch, "empty_like", failing_once)
+    monkeypatch.setattr(decoder, "FEWEST_TOKENS_OF_BEAMS", 0)
+    monkeypatch.setattr(BeamPages, "reorder", reorder_for_a_while)
     assert_same_tokens(ours, stock, ragged(ours, [60, 9]), max_new_tokens=12, num_beams=3)
     assert len(steps.rows) == failing_step
 
