@@ -44,11 +44,11 @@ SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
-def make(name: str, head: str = "ForCausalLM", dtype: torch.dtype = torch.bfloat16) -> Any:
+def make(name: str, head: str = "ForCausalLM", dtype: torch.dtype = torch.bfloat16, **overrides: Any) -> Any:
     """`head` ends the name of an AutoModel class. Generation never stops early."""
     kind, settings = SHAPES[name]
     with torch.device("cuda"):
-        config = transformers.AutoConfig.for_model(kind, **settings)
+        config = transformers.AutoConfig.for_model(kind, **settings | overrides)
         model = getattr(transformers, f"AutoModel{head}").from_config(config, dtype=dtype).eval()
     if model.can_generate() and kind == "whisper":
         model.generation_config.suppress_tokens = [model.generation_config.eos_token_id]
