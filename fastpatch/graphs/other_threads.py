@@ -1,9 +1,9 @@
 """Has other threads wait out a capture, where they would otherwise fail in it.
 
 While any stream captures, CUDA refuses to synchronise the whole device, and torch to free its cached memory. While a
-capture draws random numbers, torch refuses other draws on that GPU. So a thread that enters one of torch's functions
-for those is stopped at its first instruction until the capture has ended. Python's monitoring does that from 3.12 on,
-and no function is replaced. What torch writes in C, such as `torch.rand`, cannot be stopped in this way.
+capture draws random numbers, torch before 2.12 refuses other draws on that GPU. So a thread that enters one of torch's
+functions for those is stopped at its first instruction until the capture has ended. Python's monitoring does that from
+3.12 on, and no function is replaced. What torch writes in C, such as `torch.rand`, cannot be stopped in this way.
 """
 
 import contextlib

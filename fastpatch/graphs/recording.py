@@ -10,15 +10,20 @@ from typing import Any, Protocol
 import torch
 
 from fastpatch.graphs import other_threads
+from fastpatch.graphs.bare_graph import BareGraph
 from fastpatch.graphs.failures import NotNow, is_interruption, summary
 from fastpatch.ops.core.garbage import without_garbage_collection
+from fastpatch.ops.core.library import device_problem
 from fastpatch.ops.core.operands import unowned
 
 DEVICE_TYPES = ("cuda",)
 _RARE_PRIORITY = -2  # torch hands out the same 32 streams of a priority to everyone, and few ask for this one
+_CAPTURES_LOCK_THE_GENERATOR = torch.__version__ < "2.12"  # Since then, each capture has its own random state.
+
+CudaGraph = torch.cuda.CUDAGraph | BareGraph
 
 _capturing = threading.Lock()
-_retired: list[torch.cuda.CUDAGraph] = []  # CUDA forbids destroying a graph during a capture
+_retired: list[CudaGraph] = []  # CUDA forbids destroying a graph during a capture
 # Held to draw random numbers on a GPU: a capture swaps the generator's state for a moment.
 random_draws = threading.RLock()
 
@@ -87,7 +92,7 @@ class _Device:
             torch.cuda.current_blas_handle()
             torch.addmm(x[0], x, x, out=out)  # cuBLASLt may have its own
 
-    def replay(self, graph: torch.cuda.CUDAGraph) -> None:
+    def replay(self, graph: CudaGraph) -> None:
         stream = side_stream(self.device) or self.default_stream
         with self._order:
             if stream is not self._last_stream and stream != self._last_stream:
@@ -104,8 +109,8 @@ _device = functools.cache(_Device)
 
 
 class _CudaRecording:
-    def __init__(self, graph: torch.cuda.CUDAGraph, shared: _Device, spare: torch.Generator | None) -> None:
-        """`spare` is what the graph draws from, if it draws."""
+    def __init__(self, graph: CudaGraph, shared: _Device, spare: torch.Generator | None) -> None:
+        """`spare` is what the graph draws from, if that is not the default generator."""
         self._graph, self._shared, self._spare = graph, shared, spare
 
     def replay(self) -> None:
@@ -117,7 +122,7 @@ class _CudaRecording:
             self._shared.replay(self._graph)
             generator.set_state(self._spare.get_state())
 
-    def __del__(self, retired: list[torch.cuda.CUDAGraph] = _retired, lock: Any = _capturing) -> None:
+    def __del__(self, retired: list[CudaGraph] = _retired, lock: Any = _capturing) -> None:
         """The defaults outlive the module's globals at exit."""
         retired.append(vars(self).pop("_graph"))
         self._shared.has_dead_pools = True
@@ -149,8 +154,11 @@ def drawing_again(device: torch.device, state: torch.Tensor) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _drawing_from(spare: torch.Generator, device: torch.device) -> Iterator[None]:
-    """torch locks the default generator's state for a whole capture, in every thread. It gets a spare state."""
+def _drawing_from(spare: torch.Generator | None, device: torch.device) -> Iterator[None]:
+    """Inside, the default generator has the state of the spare one, if one is given."""
+    if spare is None:
+        yield
+        return
     generator = generator_of(device)
     with random_draws:
         real = generator.graphsafe_get_state()
@@ -162,14 +170,25 @@ def _drawing_from(spare: torch.Generator, device: torch.device) -> Iterator[None
 
 
 @contextlib.contextmanager
-def _undisturbed(*, draws: bool) -> Iterator[None]:
+def _undisturbed(*, locks_generator: bool) -> Iterator[None]:
     """A thread that is held back in a dropout must not have the lock for random draws, so that is taken first."""
-    functions = other_threads.DEVICE_CALLS + (other_threads.DROPOUTS if draws else ())
-    with random_draws if draws else contextlib.nullcontext(), other_threads.holding_back(functions):
+    functions = other_threads.DEVICE_CALLS + (other_threads.DROPOUTS if locks_generator else ())
+    with random_draws if locks_generator else contextlib.nullcontext(), other_threads.holding_back(functions):
         yield
 
 
-def _end(graph: torch.cuda.CUDAGraph, device: torch.device, pool: tuple[int, int], cause: Exception | None) -> None:
+def _new_graph(device: torch.device, *, draws: bool) -> tuple[CudaGraph, torch.Generator | None]:
+    """Where torch's graph would lock the default generator's state, it comes with a spare state to lock instead."""
+    if not _CAPTURES_LOCK_THE_GENERATOR:
+        return torch.cuda.CUDAGraph(), None
+    if not (draws or device_problem(device.index)):
+        return BareGraph(device), None
+    spare = torch.Generator(device)
+    spare.seed()
+    return torch.cuda.CUDAGraph(), spare
+
+
+def _end(graph: CudaGraph, device: torch.device, pool: tuple[int, int], cause: Exception | None) -> None:
     try:
         graph.capture_end()
     except RuntimeError as error:
@@ -216,16 +235,16 @@ def record(
         if shared.has_dead_pools:  # torch keeps them reserved, and never uses them again
             shared.has_dead_pools = False
             torch.cuda.empty_cache()
-        graph, pool, cause = torch.cuda.CUDAGraph(), memory.pool or torch.cuda.graph_pool_handle(), None
+        graph, spare = _new_graph(device, draws=draws)
+        pool, cause = memory.pool or torch.cuda.graph_pool_handle(), None
+        undisturbed = _undisturbed(locks_generator=draws and spare is not None)
         # A collection might destroy someone's graph, which would end the capture.
-        with torch.cuda.stream(shared.capture_stream), without_garbage_collection(), _undisturbed(draws=draws):
+        with torch.cuda.stream(shared.capture_stream), without_garbage_collection(), undisturbed:
             shared.reserve_workspace(dtype)
-            spare = torch.Generator(device)
-            spare.seed()
             try:
                 with _drawing_from(spare, device):
                     graph.capture_begin(pool, capture_error_mode="thread_local")  # type: ignore[arg-type]
-                with _drawing_from(spare, device) if draws else contextlib.nullcontext():
+                with _drawing_from(spare if draws else None, device):
                     function()
             except Exception as error:
                 cause, shared.has_dead_pools = error, True

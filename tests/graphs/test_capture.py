@@ -4,6 +4,7 @@ import gc
 import sys
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -200,6 +201,27 @@ def test_another_thread_during_a_capture(meanwhile, ends_it):
         assert torch.equal(Graph(function, x.device).replay(), 2 * (x + 1)) and not errors
     torch.cuda.empty_cache()
     assert torch.equal(Graph(lambda: x + 1, x.device).replay(), x + 1) and torch.rand(3, device="cuda").sum() > 0
+
+
+@pytest.mark.gpu
+def test_another_threads_draws_are_those_of_its_seed_however_many_captures_begin_and_end():
+    x, drawn, is_done = torch.randn(4, device="cuda"), [], threading.Event()
+
+    def draw():
+        while not is_done.is_set():
+            drawn.append(torch.rand(3, device="cuda"))
+
+    torch.manual_seed(0)
+    with ThreadPoolExecutor(1) as thread:
+        drawing = thread.submit(draw)
+        try:
+            results = [Graph(lambda: x + 1, x.device).replay().clone() for _ in range(30)]
+        finally:
+            is_done.set()
+        drawing.result()
+    torch.manual_seed(0)
+    assert torch.equal(torch.stack(drawn), torch.stack([torch.rand(3, device="cuda") for _ in drawn]))
+    assert all(torch.equal(result, x + 1) for result in results)
 
 
 def test_a_trial_undoes_its_writes_to_tensors_from_inference_mode(device):

@@ -420,7 +420,7 @@ def test_threads(device):
     @torch.no_grad()
     def work(_):
         for _ in range(4 * WARM_UP):
-            inputs = {name: x.to(device) for name, x in text("cpu").items()}  # No thread may draw during a capture.
+            inputs = text(device)
             assert_same_output(ours(**inputs), stock(**inputs))
 
     with ThreadPoolExecutor(3) as threads:
