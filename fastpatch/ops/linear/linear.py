@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastpatch.ops.activation.activations import ACTIVATIONS
+from fastpatch.ops.activation.activations import ACTIVATIONS, GELU_TANH
 from fastpatch.ops.activation.gated_activation import gated_activation
 from fastpatch.ops.core.dispatch import FLOAT_TYPES, define_op
 from fastpatch.ops.core.launch_list import launch, new_empty
@@ -86,6 +86,11 @@ def _on_cublas(x: Tensor, *tensors: Any) -> list[Tensor]:
 def _launch(x: Tensor, *others: Any, outputs: Sequence[Tensor] = (), is_streamed: bool = False) -> list[Tensor]:
     *tensors, activation = others
     if (tiling := _tiling(x, *others, is_streamed=is_streamed)) is None:
+        if activation == GELU_TANH and tensors[1] is None and tensors[MOST_WEIGHTS] is not None and not outputs:
+            rows = torch._addmm_activation(
+                tensors[MOST_WEIGHTS], x.reshape(-1, x.shape[-1]), tensors[0].T, use_gelu=True
+            )
+            return [rows.view(*x.shape[:-1], -1)]  # On a GPU that is cuBLAS's own GELU, which is the one with tanh.
         results = _reference(x, *others) if outputs or activation != NO_ACTIVATION else _on_cublas(x, *tensors)
         return list(map(Tensor.copy_, outputs, results)) or results
     results = list(outputs) or _allocate(x, *others)

@@ -10,9 +10,11 @@ from fastpatch.programs.patterns import (
     add_after_norm,
     add_before_norm,
     chains,
+    channel_layouts,
     gated_activation,
     group_norm,
     head_norms,
+    joined_input,
     linear,
     needless_division,
     plain_attention,
@@ -31,7 +33,8 @@ from fastpatch.programs.symbolic.lines import Kind, Line
 from fastpatch.programs.symbolic.source import Source
 
 _SHARED = add_after_norm, gated_activation, shared_mask, projections
-PATTERNS = head_norms, needless_division, chains, group_norm, plain_attention, *_SHARED, add_before_norm, linear
+_OF_OTHER_LIBRARIES = needless_division, chains, group_norm, channel_layouts, plain_attention, joined_input
+PATTERNS = head_norms, *_OF_OTHER_LIBRARIES, *_SHARED, add_before_norm, linear
 TRAINING_PATTERNS = head_norms, *_SHARED, needless_casts, activation, residual, add_before_norm, rounded_norm
 
 # Takes a fused call's results, those of the lines that it replaces, the dtype of its operands, and any addend.

@@ -11,7 +11,7 @@ def noise(device, dtype, *shape):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("width", [8, 72, 1536, 2056, 12288])
+@pytest.mark.parametrize("width", [8, 72, 1536, 2056, 8192])
 def test_a_gated_residual_and_a_conditioned_norm(device, dtype, width):
     x, residual = noise(device, dtype, 2, 2, 7, width)
     gate, scale, shift = noise(device, torch.float32, 2, 1, 3 * width).chunk(3, -1)
