@@ -105,6 +105,7 @@ struct WeightedSums {
 
 template <class T>
 __global__ void __launch_bounds__(kThreads, 2) latent_attention_kernel(const LatentAttentionParams p) {
+#if __CUDA_ARCH__ >= 800
   extern __shared__ uint4 memory[];
   __shared__ __align__(8) float scores[kHeads][kKeys + kPadding];
   __shared__ bool is_shown[kKeys];
@@ -148,6 +149,9 @@ __global__ void __launch_bounds__(kThreads, 2) latent_attention_kernel(const Lat
   }
   wait_for_copies();
   result.write(p, batch, first_head, split);
+#else
+  __trap();
+#endif
 }
 
 // A block takes one head of one row. Each thread adds four columns over a share of the splits.
