@@ -59,7 +59,7 @@ def kernel() -> None:
         lists = sparse.select(q, k, None, SIZE**-0.5, config)[1]
         scratch = torch.cuda.max_memory_allocated() - before
         calls = {
-            "kernel": partial(block_attention, q, k, v, None, lists, SIZE**-0.5),
+            "kernel": partial(block_attention, q, k, v, None, lists, SIZE**-0.5, True),
             "FlexAttention": flex(q, k, v, lists),
             "pooling + selection + kernel": partial(ops.sparse_attention, q, k, v, config),
             "cuDNN, dense": partial(cudnn, q, k, v),

@@ -18,9 +18,10 @@ SelectionParams common(Tensor q, Tensor summaries, Tensor lists, const OptionalT
 
 // `packed_mask` is scratch space, [batch, attention_mask_words(1, keys)].
 void for_prefill(Tensor q_means, Tensor summaries, OptionalTensor key_mask, OptionalTensor packed_mask, Tensor lists,
-                 OptionalTensor tally, int queries, int keys, double scale, double threshold, double max_density) {
+                 OptionalTensor tally, int queries, int keys, bool causal, double scale, double threshold,
+                 double max_density) {
   SelectionParams p = common(q_means, summaries, lists, tally, scale, threshold, max_density);
-  p.queries = queries, p.keys = keys, p.packed_mask = pointer<uint32_t>(packed_mask);
+  p.queries = queries, p.keys = keys, p.causal = causal, p.packed_mask = pointer<uint32_t>(packed_mask);
   launch_on_device_of(q_means, "select_for_prefill", [&](cudaStream_t stream) {
     cudaError_t status = cudaSuccess;
     if (p.packed_mask)

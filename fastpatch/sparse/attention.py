@@ -93,7 +93,7 @@ def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, scale: floa
     key_mask, lists = sparse.select(q, k, key_mask, scale, plan.config, tally, kept)
     if share := getattr(_selections, "share", None):
         share(lists)
-    return block_attention(q, k, v, key_mask, lists, scale)
+    return block_attention(q, k, v, key_mask, lists, scale, True)
 
 
 def _sparse_or_dense(module: Any, q: Tensor, k: Tensor, v: Tensor, /, *args: Any, **kwargs: Any) -> Any:

@@ -63,7 +63,7 @@ struct AttentionParams {
   int bias_radius;
   const int64_t* seed;     // of the dropout; null for none
   int dropped_levels;      // its rate, in units of 1 / kDropoutLevels
-  BlockLists lists;        // optional [batch, heads, tiles], for causal attention without bias or dropout
+  BlockLists lists;        // optional [batch, heads, tiles], for attention without bias or dropout
   unsigned* tile_counter;  // optional scratch space, by which blocks share out tiles of unequal length
   // Optional, for a batch of one without `causal`, a mask, a bias or lists. Each array's batch_stride is then
   // its token_stride.

@@ -86,7 +86,7 @@ __device__ void write_lines(const WarpRows<T>& rows, const float (&values)[kValu
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           const float* pair = values + slab / 2 + 4 * (pack + i) + 2 * half;
-          words[i] = narrow_pair<T>(pair[0] * factor, pair[1] * factor);
+          words[i] = slab + 8 * pack < 2 * kValues ? narrow_pair<T>(pair[0] * factor, pair[1] * factor) : 0;
         }
         store_matrices(pack_at(lane % 8, pack + lane / 8), words);
       }

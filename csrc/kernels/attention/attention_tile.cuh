@@ -16,13 +16,14 @@ struct QueryTile {
 
   static unsigned count(const AttentionParams& p) { return grid_of(ceil_div(p.queries, kQueries) * p.heads * p.batch); }
 
-  // A section is as many heads as share L2 without evicting each other's keys. In it, late queries go first: causal
-  // ones take longest, and short tiles at the end leave no multiprocessor waiting.
+  // A section is as many heads as share L2 without evicting each other's keys. In it, the longest tiles go first,
+  // which leaves no multiprocessor waiting at the end. Those are the late ones if causal, and else a sparse head's
+  // first.
   __device__ QueryTile(const AttentionParams& p, unsigned index) {
     const unsigned tiles = (p.queries + kQueries - 1) / kQueries, section = p.section_heads;
     const unsigned first_slab = index / (tiles * section) * section, within = index - first_slab * tiles;
     const unsigned slabs = min(section, unsigned(p.heads) * p.batch - first_slab), slab = first_slab + within % slabs;
-    first_query = (tiles - 1 - within / slabs) * kQueries;
+    first_query = (p.causal ? tiles - 1 - within / slabs : within / slabs) * kQueries;
     head = slab % p.heads;
     batch = slab / p.heads;
     kv_head = head / (p.heads / p.kv_heads);

@@ -2,6 +2,7 @@
 // 64 queries, and runs the softmax of one key block while the tensor cores work on its neighbours. A block stays for
 // many tiles, so that the next one loads and starts while the last is written.
 #include "kernels/attention/attention_feed.cuh"
+#include "kernels/attention/attention_products.cuh"
 
 namespace fastpatch {
 namespace {
@@ -21,7 +22,7 @@ __device__ void consume(const AttentionParams& p, typename Shape::Shared& shared
 
   unsigned round = 0, tile_use = 0, use = 0;
   float scores[kKeys / 2], out[kHeadSize / 2];
-  uint32_t weights[kKeys / 4];
+  uint32_t weights[kKeys / 4], queries[Shape::kHoldsQueries ? kHeadSize / 4 : 1];
   const auto start_scores = [&] {
     const SlabDescriptor q(shared.q[tile_use % Shape::kQueryStages][0] + consumer * 64 * kSlabRowBytes, 16);
     const SlabDescriptor k(shared.k[use % Shape::kStages], 16);
@@ -29,31 +30,52 @@ __device__ void consume(const AttentionParams& p, typename Shape::Shared& shared
 #pragma unroll
     for (int feature = 0; feature < kHeadSize; feature += 16) {
       const int slab = feature / kSlabColumns, within = feature % kSlabColumns * 2;
-      wgmma_shared<T, kKeys>(scores, q.at(slab * sizeof(shared.q[0][0]) + within),
-                             k.at(slab * sizeof(shared.k[0][0]) + within), feature > 0);
+      const uint64_t keys = k.at(slab * sizeof(shared.k[0][0]) + within);
+      if constexpr (Shape::kHoldsQueries) {
+        wgmma_scores<T, kKeys>(scores, queries + feature / 4, keys, feature > 0);
+      } else {
+        wgmma_shared<T, kKeys>(scores, q.at(slab * sizeof(shared.q[0][0]) + within), keys, feature > 0);
+      }
     }
     wgmma_commit();
   };
   // Values run one step behind keys.
   const auto start_output = [&] {
-    constexpr int kColumns = kHeadSize == 64 ? 64 : 128, kSlabBytes = sizeof(shared.v[0][0]);
+    // A head of more than 128 features takes two products, of which the second starts on a slab.
+    constexpr int kFirst = kHeadSize == 160 ? 64 : std::min(kHeadSize, 128), kSlabBytes = sizeof(shared.v[0][0]);
     const SlabDescriptor v(shared.v[(use - 1) % Shape::kStages], kSlabBytes);
     shared.v_ring.await(use - 1);
     pin(out), pin(weights);
     wgmma_begin();
 #pragma unroll
     for (int key = 0; key < kKeys; key += 16) {
-#pragma unroll
-      for (int feature = 0; feature < kHeadSize; feature += kColumns) {
-        wgmma_registers<T, kColumns>(out + feature / 2, weights + key / 4,
-                                     v.at(feature / kSlabColumns * kSlabBytes + key * kSlabRowBytes));
+      wgmma_values<T, kFirst>(out, weights + key / 4, v.at(key * kSlabRowBytes));
+      if constexpr (kHeadSize > kFirst) {
+        wgmma_values<T, kHeadSize - kFirst>(out + kFirst / 2, weights + key / 4,
+                                            v.at(kFirst / kSlabColumns * kSlabBytes + key * kSlabRowBytes));
       }
     }
     wgmma_commit();
   };
   const auto start_tile = [&] {
-    shared.q_ring.await(tile_use), shared.k_ring.await(use);
+    shared.k_ring.await(use);
     start_scores();
+  };
+  const auto take_queries = [&] {
+    shared.q_ring.await(tile_use);
+    if constexpr (Shape::kHoldsQueries) {
+      const int lane = threadIdx.x % kWarpSize;
+#pragma unroll
+      for (int feature = 0; feature < kHeadSize; feature += 16) {
+        const char* slab = shared.q[tile_use % Shape::kQueryStages][feature / kSlabColumns];
+        const int pack = (feature % kSlabColumns / 8 + lane / 16) ^ lane % 8;
+        uint32_t words[4];
+        load_matrices<false>(words, slab + (16 * warp + lane % 16) * kSlabRowBytes + 16 * pack);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) queries[feature / 4 + i] = words[i];
+      }
+      pin(queries);
+    }
   };
   const auto end_output = [&] {
     pin(out), pin(weights);
@@ -83,6 +105,7 @@ __device__ void consume(const AttentionParams& p, typename Shape::Shared& shared
   Job job = next_job();
   if (job.blocks.count < 0) return;
   if (consumer == kConsumers - 1) pass_turn();
+  take_queries();
   start_tile();
   wgmma_wait<0>();
   pin(scores);
@@ -116,7 +139,8 @@ __device__ void consume(const AttentionParams& p, typename Shape::Shared& shared
       pin(scores);
       wgmma_wait<0>();
       end_output();
-      softmax.correct(out);
+      // Far into a long row, few blocks raise a maximum.
+      if (__any_sync(~0u, softmax.correction[0] != 1.f || softmax.correction[1] != 1.f)) softmax.correct(out);
       to_operand<T>(scores, weights);
     }
     if (biased) shared.bias_ring.release(tile_use);
@@ -137,6 +161,7 @@ __device__ void consume(const AttentionParams& p, typename Shape::Shared& shared
       write();
       break;
     }
+    take_queries();
     start_output();
     start_tile();
     wgmma_wait<1>();
@@ -222,6 +247,11 @@ cudaError_t attention_wgmma(const AttentionParams& p, cudaStream_t stream) {
     if constexpr (kHeadSize == 64) {
       if (ceil_div(p.queries, 192) * 192 * 5 < ceil_div(p.queries, 128) * 128 * 6)
         return launch<T, Tiling<kHeadSize, DenseWalk, 3>>(p, stream);
+    }
+    // Image models have heads of 72, 80 and 160 features, which would leave much of a product empty.
+    if constexpr (kHeadSize > 64) {
+      constexpr int kNarrower = kHeadSize == 128 ? 96 : 160;
+      if (p.head_size <= kNarrower) return launch<T, Tiling<kNarrower, DenseWalk>>(p, stream);
     }
     return launch<T, Tiling<kHeadSize, DenseWalk>>(p, stream);
   });

@@ -28,7 +28,8 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, kHeadSize <= 128 ? 2 : 1)
   const int first_row = band * kRows + 16 * warp;
   const int rows = (p.queries + kQueryGroup - 1) / kQueryGroup, groups = (p.keys + kKeyGroup - 1) / kKeyGroup;
   const int earlier = p.keys - p.queries;
-  const int steps = (min(earlier + (band + 1) * kRows * kQueryGroup, p.keys) - 1) / (kColumns * kKeyGroup) + 1;
+  const int seen_keys = p.causal ? min(earlier + (band + 1) * kRows * kQueryGroup, p.keys) : p.keys;
+  const int steps = (seen_keys - 1) / (kColumns * kKeyGroup) + 1;
   const T* summaries = head_start<T>(p.summaries, batch, head / (p.heads / p.kv_heads));
 
   const auto fetch = [&](int turn) {
@@ -56,7 +57,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, kHeadSize <= 128 ? 2 : 1)
   float maximum[2] = {-INFINITY, -INFINITY}, sum[2] = {}, log_sum[2] = {};
   for (int turn = 0; turn < 2 * steps; ++turn) {
     const int first_group = (turn < steps ? turn : turn - steps) * kColumns + 16 * t;
-    uint32_t real = first_group + 8 < groups ? 0xffff : 0xff;  // later groups are nobody's past
+    uint32_t real = first_group + 8 < groups ? 0xffff : 0xff;  // the second block may not exist
     if (p.packed_mask && first_group < groups) {
       const uint32_t* row = p.packed_mask + int64_t(batch) * mask_words(1, p.keys) + mask_header_words(1);
       const auto words = load<4>(row + first_group / 4);
@@ -85,7 +86,8 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, kHeadSize <= 128 ? 2 : 1)
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const auto score = [&](int group) -> float& { return scores[group / 2 * 4 + 2 * half + group % 2]; };
-      const int past = (earlier + (first_row + g + 8 * half) * kQueryGroup) / kKeyGroup - first_group;
+      const int position = earlier + (first_row + g + 8 * half) * kQueryGroup;
+      const int past = (p.causal ? position / kKeyGroup : groups) - first_group;
       if (const uint32_t seen = real & ((1u << max(min(past, 16), 0)) - 1); seen != 0xffff) {
 #pragma unroll
         for (int group = 0; group < 16; ++group) score(group) = seen >> group & 1 ? score(group) : -INFINITY;

@@ -96,8 +96,9 @@ __global__ void __launch_bounds__(kDecodes ? kDecodeBlock : kPrefillBlock)
   await_earlier_kernels();
 
   const int start = kDecodes ? int(*p.position) : p.keys - p.queries + blockIdx.x % p.tiles() * kListQueries;
-  const int blocks = (kDecodes ? start : min(start + kListQueries, p.keys) - 1) / kListKeys + 1;
-  const bool dense = kDecodes ? start + 1 < p.fewest_keys : start + kListQueries > p.keys - kDenseQueries;
+  const int end = kDecodes ? start + 1 : start + kListQueries;
+  const int blocks = ((kDecodes ? end : p.causal ? min(end, p.keys) : p.keys) - 1) / kListKeys + 1;
+  const bool dense = kDecodes ? end < p.fewest_keys : p.causal ? end > p.keys - kDenseQueries : start == 0;
   const auto write_header = [&](int kept, int visible) {
     if (threadIdx.x >= BlockLists::kHeader) return;
     const int number = list[threadIdx.x] = threadIdx.x ? visible : kept;
@@ -134,7 +135,9 @@ __global__ void __launch_bounds__(kDecodes ? kDecodeBlock : kPrefillBlock)
   for_own([&](int block) { first_real = has_first && first_real < 0 ? block : first_real; });
 
   const float least = p.threshold / visible;
-  const auto is_forced = [&](int block) { return dense || block == first_real || block >= start / kListKeys - 1; };
+  const auto is_forced = [&](int block) {
+    return dense || block == first_real || (block >= start / kListKeys - 1 && block <= end / kListKeys);
+  };
   const auto is_wanted = [&](int block) { return !is_forced(block) && !(shares[block] < least); };  // NaN is kept
   const auto bits_of = [&](int block) { return uint32_t(__float_as_int(shares[block])) & INT32_MAX; };
 

@@ -8,7 +8,7 @@
 namespace fastpatch {
 
 constexpr int kKeyGroup = 8, kQueryGroup = 16;  // tokens in one mean
-constexpr int kDenseQueries = 32;               // at the end of a prompt. A tile that holds any of them skips nothing.
+constexpr int kDenseQueries = 32;               // at the end of a causal text. A tile that holds any skips nothing.
 constexpr int kDenseSteps = 32;                 // from a decode step that skips less than scoring reads
 
 struct SelectionParams {
@@ -21,7 +21,9 @@ struct SelectionParams {
   BlockLists lists;  // prefill: [batch, heads, tiles]; decode: [batch, kv_heads]
   int64_t* tally;    // optional: the blocks that are kept, and those visible, are added to it
 
-  const uint32_t* packed_mask;  // prefill, optional
+  // Prefill.
+  bool causal;                  // if not, there are as many queries as keys
+  const uint32_t* packed_mask;  // optional
 
   // Decode.
   HeadArray k;

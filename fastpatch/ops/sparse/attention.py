@@ -1,4 +1,4 @@
-"""Causal attention that skips the blocks of keys whose means score low."""
+"""Attention that skips the blocks of keys whose means score low."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fastpatch.ops.attention.flash import attention, kernel_limit
 from fastpatch.ops.attention.sdpa import unplanned_sdpa
-from fastpatch.ops.core.checks import check_float_tensor, check_number, check_tensor
+from fastpatch.ops.core.checks import check_bool, check_float_tensor, check_number, check_tensor
 from fastpatch.ops.core.dispatch import warn_once
 from fastpatch.ops.sparse.block_attention import block_attention
 from fastpatch.ops.sparse.block_selection import MOST_KEYS, select_for_decode, select_for_prefill, summarize
@@ -28,29 +28,34 @@ def sparse_attention(
     v: Tensor,
     config: SparseAttentionConfig | bool = True,
     *,
+    causal: bool = True,
     scale: float | None = None,
     mask: Tensor | None = None,
 ) -> Tensor:
-    """Approximate causal attention on [b, h, s, d]. k and v may have fewer heads, and earlier tokens, than q.
+    """Approximate attention on [b, h, s, d]. k and v may have fewer heads than q, and if it is `causal`, earlier tokens.
 
+    If it is not, every query sees every key. With unequal numbers of them it is cross-attention, and dense.
     `scale` defaults to d ** -0.5. `mask` ([b, keys], true or non-zero for real tokens) leaves padding out. With fewer
     keys than the config's `min_length` the attention is dense. So it is when a gradient is needed, with one warning.
     """
     config = as_config("config", config)
-    _check_operands(q, k, v, mask)
+    check_bool("causal", causal)
+    _check_operands(q, k, v, mask, causal)
     if scale is not None:
         check_number("scale", scale)
     scale, mask = q.shape[3] ** -0.5 if scale is None else float(scale), None if mask is None else mask.bool()
-    if is_sparse(q, k, v, config):
-        return block_attention(q, k, v, *select(q, k, mask, scale, config), scale).transpose(1, 2)
-    if _is_long_enough(q, k, config):
+    if is_sparse(q, k, v, config, causal):
+        return block_attention(q, k, v, *select(q, k, mask, scale, config, causal=causal), scale, causal).transpose(1, 2)
+    if _has_sparse_shape(q, k, config, causal):
         warn_once("fastpatch is using dense attention: sparse attention has no gradient; try torch.no_grad()", 3)
-    if mask is None and q.shape[2] in (1, k.shape[2]):
-        return unplanned_sdpa(q, k, v, is_causal=q.shape[2] != 1, scale=scale, enable_gqa=True)
+    causal = causal and q.shape[2] != 1
+    if mask is None and (not causal or q.shape[2] == k.shape[2]):
+        return unplanned_sdpa(q, k, v, is_causal=causal, scale=scale, enable_gqa=True)
     has_kernel = q.is_cuda and not _needs_gradient(q, k, v) and not kernel_limit(q, k, v, None, scale)
     if has_kernel:
-        return attention(q, k, v, scale, True, mask).transpose(1, 2)
-    seen = q.new_ones(q.shape[2], k.shape[2], dtype=torch.bool).tril(k.shape[2] - q.shape[2])
+        return attention(q, k, v, scale, causal, mask).transpose(1, 2)
+    seen = q.new_ones(q.shape[2] if causal else 1, k.shape[2], dtype=torch.bool)
+    seen = seen.tril(k.shape[2] - len(seen))
     seen = seen if mask is None else seen & mask[:, None, None]
     return unplanned_sdpa(q, k, v, seen, scale=scale, enable_gqa=True)
 
@@ -59,12 +64,13 @@ def _needs_gradient(*tensors: Tensor) -> bool:
     return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
 
 
-def _is_long_enough(q: Tensor, k: Tensor, config: SparseAttentionConfig) -> bool:
-    return q.numel() > 0 and k.shape[2] >= fewest_keys(config, q.shape[2])
+def _has_sparse_shape(q: Tensor, k: Tensor, config: SparseAttentionConfig, causal: bool) -> bool:
+    queries, keys = q.shape[2], k.shape[2]
+    return (causal or queries == keys) and keys >= fewest_keys(config, queries) and q.numel() > 0
 
 
-def is_sparse(q: Tensor, k: Tensor, v: Tensor, config: SparseAttentionConfig) -> bool:
-    return _is_long_enough(q, k, config) and not _needs_gradient(q, k, v)
+def is_sparse(q: Tensor, k: Tensor, v: Tensor, config: SparseAttentionConfig, causal: bool = True) -> bool:
+    return _has_sparse_shape(q, k, config, causal) and not _needs_gradient(q, k, v)
 
 
 def select(
@@ -75,6 +81,8 @@ def select(
     config: SparseAttentionConfig,
     tally: Tensor | None = None,
     kept: KeptSummaries | None = None,
+    *,
+    causal: bool = True,
 ) -> tuple[Tensor | None, Tensor]:
     """Chooses the blocks to attend to, as a key mask and lists for block_attention. Without `kept`, reads all keys."""
     keys, threshold, cap = k.shape[2], float(config.threshold), float(config.max_density or 1)
@@ -82,7 +90,7 @@ def select(
         raise ValueError(f"sparse attention: expected at most {MOST_KEYS} keys, got {keys}")
     q, k = q.detach(), k.detach()
     if q.shape[2] > 1:
-        return key_mask, select_for_prefill(q, k, key_mask, tally, scale, threshold, cap)
+        return key_mask, select_for_prefill(q, k, key_mask, tally, causal, scale, threshold, cap)
     # The largest of a group's shares runs above each head's own. The power is fitted on groups of three.
     threshold *= (q.shape[1] // k.shape[1]) ** (1 / 6)
     if key_mask is None:
@@ -95,7 +103,7 @@ def select(
     return key_mask, select_for_decode(q, k, key_mask, *kept, tally, fewest_keys(config, 1), scale, threshold, cap)
 
 
-def _check_operands(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> None:
+def _check_operands(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> None:
     for name, x in ("q", q), ("k", k), ("v", v):
         check_float_tensor(name, x)
         if x.dim() != 4 or not x.shape[1] or not x.shape[3]:
@@ -105,8 +113,9 @@ def _check_operands(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Non
         if x.device != q.device:
             raise ValueError(f"{name}: expected the device of q, {q.device}, got {x.device}")
     batch, heads, queries, size = q.shape
-    if len(k) != batch or heads % k.shape[1] or k.shape[2] < queries or k.shape[3] != size:
-        expected = f"[{batch}, a divisor of {heads}, at least {queries}, {size}]"
+    fewest = queries if causal else 0
+    if len(k) != batch or heads % k.shape[1] or k.shape[2] < fewest or k.shape[3] != size:
+        expected = f"[{batch}, a divisor of {heads}, {f'at least {fewest}' if causal else 'keys'}, {size}]"
         raise ValueError(f"k: expected shape {expected}, to suit q, got {tuple(k.shape)}")
     if v.shape[:3] != k.shape[:3]:
         raise ValueError(f"v: expected a shape that starts like k's, {tuple(k.shape[:3])}, got {tuple(v.shape)}")

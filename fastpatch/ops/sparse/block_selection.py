@@ -19,7 +19,7 @@ from fastpatch.ops.sparse.pool import block_mean_pool
 
 BLOCK, TILE = 64, 128  # keys in a block, and queries in a tile
 KEY_GROUP, QUERY_GROUP = 8, 16  # tokens in one mean
-DENSE_QUERIES = 32  # at the end of a prompt, where the question is. A tile that holds any of them skips nothing.
+DENSE_QUERIES = 32  # at the end of a causal text, where the question is. A tile that holds any skips nothing.
 DENSE_STEPS = 32  # from a decode step that skips less than scoring reads
 MOST_KEYS = 2**20  # a row of shares must fit in shared memory
 _REFERENCE_TILES = 8  # that the reference scores at once
@@ -52,13 +52,13 @@ def _real_groups(key_mask: Tensor) -> Tensor:
     return F.pad(key_mask, (0, _room(keys) * BLOCK - keys)).unflatten(1, (-1, BLOCK // KEY_GROUP, KEY_GROUP)).any(-1)
 
 
-def _shares(q: Tensor, summaries: Tensor, real: Tensor, positions: Tensor, scale: float) -> Tensor:
-    """[batch, heads, queries, room]: each query's softmax over the groups that end before its position, by block."""
+def _shares(q: Tensor, summaries: Tensor, real: Tensor, ends: Tensor, scale: float) -> Tensor:
+    """[batch, heads, queries, room]: each query's softmax over the groups that lie before its end, by block."""
     wide = torch.promote_types(q.dtype, torch.float32)
     scores = q.to(wide).unflatten(1, (summaries.shape[1], -1)) @ summaries.to(wide)[:, :, None].mT * scale
     scores = F.pad(scores.flatten(1, 2), (0, real[0].numel() - scores.shape[-1])).unflatten(-1, real.shape[1:])
-    is_past = torch.arange(real[0].numel(), device=q.device) < positions[:, None] // KEY_GROUP
-    scores = scores.where(real[:, None, None] & is_past.unflatten(1, real.shape[1:]), -math.inf)
+    is_seen = torch.arange(real[0].numel(), device=q.device) < ends[:, None] // KEY_GROUP
+    scores = scores.where(real[:, None, None] & is_seen.unflatten(1, real.shape[1:]), -math.inf)
     return scores.logsumexp(-1).softmax(-1)
 
 
@@ -67,7 +67,8 @@ def _choose(shares: Tensor, real: Tensor, diagonal: Tensor, last: Tensor, dense:
     threshold, max_density = limits
     index, has_keys = torch.arange(shares.shape[-1], device=shares.device), real.any(-1)[:, None, None]
     visible = (has_keys & (index <= last[:, None])).expand_as(shares)
-    forced = visible & (dense[:, None] | (index >= diagonal[:, None] - 1) | (has_keys.cumsum(-1) == 1))
+    is_near = (index >= diagonal[:, None] - 1) & (index <= diagonal[:, None] + TILE // BLOCK)
+    forced = visible & (dense[:, None] | is_near | (has_keys.cumsum(-1) == 1))
     seen = visible.sum(-1, keepdim=True)
     wanted = visible & ~forced & ~(shares < threshold / seen.float())
     if max_density < 1:
@@ -86,15 +87,20 @@ def _counted(lists: Tensor, tally: Tensor | None, counts: Tensor | int = 1) -> T
 def _prefill_reference(
     q_means: Tensor, summaries: Tensor, key_mask: Tensor | None, tally: Tensor | None, *settings: Any
 ) -> Tensor:
-    queries, keys, scale, *limits = settings
+    queries, keys, causal, scale, *limits = settings
     real = _real_groups(q_means.new_ones(1, keys, dtype=torch.bool) if key_mask is None else key_mask)
     starts, groups = torch.arange(keys - queries, keys, TILE, device=q_means.device), TILE // QUERY_GROUP
     q_means = F.pad(q_means, (0, 0, 0, len(starts) * groups - q_means.shape[2]))
     lists, within = [], torch.arange(0, TILE, QUERY_GROUP, device=q_means.device)
     for means, start in zip(q_means.split(_REFERENCE_TILES * groups, 2), starts.split(_REFERENCE_TILES), strict=True):
-        shares = _shares(means, summaries, real, (start[:, None] + within).flatten(), scale)
-        tiles = start // BLOCK, ((start + TILE).clamp(max=keys) - 1) // BLOCK, start + TILE > keys - DENSE_QUERIES
-        lists.append(_choose(shares.unflatten(2, (-1, groups)).mean(3), real, *tiles, *limits))
+        if causal:
+            ends, last_keys = (start[:, None] + within).flatten(), (start + TILE).clamp(max=keys) - 1
+            dense = start + TILE > keys - DENSE_QUERIES
+        else:  # The first tile holds any class token, from which the model's answer is read.
+            ends, last_keys = start.new_full((1,), keys + KEY_GROUP - 1), torch.full_like(start, keys - 1)
+            dense = start == 0
+        shares = _shares(means, summaries, real, ends, scale).unflatten(2, (-1, groups)).mean(3)
+        lists.append(_choose(shares, real, start // BLOCK, last_keys // BLOCK, dense, *limits))
     return _counted(torch.cat(lists, 2), tally)
 
 
@@ -119,23 +125,23 @@ def _launch_prefill(
 _select_for_prefill = define_op(
     "select_for_prefill",
     "(Tensor q_means, Tensor summaries, Tensor? key_mask, Tensor(a!)? tally, SymInt queries, SymInt keys, "
-    "float scale, float threshold, float max_density) -> Tensor",
+    "bool causal, float scale, float threshold, float max_density) -> Tensor",
     reference=_prefill_reference,
     launch=_launch_prefill,
     allocate=_allocate_prefill,
     dtypes=_DTYPES,
-    limit=lambda q_means, summaries, *rest: kernel_limit(q_means, summaries, summaries, None, rest[4]),
+    limit=lambda q_means, summaries, *rest: kernel_limit(q_means, summaries, summaries, None, rest[5]),
     falls_back_by_design=falls_back_by_design,
 )
 
 
 def select_for_prefill(
-    q: Tensor, k: Tensor, key_mask: Tensor | None, tally: Tensor | None, scale: float, *limits: float
+    q: Tensor, k: Tensor, key_mask: Tensor | None, tally: Tensor | None, causal: bool, scale: float, *limits: float
 ) -> Tensor:
     """A list for each head and tile. The last query stands at the last key. `limits` are threshold and max_density."""
     queries, keys = q.shape[2], k.shape[2]
     q_means = summarize(q, None if key_mask is None else key_mask[:, keys - queries :], QUERY_GROUP)
-    return _select_for_prefill(q_means, summarize(k, key_mask), key_mask, tally, queries, keys, scale, *limits)
+    return _select_for_prefill(q_means, summarize(k, key_mask), key_mask, tally, queries, keys, causal, scale, *limits)
 
 
 def _decode_reference(

@@ -182,7 +182,7 @@ def test_kept_summaries_follow_a_growing_cache(device):
         assert bool(tally.any()) == (position >= 1020)
         filled = q, k[:, :, : position + 1], v[:, :, : position + 1]
         expected = ops.sparse_attention(*filled, settings, scale=0.1, mask=mask[:, : position + 1])
-        assert_rounded(block_attention(q, k, v, mask, lists, 0.1).transpose(1, 2), expected.double())
+        assert_rounded(block_attention(q, k, v, mask, lists, 0.1, True).transpose(1, 2), expected.double())
     assert_rounded(means, summarize(k, mask).double())
 
 
