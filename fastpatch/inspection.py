@@ -20,7 +20,7 @@ from fastpatch.patching.report import REPLAY_OFF, Entry, PatchReport, Programs
 from fastpatch.patching.rules.attention import PatchedAttention
 from fastpatch.patching.rules.mlp import ActivationOfMlp
 from fastpatch.patching.swap import ENTRY, Patched, has_foreign_forward
-from fastpatch.sparse.rule import PatchedSparseAttention, densities
+from fastpatch.sparse.rule import SparseLayer, densities
 from fastpatch.verdicts import replays_of
 
 
@@ -82,7 +82,7 @@ def _note(module: nn.Module, kind: str) -> str:
     weight = next((x for x in module.parameters() if x.is_cuda and x.is_floating_point()), None)
     if kind != "attention" or weight is None:
         return ""
-    if isinstance(module, PatchedSparseAttention) and weight.dtype is torch.float32:
+    if isinstance(module, SparseLayer) and weight.dtype is torch.float32:
         return ", around SDPA, as the sparse kernels need float16 or bfloat16"
     head_size = getattr(module, "head_dim", None) or getattr(module, "key_value_proj_dim", 8)
     fallback = attention_fallback(weight.dtype, weight.device, head_size)

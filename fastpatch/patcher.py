@@ -129,10 +129,10 @@ def _undo(model: nn.Module) -> list[methods.Method]:
 
 
 def _require_a_sparse_layer(verdicts: dict[nn.Module, Verdict], dense_reasons: list[str]) -> None:
-    reasons = [verdict.reason for verdict in verdicts.values() if verdict.mixin is sparse.PatchedSparseAttention]
+    reasons = [x.reason for x in verdicts.values() if x.mixin and issubclass(x.mixin, sparse.SparseLayer)]
     if None not in reasons:
         cause = "; ".join(dict.fromkeys(map(str, reasons + dense_reasons)))
-        cause = cause or "none is causal self-attention that goes through transformers' attention interface"
+        cause = cause or "none is self-attention that goes through SDPA in a way that we can follow"
         raise ValueError(f"sparse_attention: expected a model with a layer that can use it, got none ({cause})")
 
 

@@ -14,3 +14,8 @@ def saved_forwards(module: nn.Module) -> list[tuple[dict[str, Any], str]]:
     """The tables and names under which diffusers' hooks, as for group offloading, keep the forward that they wrap."""
     tables = map(vars, getattr(vars(module).get("_diffusers_hook"), "_fn_refs", ()))
     return [(table, name) for table in tables for name in ("forward", "original_forward") if table.get(name)]
+
+
+def has_attention_processor(module: nn.Module) -> bool:
+    """Whether this is one of diffusers' attention modules, whose forward leaves the work to another object."""
+    return hasattr(module, "set_processor") and callable(getattr(module, "processor", None))

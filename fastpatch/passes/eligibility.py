@@ -6,12 +6,12 @@ from torch import nn
 from fastpatch.compat import portable
 from fastpatch.generation import obstacles
 from fastpatch.graphs.failures import NotReplayable
-from fastpatch.sparse.rule import plans_of
+from fastpatch.sparse.rule import SparseLayer, plans_of
 
 
 def check_model(model: nn.Module, device: torch.device) -> None:
     obstacles.check_model(model, device)
-    if plans_of(model):
+    if plans_of(model, SparseLayer):
         raise NotReplayable("it has sparse attention")
     for module in model.modules():
         if portable.is_flash(portable.implementation_of(module)):

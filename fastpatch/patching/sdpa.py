@@ -35,10 +35,10 @@ _STAND_INS = (F, _FUNCTIONAL), (nn, _NN), (torch, Overlay(torch, nn=_NN)), (TORC
 
 def is_full_mask(mask: Any, q: Tensor, k: Tensor) -> bool:
     """Whether it is boolean, with a row for each query."""
-    return _is_plain_mask(mask, q, k) and (mask.shape[0], mask.shape[2]) == (q.shape[0], q.shape[2])
+    return is_plain_mask(mask, q, k) and (mask.shape[0], mask.shape[2]) == (q.shape[0], q.shape[2])
 
 
-def _is_plain_mask(mask: Any, q: Tensor, k: Tensor) -> bool:
+def is_plain_mask(mask: Any, q: Tensor, k: Tensor) -> bool:
     """Whether it is boolean, and the same for all heads."""
     if type(mask) is not Tensor or mask.dtype is not torch.bool or mask.get_device() != q.get_device():
         return False
@@ -111,7 +111,7 @@ def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: di
         is_faster = trains or (q.is_cuda and (runs_wgmma(q.get_device()) or queries < _LONG_PROMPT))
         if not is_faster or (is_causal and queries != keys):
             return None
-    elif _is_plain_mask(mask, q, k):
+    elif is_plain_mask(mask, q, k):
         rows = mask if mask.shape == (batch, 1, queries, keys) else mask.expand(batch, 1, queries, -1)
         is_causal, mask = False, rows.squeeze(1) if rows.stride(2) else rows[:, 0, 0]
     else:

@@ -3,15 +3,19 @@
 import contextlib
 import threading
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fastpatch.ops.attention.sdpa import Attention
 from fastpatch.ops.core.dispatch import PLAIN_TENSORS, is_transformed
 from fastpatch.ops.sparse import attention as sparse
 from fastpatch.ops.sparse.block_attention import block_attention
+from fastpatch.ops.sparse.config import SparseAttentionConfig
 from fastpatch.patching import sdpa
+from fastpatch.patching.rules.rope import RopePlan
 from fastpatch.sparse.key_mask import key_mask_of
 
 SUMMARIES = "_fastpatch_summaries"  # on the keys of a cache that keeps them
@@ -19,7 +23,9 @@ _selections = threading.local()
 
 
 class Tally:
-    """One layer's blocks, kept and visible, in prefill and in decode, since its last prompt began."""
+    """The blocks that were kept and visible, in prefill and in decode. A causal layer's starts with each prompt."""
+
+    __slots__ = "_counts", "obstacle"  # A layer's programs do not look inside such an object, and so outlast its changes.
 
     def __init__(self) -> None:
         self._counts: dict[torch.device, Tensor] = {}  # graphs hold their addresses
@@ -44,6 +50,13 @@ class Tally:
         )
 
 
+@dataclass(frozen=True)
+class SparsePlan:
+    config: SparseAttentionConfig
+    rope: RopePlan | None
+    tally: Tally = field(default_factory=Tally)
+
+
 @contextlib.contextmanager
 def sharing_selections(selections: list[Tensor], follows: bool) -> Iterator[None]:
     """One pass notes its lists, and another follows them: rounding alone would let the two choose differently."""
@@ -60,18 +73,26 @@ def sharing_selections(selections: list[Tensor], follows: bool) -> Iterator[None
         del _selections.share
 
 
+def are_plain(*operands: Any) -> bool:
+    return all(type(x) in PLAIN_TENSORS and x.dim() == 4 and not x.is_meta for x in operands) and not is_transformed()
+
+
+def extra_operand(kwargs: dict[str, Any]) -> str | None:
+    """Names a keyword of transformers' SDPA function that changes the scores."""
+    return next((x for x in ("sliding_window", "position_bias", "softcap", "s_aux") if kwargs.get(x) is not None), None)
+
+
 def _oddity(module: Any, q: Tensor, k: Tensor, v: Tensor, kwargs: dict[str, Any]) -> str | None:
     """What SDPA would get besides plain tensors, a mask and a scale."""
     is_causal = kwargs.get("is_causal")
-    if not all(type(x) in PLAIN_TENSORS and x.dim() == 4 and not x.is_meta for x in (q, k, v)) or is_transformed():
+    if not are_plain(q, k, v):
         return "tensors that are not plain"
     if not (module.is_causal if is_causal is None else is_causal) or q.shape[2] > k.shape[2]:
         return "attention that is not causal"
     heads = k.shape[1] * getattr(module, "num_key_value_groups", 1)
     if q.shape[:2] != (len(k), heads) or k.shape[:3] != v.shape[:3]:
         return "keys that are broadcast"
-    extras = "sliding_window", "position_bias", "softcap", "s_aux"
-    return "dropout" if kwargs.get("dropout") else next((x for x in extras if kwargs.get(x) is not None), None)
+    return "dropout" if kwargs.get("dropout") else extra_operand(kwargs)
 
 
 def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, scale: float | None) -> Tensor | None:
@@ -87,8 +108,7 @@ def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, scale: floa
     if mask is not None and key_mask is None:
         plan.tally.obstacle = "a mask that hides more, or less, than padding and the future"
         return None
-    if torch.is_autocast_enabled(q.device.type) and q.dtype is not torch.float64:  # as it would SDPA's operands
-        q, k, v = (x.to(torch.get_autocast_dtype(q.device.type)) for x in (q, k, v))
+    q, k, v = Attention(q, k, v).as_autocast_would()[:3]
     scale, tally = q.shape[3] ** -0.5 if scale is None else scale, plan.tally.on(q.device)[int(queries == 1)]
     key_mask, lists = sparse.select(q, k, key_mask, scale, plan.config, tally, kept)
     if share := getattr(_selections, "share", None):

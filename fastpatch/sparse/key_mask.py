@@ -1,4 +1,4 @@
-"""Finds the real keys in a causal mask, as sparse attention takes no other kind."""
+"""Finds the real keys in a mask, as sparse attention can hide only padding and the future."""
 
 import threading
 import weakref
@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastpatch.patching.sdpa import is_full_mask
+from fastpatch.ops.attention.packed_mask import packed_once, packed_rows
+from fastpatch.patching.programs.watchers import without_modes
+from fastpatch.patching.sdpa import is_full_mask, is_plain_mask
 
 _MASK_BYTES = 2**28  # that are examined at once
 _last = threading.local()
@@ -40,3 +42,17 @@ def key_mask_of(module: Any, mask: Any, q: Tensor, k: Tensor) -> Tensor | None:
     is_capturing = q.is_cuda and torch.cuda.is_current_stream_capturing()
     has_place = isinstance(getattr(module, "layer_idx", None), int)
     return _remembered_key_mask(module, mask) if has_place and not is_capturing else None
+
+
+def padding_of(mask: Any, q: Tensor, k: Tensor) -> Tensor | None:
+    """[batch, keys], if the mask can be shown to hide just those keys, from every query."""
+    if not is_plain_mask(mask, q, k):
+        return None
+    if mask.shape[2] > 1 and mask.stride(2):
+        if q.is_cuda and torch.cuda.is_current_stream_capturing():
+            return None
+        with without_modes():  # A layer's trace may not read values, but its program runs this on each call.
+            rows = packed_rows(packed_once(mask), *mask.shape[2:])
+            if not torch.equal(rows[:, 1:], rows[:, :-1]):
+                return None
+    return mask[:, 0, 0].expand(len(q), -1)

@@ -17,6 +17,8 @@ def sparse_attentions():
         mask = (torch.arange(901) >= torch.tensor([[0], [150], [901]])).cuda()
         heads = 9 if queries == 1 else 1
         ops.sparse_attention(noise(3, heads, queries, size), *noise(2, 3, 1, 901, size), config, mask=mask)
+        if queries > 1:
+            ops.sparse_attention(*noise(3, 3, 1, 901, size), config, causal=False, mask=mask)
     os.environ["FASTPATCH_PORTABLE_ATTENTION"] = "0"
     ops.sparse_attention(*noise(3, 1, 80, 401, 64), config)  # more tiles than multiprocessors
     q, k, keeps_all = noise(3, 9, 1, 64), noise(3, 1, 901, 64), SparseAttentionConfig(threshold=0, min_length=0)

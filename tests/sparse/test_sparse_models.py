@@ -163,8 +163,8 @@ def test_sliding_and_excluded_layers_are_left_out():
 @pytest.mark.parametrize(
     ("model_type", "overrides", "options", "cause"),
     [
-        ("t5", {}, {}, "not the self-attention of a causal|none is causal"),
-        ("bloom", {}, {}, "none is causal self-attention"),
+        ("t5", {}, {}, "not the self-attention of a causal|none is self-attention"),
+        ("bloom", {}, {}, "none is self-attention"),
         ("mistral", {"sliding_window": 26}, {}, "sliding window"),
         ("llama", {}, {"kinds": "rms_norm"}, "not asked for"),
         ("llama", {"attn_implementation": "eager"}, {}, "uses eager attention"),

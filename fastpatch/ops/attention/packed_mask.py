@@ -102,3 +102,8 @@ def packed_once(mask: Tensor) -> Tensor:
     if (known := shared.get(id(mask))) is None or known[1] != mask._version:
         known = shared[id(mask)] = mask, mask._version, pack_mask(mask[:, 0])
     return known[2]
+
+
+def packed_rows(packed: Tensor, queries: int, keys: int) -> Tensor:
+    """The bits without the ranges, as [batch, queries, words]."""
+    return packed[:, -queries * 4 * ((keys + _CHUNK - 1) // _CHUNK) :].unflatten(1, (queries, -1))

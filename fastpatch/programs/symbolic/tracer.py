@@ -312,7 +312,10 @@ class _Functions(TorchFunctionMode):
         self._tracer = tracer
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._tracer.function(func, args, kwargs or {}, sys._getframe(1).f_globals.get("__name__", ""))
+        caller: Any = sys._getframe(1)
+        while caller.f_code.co_name == "__torch_function__":  # A mode above this one has only passed the call on.
+            caller = caller.f_back
+        return self._tracer.function(func, args, kwargs or {}, caller.f_globals.get("__name__", ""))
 
 
 class _Operators(Interceptor):

@@ -54,7 +54,7 @@ def block_shares(q_means, k_means, real, positions, scale):
 def assert_chosen_by_the_rule(entries, shares, real, start, end, dense, settings):
     count, kept = entries[0], entries[2 : 2 + entries[0]]
     visible = [block for block in range((end - 1) // 64 + 1) if real[8 * block : 8 * block + 8].any()]
-    forced = {block for block in visible if dense or block == visible[0] or block >= start // 64 - 1}
+    forced = {block for block in visible if dense or block == visible[0] or -1 <= block - start // 64 <= 2}
     assert entries[1] == len(visible) and kept == sorted(set(kept)) and forced <= set(kept) <= set(visible)
     chosen, dropped = ([shares[block] for block in blocks] for blocks in (set(kept) - forced, set(visible) - set(kept)))
     least = settings.threshold / max(len(visible), 1)
@@ -63,7 +63,7 @@ def assert_chosen_by_the_rule(entries, shares, real, start, end, dense, settings
     assert max(dropped, default=0) <= MARGIN * (least if count < budget else min(chosen, default=math.inf))
 
 
-def check_selection(q, k, mask, lists, scale, settings):
+def check_selection(q, k, mask, lists, scale, settings, causal):
     queries, keys, sharers = q.shape[2], k.shape[2], q.shape[1] // k.shape[1]
     mask = torch.ones_like(k[:, 0, :, 0], dtype=torch.bool) if mask is None else mask
     k_means, q_means = summarize(k, mask).cpu(), summarize(q, mask[:, -queries:] if queries > 1 else None, 16).cpu()
@@ -75,16 +75,19 @@ def check_selection(q, k, mask, lists, scale, settings):
         else:
             means, kv_head = q_means[row, head, 8 * tile : 8 * tile + 8], head // sharers
             positions = start + 16 * torch.arange(len(means))
+        place = start, min(start + 128, keys), queries > 1 and start + 128 > keys - 32
+        if not causal:  # The groups that a last tile lacks attend evenly.
+            means, positions = F.pad(means, (0, 0, 0, 8 - len(means))), torch.tensor([keys + 7])
+            place = start, keys, tile == 0
         shares = block_shares(means, k_means[row, kv_head], groups[row], positions, scale)
         shares = (shares.amax(0) / sharers ** (1 / 6) if queries == 1 else shares.mean(0)).tolist()
-        place = start, min(start + 128, keys), queries > 1 and start + 128 > keys - 32
         assert_chosen_by_the_rule(lists[row, head, tile].tolist(), shares, groups[row], *place, settings)
 
 
-def exact(q, k, v, mask, scale, lists=None):
+def exact(q, k, v, mask, scale, lists=None, causal=True):
     queries, keys = q.shape[2], k.shape[2]
     k, v = (x.double().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    seen = torch.ones(queries, keys, dtype=torch.bool, device=q.device).tril(keys - queries)
+    seen = torch.ones(queries, keys, dtype=torch.bool, device=q.device).tril(keys - queries if causal else keys)
     seen = seen if mask is None else seen & mask[:, None, None]
     if lists is not None:
         kept = as_mask(lists).repeat_interleave(q.shape[1] // lists.shape[1], 1)
@@ -92,13 +95,14 @@ def exact(q, k, v, mask, scale, lists=None):
     return (q.double() @ k.mT * scale).masked_fill(~seen, -math.inf).softmax(-1).nan_to_num() @ v
 
 
-def check(q, k, v, mask=None, **settings):
+def check(q, k, v, mask=None, causal=True, **settings):
     """Returns the density."""
     settings, scale, tally = config(**settings), q.shape[3] ** -0.5, torch.ones(2, dtype=torch.long, device=q.device)
-    lists = sparse.select(q, k, mask, scale, settings, tally)[1]
-    check_selection(q, k, mask, lists, scale, settings)
+    lists = sparse.select(q, k, mask, scale, settings, tally, causal=causal)[1]
+    check_selection(q, k, mask, lists, scale, settings, causal)
     assert torch.equal(tally - 1, lists[..., :2].sum((0, 1, 2)))
-    assert_rounded(ops.sparse_attention(q, k, v, settings, mask=mask), exact(q, k, v, mask, scale, lists))
+    out = ops.sparse_attention(q, k, v, settings, causal=causal, mask=mask)
+    assert_rounded(out, exact(q, k, v, mask, scale, lists, causal))
     return ((tally[0] - 1) / (tally[1] - 1)).item()
 
 
@@ -122,6 +126,28 @@ def test_random_shapes_padding_limits_and_layouts(device, seed):
     if mask is not None:
         mask[1, keys // 3 : keys // 2] = False
     check(*tensors, mask, threshold=draw.choice([0.1, 0.5, 3]), max_density=draw.choice([None, 0.01, 0.3, 0.5]))
+
+
+@pytest.mark.parametrize(
+    ("length", "size", "dtype"), list(zip([2, 129, 577, 700, 1024, 2100], [8, 160, 80, 128, 40, 16], HALVES * 3, strict=True))
+)
+def test_without_causality(device, length, size, dtype):
+    tensors = operands(device, dtype, length, length, size, heads=2, kv_heads=1)
+    mask = padding(device, length, 0, length // 4) & ~padding(device, length, length * 2 // 3, length)
+    densities = check(*tensors, causal=False), check(*tensors, mask, causal=False, threshold=0.1, max_density=0.6)
+    assert length < 1000 or max(densities) < 0.9
+
+
+def test_without_causality_a_row_may_be_all_padding(device):
+    check(*operands(device, torch.float16, 600, 600, 16), padding(device, 600, 600, 3), causal=False)
+
+
+@pytest.mark.parametrize(("queries", "keys", "min_length"), [(600, 700, 0), (700, 600, 0), (1, 700, 0), (700, 700, 701)])
+def test_cross_attention_and_short_inputs_are_dense(device, queries, keys, min_length):
+    q, k, v = operands(device, torch.float16, queries, keys, 16)
+    for mask in None, padding(device, keys, 0, 300):
+        out = ops.sparse_attention(q, k, v, config(max_density=0.1, min_length=min_length), causal=False, mask=mask)
+        assert_rounded(out, exact(q, k, v, mask, 0.25, causal=False))
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(1, 70001), (300, 20011)])
@@ -270,11 +296,12 @@ def test_bad_settings(settings, error):
         ("mask", lambda x: x[:, 1:], ValueError),
         ("config", lambda _: {"threshold": 1}, TypeError),
         ("scale", lambda _: "1", TypeError),
+        ("causal", lambda _: None, TypeError),
     ],
 )
 def test_bad_operands(device, name, spoil, error):
     arguments = dict(zip("qkv", operands(device, torch.float16, 70, 70), strict=True))
-    arguments |= {"mask": padding(device, 70, 0, 3), "config": config(), "scale": 1.0}
+    arguments |= {"mask": padding(device, 70, 0, 3), "config": config(), "scale": 1.0, "causal": True}
     with pytest.raises(error, match=f"^{name}: expected .*, got"):
         ops.sparse_attention(**arguments | {name: spoil(arguments[name])})
 
