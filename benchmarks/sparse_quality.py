@@ -1,7 +1,8 @@
-"""What sparse attention costs in quality, on any causal LM and text file, beside dense and sink + window attention.
+"""What sparse attention costs in quality, on any causal LM or encoder, beside dense attention and a local window.
 
-Each prompt is a stretch of the text with passkeys hidden in it. Every question about one is a second turn on the
-prompt's cache, and its answer is decoded. Perplexity is over the last 2048 tokens of each prompt.
+For a causal LM, each prompt is a stretch of the text with passkeys hidden in it. Every question about one is a second
+turn on the prompt's cache, and its answer is decoded. Perplexity is over the last 2048 tokens of each prompt.
+sparse_encoders.py says what is measured with --encoder.
 """
 
 import argparse
@@ -16,6 +17,7 @@ import transformers
 from torch import Tensor
 
 import fastpatch
+import sparse_encoders
 from tables import report
 
 PLACES = ["lighthouse", "orchard", "library", "harbour", "garden", "museum", "bakery", "castle"]
@@ -79,14 +81,18 @@ def measure(model: Any, tokenizer: Any, cases: list[Any]) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a hub name or a folder")
-    parser.add_argument("text", type=Path, help="a UTF-8 file of prose")
+    parser.add_argument("files", type=Path, nargs="+", help="UTF-8 prose; for an encoder, that or images or WAV files")
+    parser.add_argument("--encoder", action="store_true", help="the model's attention is not causal")
     parser.add_argument("--lengths", type=int, nargs="+", default=[4096, 8192])
     parser.add_argument("--prompts", type=int, default=8, help=f"with {len(PLACES)} questions each")
     parser.add_argument("--threshold", type=float, default=fastpatch.SparseAttentionConfig().threshold)
     args = parser.parse_args()
     device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
+    if args.encoder:
+        return sparse_encoders.measure(args.model, args.files, args.lengths, args.threshold, device, dtype)
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
-    text = tokenizer.encode(args.text.read_text(encoding="utf-8-sig"), add_special_tokens=False, verbose=False)
+    prose = "".join(path.read_text(encoding="utf-8-sig") for path in args.files)
+    text = tokenizer.encode(prose, add_special_tokens=False, verbose=False)
     if not 512 <= min(args.lengths) <= max(args.lengths) < len(text):
         parser.error(f"--lengths: expected from 512 to the text's {len(text)} tokens, got {args.lengths}")
     model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype, use_kernels=False).to(device)

@@ -25,7 +25,10 @@ _selections = threading.local()
 class Tally:
     """The blocks that were kept and visible, in prefill and in decode. A causal layer's starts with each prompt."""
 
-    __slots__ = "_counts", "obstacle"  # A layer's programs do not look inside such an object, and so outlast its changes.
+    __slots__ = (
+        "_counts",
+        "obstacle",
+    )  # A layer's programs do not look inside such an object, and so outlast its changes.
 
     def __init__(self) -> None:
         self._counts: dict[torch.device, Tensor] = {}  # graphs hold their addresses

@@ -29,7 +29,7 @@ def attention_gradients():
 
 @torch.no_grad()
 def attentions():
-    for portable, size, causal in itertools.product("01", [40, 128, 256], [False, True]):
+    for portable, size, causal in itertools.product("01", [40, 72, 128, 136, 256], [False, True]):
         os.environ["FASTPATCH_PORTABLE_ATTENTION"] = portable
         mask = (torch.arange(333) >= torch.tensor([[0], [150], [333]])).cuda()
         attention(

@@ -32,9 +32,9 @@ def sparse_attention(
     scale: float | None = None,
     mask: Tensor | None = None,
 ) -> Tensor:
-    """Approximate attention on [b, h, s, d]. k and v may have fewer heads than q, and if it is `causal`, earlier tokens.
+    """Approximate attention on [b, h, s, d]. k and v may have fewer heads, and earlier tokens, than q.
 
-    If it is not, every query sees every key. With unequal numbers of them it is cross-attention, and dense.
+    Without `causal`, every query sees every key, and unequal numbers of them mean cross-attention, which is dense.
     `scale` defaults to d ** -0.5. `mask` ([b, keys], true or non-zero for real tokens) leaves padding out. With fewer
     keys than the config's `min_length` the attention is dense. So it is when a gradient is needed, with one warning.
     """
@@ -45,7 +45,9 @@ def sparse_attention(
         check_number("scale", scale)
     scale, mask = q.shape[3] ** -0.5 if scale is None else float(scale), None if mask is None else mask.bool()
     if is_sparse(q, k, v, config, causal):
-        return block_attention(q, k, v, *select(q, k, mask, scale, config, causal=causal), scale, causal).transpose(1, 2)
+        return block_attention(q, k, v, *select(q, k, mask, scale, config, causal=causal), scale, causal).transpose(
+            1, 2
+        )
     if _has_sparse_shape(q, k, config, causal):
         warn_once("fastpatch is using dense attention: sparse attention has no gradient; try torch.no_grad()", 3)
     causal = causal and q.shape[2] != 1

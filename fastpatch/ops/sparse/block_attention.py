@@ -20,7 +20,9 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, kept: Tensor, seen: Tensor, scale: 
     return unplanned_sdpa(q, k[:, :, :keys], v[:, :, :keys], mask, scale=scale, enable_gqa=True)
 
 
-def _reference(q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, lists: Tensor, scale: float, causal: bool) -> Tensor:
+def _reference(
+    q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, lists: Tensor, scale: float, causal: bool
+) -> Tensor:
     positions, end, outputs = torch.arange(k.shape[2], device=q.device), k.shape[2] - q.shape[2], []
     for tile, kept in zip(q.split(TILE, 2), as_mask(lists).split(1, 2), strict=True):
         start, end = end, end + tile.shape[2]
@@ -34,7 +36,9 @@ def _allocate(q: Tensor, k: Tensor, v: Tensor, *_: object) -> Tensor:
     return q.new_empty(len(q), q.shape[2], q.shape[1], v.shape[3])
 
 
-def _launch(q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, lists: Tensor, scale: float, causal: bool) -> Tensor:
+def _launch(
+    q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, lists: Tensor, scale: float, causal: bool
+) -> Tensor:
     if q.shape[2] == 1:
         assert key_mask is not None
         return launch_decode_attention(q, k, v, key_mask, None, None, scale, 0.0, lists=lists)

@@ -36,13 +36,13 @@ def check(q, k, v, causal=False, key_mask=None, bias=None, scale=None):
 
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("dtype", HALVES)
-@pytest.mark.parametrize("head_size", [32, 40, 64, 80, 96, 128, 192, 256])
+@pytest.mark.parametrize("head_size", [32, 40, 64, 80, 96, 128, 160, 192, 256])
 def test_head_sizes(device, head_size, dtype, causal):
     check(*operands(device, dtype, 421, 421, head_size, kv_heads=2), causal)
 
 
 @pytest.mark.parametrize("radius", [0, 1, 93, MAX_BIAS_RADIUS])
-@pytest.mark.parametrize("head_size", [64, 128, 256])
+@pytest.mark.parametrize("head_size", [64, 128, 160, 256])
 def test_bias(device, head_size, radius):
     bias = 3 * torch.randn(2, 2 * radius + 1, device=device, dtype=torch.bfloat16)
     check(*operands(device, torch.bfloat16, 600, 1300, head_size, batch=1, heads=2, kv_heads=2), bias=bias)
@@ -134,7 +134,7 @@ def test_more_heads_and_rows_than_a_grid_axis_holds(monkeypatch, portable):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("causal", [False, True])
-@pytest.mark.parametrize("head_size", [64, 128, 256])
+@pytest.mark.parametrize("head_size", [64, 128, 160, 256])
 @pytest.mark.parametrize("heads", [24, 400])
 def test_blocks_that_take_many_tiles_some_without_keys(heads, head_size, causal):
     key_mask = torch.arange(700, device="cuda") >= torch.tensor([[0], [700], [650], [300]], device="cuda")

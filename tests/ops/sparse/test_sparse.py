@@ -129,7 +129,8 @@ def test_random_shapes_padding_limits_and_layouts(device, seed):
 
 
 @pytest.mark.parametrize(
-    ("length", "size", "dtype"), list(zip([2, 129, 577, 700, 1024, 2100], [8, 160, 80, 128, 40, 16], HALVES * 3, strict=True))
+    ("length", "size", "dtype"),
+    list(zip([2, 129, 577, 700, 1024, 2100], [8, 160, 80, 128, 40, 16], HALVES * 3, strict=True)),
 )
 def test_without_causality(device, length, size, dtype):
     tensors = operands(device, dtype, length, length, size, heads=2, kv_heads=1)
@@ -142,7 +143,9 @@ def test_without_causality_a_row_may_be_all_padding(device):
     check(*operands(device, torch.float16, 600, 600, 16), padding(device, 600, 600, 3), causal=False)
 
 
-@pytest.mark.parametrize(("queries", "keys", "min_length"), [(600, 700, 0), (700, 600, 0), (1, 700, 0), (700, 700, 701)])
+@pytest.mark.parametrize(
+    ("queries", "keys", "min_length"), [(600, 700, 0), (700, 600, 0), (1, 700, 0), (700, 700, 701)]
+)
 def test_cross_attention_and_short_inputs_are_dense(device, queries, keys, min_length):
     q, k, v = operands(device, torch.float16, queries, keys, 16)
     for mask in None, padding(device, keys, 0, 300):
