@@ -60,9 +60,8 @@ def _oddity(call: Attention) -> str | None:
 
 def is_given_a_context(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether a module gets two sequences of one length, as in cross-attention that SDPA's shapes would not show."""
-    given = (x for x in (*args, *kwargs.values()) if isinstance(x, Tensor) and x.dim() == 3 and x.is_floating_point())
-    first, *others = [*given] or [None]
-    return any(x is not first and x.shape[1] == first.shape[1] for x in others)  # type: ignore[union-attr]
+    given = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor) and x.dim() == 3 and x.is_floating_point()]
+    return any(x is not given[0] and x.shape[1] == given[0].shape[1] for x in given)
 
 
 class SparseSdpa(TorchFunctionMode):
