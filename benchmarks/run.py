@@ -1,6 +1,7 @@
 """Measures every published figure, writes results.json, and redraws the docs' tables and charts from it.
 
-It needs a GPU with 80 GB, matplotlib, and liger-kernel, peft, bitsandbytes, torchao and sentence-transformers.
+It needs a GPU with 80 GB, matplotlib, and liger-kernel, peft, bitsandbytes, torchao, sentence-transformers,
+diffusers and timm.
 """
 
 import argparse
@@ -13,6 +14,7 @@ import publish
 from tables import DATA, DATA_VARIABLE
 
 SPEED = ["cold_start", "serving", "replay", "passes", "peers", "training", "models", "sparse", "norms", "other_kernels"]
+SPEED += ["other_libraries"]
 QUALITY = {"training_quality": "google-t5/t5-small", "sparse_quality": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 
 

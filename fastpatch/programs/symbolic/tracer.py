@@ -335,10 +335,15 @@ class _Functions(TorchFunctionMode):
         self._tracer = tracer
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        caller: Any = sys._getframe(1)
-        while caller.f_code.co_name == "__torch_function__":  # A mode above this one has only passed the call on.
-            caller = caller.f_back
-        return self._tracer.function(func, args, kwargs or {}, caller.f_globals.get("__name__", ""))
+        return self._tracer.function(func, args, kwargs or {}, _calling_module())
+
+
+def _calling_module() -> str:
+    """It is a function of its own, as a frame that holds its caller is taken for a signal's handler."""
+    frame: Any = sys._getframe(1)
+    while frame.f_code.co_name == "__torch_function__":  # A mode has only passed the call on.
+        frame = frame.f_back
+    return frame.f_globals.get("__name__", "")
 
 
 class _Operators(Interceptor):
