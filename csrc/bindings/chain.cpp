@@ -14,7 +14,7 @@ ChainOperand operand_of(Tensor x) {
 }
 
 void forward(Tensor x, OptionalTensor a, OptionalTensor b, OptionalTensor c, OptionalTensor d, OptionalTensor e,
-             OptionalTensor f, Tensor out, OptionalTensor kept, int64_t steps, double eps, int values_ahead) {
+             OptionalTensor f, Tensor out, OptionalTensor kept, int64_t steps, double eps) {
   ChainParams p = {operand_of(x), {}, operand_of(out), {}, {1, 1, 1}, uint64_t(steps), float(eps)};
   if (kept.has_value()) p.kept = operand_of(kept.value());
   int count = 0;
@@ -22,12 +22,6 @@ void forward(Tensor x, OptionalTensor a, OptionalTensor b, OptionalTensor c, Opt
     if (operand.has_value()) p.operands[count++] = operand_of(operand.value());
   }
   for (int axis = 0; axis + 1 < x.ndim(); ++axis) p.sizes[kChainAxes + 1 - x.ndim() + axis] = x.size(axis);
-  int dense = 0;
-  for (const OptionalTensor& operand : {OptionalTensor(x), a, b, c, d, e, f}) {
-    const bool is_dense = operand.has_value() && operand.value().IsContiguous() && operand.value().numel() == x.numel();
-    if (is_dense && dense < 2) p.dense[dense++] = array(operand.value());
-  }
-  p.rows_ahead = values_ahead / p.x.width;
   launch_on_device_of(x, "chain", [&](cudaStream_t stream) { return chain(p, stream); });
 }
 

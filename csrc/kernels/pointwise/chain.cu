@@ -5,7 +5,7 @@
 namespace fastpatch {
 namespace {
 
-constexpr int kLeastBlock = 128, kLargestBlock = 512, kLineBytes = 128;
+constexpr int kLeastBlock = 128, kLargestBlock = 512;
 
 // A group of threads takes a row. All threads of a block take the same steps.
 template <int kSlots>
@@ -36,17 +36,6 @@ __global__ void __launch_bounds__(kSlots == 3 ? kLargestBlock / 2 : kLargestBloc
     load_share(share, operand.values, start_in(operand), at);
   };
   await_earlier_kernels();
-
-  // A row's steps wait for memory one after another. So the large operands of a later row are asked for now.
-  if (const int64_t later = int64_t(row) + p.rows_ahead;
-      p.rows_ahead && later < int64_t(p.sizes[0]) * p.sizes[1] * p.sizes[2]) {
-    for (const Array& array : p.dense) {
-      const int bytes = width * size_of(array.dtype);
-      for (int at = group.rank() * kLineBytes; array && at < bytes; at += group_size * kLineBytes) {
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const char*>(array.data) + later * bytes + at));
-      }
-    }
-  }
 
   ShareSlot x[kSlots], other[kSlots];
   fetch(x, p.x);

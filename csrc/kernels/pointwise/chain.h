@@ -23,8 +23,6 @@ struct ChainParams {
   unsigned sizes[kChainAxes];  // of the axes before the last
   uint64_t steps;              // the first in the lowest bits; at most one is a norm
   float eps;
-  Array dense[2];  // those among x and the operands that are contiguous and of its shape
-  int rows_ahead;
 };
 
 cudaError_t chain(const ChainParams& params, cudaStream_t stream);

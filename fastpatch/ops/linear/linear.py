@@ -24,6 +24,7 @@ from fastpatch.ops.linear.tiling import ROW_STEP, ProductShape, Tiling, tiling_f
 
 MOST_WEIGHTS, NO_ACTIVATION = 3, -1
 _MOST_ROWS = 2**30
+_MANY_PRODUCTS = 2**36  # From here on cuBLAS is faster, if it can apply the activation itself.
 
 
 def weight_limit(device: torch.device, dtype: torch.dtype, shape: Sequence[int]) -> str | None:
@@ -83,14 +84,18 @@ def _on_cublas(x: Tensor, *tensors: Any) -> list[Tensor]:
     return [project(x, weight, bias, tensors[-1]) for weight, bias in pairs if weight is not None]
 
 
+def _is_large_with_a_bias(x: Tensor, *tensors: Any) -> bool:
+    is_single = tensors[1] is None and tensors[MOST_WEIGHTS] is not None
+    return is_single and x.itemsize == 2 and x.numel() * len(tensors[0]) >= _MANY_PRODUCTS
+
+
 def _launch(x: Tensor, *others: Any, outputs: Sequence[Tensor] = (), is_streamed: bool = False) -> list[Tensor]:
     *tensors, activation = others
+    if activation == GELU_TANH and not outputs and _is_large_with_a_bias(x, *tensors):
+        # On a GPU this is cuBLAS's own GELU, which is the one with tanh.
+        rows = torch._addmm_activation(tensors[MOST_WEIGHTS], x.reshape(-1, x.shape[-1]), tensors[0].T, use_gelu=True)
+        return [rows.view(*x.shape[:-1], -1)]
     if (tiling := _tiling(x, *others, is_streamed=is_streamed)) is None:
-        if activation == GELU_TANH and tensors[1] is None and tensors[MOST_WEIGHTS] is not None and not outputs:
-            rows = torch._addmm_activation(
-                tensors[MOST_WEIGHTS], x.reshape(-1, x.shape[-1]), tensors[0].T, use_gelu=True
-            )
-            return [rows.view(*x.shape[:-1], -1)]  # On a GPU that is cuBLAS's own GELU, which is the one with tanh.
         results = _reference(x, *others) if outputs or activation != NO_ACTIVATION else _on_cublas(x, *tensors)
         return list(map(Tensor.copy_, outputs, results)) or results
     results = list(outputs) or _allocate(x, *others)

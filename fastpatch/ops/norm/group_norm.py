@@ -9,10 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastpatch.ops.core.dispatch import define_op
+from fastpatch.ops.core.dispatch import HALF_TYPES, define_op
 from fastpatch.ops.core.launch_list import launch, new_empty
 from fastpatch.ops.core.layout import contiguous, packed
 from fastpatch.ops.core.library import kernels
+from fastpatch.ops.pointwise.transpose import channels_first
 
 _CHUNK = 8192  # the kernel's kGroupNormChunk
 _LARGEST_GROUP = 2**30
@@ -34,6 +35,8 @@ def _allocate(x: Tensor, *_: Any) -> Tensor:
 
 
 def _launch(x: Tensor, addend: Tensor | None, weight: Tensor | None, bias: Tensor | None, *settings: Any) -> Tensor:
+    if x.dtype in HALF_TYPES and x.dim() > 2 and x.stride(1) == 1 and not x.is_contiguous():
+        x = channels_first(x)
     out, groups = _allocate(x), settings[0]
     moments = new_empty(x, (len(x), groups, -(-x.shape[1:].numel() // (groups * _CHUNK)), 2), torch.float32)
     launch(kernels.group_norm, packed(x), *map(contiguous, (addend, weight, bias)), out, moments, *settings)

@@ -31,7 +31,6 @@ MOST_OPERANDS, MOST_AXES = 6, 4
 WIDTHS = range(8, 8192 + 1, 8)  # that the kernel takes
 _STEPS = "end", "add", "multiply", "scale", "layer_norm", "rms_norm", "rotate", "rotate_pairs", "keep"  # ChainStep
 _STEP_BITS, _MOST_ROWS = 4, 2**31
-_VALUES_AHEAD = 2**22  # by which the kernel asks L2 for its rows before it needs them
 
 
 def _limit(x: Tensor, *others: Any) -> str | None:
@@ -94,7 +93,7 @@ def _launch(*args: Any) -> list[Tensor]:
     tensors = [
         t if t is None or has_aligned_rows(t) else t.clone(memory_format=torch.contiguous_format) for t in tensors
     ]
-    launch(kernels.chain, *tensors, *[*results, None][:2], _encoded(steps), eps, _VALUES_AHEAD)
+    launch(kernels.chain, *tensors, *[*results, None][:2], _encoded(steps), eps)
     return results
 
 

@@ -33,8 +33,8 @@ def apply(editor: Editor) -> None:
         addends, others, renamed = _addends(editor, line, x), [], {}
         if addends:
             renamed[x] = addends[0]
-        elif not editor.require(line, f"{x.name}.is_contiguous()", holds=x.is_contiguous):
-            continue
+        elif not (editor.require(line, f"{x.name}.is_contiguous()", holds=x.is_contiguous) or result.is_contiguous):
+            continue  # Where torch's result keeps the channels last, the next convolution gains from that.
         silu = editor.only_reader(result)
         if silu and silu.call and activation_of(silu.call) == SILU and editor.can_fuse("activation", line, silu):
             others, renamed[result], result = [silu], silu.call.result, silu.call.result

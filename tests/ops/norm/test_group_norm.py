@@ -12,11 +12,12 @@ def stock(x, addend, weight, bias, groups, applies_silu):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize(("shape", "groups"), [((3, 30, 8, 8), 5), ((2, 6, 3, 40, 41), 2), ((2, 32, 9, 9), 4)])
+@pytest.mark.parametrize(("shape", "groups"), [((3, 40, 8, 8), 5), ((2, 6, 3, 40, 41), 2), ((2, 32, 9, 9), 4)])
 def test_group_norm(device, dtype, shape, groups):
     x = (torch.randn(shape, device=device) + 3).to(dtype)
     addend, weight, bias = (torch.randn(n).to(x) for n in ((*shape[:2], *[1] * (len(shape) - 2)), shape[1], shape[1]))
-    for tensors, applies_silu in ((x, addend, weight, bias), True), ((laid_out(x, "offset"), None, None, None), False):
+    others = laid_out(x, "offset"), x.movedim(1, -1).contiguous().movedim(-1, 1)
+    for tensors, applies_silu in ((x, addend, weight, bias), True), *(((y, None, None, None), False) for y in others):
         exact = stock(*(t if t is None else t.double() for t in tensors), groups, applies_silu)
         assert_as_accurate(
             group_norm(*tensors, groups, 1e-5, applies_silu), stock(*tensors, groups, applies_silu), exact
