@@ -83,6 +83,10 @@ def is_model(module: object) -> bool:
     return _is_instance(module, "transformers.modeling_utils", "PreTrainedModel")
 
 
+def is_pipeline(value: object) -> bool:
+    return _is_instance(value, "transformers.pipelines.base", "Pipeline")
+
+
 def parameter_names(model_class: type[nn.Module]) -> Sequence[str]:
     """Those of its forward, without `self`."""
     return _parameter_names_of(model_class.forward)

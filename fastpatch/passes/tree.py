@@ -44,7 +44,7 @@ def flatten(value: Any, held: Sequence[object] = ()) -> Flat:
 
 
 def _visit(x: Any, leaves: list[Any], indices: dict[int, int]) -> Any:
-    if (kind := type(x)) in _CONSTANTS or isinstance(x, type | enum.Enum):
+    if (kind := type(x)) in _CONSTANTS or isinstance(x, type | enum.Enum | torch.SymInt | torch.SymFloat):
         leaves.append(x)
         return len(leaves) - 1
     if id(x) in indices:
