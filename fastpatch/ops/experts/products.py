@@ -1,11 +1,12 @@
-"""Products that are grouped by expert, and read the rows of tokens in place. Only Hopper has a kernel.
+"""Products that are grouped by expert, and read the rows of tokens in place.
 
 A matrix is either `of_tokens`, with a row for each token, or sorted (see groups.py). `grouped_linear` takes one kind to
 the other: a token's row goes to each of its experts, or the results of a token's slots are added up. Its gradients are
 the product in the other direction and `grouped_outer`, whose own are these again.
 
 `weight` is [experts, outputs, inputs], or transposed [experts, inputs, outputs], and `bias` [experts, outputs].
-A slot whose expert is out of range gets zeros.
+A slot whose expert is out of range gets zeros. Hopper has a kernel for all of these. Other GPUs have the portable one,
+which has no outer products.
 """
 
 from collections.abc import Sequence
@@ -17,15 +18,17 @@ from torch import Tensor
 from fastpatch.ops.core.dispatch import HALF_TYPES, Gradients, define_op
 from fastpatch.ops.core.launch_list import launch, new_empty
 from fastpatch.ops.core.layout import packed
-from fastpatch.ops.core.library import has_wgmma, kernels
+from fastpatch.ops.core.library import has_tensor_cores, has_wgmma, kernels
 from fastpatch.ops.experts.groups import MOST_SLOTS
 from fastpatch.ops.experts.weighted_gate import GROUPED_TYPES, gate_reference
+from fastpatch.ops.experts.weights import fields_of
+from fastpatch.ops.linear.experts import Gate
 
 
 def _limit(x: Tensor, other: Tensor, order: Tensor, *_: Any) -> str | None:
     """Names what keeps the kernel from multiplying `x`, on a GPU, with a weight or another matrix."""
-    if not has_wgmma(x.get_device()):
-        return "GPUs, or builds, other than Hopper's"
+    if not (has_wgmma if other.dim() == 2 else has_tensor_cores)(x.get_device()):
+        return "this GPU or build"
     if x.dtype not in HALF_TYPES or (other.dtype, other.device) != (x.dtype, x.device):
         return "these dtypes or devices"
     if any(not size or size % 8 for size in (x.shape[1], *other.shape[1:])):
@@ -33,7 +36,7 @@ def _limit(x: Tensor, other: Tensor, order: Tensor, *_: Any) -> str | None:
     return None if 0 < order.numel() <= MOST_SLOTS else "this number of slots"
 
 
-def _by_group(x: Tensor, order: Tensor, starts: Tensor, of_tokens: bool) -> Sequence[Tensor]:
+def by_group(x: Tensor, order: Tensor, starts: Tensor, of_tokens: bool) -> Sequence[Tensor]:
     rows = x.index_select(0, order.flatten() // order.shape[1]) if of_tokens else x
     return rows.split(starts.diff().tolist())
 
@@ -41,7 +44,7 @@ def _by_group(x: Tensor, order: Tensor, starts: Tensor, of_tokens: bool) -> Sequ
 def _reference(
     x: Tensor, weight: Tensor, order: Tensor, starts: Tensor, bias: Tensor | None, of_tokens: bool, transposed: bool
 ) -> Tensor:
-    *groups, lost = _by_group(x, order, starts, of_tokens)
+    *groups, lost = by_group(x, order, starts, of_tokens)
     with torch.autocast(x.device.type, enabled=False):
         parts = list(map(torch.mm, groups, weight if transposed else weight.mT))
         parts = parts if bias is None else list(map(torch.add, parts, bias))
@@ -67,8 +70,13 @@ def _multiply(
     weights: Tensor | None = None,
     activation: int = 0,
 ) -> Tensor:
-    operands = packed(x), of_tokens, packed(other), transposed, order, starts, None if bias is None else packed(bias)
-    launch(kernels.grouped_products, *operands, weights, activation, out, new_empty(order, [1]))
+    x, other, bias = packed(x), packed(other), None if bias is None else packed(bias)
+    if has_wgmma(x.get_device()):
+        operands = x, of_tokens, other, transposed, order, starts, bias
+        launch(kernels.grouped_products, *operands, weights, activation, out, new_empty(order, [1]))
+    else:
+        gate = weights is not None, tuple(Gate(activation=activation))
+        launch(kernels.portable_products, x, of_tokens, fields_of(other, transposed), order, starts, bias, weights, *gate, out)
     return out
 
 
@@ -116,7 +124,7 @@ def _launch_gated(*arguments: Any) -> Tensor:
 
 
 def _outer_reference(x: Tensor, y: Tensor, order: Tensor, starts: Tensor, of_tokens: bool) -> Tensor:
-    pairs = zip(_by_group(x, order, starts, of_tokens), _by_group(y, order, starts, not of_tokens), strict=True)
+    pairs = zip(by_group(x, order, starts, of_tokens), by_group(y, order, starts, not of_tokens), strict=True)
     with torch.autocast(x.device.type, enabled=False):
         return torch.stack([left.T @ right for left, right in pairs][:-1])
 

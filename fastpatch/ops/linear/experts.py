@@ -14,38 +14,47 @@ from fastpatch.ops.activation.activations import ACTIVATIONS, SILU
 from fastpatch.ops.core.dispatch import FLOAT_TYPES, HALF_TYPES, PLAIN_TENSORS, define_op
 from fastpatch.ops.core.layout import is_packed
 from fastpatch.ops.core.library import has_tensor_cores, kernels
+from fastpatch.ops.experts import weights as stored
+from fastpatch.ops.linear.unpack import STORED_TYPES
+from fastpatch.ops.linear.weights import Packed, Weight, data_of
 
-MOST_ROWS, MOST_PAIRS = 16, 256
+MOST_ROWS, MOST_PAIRS = 64, 512
 
 
-def takes_shape(shape: torch.Size) -> bool:
+def takes_shape(shape: tuple[int, ...]) -> bool:
     """Of the experts' weight, in either layout."""
-    is_small = shape.numel() > 0 and shape[1:].numel() < 2**30
+    is_small = math.prod(shape) > 0 and math.prod(shape[1:]) < 2**30
     return len(shape) == 3 and is_small and all(size % 8 == 0 and size < 2**20 for size in shape[1:])
 
 
-def takes_weight(weight: Tensor) -> bool:
-    has_kernel = weight.is_cuda and weight.dtype in HALF_TYPES and has_tensor_cores(weight.get_device())
-    has_reference = weight.is_cpu and weight.dtype in FLOAT_TYPES
-    return (has_kernel or has_reference) and takes_shape(weight.shape) and weight.is_contiguous()
+def takes_weight(weight: Weight, dtype: torch.dtype) -> bool:
+    """For rows of this dtype."""
+    data = data_of(weight)
+    has_kernel = data.is_cuda and dtype in HALF_TYPES and has_tensor_cores(data.get_device())
+    if not ((has_kernel or (data.is_cpu and dtype in FLOAT_TYPES)) and takes_shape(weight.shape)):
+        return False
+    if isinstance(weight, Packed):
+        return not stored.packed_problem(weight, dtype)
+    return weight.dtype is dtype and weight.is_contiguous()
 
 
 def takes(
-    x: Tensor, index: Tensor, weight: Tensor, bias: Tensor | None, weights: Tensor | None, transposed: bool
+    x: Tensor, index: Tensor, weight: Weight, bias: Tensor | None, weights: Tensor | None, transposed: bool
 ) -> bool:
     """Whether these arguments of `expert_linear` fit each other and the kernel."""
-    tensors = [y for y in (x, index, weight, bias, weights) if y is not None]
-    if not (all(y.device == x.device and y.is_contiguous() for y in tensors) and takes_weight(weight)):
+    data = data_of(weight)
+    tensors = [y for y in (x, index, data, bias, weights) if y is not None]
+    if not (all(y.device == x.device and y.is_contiguous() for y in tensors) and takes_weight(weight, x.dtype)):
         return False
-    inputs, outputs = weight.shape[1:] if transposed else weight.shape[:0:-1]
+    outputs, inputs = stored.sizes_of(weight, transposed)
     return (
-        (index.dim(), index.dtype, x.dtype) == (2, torch.int64, weight.dtype)
+        (index.dim(), index.dtype) == (2, torch.int64)
         and len(index) <= MOST_ROWS
         and 0 < index.numel() <= MOST_PAIRS
         and x.shape in ((len(index), inputs), (index.numel(), inputs))
-        and (bias is None or (bias.shape, bias.dtype) == ((len(weight), outputs), x.dtype))
+        and (bias is None or (bias.shape == (len(weight), outputs) and bias.dtype in (x.dtype, torch.float32)))
         and (weights is None or (weights.shape == index.shape and weights.dtype in FLOAT_TYPES))
-        and all(type(y) not in PLAIN_TENSORS or is_packed(y) for y in (x, weight))  # a tracer's has no address
+        and all(type(y) not in PLAIN_TENSORS or is_packed(y) for y in (x, data))  # a tracer's has no address
     )
 
 
@@ -53,7 +62,7 @@ class Gate(NamedTuple):
     """min(activation(min(gate, limit)), activated_limit) * (clamp(up, low, high) + offset)."""
 
     interleaved: bool = False  # whether gate and up are the even and odd columns, or else the two halves
-    activation: int = SILU  # or a GELU
+    activation: int = SILU  # or a GELU, or RELU
     sharpness: float = 1.0  # SILU is x * sigmoid(sharpness * x)
     limit: float = math.inf
     activated_limit: float = math.inf
@@ -63,6 +72,10 @@ class Gate(NamedTuple):
 
     def sides(self, product: Tensor) -> tuple[Tensor, ...]:
         return (product[:, ::2], product[:, 1::2]) if self.interleaved else product.split(product.shape[1] // 2, 1)
+
+    def suits(self, weight: Weight, transposed: bool) -> bool:
+        """Whether a kernel can apply it to the product with this weight. Swizzled outputs come only 16 in a row."""
+        return stored.sizes_of(weight, transposed)[0] % 16 == 0 and (self.interleaved or not stored.is_swizzled(weight))
 
     def reference(self, product: Tensor) -> Tensor:
         gate, up = self.sides(product)
@@ -78,64 +91,76 @@ class Products:
 
     x: Tensor
     index: Tensor
-    weight: Tensor
+    weight: Weight
     bias: Tensor | None
     weights: Tensor | None
     transposed: bool
     out: Tensor
     gate: Gate = field(default_factory=Gate)
-    gated: Tensor | None = None  # [pairs, outputs / 2]; without `weights`, and for a multiple of 16 outputs
+    gated: Tensor | None = None  # [pairs, outputs / 2]; without `weights`, and for a gate that suits the weight
     residual: Tensor | None = None  # like `out`; with `weights`
     total: Tensor | None = None
     reads_early: bool = False  # whether the index and weight are older than the previous kernel, one of these too
-    upcoming: Tensor | None = None  # the next product's experts, as many as these and of the same dtype
+    upcoming: Tensor | None = None  # the data of the next product's experts, which are as many as these
 
     def run(self) -> None:
         if self.x.is_cuda:
-            product = self.x, self.index, self.reads_early, self.weight, self.transposed, self.bias, self.out
-            kernels.expert_products(
-                *product, self.upcoming, self.weights, self.residual, self.total, self.gated, *self.gate
-            )
+            product = self.x, self.index, self.reads_early, stored.fields_of(self.weight, self.transposed), self.bias
+            after = self.upcoming, self.weights, self.residual, self.total, self.gated, tuple(self.gate)
+            kernels.expert_products(*product, self.out, *after)
             return
-        self.out.copy_(_reference(self.x, self.index, self.weight, self.bias, self.weights, self.transposed))
+        self.out.copy_(_product(self.x, self.index, self.weight, self.bias, self.weights, self.transposed))
         if self.gated is not None:
             self.gated.copy_(self.gate.reference(self.out.float()))
         if self.total is not None and self.residual is not None:
             self.total.copy_(self.out + self.residual)
 
 
-def _reference(x: Tensor, index: Tensor, weight: Tensor, bias: Any, weights: Any, transposed: bool) -> Tensor:
+def _product(x: Tensor, index: Tensor, weight: Weight, bias: Any, weights: Any, transposed: bool) -> Tensor:
+    """It widens a few experts at a time, as each is far larger than all else."""
     exists = ((index >= 0) & (index < len(weight))).flatten()
     chosen = index.flatten() * exists
-    matrices, rows = weight[chosen].float(), x.float().repeat_interleave(len(chosen) // len(x), 0)
-    out = (rows[:, None] @ (matrices if transposed else matrices.mT))[:, 0]
+    rows, count = x.float().repeat_interleave(len(chosen) // len(x), 0), max(2**24 // math.prod(weight.shape[1:]), 1)
+    parts = zip(rows.split(count), chosen.split(count), strict=True)
+    out = torch.cat([y[:, None] @ stored.matrices_of(weight, own, transposed).float().mT for y, own in parts])[:, 0]
     out = (out if bias is None else out + bias[chosen]).where(exists[:, None], 0)
     return (out if weights is None else (out.unflatten(0, index.shape) * weights[..., None]).sum(1)).to(x.dtype)
 
 
-def result_shape(index: Tensor, weight: Tensor, weights: Tensor | None, transposed: bool) -> tuple[int, int]:
-    return index.numel() if weights is None else len(index), weight.shape[2 if transposed else 1]
+def operands_of(x: Tensor, index: Tensor, bias: Any, weights: Any, *described: Any) -> tuple[Any, ...]:
+    """The arguments of `expert_linear`, from those of its op."""
+    weight, transposed = stored.from_arguments(*described)
+    return x, index, weight, bias, weights, transposed
 
 
-def _allocate(x: Tensor, index: Tensor, weight: Tensor, bias: Any, weights: Any, transposed: bool) -> Tensor:
-    return x.new_empty(result_shape(index, weight, weights, transposed))
+def _allocate(*args: Any) -> Tensor:
+    x, index, weight, _, weights, transposed = operands_of(*args)
+    return x.new_empty(index.numel() if weights is None else len(index), stored.sizes_of(weight, transposed)[0])
 
 
 def _launch(*args: Any) -> Tensor:
-    fields: tuple[Any, ...] = *args, (out := _allocate(*args))
+    fields: tuple[Any, ...] = *operands_of(*args), (out := _allocate(*args))
     Products(*fields).run()
     return out
 
 
-# `x` is [rows, inputs] or [pairs, inputs], and `index` [rows, slots]; a pair that is out of range gets zeros. `weight`
-# is [experts, outputs, inputs], or transposed [experts, inputs, outputs], and `bias` [experts, outputs].
-# Gives [pairs, outputs], or with `weights` of [rows, slots] each row's weighted sum.
-expert_linear = define_op(
+expert_product = define_op(
     "expert_linear",
-    "(Tensor x, Tensor index, Tensor weight, Tensor? bias, Tensor? weights, bool transposed) -> Tensor",
-    reference=_reference,
+    f"(Tensor x, Tensor index, Tensor? bias, Tensor? weights, {stored.SCHEMA}) -> Tensor",
+    reference=lambda *args: _product(*operands_of(*args)),
     launch=_launch,
     allocate=_allocate,
-    dtypes=FLOAT_TYPES | {torch.int64},
-    limit=lambda *args: None if takes(*args) else "these shapes and dtypes",
+    dtypes=STORED_TYPES | {torch.int64},
+    limit=lambda *args: None if takes(*operands_of(*args)) else "these shapes and dtypes",
 )
+
+
+def expert_linear(
+    x: Tensor, index: Tensor, weight: Weight, bias: Tensor | None, weights: Tensor | None, transposed: bool
+) -> Tensor:
+    """Gives [pairs, outputs], or with `weights` of [rows, slots] each row's weighted sum.
+
+    `x` is [rows, inputs] or [pairs, inputs], and `index` [rows, slots]; a pair that is out of range gets zeros. `bias`
+    is [experts, outputs].
+    """
+    return expert_product(x, index, bias, weights, *stored.as_arguments(weight, transposed))

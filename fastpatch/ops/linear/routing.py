@@ -16,7 +16,7 @@ from torch import Tensor
 from fastpatch.ops.core.library import kernels
 from fastpatch.ops.pointwise.program import TooLong
 
-MOST_ROWS, MOST_WIDTH = 16, 1024
+MOST_ROWS, MOST_WIDTH = 64, 1024
 _MOST_LENGTH, _MOST_VALUES = 40, 9 * MOST_WIDTH  # a row's values stay in shared memory
 _DTYPES = {torch.float32: 0, torch.bool: 0, torch.float16: 1, torch.bfloat16: 2, torch.int64: 4}  # the kernels' DType
 

@@ -53,7 +53,7 @@ class RoutingProgram:
                 raise _Unfit
             result = self._result(node, self.routing.rows)
             if experts is not None:
-                self._emit(RowOp.PREFETCH, experts.dtype, 0, result, data=experts)
+                self._emit(RowOp.PREFETCH, torch.float32, 0, result, data=experts)
             self._emit(RowOp.STORE, out.dtype, 0, result, data=out)
         except (_Unfit, TooLong):
             del self.routing.instructions[length:]

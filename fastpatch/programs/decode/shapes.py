@@ -14,7 +14,7 @@ from fastpatch.ops.activation.gated_activation import gated_activation
 from fastpatch.ops.attention.decode import decode_attention
 from fastpatch.ops.attention.rope import rope_op
 from fastpatch.ops.core.dispatch import FLOAT_TYPES
-from fastpatch.ops.linear.experts import expert_linear
+from fastpatch.ops.linear.experts import expert_product
 from fastpatch.ops.linear.row_adapters import adapt
 from fastpatch.ops.norm.norm_kernel import add_then_norm, norm, norm_then_add
 from fastpatch.ops.recurrent.convolution import convolution_step
@@ -24,7 +24,7 @@ from fastpatch.programs.decode.attention import attention
 from fastpatch.programs.decode.pointwise_shapes import broadcast, common_dtype, is_row_major
 
 aten = torch.ops.aten
-_OURS = (norm, norm_then_add, add_then_norm, gated_activation, rope_op, attention, decode_attention, expert_linear)
+_OURS = (norm, norm_then_add, add_then_norm, gated_activation, rope_op, attention, decode_attention, expert_product)
 _RECURRENT = (convolution_step, delta_rule, state_space)
 
 

@@ -9,8 +9,10 @@ from fastpatch.ops.linear.experts import Products
 from fastpatch.ops.linear.linear import stream_into
 from fastpatch.ops.linear.matvec import Matvec
 from fastpatch.ops.linear.row_adapters import Adaptation
+from fastpatch.ops.linear.weights import data_of
 from fastpatch.programs.decode.trace import Node, Trace
 from fastpatch.programs.decode.views import is_same_view, share_memory
+from fastpatch.programs.templates import tensors_within
 
 
 def _is_settled(trace: Trace, node: Node, x: Tensor) -> bool:
@@ -24,10 +26,10 @@ def _link_experts(trace: Trace) -> None:
     """The second product of a block knows its experts from the first, which in turn asks for their weights."""
     launches = [launch for _, launch in trace.launches(Products)]
     for first, second in itertools.pairwise(launches):
-        if is_same_view(first.index, second.index) and trace.run.is_weight(second.weight):
+        if is_same_view(first.index, second.index) and all(map(trace.run.is_weight, tensors_within(second.weight))):
             second.reads_early = not any(share_memory([second.index], node.changed) for node in trace.nodes)
-            if (len(first.weight), first.weight.dtype) == (len(second.weight), second.weight.dtype):
-                first.upcoming = second.weight
+            if len(first.weight) == len(second.weight):
+                first.upcoming = data_of(second.weight)
 
 
 def apply(trace: Trace) -> None:

@@ -46,7 +46,7 @@ def _activation(trace: Trace, x: Any) -> tuple[Any, int, float] | None:
 
 def _gate_of(trace: Trace, x: Tensor, product: Tensor) -> Gate | None:
     """If `x` is a gate on the two sides of `product`."""
-    if product.shape[1] % 16 or x.shape != (len(product), product.shape[1] // 2):
+    if x.shape != (len(product), product.shape[1] // 2):
         return None
     factors = trace.arguments_of(x, aten.mul.Tensor)
     for left, right in factors, factors[::-1]:
@@ -73,12 +73,13 @@ def _add_residual(trace: Trace, node: Node, launch: Products) -> None:
 
 
 def apply(trace: Trace) -> None:
-    for node in trace.calls_of(experts.expert_linear):
-        if experts.takes(*node.args):
-            fields: Any = *node.args, node.result
+    for node in trace.calls_of(experts.expert_product):
+        if experts.takes(*(operands := experts.operands_of(*node.args))):
+            fields: Any = *operands, node.result
             trace.fuse([node], Products(*fields))
     for (node, first), (_, second) in itertools.pairwise(list(trace.launches(Products))):
-        if first.weights is None and (gate := _gate_of(trace, second.x, first.out)):
+        gate = _gate_of(trace, second.x, first.out) if first.weights is None else None
+        if gate and gate.suits(first.weight, first.transposed):
             maker: Any = trace.maker_of(second.x)
             trace.fuse([node, maker], replace(first, gate=gate, gated=second.x))
     for node, launch in trace.launches(Products):

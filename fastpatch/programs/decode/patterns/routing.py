@@ -10,6 +10,7 @@ from torch import Tensor
 from fastpatch.ops.core.operands import storage_of
 from fastpatch.ops.linear.experts import Products
 from fastpatch.ops.linear.routing import MOST_ROWS, MOST_WIDTH, RowOp
+from fastpatch.ops.linear.weights import data_of
 from fastpatch.ops.pointwise import program
 from fastpatch.programs.decode.routing_program import RoutingProgram
 from fastpatch.programs.decode.trace import Node, Trace, aten, needed
@@ -79,6 +80,7 @@ def apply(trace: Trace) -> None:
     trace.set_nodes(trace.nodes)
     for _, products in trace.launches(Products):
         if choice := trace.made_by(products.index, RowOp.TOP):
-            _launch(trace, choice, products.weight if trace.run.is_weight(products.weight) else None)
+            experts = data_of(products.weight)
+            _launch(trace, choice, experts if trace.run.is_weight(experts) else None)
     while remaining := list(trace.calls_of(*RowOp)):
         _launch(trace, remaining[-1], None)
