@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastpatch.ops.linear.weights import NESTED_BLOCK_SIZE, FourBit, Nested
+from fastpatch.ops.linear.weights import FLAT, HIGH_FIRST, NESTED_BLOCK_SIZE, Element, Nested, Packed
 
 _STATE_TENSORS = ("absmax", "code", "offset")
 _GEMM_ARGUMENTS = "A B shapeB absmax blocksize quant_type bias absmax_8bit absmax_code absmax_offset"
@@ -46,10 +46,10 @@ def state_tensors(weight: Tensor) -> list[Tensor]:
 
 
 @functools.cache
-def _code(quant_type: str) -> tuple[float, ...]:
+def _element(quant_type: str) -> Element:
     from bitsandbytes.functional import get_4bit_type
 
-    return tuple(get_4bit_type(quant_type, device="cpu").tolist())
+    return Element(HIGH_FIRST, tuple(get_4bit_type(quant_type, device="cpu").tolist()))
 
 
 def described(
@@ -61,7 +61,7 @@ def described(
     quant_type: str,
     bias: Tensor | None = None,
     *nested: Any,
-) -> tuple[FourBit, Tensor | None] | None:
+) -> tuple[Packed, Tensor | None] | None:
     """The weight and the bias, from the arguments of gemm_4bit."""
     outputs, inputs = shape
     if quant_type not in ("nf4", "fp4") or not packed.is_contiguous() or 2 * packed.nbytes != outputs * inputs:
@@ -70,17 +70,17 @@ def described(
         return None
     data = packed.view(-1).view(torch.uint8).view(outputs, -1)
     if not nested or nested[0] is None:
-        return FourBit(data, _code(quant_type), block_size, absmax), bias
+        return Packed(data, _element(quant_type), absmax, (FLAT, block_size)), bias
     indices, code, offset = nested
-    return FourBit(data, _code(quant_type), block_size, indices, Nested(code, absmax, offset)), bias
+    return Packed(data, _element(quant_type), indices, (FLAT, block_size), nested=Nested(code, absmax, offset)), bias
 
 
-def weight_of(layer: Any) -> FourBit:
+def weight_of(layer: Any) -> Packed:
     """Of a layer that has a `product_dtype`."""
     state = layer.weight.quant_state
     data, inner = layer.weight.data.view(torch.uint8).view(state.shape[0], -1), state.state2
     nested = Nested(inner.code, inner.absmax, state.offset) if state.nested else None
-    return FourBit(data, _code(state.quant_type), state.blocksize, state.absmax, nested)
+    return Packed(data, _element(state.quant_type), state.absmax, (FLAT, state.blocksize), nested=nested)
 
 
 def settings_of(module: Any) -> Hashable:
@@ -100,11 +100,7 @@ def product_dtype(module: Any, x: Tensor) -> torch.dtype | None:
     if not settings_of(module) or (state := module.weight.quant_state).quant_type not in ("nf4", "fp4"):
         return None
     is_known = tuple(state.shape) == (module.out_features, x.shape[-1]) and x.shape[-1] % 64 == 0
-    if (
-        not is_known
-        or (state.nested and state.state2.blocksize != NESTED_BLOCK_SIZE)
-        or not weight_of(module).is_valid()
-    ):
+    if not is_known or (state.nested and state.state2.blocksize != NESTED_BLOCK_SIZE) or weight_of(module).problem():
         return None
     dtype, kind = module.compute_dtype or x.dtype, x.device.type
     return None if torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) is not dtype else dtype

@@ -165,14 +165,14 @@ class Matvec:
             self._normalize()
         first, epilogue, layers = self.layers[0].weight, self.epilogue, self.layers
         # Transposed weights are read for neighbouring outputs, which are not the pairs that these epilogues need.
-        finishes_apart = weights.format_of(first) == weights.TRANSPOSED and epilogue in (GATE, ROTATE)
+        finishes_apart = weights.element_of(first).format == weights.TRANSPOSED and epilogue in (GATE, ROTATE)
         if finishes_apart:
             epilogue, layers = NONE, [replace(layer, result=None, cache=None) for layer in layers]
         kernels.matvec(
             x,
             prologue,
             [_layer_fields(layer) for layer in layers],
-            *weights.format_fields(first),
+            *weights.element_of(first),
             epilogue,
             *(self.tables or (self.residual, None)),
             self.activation,

@@ -1,4 +1,4 @@
-"""Up to three linear layers that read the same rows, in training: plain or 4-bit, and each with a LoRA adapter or none.
+"""Up to three linear layers that read the same rows, in training: plain or packed, and each with a LoRA adapter or none.
 
 `projections` is the specification, which autograd can follow to any order. A program runs it as a few launches (see
 programs/backward/linear_steps.py), and its backward half calls `gradients`.
@@ -17,9 +17,9 @@ from fastpatch.ops.linear import adapters
 from fastpatch.ops.linear.casts import cast
 from fastpatch.ops.linear.matmul import matmul, project
 from fastpatch.ops.linear.unpack import as_matrix
-from fastpatch.ops.linear.weights import FourBit
+from fastpatch.ops.linear.weights import Weight
 
-Weights = Sequence[Tensor | FourBit]
+Weights = Sequence[Weight]
 
 
 class Lora(NamedTuple):

@@ -1,4 +1,4 @@
-"""A 4-bit weight as a plain matrix, for products of so many rows that reading it twice costs little."""
+"""A packed weight as a plain matrix, for products of so many rows that reading it twice costs little."""
 
 from typing import Any
 
@@ -6,41 +6,50 @@ import torch
 from torch import Tensor
 
 from fastpatch.ops.core.dispatch import FLOAT_TYPES, define_op
-from fastpatch.ops.core.layout import is_packed
+from fastpatch.ops.core.launch_list import launch, new_empty
 from fastpatch.ops.core.library import kernels
-from fastpatch.ops.linear.weights import FourBit, Nested
+from fastpatch.ops.linear.weights import SETTINGS_SCHEMA, TENSORS_SCHEMA, Packed, Weight
+
+STORED_TYPES = FLOAT_TYPES | {torch.uint8, torch.int8, torch.int32, torch.float8_e4m3fn, torch.float8_e8m0fnu}
 
 
-def _described(data: Tensor, scales: Tensor, *others: Any) -> FourBit:
-    """Here and below, the `others` are the three tensors of a Nested, the code, the block size and the dtype."""
-    *nested, code, block_size, _ = others
-    return FourBit(data, tuple(code), block_size, scales, None if nested[0] is None else Nested(*nested))
+def _allocate(*arguments: Any) -> Tensor:
+    """Here and below, the `arguments` are a Packed's tensors and settings, and the dtype."""
+    return new_empty(arguments[0], Packed.from_arguments(*arguments[:-1]).shape, arguments[-1])
 
 
-def _allocate(data: Tensor, scales: Tensor, *others: Any) -> Tensor:
-    return data.new_empty((data.shape[0], 2 * data.shape[1]), dtype=others[-1])
+def _reference(*arguments: Any) -> Tensor:
+    return Packed.from_arguments(*arguments[:-1]).dequantize().to(arguments[-1])
 
 
-def _launch(data: Tensor, scales: Tensor, *others: Any) -> Tensor:
-    kernels.unpack_four_bit(data, scales, *others[:-1], out := _allocate(data, scales, *others))
+def unpacked(weight: Packed, dtype: torch.dtype) -> Tensor:
+    """Launches the kernel on a matrix that has no `problem`."""
+    if not weight.is_aligned():
+        return weight.dequantize().to(dtype)
+    out = new_empty(weight.data, weight.shape, dtype)
+    launch(kernels.unpack, *weight.element, weight.fields(), out)
     return out
 
 
+def _limit(*arguments: Any) -> str | None:
+    return "a stack of experts" if arguments[0].dim() > 2 else Packed.from_arguments(*arguments[:-1]).problem()
+
+
 _unpack = define_op(
-    "unpack_four_bit",
-    "(Tensor data, Tensor scales, Tensor? nested_code, Tensor? nested_scales, Tensor? nested_offset, float[] code, "
-    "int block_size, ScalarType dtype) -> Tensor",
-    reference=lambda *arguments: _described(*arguments).dequantize().to(arguments[-1]),
-    launch=_launch,
+    "unpack",
+    f"({TENSORS_SCHEMA}, {SETTINGS_SCHEMA}, ScalarType dtype) -> Tensor",
+    reference=_reference,
+    launch=lambda *arguments: unpacked(Packed.from_arguments(*arguments[:-1]), arguments[-1]),
     allocate=_allocate,
-    dtypes=FLOAT_TYPES | {torch.uint8},
-    limit=lambda data, *_: None if is_packed(data) else "a weight that does not start on 16 bytes",
+    dtypes=STORED_TYPES,
+    gradient=lambda *_: [None] * 6,
+    limit=_limit,
     falls_back_by_design=lambda *_: True,
+    is_listed=True,
 )
 
 
-def as_matrix(weight: Tensor | FourBit, dtype: torch.dtype) -> Tensor:
-    """A 4-bit weight must be valid, and no slice of another."""
+def as_matrix(weight: Weight, dtype: torch.dtype) -> Tensor:
     if isinstance(weight, Tensor):
         return weight if weight.dtype is dtype else weight.to(dtype)
-    return _unpack(weight.data, weight.scales, *(weight.nested or [None] * 3), weight.code, weight.block_size, dtype)
+    return _unpack(*weight.tensors, *weight.settings, dtype)

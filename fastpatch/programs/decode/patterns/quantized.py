@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastpatch.ops.linear.weights import EightBit
+from fastpatch.ops.linear.packed_linear import packed_product
+from fastpatch.ops.linear.weights import Packed
 from fastpatch.programs.decode.matvecs import replace_with_layer
 from fastpatch.programs.decode.trace import PRODUCTS, Node, Trace, aten, factors_of
 from fastpatch.programs.decode.views import is_same_view
@@ -17,17 +18,17 @@ from fastpatch.programs.decode.views import is_same_view
 KIND = "mlp"
 
 
-def _eight_bit(trace: Trace, cast: Any, scales: Any) -> EightBit | None:
+def _eight_bit(trace: Trace, cast: Any, scales: Any) -> Packed | None:
     """`cast` is of the [inputs, outputs] data, and `scales` was broadcast against it."""
     data, scales = trace.before_cast(cast), trace.uncast(scales)
     if data is None or data.dim() != 2 or data.dtype not in (torch.int8, torch.float8_e4m3fn):
         return None
     if not trace.run.is_weight(scales) or scales.shape[:-1] not in ((), (1,)):
         return None
-    return EightBit(data.t(), (scales[0] if scales.dim() == 2 else scales).expand(data.shape[1]))
+    return Packed.per_output(data.t(), scales)
 
 
-def _dequantized(trace: Trace, weight: Tensor) -> EightBit | None:
+def _dequantized(trace: Trace, weight: Tensor) -> Packed | None:
     product = trace.maker_of(weight := trace.uncast(weight))
     if not (product and product.function is aten.mul.Tensor and all(isinstance(y, Tensor) for y in product.args)):
         return None
@@ -41,7 +42,10 @@ def _dequantized(trace: Trace, weight: Tensor) -> EightBit | None:
 
 def _replace_packed(trace: Trace, node: Node) -> None:
     """A library may multiply in fp32, between two casts from and to the half type that our kernel needs."""
-    described = trace.run.plan.packed_products[node.function](*node.args)
+    if node.function is packed_product:
+        described: Any = Packed.from_arguments(*node.args[2:]), node.args[1]
+    else:
+        described = trace.run.plan.packed_products[node.function](*node.args)
     x, *parts = node.operands
     if not (described and all(map(trace.run.is_weight, parts))) or replace_with_layer(trace, [node], x, *described):
         return
@@ -53,7 +57,7 @@ def _replace_packed(trace: Trace, node: Node) -> None:
 
 
 def apply(trace: Trace) -> None:
-    for node in trace.calls_of(*trace.run.plan.packed_products):
+    for node in trace.calls_of(packed_product, *trace.run.plan.packed_products):
         _replace_packed(trace, node)
     for node in trace.calls_of(*PRODUCTS):
         x, dense, bias = factors_of(node)

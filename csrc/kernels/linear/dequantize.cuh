@@ -1,0 +1,135 @@
+// Turns the bytes of any packed weight into pairs of a half type: a table gives the elements, and one fused
+// multiply-add applies the block's scale and zero point.
+#pragma once
+
+#include "kernels/linear/matvec_memory.cuh"
+#include "kernels/linear/weights.h"
+
+namespace fastpatch {
+
+// Tables hold 8-bit elements divided by this, and scales make up for it, which keeps them clear of fp16's subnormals.
+template <int kBits>
+constexpr float kElementUnit = kBits == 8 ? 256.f : 1.f;
+
+inline __device__ float eight_bit_value(WeightFormat format, uint32_t byte) {
+  if (format != WeightFormat::kE4m3) return int8_t(format == WeightFormat::kOffset ? byte ^ 128 : byte);
+  const uint32_t magnitude = byte & 0x7f;
+  return __uint_as_float(magnitude == 0x7f ? 0x7fffffff : byte >> 7 << 31 | magnitude << 20) * 0x1p120f;
+}
+
+// A word for each value of a byte, in shared memory. Every lane has a copy in its own bank, so lookups never conflict.
+template <class T, int kBits>
+struct ByteTable {
+  static constexpr uint32_t kPitch = 4 * kWarpSize, kBytes = 256 * kPitch;
+
+  Shared own;  // the lane's first word
+
+  // For a block's first `threads`. A barrier must follow.
+  __device__ void fill(const Element& element, Shared shared, int threads) {
+    own = shared + threadIdx.x % kWarpSize * 4;
+    const int first = element.format == WeightFormat::kHighFirst ? 4 : 0;
+#pragma unroll 2
+    for (int offset = threadIdx.x * 16; offset < kBytes; offset += threads * 16) {
+      const uint32_t byte = offset / kPitch;
+      const uint32_t word = kBits == 8
+                                ? narrow_pair<T>(eight_bit_value(element.format, byte) / kElementUnit<8>, 0.f)
+                                : narrow_pair<T>(element.code[byte >> first & 15], element.code[byte >> (4 - first) & 15]);
+      (shared + offset).write(Words{word, word, word, word});
+    }
+  }
+
+  // The two elements from this byte of a word on. One dot product picks a byte, scales it and adds the lane's place.
+  __device__ uint32_t pair_at(uint32_t bytes, int index) const {
+    const auto entry = [&](int index) { return Shared{__dp4a(bytes, kPitch << 8 * index, own.address)}.as<uint32_t>(); };
+    return kBits == 4 ? entry(index) : __byte_perm(entry(index), entry(index + 1), 0x5410);
+  }
+};
+
+// `scaling` is what ScaleRow::scaling() gave.
+template <class T>
+__device__ uint32_t scaled_pair(uint32_t elements, uint32_t scaling) {
+  if constexpr (std::is_same_v<T, __half>) {
+    const auto both = bit_cast<__half2>(scaling);
+    return bit_cast<uint32_t>(__hfma2(bit_cast<__half2>(elements), __low2half2(both), __high2half2(both)));
+  } else {
+    const auto both = bit_cast<__nv_bfloat162>(scaling);
+#if __CUDA_ARCH__ >= 800
+    elements = bit_cast<uint32_t>(
+        __hfma2(bit_cast<__nv_bfloat162>(elements), __low2bfloat162(both), __high2bfloat162(both)));
+#endif
+    return elements;
+  }
+}
+
+// A block's scale as it is stored. Nothing is computed from it at first, so that its loads can be long in flight.
+struct StoredScale {
+  uint32_t number, extra;  // `extra` is the scale's byte, or a word of zero points
+};
+
+// A kernel may keep a copy of these in shared memory.
+struct NestedCode {
+  const float *code, *offset;
+
+  static __device__ NestedCode of(const PackedWeight& w) { return {w.nested_code, w.nested_offset}; }
+};
+
+// Finds the scales of one output.
+struct ScaleRow {
+  unsigned first, offset;  // its first block, and the inputs of that block which earlier outputs have
+  unsigned row;
+
+  __device__ void aim(const PackedWeight& w, unsigned output) {
+    row = output + w.skipped;
+    const uint64_t before = uint64_t(row) * unsigned(w.pitch);
+    first = w.block_height > 1 ? row / w.block_height * w.pitch : before >> (w.block_height ? 0 : w.width_shift);
+    offset = w.block_height ? 0 : unsigned(before) & ((1u << w.width_shift) - 1);
+  }
+
+  __device__ StoredScale fetch(const PackedWeight& w, unsigned input) const {
+    const unsigned across = (offset + input) >> w.width_shift, block = first + across;
+    StoredScale found = {};
+    if (w.scale_format != ScaleFormat::kFloat) {
+      found.extra = w.scale_bytes[block];
+      if (w.scale_format == ScaleFormat::kNested) found.number = static_cast<const uint32_t*>(w.scales.data)[block >> 8];
+      return found;
+    }
+    if (w.scales.dtype == DType::kFloat32) {
+      found.number = static_cast<const uint32_t*>(w.scales.data)[block];
+    } else {
+      found.number = static_cast<const uint16_t*>(w.scales.data)[block];
+    }
+    if (w.zeros) found.extra = w.zeros[row / 8 * w.zero_pitch + across * w.zero_stride];
+    return found;
+  }
+
+  static __device__ float scale(const PackedWeight& w, StoredScale found, NestedCode nested) {
+    float scale = __uint_as_float(found.number);
+    if (w.scale_format == ScaleFormat::kNested) {
+      scale = __fmul_rn(nested.code[found.extra], scale) + *nested.offset;  // as bitsandbytes rounds
+    } else if (w.scale_format == ScaleFormat::kPower) {
+      scale = __uint_as_float(found.extra == 255 ? 0x7fffffff : max(found.extra << 23, 1u << 22));
+    } else if (w.scales.dtype != DType::kFloat32) {
+      const bool is_half = w.scales.dtype == DType::kFloat16;
+      scale = is_half ? __half2float(__ushort_as_half(found.number)) : __uint_as_float(found.number << 16);
+    }
+    return scale * w.factor;
+  }
+
+  __device__ float zero(const PackedWeight& w, StoredScale found) const {
+    return w.zeros ? int(found.extra >> row % 8 * 4 & 15) - 8 : 0;
+  }
+
+  // A factor and an addend in T, for scaled_pair(). A whole row's scale is left for output_scale(), in fp32.
+  template <class T, int kBits>
+  __device__ uint32_t scaling(const PackedWeight& w, StoredScale found, NestedCode nested) const {
+    const float factor = w.width_shift == PackedWeight::kWholeRow ? 1.f : scale(w, found, nested);
+    return narrow_pair<T>(factor * kElementUnit<kBits>, kBits == 4 ? -zero(w, found) * factor : 0.f);
+  }
+
+  // What a sum over weights from scaled_pair() must still be multiplied by.
+  __device__ float output_scale(const PackedWeight& w) const {
+    return w.width_shift == PackedWeight::kWholeRow ? scale(w, fetch(w, 0), NestedCode::of(w)) : 1.f;
+  }
+};
+
+}  // namespace fastpatch
