@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fastpatch.compat import packed_experts
 from fastpatch.compat.replaced import is_replaced
 from fastpatch.compat.twins import twin_of
 from fastpatch.ops.core.dispatch import FLOAT_TYPES, PLAIN_TENSORS
@@ -19,6 +20,7 @@ from fastpatch.ops.core.operands import on_host_if_small
 from fastpatch.ops.experts.block import ExpertWeights
 from fastpatch.ops.linear import experts
 from fastpatch.ops.linear.experts import expert_linear
+from fastpatch.ops.linear.weights import data_of
 
 _KEY, _REPLACED = "fastpatch", ("auto", "batched_mm", "grouped_mm")
 _HOME = "transformers.integrations.moe"
@@ -37,12 +39,18 @@ def implementation_of(module: nn.Module) -> str | None:
 
 def is_replaceable(module: nn.Module) -> bool:
     """Whether these experts run one of transformers' own functions, for which ours may stand in."""
-    name = implementation_of(module)
+    name = None if packed_experts.is_fp8(module) else implementation_of(module)  # which have a registry of their own
     return name in _REPLACED and _HOME in sys.modules and not is_replaced(_registry().get(name))
+
+
+def _is_packed_by_us(module: nn.Module) -> bool:
+    return hasattr(type(module), "_fastpatch_reads_packed_experts")
 
 
 def treats_tokens_alone(module: nn.Module) -> bool:
     """Whether these experts run only transformers' code, which sorts the tokens but drops none and mixes none."""
+    if _is_packed_by_us(module):
+        return not packed_experts.runs_other_code(module)
     forward, cls = module.forward, type(module)
     if getattr(forward, "__func__", None) is getattr(cls, "_swapped_forward", cls):  # Our patch stands for stock's.
         forward = cls._swapped_bases[1].forward  # type: ignore[attr-defined]
@@ -51,7 +59,9 @@ def treats_tokens_alone(module: nn.Module) -> bool:
 
 
 def chooses_by_length(module: nn.Module) -> bool:
-    """Whether such experts, on plain weights, work out from the number of tokens which function to run."""
+    """Whether such experts work out from the number of tokens which function to run, as packed ones do in our patch."""
+    if _is_packed_by_us(module):
+        return True
     is_choosing = implementation_of(module) == "auto" and not module.training and treats_tokens_alone(module)
     return is_choosing and (weights := weights_of(module)) is not None and not any(x.is_meta for x in weights)
 
@@ -95,15 +105,17 @@ def has_other_steps(module: nn.Module) -> bool:
     return bool(vars(module).get("has_post_expert_norm") or vars(module).get("_is_expert_parallel"))
 
 
-def miniature_of(module: Any, width: int) -> Any:
-    """A twin on transformers' grouped function, with as many experts, which are this narrow and have no values."""
-    twin = twin_of(module, lambda config: setattr(config, IMPLEMENTATION_SETTINGS[1], "grouped_mm"))
+def miniature_of(module: Any, width: int, implementation: str) -> Any:
+    """A twin on this function of transformers', with as many experts, which are this narrow and have no values."""
+    twin = twin_of(module, lambda config: setattr(config, IMPLEMENTATION_SETTINGS[1], implementation))
     for name, outputs in zip(_names(module), (width * (1 + module.has_gate), width), strict=True):
         count, matrix = (
             module._parameters[name].shape[0],
             (width, outputs) if module.is_transposed else (outputs, width),
         )
         twin._parameters[name] = torch.empty(count, *matrix, device="meta")
+        if f"{name}_scale_inv" in twin._parameters:
+            twin._parameters[f"{name}_scale_inv"] = torch.empty(count, 1, 1, device="meta")
         if module.has_bias:
             twin._parameters[f"{name}_bias"] = torch.empty(count, outputs, device="meta")
     return twin
@@ -120,36 +132,42 @@ def register() -> None:
         _registry().register(_KEY, _forward)
 
 
-def _in_place(module: Any, x: Tensor, index: Tensor, weights: Tensor) -> Tensor | None:
-    """None for a call that the kernel does not take."""
-    operands = operands_of(module)
-    up, down = operands[:2], operands[2:4]
-    if any(type(y) not in PLAIN_TENSORS for y in (x, up[0], down[0])) or not experts.takes_weight(down[0]):
+def in_place(
+    x: Tensor, index: Tensor, weights: Tensor, operands: ExpertWeights, gate: Callable[..., Tensor], norm: Any = None
+) -> Tensor | None:
+    """A few rows, in two launches that a decode step can fuse. None for a call that the kernel does not take."""
+    up, down, transposed = operands[:2], operands[2:4], operands.transposed
+    if len(index) > experts.MOST_ROWS or any(type(y) not in PLAIN_TENSORS for y in (x, data_of(up[0]), data_of(down[0]))):
         return None
     x, index, weights = x.contiguous(), index.contiguous(), weights.contiguous()
-    if not experts.takes(x, index, *up, weights, module.is_transposed):
+    if not (experts.takes(x, index, *up, weights, transposed) and experts.takes_weight(down[0], x.dtype)):
         return None
-    product = expert_linear(x, index, *up, None, module.is_transposed)
-    hidden = gate_of(module)(product).to(x.dtype).contiguous()
-    if not getattr(module, "has_post_expert_norm", False):
-        return expert_linear(hidden, index, *down, weights, module.is_transposed)
-    out = module._apply_post_expert_norm(
-        expert_linear(hidden, index, *down, None, module.is_transposed), index.flatten()
-    )
+    hidden = gate(expert_linear(x, index, *up, None, transposed)).to(x.dtype).contiguous()
+    if norm is None:
+        return expert_linear(hidden, index, *down, weights, transposed)
+    out = norm(expert_linear(hidden, index, *down, None, transposed), index.flatten())
     return (out.unflatten(0, index.shape) * weights[..., None]).sum(1).to(x.dtype)
 
 
-def _groups_on_the_device(weight: Tensor) -> bool:
+def _in_place(module: Any, x: Tensor, index: Tensor, weights: Tensor) -> Tensor | None:
+    norm = module._apply_post_expert_norm if getattr(module, "has_post_expert_norm", False) else None
+    return in_place(x, index, weights, operands_of(module), gate_of(module), norm)
+
+
+def groups_on_the_device(weight: Tensor) -> bool:
     """Whether torch has a grouped product for these experts that does not wait for the GPU."""
     return not weight.is_cuda or (
         weight.dtype is torch.bfloat16 and torch.cuda.get_device_capability(weight.device)[0] in (9, 10)
     )
 
 
+def rerouted(index: Tensor, weights: Tensor) -> Route:
+    """As `sharing_routes` has it."""
+    return reroute(index, weights) if (reroute := _reroute.get()) else (index, weights)
+
+
 def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    if reroute := _reroute.get():
-        top_k_index, top_k_weights = reroute(top_k_index, top_k_weights)
-    tensors = hidden_states, top_k_index, top_k_weights
+    tensors = hidden_states, *rerouted(top_k_index, top_k_weights)
     if vars(module)[_IN_PLACE]:
         if (result := _in_place(module, *tensors)) is not None:
             return result
@@ -157,7 +175,7 @@ def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weig
             return result
         # In a capture, transformers' function would then copy an expert for each token.
         rows = min(experts.MOST_ROWS, experts.MOST_PAIRS // max(top_k_index.shape[-1], 1))
-        if 0 < rows < len(top_k_index) and not _groups_on_the_device(module.down_proj):
+        if 0 < rows < len(top_k_index) and not groups_on_the_device(module.down_proj):
             parts: list[Any] = [
                 _in_place(module, *part) for part in zip(*(x.split(rows) for x in tensors), strict=True)
             ]
@@ -191,7 +209,7 @@ def sharing_routes(routes: list[Route], follows: bool) -> Iterator[None]:
 def _agrees(module: Any) -> bool:
     """With transformers' function, on one row. A release may give experts a step that ours does not know."""
     weights = weights_of(module)
-    if not weights or getattr(module, "_is_expert_parallel", False) or not all(map(experts.takes_weight, weights)):
+    if not weights or getattr(module, "_is_expert_parallel", False) or not all(experts.takes_weight(x, x.dtype) for x in weights):
         return False
     up, width = weights[0], weights[0].shape[1 if module.is_transposed else 2]
     x = torch.randn(1, width, generator=torch.Generator().manual_seed(0), device="cpu").to(up)
@@ -219,7 +237,7 @@ def reading_in_place(model: Any, is_chosen: Callable[[nn.Module], bool], agreeme
 
     `agreements` has the kinds of experts that have been compared with transformers' function, and gains the others.
     """
-    if not any(map(is_replaceable, model.modules())):
+    if not any(is_replaceable(x) or _is_packed_by_us(x) for x in model.modules()):
         return model
     register()
 
@@ -229,8 +247,10 @@ def reading_in_place(model: Any, is_chosen: Callable[[nn.Module], bool], agreeme
             config._experts_implementation_internal = _KEY
 
     twin = twin_of(model, edit)
-    for module in twin.modules():
-        if implementation_of(module) == _KEY:
+    for original, module in zip(model.modules(), twin.modules(), strict=True):
+        if packed_experts.is_fp8(module):
+            vars(module)["config"] = original.config
+        elif implementation_of(module) == _KEY:
             if is_chosen(module) and (kind := _kind_of(module)) not in agreements:
                 agreements[kind] = _agrees(module)
             vars(module)[_IN_PLACE] = is_chosen(module) and agreements[kind]

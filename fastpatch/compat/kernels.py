@@ -15,11 +15,22 @@ from torch import nn
 
 REPOSITORY = "_kernel_repo"
 FUNCTIONS = "_kernel_funcs"
+MXFP4_HOME = "transformers.integrations.mxfp4"
 
 
 def _loaded_layers() -> Mapping[object, type[nn.Module]]:
     """By repository. What was never imported has loaded nothing."""
     return getattr(sys.modules.get("kernels._internals.layer.layer"), "_CACHED_LAYER", {})
+
+
+def holds_mxfp4_experts(module: nn.Module) -> bool:
+    """Whether it is a block of gpt-oss that runs on the hub's Triton kernels."""
+    return isinstance(module._modules.get("experts"), getattr(sys.modules.get(MXFP4_HOME), "Mxfp4GptOssExperts", ()))
+
+
+def _mxfp4_forward(module: nn.Module) -> Any:
+    """transformers 5.17 gives such a block an instance `forward`, where later versions give it another class."""
+    return getattr(sys.modules[MXFP4_HOME], "mlp_forward", None) if holds_mxfp4_experts(module) else None
 
 
 def is_hub_package(name: str) -> bool:
@@ -37,13 +48,14 @@ def is_hub_forward(module: nn.Module, forward: object) -> bool:
     """Whether `forward` is that of a hub layer, bound to `module`."""
     if type(forward) is not MethodType or forward.__self__ is not module:
         return False
-    return any(forward.__func__ is layer.forward for layer in list(_loaded_layers().values()))
+    return forward.__func__ in (_mxfp4_forward(module), *(x.forward for x in list(_loaded_layers().values())))
 
 
 def chosen_forward(module: nn.Module) -> Callable[..., Any] | None:
     """The hub's forward that the library last chose for `module`, if it chose one."""
     layer = _loaded_layers().get(vars(module).get(REPOSITORY))
-    return None if layer is None else MethodType(layer.forward, module)
+    forward = _mxfp4_forward(module) if layer is None else layer.forward
+    return None if forward is None else MethodType(forward, module)
 
 
 def functions_of(module: nn.Module) -> Mapping[str, nn.Module]:

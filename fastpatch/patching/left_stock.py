@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from fastpatch.compat import experts, portable
+from fastpatch.compat import experts, packed_experts, portable
 from fastpatch.ops.core.dispatch import HALF_TYPES, PLAIN_TENSORS
 from fastpatch.ops.linear.experts import takes_shape
 from fastpatch.patching.report import Entry
@@ -14,6 +14,8 @@ _IN_STEPS = "only a replayed decode step may use our kernel"
 
 
 def left_stock(module: nn.Module, name: str = "") -> Iterator[Entry]:
+    if packed_experts.is_packed(module):  # The report lists them as patched, or as skipped.
+        return
     if name.rpartition(".")[2] == "experts":
         if reason := _why_stock_experts(module):
             yield Entry(name, "experts", reason)

@@ -3,21 +3,11 @@
 // A pair is a row with one of its experts. Tensors are contiguous, and an untyped one has the half type of `x`.
 #pragma once
 
-#include "common/activation.h"
-#include "common/dtype.h"
+#include "kernels/experts/stored_experts.h"
 
 namespace fastpatch {
 
-constexpr int kMostExpertPairs = 256;
-
-// min(activation(min(gate, limit)), activated_limit) * (clamp(up, low, high) + offset), of the rounded product.
-struct ExpertGate {
-  void* out;         // [pairs, outputs / 2]; null for no gate
-  bool interleaved;  // whether gate and up are the even and odd columns, or else the two halves
-  Activation activation;
-  float sharpness;  // kSilu is x * sigmoid(sharpness * x)
-  float limit, activated_limit, low, high, offset;
-};
+constexpr int kMostExpertPairs = 512;
 
 // Adds up the pairs of each row.
 struct WeightedSum {
@@ -29,13 +19,12 @@ struct WeightedSum {
 struct ExpertParams {
   Array x;  // [pairs / repeats, inputs], starting on 16 bytes
   int pairs, slots, repeats;
-  const int64_t* index;  // [rows, slots], with at most 16 rows. A pair that is out of range gets zeros.
+  const int64_t* index;  // [rows, slots], with at most 64 rows. A pair that is out of range gets zeros.
   bool index_is_old;     // whether it and the weight may be read before the previous kernel has ended
-  const void* weight;    // [experts, outputs, inputs], or transposed [experts, inputs, outputs], starting on 16 bytes
-  bool transposed;
-  int experts, inputs, outputs;  // the last two are multiples of 8, and with a gate `outputs` is one of 16
-  const void* bias;              // [experts, outputs], optional
-  void* out;                     // [pairs, outputs], or with a sum [rows, outputs]
+  StoredExperts experts;
+  Array bias;  // [experts, outputs], optional
+  void* out;   // [pairs, outputs], or with a sum [rows, outputs]
+  void* gated;  // [pairs, outputs / 2], for a multiple of 16 outputs; null for no gate
   ExpertGate gate;
   WeightedSum sum;       // never with a gate
   const char* upcoming;  // optional: the next product's experts, whose starts this one asks for in L2

@@ -1,21 +1,21 @@
 // What follows the experts' products: a gate, or a weighted sum.
 #pragma once
 
-#include "common/activation.cuh"
+#include "kernels/experts/stored_experts.cuh"
 #include "kernels/linear/experts.h"
 
 namespace fastpatch {
 
-// The outputs of one block. A gate that pairs the product's halves needs half of the tile from each.
+// The outputs of one team of warps. A gate that pairs the product's halves needs half of the tile from each.
 struct ExpertTile {
   const ExpertParams& p;
   int width, number;
 
-  __device__ bool is_halved() const { return p.gate.out && !p.gate.interleaved; }
+  __device__ bool is_halved() const { return p.gated && !p.gate.interleaved; }
 
   // Negative past the end.
   __device__ int output(int column) const {
-    const int span = is_halved() ? width / 2 : width, end = is_halved() ? p.outputs / 2 : p.outputs;
+    const int span = is_halved() ? width / 2 : width, end = is_halved() ? p.experts.outputs / 2 : p.experts.outputs;
     const int place = number * span + (column & (span - 1));
     return place >= end ? -1 : column < span ? place : place + end;
   }
@@ -43,16 +43,6 @@ inline int epilogue_floats(const ExpertParams& p, int width, int splits, int pro
   return products * splits * width + (p.sum.weights ? p.pairs + p.pairs / p.slots * width : 0);
 }
 
-// As in torch's clamp, NaN stays.
-inline __device__ float gated(const ExpertGate& g, float gate, float up) {
-  gate = gate > g.limit ? g.limit : gate;
-  up = up < g.low ? g.low : up;
-  const float activated = g.activation == Activation::kSilu   ? gate * sigmoid(g.sharpness * gate)
-                          : g.activation == Activation::kGelu ? activate<Activation::kGelu, true>(gate).value
-                                                              : activate<Activation::kGeluTanh, true>(gate).value;
-  return (activated > g.activated_limit ? g.activated_limit : activated) * ((up > g.high ? g.high : up) + g.offset);
-}
-
 // Its operands go to shared memory before the product, so that nothing is waited for after it.
 template <class T, int kWidth>
 struct ExpertEpilogue {
@@ -65,8 +55,9 @@ struct ExpertEpilogue {
 
   template <int kColumns, class Visit>
   __device__ void for_own(int rows, Visit visit) const {
+    const unsigned threads = p.sum.weights ? blockDim.x : partials.splits * kWarpSize;
 #pragma unroll 1
-    for (unsigned i = threadIdx.x; i < rows * kColumns; i += blockDim.x) visit(i / kColumns, i % kColumns);
+    for (unsigned i = threadIdx.x % threads; i < rows * kColumns; i += threads) visit(i / kColumns, i % kColumns);
   }
 
   // Once earlier kernels have ended. Other warps load the weights than the residual, so that their waits overlap.
@@ -79,11 +70,11 @@ struct ExpertEpilogue {
     if (!p.sum.residual) return;
     for_own<kWidth>(rows, [&](int row, int column) {
       const int output = max(tile.output(column), 0);
-      residuals()[row * kWidth + column] = static_cast<const T*>(p.sum.residual)[row * p.outputs + output];
+      residuals()[row * kWidth + column] = static_cast<const T*>(p.sum.residual)[row * p.experts.outputs + output];
     });
   }
 
-  // Of one job. A thread takes two outputs that a gate would pair.
+  // Of one team's job. A thread takes two outputs that a gate would pair.
   __device__ void finish(const int* pairs, int count) const {
     constexpr int kHalf = kWidth / 2;
     for_own<kHalf>(count, [&](int member, int place) {
@@ -91,10 +82,10 @@ struct ExpertEpilogue {
       if (tile.output(first) < 0) return;
       const int pair = pairs[member];
       const T gate = partials.total(member, first), up = partials.total(member, second);
-      T* out = static_cast<T*>(p.out) + pair * p.outputs;
+      T* out = static_cast<T*>(p.out) + pair * p.experts.outputs;
       out[tile.output(first)] = gate, out[tile.output(second)] = up;
-      if (!p.gate.out) return;
-      static_cast<T*>(p.gate.out)[pair * (p.outputs / 2) + tile.number * kHalf + place] = gated(p.gate, gate, up);
+      if (!p.gated) return;
+      static_cast<T*>(p.gated)[pair * (p.experts.outputs / 2) + tile.number * kHalf + place] = gated(p.gate, gate, up);
     });
   }
 
@@ -109,7 +100,7 @@ struct ExpertEpilogue {
           sum += partials.at(pair, split, column) * weights()[pair];
         }
       }
-      const int index = row * p.outputs + tile.output(column);
+      const int index = row * p.experts.outputs + tile.output(column);
       const T rounded = static_cast<T*>(p.out)[index] = sum;
       if (p.sum.residual) static_cast<T*>(p.sum.total)[index] = float(rounded) + residuals()[row * kWidth + column];
     });

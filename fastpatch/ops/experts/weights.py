@@ -22,7 +22,6 @@ _SWIZZLED_BITS = (15, 8, 7, 6), (12, 5, 4, 3), (9, 2, 1, 0), (14, 11, 10, 13)
 
 # How an op's schema spells what `as_arguments` gives. Its tensors come last among the op's.
 SCHEMA = f"{weights.TENSORS_SCHEMA.replace('Tensor scales', 'Tensor? scales')}, {weights.SETTINGS_SCHEMA}"
-ARGUMENTS = SCHEMA.count(",") + 1
 
 
 def as_arguments(weight: Weight, transposed: bool) -> tuple[Any, ...]:
@@ -42,6 +41,12 @@ def sizes_of(weight: Weight, transposed: bool) -> tuple[int, int]:
     """An expert's outputs and inputs."""
     _, first, second = weight.shape
     return (second, first) if transposed else (first, second)
+
+
+def fields_of(weight: Weight, transposed: bool) -> tuple[Any, ...]:
+    """The kernels' StoredExperts."""
+    element = weight.element if isinstance(weight, Packed) else Element(TRANSPOSED if transposed else PLAIN)
+    return *element, *weights.weight_fields(weight), len(weight), *sizes_of(weight, transposed)
 
 
 def is_swizzled(weight: Weight) -> bool:
@@ -72,7 +77,10 @@ def packed_problem(weight: Packed, dtype: torch.dtype) -> str | None:
     if problem := (replace(weight, element=E2M1) if is_swizzled(weight) else weight).problem():
         return problem
     down, across = (16, 64) if is_swizzled(weight) else (8, 8)
-    if weight.data.dim() != 3 or weight.shape[1] % down or weight.shape[2] % across or weight.nested:
+    if weight.data.dim() != 3 or weight.shape[1] % down or weight.shape[2] % across or weight.scales.numel() >= 2**31:
         return f"experts of shape {weight.shape}"
-    is_usual = weight.block == (1, 32) and weight.scales.dtype is torch.uint8 and weight.scales.is_contiguous()
+    for part, height in (weight.scales, weight.block[0]), (weight.zeros, 8):  # The kernels see one tall matrix.
+        if part is not None and (part.shape[1] * height != weight.shape[1] or not part.is_contiguous()):
+            return f"experts of {weight.shape[1]} outputs with scales of shape {tuple(weight.scales.shape)}"
+    is_usual = weight.block == (1, 32) and weight.scales.dtype is torch.uint8
     return "swizzled values with other scales than MXFP4's" if is_swizzled(weight) and not is_usual else None

@@ -10,6 +10,7 @@ from fastpatch.patching.rules import (
     layer,
     mlp,
     norm,
+    packed_experts,
     recurrence,
     rope,
 )
@@ -19,6 +20,7 @@ RULES = (
     norm.examine,
     gated_norm.examine,
     activation.examine,
+    packed_experts.examine,
     mlp.examine,
     experts.examine,
     t5.examine,

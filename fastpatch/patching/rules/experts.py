@@ -7,10 +7,13 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from fastpatch.compat import experts
+from fastpatch.guards.patches import Guards
 from fastpatch.guards.trace import Trace
 from fastpatch.ops.core.dispatch import HALF_TYPES, PLAIN_TENSORS, is_plain_float, is_transformed
-from fastpatch.ops.core.library import has_wgmma
-from fastpatch.ops.experts.block import ExpertWeights, expert_block
+from fastpatch.ops.core.library import has_tensor_cores, has_wgmma
+from fastpatch.ops.experts.block import ExpertWeights, expert_block, needs_gradient
+from fastpatch.ops.experts.weights import sizes_of
+from fastpatch.ops.linear.weights import data_of
 from fastpatch.patching.hooks import is_unhooked
 from fastpatch.patching.probing import probe
 from fastpatch.patching.probing.reads import guards_for
@@ -25,7 +28,21 @@ _ACTIVATION, _PROBE_WIDTH = "act_fn", 16
 
 def has_kernel_at(x: Tensor) -> bool:
     """Whether the device of `x` has the grouped products. Anywhere else, stock's are faster than their reference."""
-    return x.is_cuda and has_wgmma(x.get_device())
+    return x.is_cuda and has_tensor_cores(x.get_device())
+
+
+def _is_better_than_stock(operands: ExpertWeights) -> bool:
+    """The portable kernel gives the weights no gradients, and is for GPUs where stock would wait for the host."""
+    up = operands.up
+    if not up.is_cuda or has_wgmma(up.get_device()):
+        return True
+    return not (needs_gradient(*operands) or experts.groups_on_the_device(up))
+
+
+def fused_gate(module: Any, gate: Any) -> Any:
+    """The activation that a patch found, unless the module's own `gate` must run."""
+    code = module._fastpatch_plan
+    return code if code is not None and is_unhooked(module.get_submodule(_ACTIVATION), is_verified=True) else gate
 
 
 def _takes_weights(operands: ExpertWeights) -> bool:
@@ -38,13 +55,13 @@ def _takes_weights(operands: ExpertWeights) -> bool:
     )
 
 
-def _takes_tokens(x: Tensor, index: Any, weights: Any, operands: ExpertWeights) -> bool:
+def takes_tokens(x: Tensor, index: Any, weights: Any, operands: ExpertWeights) -> bool:
     return (
         is_plain_float(weights)
         and type(index) is Tensor
         and (x.dim(), index.dim(), index.dtype) == (2, 2, torch.int64)
-        and x.device == index.device == weights.device == operands.up.device
-        and x.shape[1] == operands.up.shape[1 if operands.transposed else 2]
+        and x.device == index.device == weights.device == data_of(operands.up).device
+        and x.shape[1] == sizes_of(operands.up, operands.transposed)[1]
         and index.shape == weights.shape
         and index.shape[0] == x.shape[0]
         and index.numel() > 0
@@ -61,7 +78,7 @@ class PatchedExperts(Patched):
         if experts.has_other_steps(self):
             return "its experts are spread over several processes"
         if not _takes_weights(experts.operands_of(self)):
-            return "outside a decode step, the kernel takes only plain half-precision weights on a Hopper GPU"
+            return "outside a decode step, the kernel takes only plain half-precision weights on a GPU of compute capability 8.0 or later"
         return super().obstacle()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -75,11 +92,10 @@ class PatchedExperts(Patched):
             return None
         if super().obstacle() or experts.has_other_steps(self):
             return None
-        operands, code = experts.operands_of(self), self._fastpatch_plan
-        if not (_takes_weights(operands) and _takes_tokens(x, index, weights, operands)):
+        operands = experts.operands_of(self)
+        if not (_takes_weights(operands) and takes_tokens(x, index, weights, operands) and _is_better_than_stock(operands)):
             return None
-        is_fused = code is not None and is_unhooked(self.get_submodule(_ACTIVATION), is_verified=True)
-        gate: Any = code if is_fused else experts.gate_of(self)
+        gate = fused_gate(self, experts.gate_of(self))
         if x.dtype is operands.up.dtype:
             return expert_block(x, index, weights, operands, gate)
         return expert_block(x.to(operands.up.dtype), index, weights, operands, gate).to(x.dtype)
@@ -92,25 +108,28 @@ def examine(module: nn.Module, findings: Findings) -> Verdict | None:
 
 def _judge(module: nn.Module, findings: Findings) -> Verdict:
     experts.register()
-    child = module._modules.get(_ACTIVATION)
-    found = activation.identify(child, findings) if child and experts.has_default_gate(module) else None
-    code = found.activation.code if found else None
-    twin, trace = stand_in(experts.miniature_of(module, _PROBE_WIDTH)), Trace()
-    twin._modules.update({name: stand_in(child) for name, child in module.named_children()})
-    operands = experts.operands_of(twin)
-    x, index, weights = noise(9, _PROBE_WIDTH), torch.randint(len(operands.up), (9, 3)), noise(9, 3)
     try:
-        with trace:
-            stock = probe.run(twin, x, index, weights)
-        ours = expert_block(x, index, weights, operands, experts.gate_of(twin) if code is None else code)
-        if not probe.agree(ours, stock):
-            raise Unrecognised("its experts compute something else than two products around a gate")
-        guards = guards_for(
-            module,
-            [*trace, *(found.trace if found else ())],
-            stepped_over=[_ACTIVATION] if found else (),
-            followed=experts.IMPLEMENTATION_SETTINGS,
-        )
+        code, guards = probe_experts(module, findings, "grouped_mm", experts.has_default_gate(module))
     except Unrecognised as error:
         return Verdict(KIND, reason=str(error))
     return Verdict(KIND, PatchedExperts, code, guards=guards)
+
+
+def probe_experts(
+    module: nn.Module, findings: Findings, implementation: str, has_default_gate: bool
+) -> tuple[int | None, Guards]:
+    """Compares our block with a narrow stand-in on this function. Gives the usual gate's activation, and guards."""
+    child = module._modules.get(_ACTIVATION)
+    found = activation.identify(child, findings) if child and has_default_gate else None
+    code = found.activation.code if found else None
+    twin, trace = stand_in(experts.miniature_of(module, _PROBE_WIDTH, implementation)), Trace()
+    twin._modules.update({name: stand_in(child) for name, child in module.named_children()})
+    operands = experts.operands_of(twin)
+    x, index, weights = noise(9, _PROBE_WIDTH), torch.randint(len(operands.up), (9, 3)), noise(9, 3)
+    with trace:
+        stock = probe.run(twin, x, index, weights)
+    ours = expert_block(x, index, weights, operands, experts.gate_of(twin) if code is None else code)
+    if not probe.agree(ours, stock):
+        raise Unrecognised("its experts compute something else than two products around a gate")
+    functions, stepped_over = [*trace, *(found.trace if found else ())], [_ACTIVATION] if found else []
+    return code, guards_for(module, functions, stepped_over=stepped_over, followed=experts.IMPLEMENTATION_SETTINGS)

@@ -1,0 +1,259 @@
+// How a warp reads a tile of an expert's outputs, and the rows of x that chose it.
+//
+// The weight is mma's first operand. Lane 4g + t has its share of the rows g and g + 8, and of x's row g. Its inputs
+// are not those that mma expects there, but x is permuted alike. A reader keeps kSteps steps of weights in flight, and
+// kValueSteps of x. Whatever lies past an end arrives as zeros.
+#pragma once
+
+#include "kernels/linear/dequantize.cuh"
+#include "kernels/linear/experts_epilogue.cuh"
+
+namespace fastpatch {
+
+constexpr int kSteps = 4;
+
+// Zeros unless `wanted`.
+inline __device__ Words stream_weights(bool wanted, const void* source) {
+  Words bits = {};
+  load_weights(bits, wanted, source);
+  return bits;
+}
+
+// For readers whose lanes each take this many neighbouring inputs of a step.
+template <class T, int kLaneInputs, int kInFlight>
+struct LaneValues {
+  static constexpr int kWidth = 16, kStep = 4 * kLaneInputs, kValueSteps = kInFlight, kTableBytes = 0;
+
+  const int g = threadIdx.x % kWarpSize / 4, t = threadIdx.x % 4;
+  const T* x;
+  int x_end;
+  Words values[kValueSteps][kLaneInputs / 8];
+
+  // Fills kTableBytes of shared memory. A barrier must follow.
+  __device__ void prepare(const StoredExperts&, Shared) {}
+
+  // The tile's column that sums[i][2 * half] and the next are for.
+  __device__ int column(int, int half) const { return g + 8 * half; }
+  __device__ float output_scale(const StoredExperts&, int) const { return 1.f; }
+
+  // `inputs` is zero for a lane that has no row.
+  __device__ void aim_values(const T* row, int inputs) { x = row + kLaneInputs * t, x_end = inputs - kLaneInputs * t; }
+
+  __device__ void fetch_values(int slot, int input) {
+#pragma unroll
+    for (int i = 0; i < kLaneInputs / 8; ++i)
+      values[slot][i] = bit_cast<Words>(load_if<8>(input < x_end, x + input + 8 * i));
+  }
+};
+
+template <class T, ExpertLayout kLayout>
+struct ExpertReader;
+
+template <class T>
+struct ExpertReader<T, ExpertLayout::kRows> : LaneValues<T, 8, kSteps> {
+  static constexpr int kResidentWarps = 24;  // on a multiprocessor, as its registers allow
+
+  int offset, second_row;  // of this lane's first row in an expert, and of its second from there
+  int lane_end, end;       // of the inputs; zero for a lane past the last output, and then for no expert too
+  const T* weight;
+  Words weights[kSteps][2];
+
+  __device__ ExpertReader(const StoredExperts& e, const ExpertTile& tile) {
+    const int output = tile.output(this->g);
+    offset = output * e.inputs + 8 * this->t;
+    second_row = max(tile.output(this->g + 8) - output, 0) * e.inputs;
+    lane_end = output < 0 ? 0 : e.inputs - 8 * this->t;
+    asm volatile("" : "+r"(offset), "+r"(second_row), "+r"(lane_end));  // or the compiler puts this after the wait
+  }
+
+  // `expert` is -1 where it is out of range.
+  __device__ void aim(const StoredExperts& e, int expert) {
+    weight = static_cast<const T*>(e.weight.data) + int64_t(expert) * (e.outputs * e.inputs) + offset;
+    end = expert < 0 ? 0 : lane_end;
+  }
+
+  __device__ void fetch_weights(const StoredExperts&, int step, int input) {
+    weights[step][0] = stream_weights(input < end, weight + input);
+    weights[step][1] = stream_weights(input < end, weight + input + second_row);
+  }
+
+  __device__ void multiply(const StoredExperts&, int step, float (&sums)[1][4]) const {
+    const Words &low = weights[step][0], &high = weights[step][1];
+#pragma unroll
+    for (int word = 0; word < 4; word += 2) {
+      const uint32_t a[4] = {low[word], high[word], low[word + 1], high[word + 1]};
+      mma<T>(sums[0], a, &this->values[step][0][word]);
+    }
+  }
+};
+
+// A lane loads eight outputs of the inputs g and g + 8, and the warp transposes them.
+template <class T>
+struct ExpertReader<T, ExpertLayout::kColumns> {
+  static constexpr int kWidth = 32, kStep = 16, kValueSteps = kSteps, kTableBytes = 0, kResidentWarps = 24;
+
+  const int g = threadIdx.x % kWarpSize / 4, t = threadIdx.x % 4;
+  int offset, lane_end, end, x_end;
+  const T *weight, *x;
+  Words weights[kSteps][2];
+  Pack<uint32_t, 2> values[kSteps];
+
+  __device__ ExpertReader(const StoredExperts& e, const ExpertTile& tile) {
+    const int output = tile.output(8 * t);
+    offset = g * e.outputs + output, lane_end = output < 0 ? 0 : e.inputs;
+    asm volatile("" : "+r"(offset), "+r"(lane_end));
+  }
+
+  __device__ void prepare(const StoredExperts&, Shared) {}
+  __device__ int column(int i, int half) const { return g / 2 * 8 + 4 * i + 2 * half + g % 2; }
+  __device__ float output_scale(const StoredExperts&, int) const { return 1.f; }
+  __device__ void aim_values(const T* row, int inputs) { x = row + 2 * t, x_end = inputs; }
+
+  __device__ void aim(const StoredExperts& e, int expert) {
+    weight = static_cast<const T*>(e.weight.data) + int64_t(expert) * (e.outputs * e.inputs) + offset;
+    end = expert < 0 ? 0 : lane_end;
+  }
+
+  __device__ void fetch_weights(const StoredExperts& e, int step, int input) {
+    weights[step][0] = stream_weights(input < end, weight + input * e.outputs);
+    weights[step][1] = stream_weights(input + 8 < end, weight + (input + 8) * e.outputs);
+  }
+
+  __device__ void fetch_values(int slot, int input) {
+    const uint32_t* words = reinterpret_cast<const uint32_t*>(x + input);
+    values[slot] = {input < x_end ? words[0] : 0, input + 8 < x_end ? words[4] : 0};
+  }
+
+  __device__ void multiply(const StoredExperts&, int step, float (&sums)[2][4]) const {
+    const Words &low = weights[step][0], &high = weights[step][1];
+#pragma unroll
+    for (int word = 0; word < 4; word += 2) {
+      const uint32_t a[4] = {transpose_matrix(low[word]), transpose_matrix(low[word + 1]), transpose_matrix(high[word]),
+                             transpose_matrix(high[word + 1])};
+      mma<T>(sums[word / 2], a, &values[step][0]);
+    }
+  }
+};
+
+// A lane's 16 bytes of a row have one scale. A lane with no weights reads those of the first row, where x is zero or
+// the sum is never stored.
+template <class T, int kBits>
+struct PackedExpertReader : LaneValues<T, 128 / kBits, 2> {
+  static constexpr int kLaneInputs = 128 / kBits, kTableBytes = ByteTable<T, kBits>::kBytes, kResidentWarps = 16;
+
+  ByteTable<T, kBits> table;
+  int outputs[2], end;
+  const char* rows[2];
+  ScaleRow scale_rows[2];
+  Words weights[kSteps][2];
+  StoredScale scales[kSteps][2];
+
+  __device__ PackedExpertReader(const StoredExperts&, const ExpertTile& tile)
+      : outputs{tile.output(this->g), tile.output(this->g + 8)} {}
+
+  __device__ void prepare(const StoredExperts& e, Shared shared) { table.fill(e.element, shared, blockDim.x); }
+  __device__ float output_scale(const StoredExperts& e, int half) const { return scale_rows[half].output_scale(e.weight); }
+
+  __device__ void aim(const StoredExperts& e, int expert) {
+    end = expert < 0 || outputs[0] < 0 ? 0 : e.inputs - kLaneInputs * this->t;
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+      const unsigned row = max(expert, 0) * e.outputs + max(outputs[side], 0);
+      rows[side] = static_cast<const char*>(e.weight.data) + uint64_t(row) * (e.inputs / 8 * kBits) + 16 * this->t;
+      scale_rows[side].aim(e.weight, row);
+    }
+  }
+
+  __device__ void fetch_weights(const StoredExperts& e, int step, int input) {
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+      weights[step][side] = stream_weights(input < end, rows[side] + unsigned(input) * kBits / 8);
+      scales[step][side] = scale_rows[side].fetch(e.weight, input < end ? input + kLaneInputs * this->t : 0);
+    }
+  }
+
+  __device__ void multiply(const StoredExperts& e, int step, float (&sums)[1][4]) const {
+    uint32_t scalings[2];
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+      scalings[side] =
+          scale_rows[side].template scaling<T, kBits>(e.weight, scales[step][side], NestedCode::of(e.weight));
+    }
+#pragma unroll
+    for (int pair = 0; pair < kLaneInputs / 2; pair += 2) {
+      uint32_t a[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int byte = (pair + i / 2) * kBits / 4;
+        a[i] = scaled_pair<T>(table.pair_at(weights[step][i % 2][byte / 4], byte % 4), scalings[i % 2]);
+      }
+      mma<T>(sums[0], a, &this->values[step % 2][pair / 4][pair % 4]);
+    }
+  }
+};
+
+template <class T>
+struct ExpertReader<T, ExpertLayout::kEightBit> : PackedExpertReader<T, 8> {
+  using PackedExpertReader<T, 8>::PackedExpertReader;
+};
+
+template <class T>
+struct ExpertReader<T, ExpertLayout::kFourBit> : PackedExpertReader<T, 4> {
+  using PackedExpertReader<T, 4>::PackedExpertReader;
+};
+
+// Two lanes load the words of 64 inputs, and trade them so that each has 32 neighbouring inputs, and thus one scale.
+template <class T>
+struct ExpertReader<T, ExpertLayout::kSwizzled> : LaneValues<T, 32, 2> {
+  static constexpr int kResidentWarps = 16;
+
+  int first_output, end;
+  const char* band;
+  const uint8_t* row_scales;
+  Words weights[kSteps][2];
+  uint32_t scales[kSteps][2];
+
+  __device__ ExpertReader(const StoredExperts&, const ExpertTile& tile) : first_output(tile.output(0)) {}
+
+  __device__ float output_scale(const StoredExperts&, int) const { return Swizzle::kOutputScale; }
+
+  __device__ void aim(const StoredExperts& e, int expert) {
+    const int64_t row = expert * e.outputs + first_output;
+    const int g = this->g, t = this->t;
+    end = expert < 0 || first_output < 0 ? 0 : e.inputs - 32 * t;
+    band = static_cast<const char*>(e.weight.data) + row * (e.inputs / 2) + Swizzle::offset(e.inputs, g, t % 2);
+    band += t / 2 * 128, row_scales = e.weight.scale_bytes + (row + g) * (e.inputs / 32) + t;
+  }
+
+  __device__ void fetch_weights(const StoredExperts& e, int step, int input) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      weights[step][i] = stream_weights(input < end, band + 2 * input + 32 * i);
+      scales[step][i] = input < end ? row_scales[unsigned(input) / 32 + i * (e.inputs / 4)] : 0;
+    }
+  }
+
+  __device__ void multiply(const StoredExperts&, int step, float (&sums)[1][4]) const {
+    const uint32_t factors[2] = {Swizzle::factor(scales[step][0]), Swizzle::factor(scales[step][1])};
+    const bool is_odd = this->t % 2;
+    float others[4] = {};  // two chains of products wait half as long for each other
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int load = i / 2, word = i % 2;
+      const uint32_t early = weights[step][load][word], late = weights[step][load][word + 2];
+      const uint32_t traded = from_lane_xor(is_odd ? early : late, 1);
+#pragma unroll
+      for (int owner = 0; owner < 2; ++owner) {
+        const auto& x = this->values[step % 2];
+        const uint32_t b[2] = {x[2 * word][2 * load + owner], x[2 * word + 1][2 * load + owner]};
+        uint32_t a[4];
+        Swizzle::unpack(owner == is_odd ? (owner ? late : early) : traded, factors, a);
+        mma<T>(owner ? others : sums[0], a, b);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) sums[0][i] += others[i];
+  }
+};
+
+}  // namespace fastpatch
