@@ -1,28 +1,25 @@
 #include "kernels/linear/experts.h"
 
-#include "bindings/export.h"
-#include "bindings/tensors.h"
+#include "bindings/stored_experts.h"
 
 namespace fastpatch::experts_binding {
 namespace {
 
-void products(Tensor x, Tensor index, bool index_is_old, Tensor weight, bool transposed, OptionalTensor bias,
-              Tensor out, OptionalTensor upcoming, OptionalTensor weights, OptionalTensor residual,
-              OptionalTensor total, OptionalTensor gated, bool interleaved, int activation, float sharpness,
-              float limit, float activated_limit, float low, float high, float offset) {
+void products(Fields f) {
+  const Tensor x = f.next<Tensor>(), index = f.next<Tensor>();
   ExpertParams p = {array(x), int(index.numel()), int(index.size(1)), int(index.numel() / x.size(0))};
-  p.index = pointer<int64_t>(index), p.index_is_old = index_is_old;
-  p.weight = pointer<void>(weight), p.transposed = transposed, p.bias = pointer<void>(bias), p.out = pointer<void>(out);
-  p.experts = weight.size(0), p.inputs = x.size(1), p.outputs = out.size(1);
-  p.gate = {
-      pointer<void>(gated), interleaved, Activation(activation), sharpness, limit, activated_limit, low, high, offset};
-  p.sum = {array(weights), pointer<void>(residual), pointer<void>(total)};
-  p.upcoming = pointer<char>(upcoming);
-  if (p.upcoming) p.upcoming_pitch = upcoming.value().numel() / p.experts * size_of(p.x.dtype);
+  p.index = pointer<int64_t>(index), p.experts = next_experts(f), p.index_is_old = f.next<bool>();
+  p.bias = f.next_array(), p.out = f.next_pointer();
+  if (const auto upcoming = f.next<OptionalTensor>(); upcoming.has_value()) {
+    const Tensor data = upcoming.value();
+    p.upcoming = pointer<char>(data), p.upcoming_pitch = data.numel() / p.experts.count * (data.dtype().bits / 8);
+  }
+  p.sum = {f.next_array(), f.next_pointer(), f.next_pointer()};
+  p.gated = f.next_pointer(), p.gate = next_gate(f);
   launch_on_device_of(x, "expert_products", [&](cudaStream_t stream) { return expert_products(p, stream); });
 }
 
 }  // namespace
 }  // namespace fastpatch::experts_binding
 
-FASTPATCH_EXPORT(expert_products, fastpatch::experts_binding::products);
+FASTPATCH_EXPORT_FIELDS(expert_products, fastpatch::experts_binding::products);

@@ -1,7 +1,6 @@
 #include "kernels/experts/grouped.h"
 
-#include "bindings/export.h"
-#include "bindings/tensors.h"
+#include "bindings/stored_experts.h"
 
 namespace fastpatch::grouped_binding {
 namespace {
@@ -45,6 +44,13 @@ void products(Tensor x, bool of_tokens, Tensor other, bool transposed, Tensor or
   launch_on_device_of(x, "grouped_products", [&](cudaStream_t stream) { return grouped_products(p, stream); });
 }
 
+void tiled(Fields f) {
+  const Tensor x = f.next<Tensor>(), order = f.next<Tensor>(), starts = f.next<Tensor>();
+  const TiledParams p = {groups_of(order, starts), array(x), f.next<bool>(), next_experts(f), f.next_array(), f.next_array(), f.next<bool>(), next_gate(f), f.next_pointer()};
+  const bool is_for_hopper = f.next<bool>();
+  launch_on_device_of(x, "tiled_products", [&](cudaStream_t stream) { return tiled_products(p, is_for_hopper, stream); });
+}
+
 }  // namespace
 }  // namespace fastpatch::grouped_binding
 
@@ -52,3 +58,4 @@ FASTPATCH_EXPORT(sort_slots, fastpatch::grouped_binding::sort);
 FASTPATCH_EXPORT(add_slots, fastpatch::grouped_binding::add);
 FASTPATCH_EXPORT(weighted_gate, fastpatch::grouped_binding::gate);
 FASTPATCH_EXPORT(grouped_products, fastpatch::grouped_binding::products);
+FASTPATCH_EXPORT_FIELDS(tiled_products, fastpatch::grouped_binding::tiled);

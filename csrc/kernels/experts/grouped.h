@@ -5,8 +5,7 @@
 // are multiples of 8, and an untyped tensor has the half type of the others.
 #pragma once
 
-#include "common/activation.h"
-#include "common/dtype.h"
+#include "kernels/experts/stored_experts.h"
 
 namespace fastpatch {
 
@@ -64,5 +63,21 @@ struct GroupedParams {
 };
 
 cudaError_t grouped_products(const GroupedParams& params, cudaStream_t stream);
+
+// The product with a weight in any format, on compute capability 8.0 and later. Each slot's row gets its bias, goes
+// through the gate, and is multiplied by its routing weight. All three are optional.
+struct TiledParams {
+  SlotGroups groups;
+  Array x;
+  bool of_tokens;
+  StoredExperts experts;
+  Array bias, weights;
+  bool has_gate;  // for a multiple of 16 outputs
+  ExpertGate gate;
+  void* out;
+};
+
+// With `is_for_hopper`, packed weights run on larger tiles and on warpgroup products.
+cudaError_t tiled_products(const TiledParams& params, bool is_for_hopper, cudaStream_t stream);
 
 }  // namespace fastpatch

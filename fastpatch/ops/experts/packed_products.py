@@ -8,11 +8,11 @@ from torch import Tensor
 
 from fastpatch.ops.core.dispatch import Gradients, define_op
 from fastpatch.ops.core.launch_list import launch, new_empty
-from fastpatch.ops.core.layout import packed
 from fastpatch.ops.core.library import has_tensor_cores, kernels
 from fastpatch.ops.experts import weights as stored
 from fastpatch.ops.experts.groups import MOST_SLOTS
 from fastpatch.ops.experts.products import by_group
+from fastpatch.ops.experts.tiled import multiply_in_tiles
 from fastpatch.ops.experts.weighted_gate import weighted
 from fastpatch.ops.linear.experts import Gate
 from fastpatch.ops.linear.unpack import STORED_TYPES
@@ -69,8 +69,7 @@ def _launch(*args: Any) -> Tensor:
     x, weight, order, starts, of_tokens, bias, weights, gate = _operands(*args)
     out = _allocate(*args)
     rows = out if of_tokens else new_empty(x, (order.numel(), out.shape[1]))
-    after = *(None if y is None else packed(y) for y in (bias, weights)), bool(gate), tuple(gate or Gate())
-    launch(kernels.portable_products, packed(x), of_tokens, stored.fields_of(weight, False), order, starts, *after, rows)
+    multiply_in_tiles(rows, x, weight, (order, starts), bias, weights, gate, of_tokens=of_tokens)
     if not of_tokens:
         launch(kernels.add_slots, rows, out)
     return out

@@ -5,8 +5,8 @@ the other: a token's row goes to each of its experts, or the results of a token'
 the product in the other direction and `grouped_outer`, whose own are these again.
 
 `weight` is [experts, outputs, inputs], or transposed [experts, inputs, outputs], and `bias` [experts, outputs].
-A slot whose expert is out of range gets zeros. Hopper has a kernel for all of these. Other GPUs have the portable one,
-which has no outer products.
+A slot whose expert is out of range gets zeros. Hopper has a kernel for all of these. Other GPUs have the one of
+tiled.py, which has no outer products.
 """
 
 from collections.abc import Sequence
@@ -20,8 +20,8 @@ from fastpatch.ops.core.launch_list import launch, new_empty
 from fastpatch.ops.core.layout import packed
 from fastpatch.ops.core.library import has_tensor_cores, has_wgmma, kernels
 from fastpatch.ops.experts.groups import MOST_SLOTS
+from fastpatch.ops.experts.tiled import multiply_in_tiles
 from fastpatch.ops.experts.weighted_gate import GROUPED_TYPES, gate_reference
-from fastpatch.ops.experts.weights import fields_of
 from fastpatch.ops.linear.experts import Gate
 
 
@@ -70,13 +70,11 @@ def _multiply(
     weights: Tensor | None = None,
     activation: int = 0,
 ) -> Tensor:
-    x, other, bias = packed(x), packed(other), None if bias is None else packed(bias)
-    if has_wgmma(x.get_device()):
-        operands = x, of_tokens, other, transposed, order, starts, bias
-        launch(kernels.grouped_products, *operands, weights, activation, out, new_empty(order, [1]))
-    else:
-        gate = weights is not None, tuple(Gate(activation=activation))
-        launch(kernels.portable_products, x, of_tokens, fields_of(other, transposed), order, starts, bias, weights, *gate, out)
+    if not has_wgmma(x.get_device()):
+        after = bias, weights, None if weights is None else Gate(activation=activation)
+        return multiply_in_tiles(out, x, packed(other), (order, starts), *after, of_tokens=of_tokens, transposed=transposed)
+    operands = packed(x), of_tokens, packed(other), transposed, order, starts, None if bias is None else packed(bias)
+    launch(kernels.grouped_products, *operands, weights, activation, out, new_empty(order, [1]))
     return out
 
 

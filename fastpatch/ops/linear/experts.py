@@ -106,7 +106,7 @@ class Products:
     def run(self) -> None:
         if self.x.is_cuda:
             product = self.x, self.index, *stored.fields_of(self.weight, self.transposed), self.reads_early, self.bias
-            after = self.upcoming, self.weights, self.residual, self.total, self.gated, *self.gate
+            after = self.upcoming, self.weights, self.residual, self.total, self.gated, tuple(self.gate)
             kernels.expert_products(*product, self.out, *after)
             return
         self.out.copy_(_product(self.x, self.index, self.weight, self.bias, self.weights, self.transposed))
