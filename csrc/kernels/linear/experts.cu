@@ -52,7 +52,7 @@ struct WarpProduct {
   const ExpertTile& tile;
   const int split, splits;
   Reader reader{p.experts, tile};
-  float sums[kParts][4], biases[kParts][2];
+  float sums[kParts][4];
 
   // `expert` is -1 where it is out of range.
   __device__ void aim(int expert) {
@@ -69,20 +69,24 @@ struct WarpProduct {
     for (int step = 0; step < Reader::kValueSteps; ++step) reader.fetch_values(step, split * kRun + step * kStep);
 #pragma unroll
     for (int i = 0; i < 2 * kParts; ++i) {
-      float& bias = biases[i / 2][i % 2] = sums[i / 2][i % 2 * 2] = sums[i / 2][i % 2 * 2 + 1] = 0.f;
-      if (p.bias && split == 0 && expert >= 0) {
-        const int place = expert * p.experts.outputs + max(tile.output(reader.column(i / 2, i % 2)), 0);
-        bias = p.bias.dtype == DType::kFloat32 ? static_cast<const float*>(p.bias.data)[place]
-                                               : float(static_cast<const T*>(p.bias.data)[place]);
-      }
+      sums[i / 2][i % 2 * 2] = sums[i / 2][i % 2 * 2 + 1] =
+          Reader::kHasRowScales ? 0.f : bias(expert, i / 2, i % 2) / reader.output_scale(p.experts, 0);
     }
   }
 
+  __device__ float bias(int expert, int part, int half) const {
+    if (!p.bias || split || expert < 0) return 0.f;
+    const int place = expert * p.experts.outputs + max(tile.output(reader.column(part, half)), 0);
+    return p.bias.dtype == DType::kFloat32 ? static_cast<const float*>(p.bias.data)[place]
+                                           : float(static_cast<const T*>(p.bias.data)[place]);
+  }
+
   template <class Callback>
-  __device__ void multiply(Callback on_last_run) {
+  __device__ void multiply(int ahead, Callback on_last_run) {
 #pragma unroll 1
     for (int run = split * kRun, next; run < p.experts.inputs; run = next) {
       if ((next = run + splits * kRun) >= p.experts.inputs) on_last_run();
+      if constexpr (Reader::kStep > 32) if (ahead) reader.prefetch_run(run + ahead * splits * kRun);
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
         const int later = step + Reader::kValueSteps;
@@ -93,8 +97,10 @@ struct WarpProduct {
     }
   }
 
-  __device__ float result(int part, int i) const {
-    return sums[part][i] * reader.output_scale(p.experts, i / 2) + biases[part][i / 2];
+  // A sum starts from its bias, so that nothing is waited for here, unless its row may have a scale of its own.
+  __device__ float result(int expert, int part, int i) const {
+    const float sum = sums[part][i] * reader.output_scale(p.experts, i / 2);
+    return Reader::kHasRowScales ? sum + bias(expert, part, i / 2) : sum;
   }
 };
 
@@ -102,7 +108,7 @@ struct WarpProduct {
 // sum they have one tile, and take all the jobs in turn.
 template <class T, ExpertLayout kLayout, class Reader = ExpertReader<T, kLayout>>
 __global__ void __launch_bounds__(Reader::kResidentWarps* kWarpSize, 1)
-    experts_kernel(const __grid_constant__ ExpertParams p, int rows, int teams, int splits, int prefetched) {
+    experts_kernel(const __grid_constant__ ExpertParams p, int rows, int teams, int splits, int prefetched, int ahead) {
 #if __CUDA_ARCH__ >= 800
   constexpr int kWidth = Reader::kWidth;
   extern __shared__ __align__(16) char shared[];
@@ -150,7 +156,7 @@ __global__ void __launch_bounds__(Reader::kResidentWarps* kWarpSize, 1)
     if (!has_waited) epilogue.load(rows);
     has_waited = true;
     if (leader >= end) break;
-    product.multiply([&] {
+    product.multiply(ahead, [&] {
       const bool is_first = threadIdx.x % kWarpSize == 0 && product.split == 0 && tile.output(0) >= 0;
       if (prefetched && expert >= 0 && is_first) {
         prefetch(p.upcoming + int64_t(expert) * p.upcoming_pitch + tile.number * prefetched, prefetched);
@@ -160,7 +166,7 @@ __global__ void __launch_bounds__(Reader::kResidentWarps* kWarpSize, 1)
     for (int i = 0; i < kWidth / 4; ++i) {
       if (const int member = 2 * product.reader.t + i % 2; member < count) {
         partials.at(has_sum ? members[member] : member, product.split, product.reader.column(i / 4, i / 2 % 2)) =
-            product.result(i / 4, i % 4);
+            product.result(expert, i / 4, i % 4);
       }
     }
     __syncwarp();
@@ -199,7 +205,7 @@ cudaError_t launch(const ExpertParams& p, cudaStream_t stream) {
   const int64_t blocks = p.sum.weights ? tiles : ceil_div(tiles, teams) * p.pairs;
   const int prefetched = p.upcoming ? std::min(knob("AHEAD", kPrefetchedBytes) / p.pairs, p.upcoming_pitch) / tiles / 128 * 128 : 0;
   return launch_early_with_shared(experts_kernel<T, kLayout>, grid_of(blocks), teams * splits * kWarpSize, bytes(),
-                                  stream, p, p.pairs / p.slots, teams, splits, prefetched);
+                                  stream, p, p.pairs / p.slots, teams, splits, prefetched, knob("RUNS", 1));
 }
 
 }  // namespace

@@ -23,6 +23,7 @@ inline __device__ Words stream_weights(bool wanted, const void* source) {
 template <class T, int kLaneInputs, int kInFlight>
 struct LaneValues {
   static constexpr int kWidth = 16, kStep = 4 * kLaneInputs, kValueSteps = kInFlight, kTableBytes = 0;
+  static constexpr bool kHasRowScales = false;  // whether output_scale() may differ among the outputs
 
   const int g = threadIdx.x % kWarpSize / 4, t = threadIdx.x % 4;
   const T* x;
@@ -91,6 +92,7 @@ struct ExpertReader<T, ExpertLayout::kRows> : LaneValues<T, 8, kSteps> {
 template <class T>
 struct ExpertReader<T, ExpertLayout::kColumns> {
   static constexpr int kWidth = 32, kStep = 16, kValueSteps = kSteps, kTableBytes = 0, kResidentWarps = 24;
+  static constexpr bool kHasRowScales = false;
 
   const int g = threadIdx.x % kWarpSize / 4, t = threadIdx.x % 4;
   int offset, lane_end, end, x_end;
@@ -140,6 +142,7 @@ struct ExpertReader<T, ExpertLayout::kColumns> {
 template <class T, int kBits>
 struct PackedExpertReader : LaneValues<T, 128 / kBits, 2> {
   static constexpr int kLaneInputs = 128 / kBits, kTableBytes = ByteTable<T, kBits>::kBytes, kResidentWarps = 16;
+  static constexpr bool kHasRowScales = true;
 
   ByteTable<T, kBits> table;
   int outputs[2], end;
@@ -162,6 +165,12 @@ struct PackedExpertReader : LaneValues<T, 128 / kBits, 2> {
       rows[side] = static_cast<const char*>(e.weight.data) + uint64_t(row) * (e.inputs / 8 * kBits) + 16 * this->t;
       scale_rows[side].aim(e.weight, row);
     }
+  }
+
+  // Asks L2 for the 32 lines of a run, which then arrive while the warp unpacks an earlier one.
+  __device__ void prefetch_run(int input) const {
+    input += this->t / 2 * 2 * this->kStep;
+    if (input < end) prefetch_line((this->t % 2 ? rows[1] : rows[0]) + unsigned(input) * kBits / 8);
   }
 
   __device__ void fetch_weights(const StoredExperts& e, int step, int input) {
@@ -223,6 +232,11 @@ struct ExpertReader<T, ExpertLayout::kSwizzled> : LaneValues<T, 32, 2> {
     end = expert < 0 || first_output < 0 ? 0 : e.inputs - 32 * t;
     band = static_cast<const char*>(e.weight.data) + row * (e.inputs / 2) + Swizzle::offset(e.inputs, g, t % 2);
     band += t / 2 * 128, row_scales = e.weight.scale_bytes + (row + g) * (e.inputs / 32) + t;
+  }
+
+  __device__ void prefetch_run(int input) const {
+    input += (this->g % 2 * 2 + this->t % 2) * this->kStep;
+    if (input < end) prefetch_line(band + 2 * input);
   }
 
   __device__ void fetch_weights(const StoredExperts& e, int step, int input) {
