@@ -1,0 +1,109 @@
+"""Quantised linear layers. Their layouts are those of checkpoints, and so are known and not probed."""
+
+import sys
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from fastpatch.compat import formats
+from fastpatch.compat.formats import FORMATS, UnknownLayout, compressed
+from fastpatch.graphs import recording
+from fastpatch.guards.origins import home_of
+from fastpatch.guards.patches import Guards, Member
+from fastpatch.patching.hooks import is_unhooked
+from fastpatch.patching.packed_layer import PackedLayer
+from fastpatch.patching.probing.verdict import Findings, Verdict
+from fastpatch.patching.rules.mlp import KIND
+from fastpatch.patching.swap import Patched, stock_class, use_class_forward
+
+
+class PatchedQuantized(Patched):
+    label = "FastQuantizedLinear"
+    _fastpatch_plan: str  # the name of its format
+    _fastpatch_reads_afresh = True
+
+    def obstacle(self) -> str | None:
+        known, device = FORMATS[self._fastpatch_plan], next(iter(self.state_dict(keep_vars=True).values())).device
+        is_idle = known.has_own_kernel and device.type not in recording.DEVICE_TYPES  # and may not be quantised yet
+        return super().obstacle() or (None if is_idle else _problem(self, known))
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        given = (*args, *kwargs.values())
+        layer = self._fastpatch_operands() if len(given) == 1 else None
+        if layer and (dtype := layer.product_dtype(given[0])):
+            return layer.multiply(given[0], dtype)
+        if FORMATS[self._fastpatch_plan].has_instance_forward:
+            return compressed.call_unpacked(self, *args, **kwargs)
+        return super().forward(*args, **kwargs)
+
+    def _fastpatch_operands(self) -> PackedLayer | None:
+        """None while all calls are left to the library."""
+        if super().obstacle():
+            return None
+        try:
+            layer = PackedLayer.of(self, FORMATS[self._fastpatch_plan])
+        except UnknownLayout:
+            return None
+        return None if layer.format.has_own_kernel and layer.weight.problem() else layer
+
+    def _fastpatch_operands_alone(self) -> PackedLayer | None:
+        """For a program, which does not call the layer. It looks at the hooks itself."""
+        return self._fastpatch_operands() if "forward" not in vars(self) and not has_edited_class(self) else None
+
+    def _fastpatch_release(self) -> None:
+        FORMATS[self._fastpatch_plan].release(self)
+
+    def __getattr__(self, name: str) -> Any:
+        weight = formats.lazy_weight(self, FORMATS[self._fastpatch_plan]) if name == "weight" else None
+        return super().__getattr__(name) if weight is None else weight
+
+
+def _problem(layer: nn.Module, known: formats.Format) -> str | None:
+    try:
+        problem = PackedLayer.of(layer, known).weight.problem()
+    except UnknownLayout as error:
+        return str(error)
+    return problem and f"our kernels do not read {problem}"
+
+
+def examine(module: nn.Module, findings: Findings) -> Verdict | None:
+    if not (name := formats.name_of(module)):
+        return Verdict(KIND, reason="it is packed, and no plain linear layer") if compressed.is_packed(module) else None
+    known, cls = FORMATS[name], stock_class(module)
+    if home_of(cls.forward) != known.home:
+        return Verdict(KIND, reason="its class's forward was replaced")
+    if reason := None if known.has_own_kernel else _problem(module, known):
+        return Verdict(KIND, reason=reason)
+    return Verdict(KIND, PatchedQuantized, name, guards=Guards([Member(cls, cls, ("forward",))]))
+
+
+def replaces_forward(verdict: Verdict, module: nn.Module) -> bool:
+    """Whether the patch stands for the forward that the module has on its instance."""
+    return verdict.mixin is PatchedQuantized and compressed.has_known_forward(module)
+
+
+def all_or_none(verdicts: dict[nn.Module, Verdict], model: nn.Module) -> None:
+    """Leaves all of compressed-tensors' layers stock if its hook must still run, or is out of our reach."""
+    names = {module: name for name, module in model.named_modules() if compressed.is_packed(module)}
+    reasons = dict.fromkeys(names, "compressed-tensors unpacks it from outside; patch the whole model, as it was loaded")
+    for owner in compressed.owners_in(model):
+        layers = [module for module in owner.modules() if module in names]
+        left = [names[x] for x in layers if verdicts[x].mixin is not PatchedQuantized or verdicts[x].reason]
+        reasons |= dict.fromkeys(layers, left and f"compressed-tensors unpacks it along with {left[0]}, which stays stock")
+    for layer, reason in reasons.items():
+        if reason and not verdicts[layer].reason:
+            verdicts[layer] = replace(verdicts[layer], reason=reason)
+
+
+def adopt(model: nn.Module) -> None:
+    """Finishes the patches of the model's quantised layers."""
+    for layer in model.modules():
+        if isinstance(layer, PatchedQuantized):
+            known = FORMATS[layer._fastpatch_plan]
+            known.adopt(layer)
+            if known.has_instance_forward:
+                use_class_forward(layer)
+    for owner in compressed.owners_in(model):
+        if all(isinstance(layer, PatchedQuantized) for layer in filter(compressed.is_packed, owner.modules())):
+            compressed.take_hook_off(owner)
