@@ -43,6 +43,8 @@ def patch_report(model: nn.Module) -> PatchReport:
             patched.append(Entry(name, kind, "has not run: no training call with labels has reached it"))
         else:
             patched.append(Entry(name, kind, f"runs as {module._get_name()}{_note(module, kind)}"))
+    quantized_heads = loss_forward.quantized_heads(model)
+    skipped += [Entry(name, loss.KIND, loss.NOT_PLAIN) for name, x in model.named_modules() if x in quantized_heads]
     generate = next(filter(None, map(installed_on, model.modules())), None)
     last = generate.history.last if generate else Outcome(reason=REPLAY_OFF)
     (backend, backend_reason), (prefill_density, decode_density) = _backend(model), densities(model)

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
+from fastpatch.compat.formats import compressed
 from fastpatch.generation import entry
 from fastpatch.inspection import check_module, gpu_problem
 from fastpatch.ops.core.checks import check_bool, check_choice
@@ -22,7 +23,7 @@ from fastpatch.patching.loss import rule as loss
 from fastpatch.patching.padding import forward as padding
 from fastpatch.patching.probing import probe
 from fastpatch.patching.probing.verdict import Findings, Verdict, is_scripted
-from fastpatch.patching.rules import KINDS, RULES, attention, layer
+from fastpatch.patching.rules import KINDS, RULES, attention, layer, quantized
 from fastpatch.patching.rules.mlp import ActivationOfMlp
 from fastpatch.patching.swap import ENTRY, all_or_nothing, can_swap, has_foreign_forward, restore
 from fastpatch.sparse import rule as sparse
@@ -74,6 +75,7 @@ def patch_model(
     if fused_loss:
         loss.add_to(verdicts, model)
     verdicts = _narrow(verdicts, (*chosen_kinds, loss.KIND), selected)
+    quantized.all_or_none(verdicts, model)
     if config:
         _require_a_sparse_layer(verdicts, dense_reasons)
     if skip_padding:
@@ -92,6 +94,7 @@ def patch_model(
         passes.install(model, uses)
         if skip_padding:
             padding.install(model)
+        quantized.adopt(model)
     for method in replaced:
         method.release()
     return model
@@ -125,6 +128,7 @@ def _undo(model: nn.Module) -> list[methods.Method]:
         for name in LIMITED_KINDS, padding.SKIPS_PADDING:
             vars(module).pop(name, None)
         detached += methods.detach_all(module)
+    compressed.put_hooks_back(model)
     return detached
 
 
@@ -198,7 +202,7 @@ def _narrow(
             reason = "left out by include or exclude" if selected.isdisjoint(module.modules()) else None
         elif module not in selected:
             reason = "left out by include or exclude"
-        elif has_foreign_forward(module):
+        elif has_foreign_forward(module) and not compressed.has_known_forward(module):
             reason = "its forward was replaced on the instance"
         elif parametrize.is_parametrized(module):
             reason = "it is parametrized"

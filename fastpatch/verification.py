@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fastpatch.compat import four_bit, modeling
+from fastpatch.compat import formats, modeling
+from fastpatch.compat.formats import compressed
 from fastpatch.generation import forcing
 from fastpatch.generation.entry import installed_on
 from fastpatch.graphs import closeness
@@ -71,7 +72,7 @@ def verify(
         patch_model(patched)
     (stock, has_logits), backbones = _run_stock(model, inputs)
     if stock.numel() < FEWEST_VALUES:
-        given = _run(_twin(model), inputs).values.numel()
+        given = _run(_stock_twin(model), inputs).values.numel()
         raise ValueError(f"inputs: expected enough for {FEWEST_VALUES} output values, got {given}")
     count = forcing.count_tokens(patched, inputs)
     stock_steps = _stock_steps(model, inputs, count)
@@ -108,7 +109,7 @@ def verify(
 def _stock_steps(model: nn.Module, inputs: Mapping[str, Any], count: int) -> list[Tensor]:
     """Empty if there is nothing to judge, as when generate does not take what the forward does."""
     try:
-        steps = forcing.step_logits(unpatch_model(_twin(model)), inputs, count) if count else []
+        steps = forcing.step_logits(_stock_twin(model), inputs, count) if count else []
     except (TypeError, ValueError):
         return []
     return steps if len(steps) > 1 else []
@@ -126,7 +127,7 @@ def _first_difference(patched: nn.Module, is_wrong: Callable[[nn.Module], bool],
     Hooks would make the fusions stand down, so the search takes patches away instead.
     """
     names = list(_names_from_inside(patched))
-    changes = [(name, restore) for name in names if isinstance(patched.get_submodule(name), Patched)]
+    changes = [(name, _without_patch) for name in names if isinstance(patched.get_submodule(name), Patched)]
     changes += [(name, _without_fusions) for name in names if in_steps]
 
     def is_wrong_with(count: int) -> bool:
@@ -136,6 +137,13 @@ def _first_difference(patched: nn.Module, is_wrong: Callable[[nn.Module], bool],
         return is_wrong(partial)
 
     return changes[bisect.bisect_left(range(1, len(changes)), True, key=is_wrong_with)][0] if changes else None
+
+
+def _without_patch(module: nn.Module) -> None:
+    restore(module)
+    for layer, known in formats.layers_of(module):
+        if layer is module and not known.has_own_kernel:
+            formats.run_dequantized(layer, known)
 
 
 def _without_fusions(module: nn.Module) -> None:
@@ -159,13 +167,13 @@ def _check_inputs(model: nn.Module, inputs: Any) -> None:
 
 
 def _check_weights(model: nn.Module) -> None:
-    packed = {id(layer.weight) for layer in four_bit.layers_of(model).values()}
+    packed = {id(x) for layer, _ in formats.layers_of(model) for x in layer.parameters()}
     for name, weight in model.named_parameters():
         is_plain = type(weight) in PLAIN_TENSORS and weight.dtype in REAL_TYPES - {torch.float64}
         if weight.is_meta or not (is_plain or id(weight) in packed):
             raise ValueError(
-                "model: expected plain fp16, bf16 or fp32 weights or bitsandbytes' 4-bit ones, not offloaded or "
-                f"sharded, got {name}, a {type(weight).__name__} of {weight.dtype} on {weight.device}"
+                "model: expected plain fp16, bf16 or fp32 weights or quantised ones of a known format, not "
+                f"offloaded or sharded, got {name}, a {type(weight).__name__} of {weight.dtype} on {weight.device}"
             )
 
 
@@ -176,8 +184,15 @@ def _device_types(model: nn.Module) -> set[str]:
 def _twin(model: nn.Module) -> nn.Module:
     """A copy in eval mode that shares the weights' memory."""
     shared = {id(weight): nn.Parameter(weight.detach(), requires_grad=False) for weight in model.parameters()}
-    shared |= {id(part): part for layer in four_bit.layers_of(model).values() for part in four_bit.state_of(layer)}
-    return copy.deepcopy(model, shared).eval()
+    for layer, known in formats.layers_of(model):
+        shared |= known.shared_parts(layer)
+    twin = copy.deepcopy(model, shared).eval()
+    compressed.part_from_original(twin)
+    return twin
+
+
+def _stock_twin(model: nn.Module) -> nn.Module:
+    return formats.self_contained(unpatch_model(_twin(model)))
 
 
 def _backbones(module: nn.Module, name: str = "") -> Iterator[str]:
@@ -192,7 +207,7 @@ def _backbones(module: nn.Module, name: str = "") -> Iterator[str]:
 
 def _run_stock(model: nn.Module, inputs: Mapping[str, Any]) -> tuple[_Output, list[str]]:
     """Stock's output, and the backbones whose outputs are part of it."""
-    stock = unpatch_model(_twin(model))
+    stock = _stock_twin(model)
     output = _run(stock, inputs)
     # A classifier gives a few values a row, so the hidden states that its head reads are judged with them.
     if output.values.numel() < FEWEST_VALUES and (backbones := list(_backbones(stock))):
@@ -239,12 +254,13 @@ def _widened(
     def widen(x: Tensor) -> Tensor:
         return x.to(device or x.device, dtype if x.is_floating_point() else x.dtype)
 
-    wide: Any = unpatch_model(_twin(model))
+    wide: Any = _stock_twin(model)
     with contextlib.ExitStack() as stack:
         for device_type in {*_device_types(wide), torch.device(device or "cpu").type}:
             stack.enter_context(torch.autocast(device_type, enabled=False))
-        for name, layer in four_bit.layers_of(wide).items():
-            wide.set_submodule(name, four_bit.dequantized(layer, widen))
+        for name, layer in list(wide.named_modules()):
+            if format_name := formats.name_of(layer):
+                wide.set_submodule(name, formats.plain_layer(layer, formats.FORMATS[format_name], dtype, device))
         wide._apply(widen)
         if dtype is torch.float64 and (outermost := next(filter(modeling.is_model, wide.modules()), None)) is not None:
             outermost.set_experts_implementation("eager")  # the grouped product has no fp64

@@ -6,6 +6,7 @@ from types import MethodType, SimpleNamespace
 import pytest
 import torch
 import transformers
+from quantised import eight_bit
 
 from calls import generate
 from fastpatch import patch_model, patch_report
@@ -74,6 +75,9 @@ def test_quantised_layers_are_listed(tmp_path):
     tiny("llama").save_pretrained(tmp_path)
     config = transformers.BitsAndBytesConfig(load_in_4bit=True)
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=config, use_kernels=False)
+    report = patch_report(patch_model(model))
+    assert not report.left_stock and sum("FastQuantizedLinear" in entry.reason for entry in report.patched) == 14
+    eight_bit(model := tiny("llama"), tiny("llama"), "Int8WeightOnlyConfig")
     assert [entry.kind for entry in patch_report(patch_model(model)).left_stock] == ["quantised"] * 14
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import gc
 import math
 import statistics
 from collections.abc import Callable
@@ -18,7 +19,9 @@ from fastpatch.cli import arguments, calls, capacity, inputs, limit, mistakes, t
 from fastpatch.cli.greedy import greedy_tokens
 from fastpatch.cli.inputs import Example, Inputs
 from fastpatch.cli.loading import Checkpoint
-from fastpatch.cli.output import Outcome, note, progress, table
+from fastpatch.cli.output import Outcome, first_line, note, progress, table
+from fastpatch.compat import formats
+from fastpatch.compat.formats import compressed
 from fastpatch.inspection import patch_report
 from fastpatch.passes.graphs import CALLS_TO_RECORD
 from fastpatch.patcher import patch_model
@@ -186,6 +189,7 @@ def _measure(work: Workload, bound: limit.Limit, args: argparse.Namespace, *, is
 
 
 def _limit_of(work: Workload, copy_speed: float, device: torch.device) -> limit.Limit:
+    work = work._replace(model=formats.self_contained(work.model, keeps_kernels=False))  # whose operators show all
     call = (work._replace(new_tokens=2) if work.new_tokens else work).call(work.batch)
     with mistakes.of_stock():  # also so that stock's first call is not charged for starting the device's libraries
         call()
@@ -193,6 +197,18 @@ def _limit_of(work: Workload, copy_speed: float, device: torch.device) -> limit.
         return limit.of_a_step(work.model, call, copy_speed=copy_speed)
     matmul_speed = timing.matmul_speed(device, work.model.dtype)
     return limit.of_a_forward(work.model, call, copy_speed=copy_speed, matmul_speed=matmul_speed)
+
+
+def _measure_stock(work: Workload, bound: limit.Limit, args: argparse.Namespace) -> dict[str, Any] | None:
+    """None if its quantised layers need a kernel that cannot be had, as they may without a network."""
+    with mistakes.of_stock():
+        try:
+            return _measure(work, bound, args, is_patched=False)
+        except (ImportError, OSError) as error:
+            if all(known.has_own_kernel for _, known in formats.layers_of(work.model)):
+                raise
+            note(f"stock is not timed, as it cannot run its quantised layers here: {first_line(error)}")
+            return None
 
 
 def run(args: argparse.Namespace) -> Outcome:
@@ -203,12 +219,17 @@ def run(args: argparse.Namespace) -> Outcome:
         copy_speed = timing.copy_speed(args.device)  # before the model takes the memory
         if args.random_weights:
             progress(f"building {args.model} on {args.device}")
+            if checkpoint.quantization:
+                note(f"the weights are quantised by {checkpoint.quantization}, but random ones are plain")
         model = checkpoint.random_model(args.device) if args.random_weights else checkpoint.model()
         use = "training" if args.train else "generate" if count else "forward"
         work = Workload(use, model.train(args.train), checkpoint.skeleton, inputs.placed(example.inputs, model), count)
-        bound = _limit_of(work, copy_speed, args.device)
-        with mistakes.of_stock():
-            stock = _measure(work, bound, args, is_patched=False)
+        bound, was_packed = _limit_of(work, copy_speed, args.device), any(map(compressed.is_packed, model.modules()))
+        stock = _measure_stock(work, bound, args)
+        if was_packed:  # and stock has unpacked it for good
+            work = work._replace(model=(model := None))
+            gc.collect()
+            work = work._replace(model=(model := checkpoint.model().train(args.train)))
         patched = _measure(work, bound, args, is_patched=True)
 
     report, dtype = patch_report(model), str(model.dtype).removeprefix("torch.")
@@ -220,10 +241,11 @@ def run(args: argparse.Namespace) -> Outcome:
     if not count:
         verdict = report.replays[use].verdict
         data |= {"replayed": report.replays[use].replayed > 0, "replay_reason": verdict}
+    columns = stock or dict.fromkeys(patched), patched
     rows = [
-        [label.format(new_lengths), *("-" if x[name] is None else format(x[name], style) for x in (stock, patched))]
+        [label.format(new_lengths), *("-" if x[name] is None else format(x[name], style) for x in columns)]
         for name, (label, style) in ROWS.items()
-        if (stock[name], patched[name]) != (None, None) and (count or name != "later_call_s")
+        if any(x[name] is not None for x in columns) and (count or name != "later_call_s")
     ]
     unit = {"generate": "step", "forward": "forward", "training": "training step"}[use]
     task = f"{example.description} in, {count} tokens out" if count else f"a {unit} of {example.description}"

@@ -12,6 +12,7 @@ from fastpatch.cli.greedy import shared_start
 from fastpatch.cli.inputs import Inputs
 from fastpatch.cli.loading import Checkpoint
 from fastpatch.cli.output import Outcome, quietly
+from fastpatch.compat import formats
 from fastpatch.inspection import patch_report
 from fastpatch.patcher import patch_model, unpatch_model
 
@@ -109,7 +110,7 @@ def _generate(model: Any, prompt: Inputs, most: int, streamer: Any) -> list[int]
         raise
     except Exception:
         with mistakes.of_stock():  # only stock can tell whether the fault is ours
-            unpatch_model(model).generate(**prompt, **options)
+            formats.self_contained(unpatch_model(model)).generate(**prompt, **options)
         raise
 
 

@@ -2,12 +2,14 @@
 
 import argparse
 from dataclasses import asdict, replace
+from typing import Any
 
 import torch
 
 from fastpatch.cli import arguments, programs, step_program
 from fastpatch.cli.loading import Checkpoint
-from fastpatch.cli.output import Outcome, note
+from fastpatch.cli.output import Outcome, note, quietly
+from fastpatch.compat import formats
 from fastpatch.inspection import gpu_problem, patch_report
 from fastpatch.patcher import patch_model
 from fastpatch_launcher import flags
@@ -22,13 +24,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(dtype="auto")
 
 
+def _model_of(checkpoint: Checkpoint, *, is_run: bool) -> Any:
+    """On the meta device, with the checkpoint's quantised layers if those can be made without their weights."""
+    if method := checkpoint.quantization:
+        try:
+            with quietly():
+                model = checkpoint.random_model("meta", is_quantized_as_saved=True)
+            known = [known for _, known in formats.layers_of(model)]
+            if not is_run or (known and not any(x.has_own_kernel for x in known)):
+                return model
+            cause = "--program cannot make up such weights"
+        except ValueError as error:
+            cause = str(error)
+        note(f"the weights are quantised by {method}, but this report is of plain ones: {cause}")
+    return checkpoint.random_model("meta")
+
+
 def run(args: argparse.Namespace) -> Outcome:
     if args.program and args.load_in_4bit:
-        raise ValueError("--program: expected plain weights, as quantised layers have no program, got --load-in-4bit")
+        raise ValueError("--program: expected plain weights, as it makes up no 4-bit ones, got --load-in-4bit")
     checkpoint = Checkpoint(args)
-    model = checkpoint.random_model("meta")
-    if checkpoint.quantization:
-        note(f"the weights are quantised by {checkpoint.quantization}, but this report is of plain ones")
+    model = _model_of(checkpoint, is_run=args.program)
     problem = gpu_problem(range(torch.cuda.device_count()))
     backend = ("torch", problem) if problem else ("cuda", "with the weights on a GPU")
     patch_model(model, cuda_graphs=args.cuda_graphs)

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
-from fastpatch.compat import four_bit
+from fastpatch.compat import formats
 from fastpatch.ops.core.operands import plain_parts
 
 aten = torch.ops.aten
@@ -53,7 +53,7 @@ def of_a_forward(model: nn.Module, forward: Callable[[], Any], *, copy_speed: fl
     with _WeightReads(model) as reads:
         forward()
     formulas = {aten._scaled_dot_product_flash_attention_for_cpu: _attention_flops, aten._grouped_mm: _experts_flops}
-    with FlopCounterMode(display=False, custom_mapping=formulas | four_bit.products()) as counter:
+    with FlopCounterMode(display=False, custom_mapping=formulas) as counter:
         forward()
     return Limit(reads.take(), copy_speed, counter.get_total_flops(), matmul_speed)
 
@@ -86,7 +86,7 @@ class _WeightReads(TorchDispatchMode):
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        weights = (*model.parameters(), *map(four_bit.scales_of, four_bit.layers_of(model).values()))
+        weights = (*model.parameters(), *formats.stored_tensors(model))
         self._storages = {x.untyped_storage().data_ptr() for weight in weights for x in plain_parts(weight)}
         self._bytes: dict[int, int] = {}  # by address
 

@@ -12,7 +12,7 @@ import torch
 from fastpatch.cli import mistakes
 from fastpatch.cli.output import progress
 from fastpatch.cli.source import Source
-from fastpatch.compat import checkpoints, four_bit
+from fastpatch.compat import checkpoints
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -75,11 +75,14 @@ class Checkpoint:
             options = {"revision": self._source.revision, "torch_device": str(self._args.device)}
             return peft.PeftModel.from_pretrained(model, self._source.name, is_trainable=self._is_trained, **options)
 
-    def random_model(self, device: torch.device | str) -> PreTrainedModel:
+    def random_model(self, device: torch.device | str, *, is_quantized_as_saved: bool = False) -> PreTrainedModel:
+        """Only on the meta device can it be quantised as the checkpoint is."""
         with self._reading("model"):
             model = self._build(device)
-            if self._args.load_in_4bit and device == "meta":
-                four_bit.swap_in_layers(model, self._four_bit_settings())
+            if is_quantized_as_saved and self.quantization:
+                checkpoints.swap_in_layers(model, self.config.quantization_config, is_saved=True)
+            elif self._args.load_in_4bit and device == "meta":
+                checkpoints.swap_in_layers(model, self._four_bit_settings(), is_saved=False)
             elif self._args.load_in_4bit:  # transformers quantises only as it loads
                 model = self._from_pretrained(type(model), None, state_dict=model.state_dict())
         if not self._adapter:
@@ -163,4 +166,4 @@ class Checkpoint:
 
     def _four_bit_settings(self) -> Any:
         replaced = getattr(self._adapter, "modules_to_save", None) or ()  # whole, by the adapter's plain weights
-        return four_bit.settings_for(self.skeleton, replaced)
+        return checkpoints.four_bit_settings(self.skeleton, replaced)

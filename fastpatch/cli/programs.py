@@ -30,8 +30,9 @@ def _fill_at_random(model: nn.Module, device: torch.device) -> None:
     empty = [x for table in tables for x in table.values() if x is not None and x.is_meta]
     sources: dict[torch.dtype, Tensor] = {}
     for dtype in {x.dtype for x in empty}:
-        source = torch.zeros(max(x.numel() for x in empty if x.dtype is dtype), dtype=dtype, device=device)
-        sources[dtype] = source.normal_(std=_SPREAD) if source.is_floating_point() else source
+        count, is_byte = max(x.numel() for x in empty if x.dtype is dtype), dtype.itemsize == 1
+        source = torch.zeros(count, dtype=torch.uint8 if is_byte else dtype, device=device)
+        sources[dtype] = source.normal_(std=_SPREAD) if source.is_floating_point() else source.view(dtype)
     for table in tables:
         for name, x in table.items():
             if x is not None:

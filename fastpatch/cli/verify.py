@@ -9,6 +9,7 @@ from fastpatch.cli.greedy import greedy_tokens, shared_start
 from fastpatch.cli.inputs import Example, Inputs
 from fastpatch.cli.loading import Checkpoint
 from fastpatch.cli.output import Outcome, note, progress, table
+from fastpatch.compat import formats
 from fastpatch.inspection import patch_report
 from fastpatch.patcher import patch_model
 from fastpatch.verification import FEWEST_VALUES, count_values, verify
@@ -48,8 +49,9 @@ def run(args: argparse.Namespace) -> Outcome:
         prompt, batch = inputs.placed(example.inputs, model), inputs.placed(inputs.for_forward(batch, skeleton), model)
         progress("running stock, patched and in higher precision")
         with mistakes.of_stock():
+            stock = formats.self_contained(model)
             copies = math.ceil(FEWEST_VALUES / count_values(model, batch))
-            expected = greedy_tokens(model, prompt, count)[0].tolist() if skeleton.can_generate() else None
+            expected = greedy_tokens(stock, prompt, count)[0].tolist() if skeleton.can_generate() else None
         if copies > 1 and not capacity.runs_on_text_alone(skeleton):  # the user can lengthen only a text
             batch = inputs.varied(batch, copies)
         report = patch_report(patch_model(model))

@@ -1,7 +1,11 @@
 """What the commands take from the internals of transformers and peft, to tell what a checkpoint holds."""
 
+import copy
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+
+import torch
 
 # What goes on top of the base model for each of peft's tasks. The others take the class that saved the base.
 _HEADS = {
@@ -54,3 +58,30 @@ def labels_of(source: str, revision: str | None, adapter: Any) -> int | None:
     heads = {"classifier", "score"}.intersection(adapter.modules_to_save or ())
     weights = peft.load_peft_weights(source, device="cpu", revision=revision) if heads else {}
     return min((len(x) for name, x in weights.items() if heads.intersection(name.split("."))), default=None)
+
+
+def four_bit_settings(skeleton: Any, kept: Sequence[str]) -> Any:
+    """NF4, computing in the model's dtype. The output layer stays plain, as do modules whose names end in `kept`."""
+    from transformers import BitsAndBytesConfig
+    from transformers.quantizers.base import get_keys_to_not_convert
+
+    plain = [name for name, _ in skeleton.named_modules() if name.endswith(tuple(kept))]
+    return BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_compute_dtype=skeleton.dtype,
+        llm_int8_skip_modules=[*plain, *get_keys_to_not_convert(skeleton)] if plain else None,
+    )
+
+
+def swap_in_layers(skeleton: Any, settings: Any, *, is_saved: bool) -> None:
+    """Gives a model on the meta device the quantised layers that from_pretrained would on a GPU that runs them."""
+    from transformers.quantizers import AutoHfQuantizer
+
+    quantizer = AutoHfQuantizer.from_config(copy.deepcopy(settings), pre_quantized=is_saved)
+    dequantizes = getattr(quantizer.quantization_config, "dequantize", None)
+    quantizer.validate_environment(device_map={"": "cpu"})
+    if dequantizes is not None:  # The check has switched this on if there is no such GPU here.
+        quantizer.quantization_config.dequantize = dequantizes
+    with torch.device("meta"):
+        quantizer.preprocess_model(skeleton, device_map=None, config=skeleton.config)

@@ -10,7 +10,7 @@ DRAWS = "draws random numbers"
 def reason_for(action: str, modules: Sequence[nn.Module]) -> str | None:
     """`modules` are those that were running, the innermost first. None if no choice is known."""
     if any(type(module).__name__ == "Linear8bitLt" for module in modules):
-        return "its weights are bitsandbytes' 8-bit ones, whose outliers are picked on the host"
+        return "its 8-bit weights run on bitsandbytes' kernel, which picks outliers on the host"
     if action != DRAWS or not modules:
         return None
     if isinstance(modules[0], nn.Dropout) and any("lora_dropout" in module._modules for module in modules):

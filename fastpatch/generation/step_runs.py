@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from torch import Tensor
 
-from fastpatch.compat import caches, experts, four_bit, portable
+from fastpatch.compat import caches, experts, portable
 from fastpatch.compat.generation import Inputs, Model
 from fastpatch.compat.twins import twin_of
 from fastpatch.generation.inputs import StaticInputs
@@ -55,8 +55,7 @@ class StepRuns:
             is_mixed = limits.has_mixed_kinds(in_place)
             self._ours = limits.add_switches(twin_of(in_place), limited_to) if is_mixed else in_place
         chosen = limits.kinds_of(model) if precedent.fuses else frozenset()
-        packed = {operator: four_bit.described} if (operator := four_bit.product_operator()) else {}
-        self.plan = Plan(precedent.weights, self._device, packed, [*precedent.reads], kinds=chosen)
+        self.plan = Plan(precedent.weights, self._device, [*precedent.reads], kinds=chosen)
         self.skips: Skips = {}
 
     def _on_static_cache(self, model: Model) -> Tensor:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from fastpatch.compat import four_bit
+from fastpatch.compat import formats
 from fastpatch.ops.core.operands import on_host_if_small
 
 # A single run in fp32 varies by many eps with the order of its sums. This is far less than one eps of a half type.
@@ -29,8 +29,8 @@ def precision_of(model: nn.Module) -> torch.dtype:
     """The coarsest dtype in which the model computes, under the autocast of the moment."""
     weights = list(model.parameters())
     casts = map(torch.get_autocast_dtype, filter(torch.is_autocast_enabled, {x.device.type for x in weights}))
-    four_bit_dtypes = (layer.compute_dtype for layer in four_bit.layers_of(model).values())
-    return coarsest(*{x.dtype for x in weights}, *casts, *four_bit_dtypes)
+    compute_dtypes = (known.compute_dtype(layer) for layer, known in formats.layers_of(model))
+    return coarsest(*{x.dtype for x in weights}, *casts, *compute_dtypes)
 
 
 def _errors(ours: Tensor, reference: Tensor, axis: int | None, floor: float = 0.0) -> Tensor:

@@ -20,6 +20,7 @@ _FRAMEWORKS = sys.stdlib_module_names.union(
     ("torch", "triton", "numpy", "fastpatch", "tvm_ffi", "packaging", "typing_extensions")
 )
 _PLUMBING = ("torch.nn.functional", "torch.nn.modules.", "accelerate.", "huggingface_hub.", *modeling.PLUMBING)
+_PLUMBING += ("fastpatch.compat.formats.",)  # It reads a library's objects in the place of that library's code.
 _KERNEL_LIBRARIES = ("flash_attn", "flash_attn_interface", "fla", "causal_conv1d", "mamba_ssm", "liger_kernel")
 _LIBRARIES = frozenset({"transformers", "peft", "trl", "bitsandbytes", "torchao", "einops", *_KERNEL_LIBRARIES})
 

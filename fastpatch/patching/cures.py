@@ -16,7 +16,7 @@ _CURES = {
     "hidden states were asked for": "leave out output_hidden_states",
     "LoRA's dropout is on": "call eval(), or set lora_dropout=0",
     "is the reentrant kind": "pass use_reentrant=False",
-    "8-bit ones": "load it in 4 bits, or with torchao's weight-only formats",
+    "picks outliers on the host": 'load it in float16 or bfloat16, and keep "mlp" among the kinds',
     "keeps no memory pool for a graph": "leave backend:cudaMallocAsync out of PYTORCH_CUDA_ALLOC_CONF",
     "its cache is a StaticCache": 'pass cache_implementation="dynamic"',
     "its cache is a QuantizedCache": 'pass cache_implementation="dynamic"',

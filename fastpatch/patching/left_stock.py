@@ -19,7 +19,7 @@ def left_stock(module: nn.Module, name: str = "") -> Iterator[Entry]:
             yield Entry(name, "experts", reason)
         return
     weight = dict(module.named_parameters(recurse=False)).get("weight")
-    if weight is not None and weight.dim() == 2 and _is_quantised(weight):
+    if weight is not None and weight.dim() == 2 and _is_quantised(weight) and ENTRY not in vars(module):
         yield Entry(name, "quantised", f"its {type(weight).__name__} runs on its library's kernel; {_IN_STEPS}")
     elif _is_stock_attention(module):
         implementation = portable.implementation_of(module) or "its own code"

@@ -35,6 +35,11 @@ class PackedLayer(NamedTuple):
     def tensors(self) -> Iterator[Tensor]:
         return (x for x in (*self.weight.tensors, self.bias) if x is not None)
 
+    def on(self, tensors: Iterator[Tensor]) -> "PackedLayer":
+        """The same, with others in the places of its `tensors`."""
+        *stored, bias = (None if x is None else next(tensors) for x in (*self.weight.tensors, self.bias))
+        return self._replace(weight=Packed.from_arguments(*stored, *self.weight.settings), bias=bias)
+
     def outline(self) -> Hashable:
         """Layers with equal outlines make the same launches, each on its own `tensors`."""
         layouts = [
@@ -61,3 +66,9 @@ class PackedLayer(NamedTuple):
         result = packed_linear(x if x.dtype is dtype else x.to(dtype), self.weight, self.bias)
         wanted = self.format.result_dtype(x.dtype, dtype)
         return result if result.dtype is wanted else result.to(wanted)
+
+
+def packed_layer_of(module: Any) -> PackedLayer | None:
+    """None unless the module's forward is our patch of a quantised layer, which is in force."""
+    operands = getattr(type(module), "_fastpatch_operands_alone", None)
+    return operands and operands(module)

@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from fastpatch.compat import accelerate, kernels, modeling
+from fastpatch.compat.formats import compressed
 from fastpatch.guards.patches import GUARDS, Guards
 from fastpatch.guards.snapshots import ABSENT, differs, is_plain_data
 from fastpatch.patching.programs.entry import histories, with_programs
@@ -38,6 +39,7 @@ class Patched(nn.Module):
     _fastpatch_guards: Guards
     _fastpatch_has_programs: ClassVar[bool] = False
     _fastpatch_may_skip_padding: Any = False
+    _fastpatch_reads_afresh: ClassVar[bool] = False  # whether no attribute of the module's is built into the patch
     _fastpatch_never_skipped: ClassVar[str | None] = None  # why no program may stand for a layer that has this patch
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -61,7 +63,7 @@ class Patched(nn.Module):
         if name in SWITCHES:  # Trainer and sentence-transformers set the mode for every call
             return super().__setattr__(name, value)
         if name == "forward" and kernels.is_hub_forward(self, value):  # train() and eval() choose hub kernels anew
-            _use_class_forward(self)
+            use_class_forward(self)
             return
         before = getattr(self, name, ABSENT)
         super().__setattr__(name, value)
@@ -103,7 +105,7 @@ def _changed(name: str) -> str:
 def _after_change(module: nn.Module, name: str, before: object) -> None:
     """Undoes the patch if an attribute that it was verified with now has another value."""
     guards = vars(module).get(GUARDS)
-    if guards is None or name in SWITCHES or name == "forward":
+    if guards is None or name in SWITCHES or name == "forward" or getattr(module, "_fastpatch_reads_afresh", False):
         return
     value = getattr(module, name, ABSENT)
     if name in guards.tensors:  # its values are read on each call; FSDP and pruning delete it and put another
@@ -220,7 +222,8 @@ def has_foreign_forward(module: nn.Module) -> bool:
     )
 
 
-def _use_class_forward(module: nn.Module) -> None:
+def use_class_forward(module: nn.Module) -> None:
+    """Drops the forward that the instance has, from beneath accelerate's wrapper if there is one."""
     if (slot := accelerate.forward_slot(module)) == "forward":
         vars(module).pop(slot, None)
     else:
@@ -231,6 +234,8 @@ def _set_class(module: nn.Module, cls: type) -> None:
     # accelerate keeps forward as a bound method, which a new class alone would not reach.
     slots = "forward", accelerate.HOOKED_FORWARD
     bound = [name for name in slots if _is_own_forward(module, vars(module).get(name))]
+    if vars(module).get(compressed.WRAPPED_FORWARD) is type(module).forward:  # which keeps the plain function
+        vars(module)[compressed.WRAPPED_FORWARD] = cls.forward  # type: ignore[attr-defined]
     object.__setattr__(module, "__class__", cls)
     for name in bound:
         vars(module)[name] = MethodType(type(module).forward, module)
@@ -241,7 +246,7 @@ def swap(module: nn.Module, mixin: type[Patched], *, plan: object, kind: str, gu
     vars(module).update({PLAN: plan, GUARDS: guards, ENTRY: (kind, None)})
     _set_class(module, swapped_class(mixin, type(module)))  # type: ignore[arg-type]
     if has_hub_forward(module):
-        _use_class_forward(module)
+        use_class_forward(module)
 
 
 def is_our_hook(hook: Any) -> bool:

@@ -13,6 +13,7 @@ from fastpatch.compat import accelerate
 from fastpatch.compat.formats import bnb_eight_bit, bnb_four_bit, compressed, fp8
 from fastpatch.compat.formats.base import Format, UnknownLayout
 from fastpatch.compat.formats.lazy_weight import LazyWeight
+from fastpatch.compat.twins import twin_of
 
 __all__ = ["FORMATS", "Format", "UnknownLayout"]
 
@@ -64,17 +65,21 @@ def run_dequantized(layer: Any, known: Format) -> None:
         vars(layer)["weight"] = weight
 
 
-def make_self_contained(twin: nn.Module, *, keeps_kernels: bool = True) -> None:
-    """Has an unpatched copy of a model run with no kernel from the hub, and without unpacking itself for good.
+def self_contained(model: nn.Module, *, keeps_kernels: bool = True) -> Any:
+    """An unpatched model, or else a twin of it, that needs no kernel from the hub and does not unpack itself for good.
 
-    With `keeps_kernels`, the layers that do so anyway stay as they are.
+    With `keeps_kernels`, the layers that are so anyway stay as they are.
     """
+    if all(keeps_kernels and known.has_own_kernel for _, known in layers_of(model)):
+        return model
+    twin = twin_of(model, keeps_wrapper=True)
     for layer, known in layers_of(twin):
         if not (keeps_kernels and known.has_own_kernel):
             run_dequantized(layer, known)
     for owner in compressed.owners_in(twin):
         if all(map(name_of, filter(compressed.is_packed, owner.modules()))):
-            compressed.take_hook_off(owner)
+            compressed.leave_hook_out(owner)
+    return twin
 
 
 def plain_layer(layer: Any, known: Format, dtype: torch.dtype, device: torch.device | str | None) -> nn.Linear:

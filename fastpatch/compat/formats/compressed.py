@@ -18,6 +18,7 @@ from fastpatch.compat.formats.base import Format, UnknownLayout, in_blocks, stor
 from fastpatch.ops.linear.weights import E2M1, FLOAT8, INT4, INT8, UINT8, Element, Packed
 from fastpatch.pickles import pickled_as
 
+WRAPPED_FORWARD = "_original_forward_func"  # Unpacking also wraps the forward of every module that has tensors.
 _HOOK = "ct_decompress_hook"  # the attribute of a model that holds its hook's handle
 _COMPRESSOR = "_fastpatch_compressor"  # on a model whose hook is off: the object that can put it back
 _FORWARD_HOME = "compressed_tensors.quantization.lifecycle.forward"
@@ -26,15 +27,15 @@ _LAYOUTS: dict[tuple[str, str, int], tuple[str, torch.dtype, Element]] = {
     ("pack-quantized", "int", 4): ("weight_packed", torch.int32, INT4),
     ("pack-quantized", "int", 8): ("weight_packed", torch.int32, UINT8),
     ("mxfp4-pack-quantized", "float", 4): ("weight_packed", torch.uint8, E2M1),
-    **{(f"{name}-quantized", "int", bits): ("weight", torch.int8, INT8) for name in ("int", "naive") for bits in (4, 8)},
-    **{
-        (f"{name}-quantized", "float", 8): ("weight", torch.float8_e4m3fn, FLOAT8)
-        for name in ("float", "naive", "mxfp8")
-    },
+    ("mxfp8-quantized", "float", 8): ("weight", torch.float8_e4m3fn, FLOAT8),
+    ("float-quantized", "float", 8): ("weight", torch.float8_e4m3fn, FLOAT8),
+    ("naive-quantized", "float", 8): ("weight", torch.float8_e4m3fn, FLOAT8),
+    ("naive-quantized", "int", 8): ("weight", torch.int8, INT8),
+    ("int-quantized", "int", 8): ("weight", torch.int8, INT8),
+    ("int-quantized", "int", 4): ("weight", torch.int8, INT8),
 }
-_KNOWN_TENSORS = frozenset(
-    "weight weight_packed weight_scale weight_zero_point weight_shape bias input_scale input_zero_point".split()
-)
+_OF_THE_WEIGHT = "weight", "weight_packed", "weight_scale", "weight_zero_point", "weight_shape"
+_KNOWN_TENSORS = frozenset({*_OF_THE_WEIGHT, "bias", "input_scale", "input_zero_point"})
 
 
 def _text(value: Any) -> Any:
@@ -103,10 +104,10 @@ def _is_unpacking(forward: Any) -> bool:
 
 
 def has_known_forward(layer: nn.Module) -> bool:
-    """Whether the instance has the forward that its library gave it, or the one that `release` did."""
+    """Whether this is a packed layer with the forward that its library gave it, or the one that `release` did."""
     forward = vars(layer).get(accelerate.forward_slot(layer))
     scope = getattr(getattr(forward, "__func__", None), "__globals__", {})
-    return scope.get("__name__") == _FORWARD_HOME or _is_unpacking(forward)
+    return is_packed(layer) and (scope.get("__name__") == _FORWARD_HOME or _is_unpacking(forward))
 
 
 class Compressed(Format):
@@ -139,8 +140,8 @@ class Compressed(Format):
 
     def release(self, layer: Any) -> None:
         """The layer must work without its model's hook, which comes back only if the whole model is unpatched."""
-        if "_original_forward_func" in vars(layer):  # The library has wrapped our forward, as it unpacked the layer.
-            layer._original_forward_func = _librarys_forward(layer).__func__
+        if WRAPPED_FORWARD in vars(layer):
+            vars(layer)[WRAPPED_FORWARD] = _librarys_forward(layer).__func__
         else:
             vars(layer)[accelerate.forward_slot(layer)] = functools.partial(call_unpacked, layer)
 
@@ -167,6 +168,12 @@ def take_hook_off(owner: nn.Module) -> None:
     if _HOOK in vars(owner):
         compressor = vars(owner)[_COMPRESSOR] = _compressor_of(owner)
         compressor.remove_decompression_hook(owner)
+
+
+def leave_hook_out(twin: nn.Module) -> None:
+    """For an owner that shares its table of hooks with the original."""
+    if handle := vars(twin).pop(_HOOK, None):
+        twin._forward_pre_hooks = {key: hook for key, hook in twin._forward_pre_hooks.items() if key != handle.id}
 
 
 def put_hooks_back(model: nn.Module) -> None:

@@ -16,8 +16,8 @@ class BlockFloat8(Format):
     home, class_names = "transformers.integrations.finegrained_fp8", ("FP8Linear",)
 
     def weight_of(self, layer: Any) -> Packed:
-        data, (height, width) = stored(layer, "weight", torch.float8_e4m3fn), self._block_of(layer)
-        return Packed(data, FLOAT8, in_blocks(layer, stored(layer, "weight_scale_inv"), (height, width)), (height, width))
+        data, scales = stored(layer, "weight", torch.float8_e4m3fn), stored(layer, "weight_scale_inv")
+        return Packed(data, FLOAT8, in_blocks(layer, scales, block := self._block_of(layer)), block)
 
     def dequantize(self, layer: Any) -> Tensor:
         """transformers' function for this refuses a last block that is cut short, which its kernels take."""
@@ -35,7 +35,8 @@ class BlockFloat8(Format):
         return None if layer.bias is None else layer.bias.detach()
 
     def _block_of(self, layer: Any) -> tuple[int, int]:
-        return layer.block_size or (layer.out_features, layer.in_features)
+        height, width = layer.block_size or (layer.out_features, layer.in_features)
+        return height, width
 
 
 class RowFloat8(Format):

@@ -9,7 +9,7 @@ from torch import nn
 from torch.compiler import is_compiling
 from torch.utils._pytree import tree_map_only
 
-from fastpatch.compat import modeling
+from fastpatch.compat import formats, modeling
 from fastpatch.patching.hooks import is_unhooked
 from fastpatch.patching.loss import rule as loss
 from fastpatch.patching.loss.logits import Logits, Projection
@@ -102,6 +102,12 @@ def bypassed_heads(model: nn.Module) -> set[nn.Module]:
 
     served = [x for x in model.modules() if "forward" in vars(x) and is_ours(inspect.unwrap(x.forward, stop=is_ours))]
     return {head for head in _heads_in(model) if head not in loss.last_obstacles}.difference(*map(_heads_in, served))
+
+
+def quantized_heads(model: nn.Module) -> set[nn.Module]:
+    """Those for which the fused loss was asked. Their own patch is that of a quantised layer."""
+    layers = [loss.output_layer(x) for x in model.modules() if isinstance(vars(x).get(Forward.name), Forward)]
+    return {head for layer in layers if layer is not None for head, _ in formats.layers_of(layer)}
 
 
 def install(module: nn.Module) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from fastpatch.compat import modeling
+from fastpatch.compat import formats, modeling
 from fastpatch.ops.core.dispatch import PLAIN_TENSORS, is_plain_float, is_transformed
 from fastpatch.patching.hooks import is_unhooked
 from fastpatch.patching.loss.logits import project
@@ -16,7 +16,7 @@ from fastpatch.patching.probing.reads import guards_for
 from fastpatch.patching.probing.verdict import Verdict, is_scripted
 from fastpatch.patching.swap import Patched, stock_class
 
-KIND = "loss"
+KIND, NOT_PLAIN = "loss", "it is not a plain linear layer"
 # The heads that may defer in the running call, each with the projections that it has made.
 open_heads: ContextVar[dict[nn.Module, list[Any]] | None] = ContextVar("fastpatch_open_heads", default=None)
 last_obstacles: weakref.WeakKeyDictionary[nn.Module, str | None] = weakref.WeakKeyDictionary()
@@ -71,8 +71,8 @@ def add_to(verdicts: dict[nn.Module, Verdict], model: nn.Module) -> None:
     for layer in layers:
         shape = getattr(getattr(layer, "weight", None), "shape", None)
         # PEFT wraps the layer, and may keep a trainable copy beside it.
-        inside = [x for x in layer.modules() if not is_scripted(x)]
+        inside = [x for x in layer.modules() if not (is_scripted(x) or formats.name_of(x))]
         heads = [x for x in inside if stock_class(x).forward is nn.Linear.forward and x.weight.shape == shape]
         verdicts.update({head: Verdict(KIND, PatchedHead, guards=guards_for(head)) for head in heads})
         if not heads:
-            verdicts[layer] = Verdict(KIND, reason="it is not a plain linear layer")
+            verdicts.setdefault(layer, Verdict(KIND, reason=NOT_PLAIN))

@@ -11,12 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch._C._dynamo.guards import TensorGuards, dict_version
 
-from fastpatch.compat import experts, four_bit, layer_index, modeling
+from fastpatch.compat import experts, formats, layer_index, modeling
 from fastpatch.graphs.outline import Outline
 from fastpatch.guards.origins import Origin, origin_of
 from fastpatch.guards.snapshots import SameObject, can_change_in_place
 from fastpatch.ops.core.dispatch import PLAIN_TENSORS, is_plain_strided
 from fastpatch.ops.core.operands import distinct
+from fastpatch.patching.packed_layer import packed_layer_of
 from fastpatch.patching.programs.call import ALIGNMENT
 from fastpatch.patching.programs.kind import LayerKind
 from fastpatch.programs.templates import CONSTANTS
@@ -42,6 +43,14 @@ def _layouts_of(weights: list[Tensor]) -> list[Any]:
     return [(x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % ALIGNMENT) for x in weights]
 
 
+def _packed_parts(leaves: list[Any]) -> tuple[list[Tensor], list[Hashable]]:
+    """The tensors of those that are packed layers, and all that a program builds in about them, ties included."""
+    layers = list(map(packed_layer_of, leaves))
+    parts = [x for layer in layers if layer for x in layer.tensors()]
+    ids = list(map(id, parts))
+    return parts, [*(layer and layer.outline() for layer in layers), *map(ids.index, ids)]
+
+
 class LayerState:
     """It keeps neither the layer nor a weight that has left it alive.
 
@@ -58,8 +67,8 @@ class LayerState:
         has_users = any(origin_of(type(module).__module__) is Origin.USER for module in (*modules, *leaves))
         may_draw = any(module.training for module in layer.modules())
         kind = LayerKind(outline.named, is_training=layer.training, may_draw=may_draw, has_users_modules=has_users)
-        self._leaf_settings = list(map(four_bit.settings_of, leaves))
-        self.kind = _kinds.setdefault((device, *outline.facts, *ties, *self._leaf_settings), kind)
+        self._leaf_facts = _packed_parts(leaves)[1]
+        self.kind = _kinds.setdefault((device, *outline.facts, *ties, *self._leaf_facts), kind)
         self.module_ids, self.obstacle = set(map(id, (*modules, *leaves))), _obstacle(outline, device, has_users)
         weights = [] if self.obstacle else weights
         on_freed = functools.partial(_forget, weakref.ref(self))
@@ -70,7 +79,7 @@ class LayerState:
         self._tables += [table for module in modules for table in _tables_of(vars(module))]
         self._tables += [live for live, _ in outline.containers if isinstance(live, dict)]
         self._empty = [table for table in self._tables if not table]  # which is quicker to check than a version
-        self._tables = list(filter(None, self._tables))
+        self._tables = [table for table in self._tables if table and isinstance(table, dict)]
         self._table_copies = [_own_attributes(layer), *map(_copy_of, self._tables)]
         self._versions = self._versions_now(layer)
         self._hooks = [hooks for module in (*modules[1:], *leaves) for hooks in _hooks_of(vars(module))]
@@ -94,7 +103,7 @@ class LayerState:
         self._quick_check = TensorGuards(*weights, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
     def held(self, layer: nn.Module) -> list[Any] | None:
-        """What its programs get: its weights, and then the modules that they call whole. None if it has changed."""
+        """What its programs get: its weights, its packed layers' tensors, and its opaque parts. None after a change."""
         weights: list[Any] = [weight() for weight in self._weights]
         try:
             if self._classes_now() != self._classes or any(self._empty) or self._collections != self._copies:
@@ -113,7 +122,8 @@ class LayerState:
         if not self._leaves:
             return weights
         leaves = [leaf() for leaf in self._leaves]
-        return [*weights, *leaves] if list(map(four_bit.settings_of, leaves)) == self._leaf_settings else None
+        parts, facts = _packed_parts(leaves)
+        return [*weights, *parts, *leaves] if facts == self._leaf_facts else None
 
     def is_watched(self) -> bool:
         """Whether a hook inside the layer wants to see this call. The layer's own hooks run around its programs."""
@@ -137,8 +147,8 @@ def _own_attributes(layer: nn.Module) -> dict[str, Any]:
 
 
 def _is_called_whole(module: nn.Module) -> bool:
-    """Whether a program calls it as it is. A trace of experts that choose by the length would serve no other."""
-    return _is_quantised_leaf(module) or experts.chooses_by_length(module)
+    """Whether a trace does not look inside. One of experts that choose by the length would serve no other."""
+    return bool(formats.name_of(module)) or _is_quantised_leaf(module) or experts.chooses_by_length(module)
 
 
 def _is_quantised_leaf(module: nn.Module) -> bool:
@@ -153,6 +163,8 @@ def _obstacle(outline: Outline, device: torch.device, has_users_modules: bool) -
         return "keeps an array, a queue or a tensor on the host, in which a change could not be seen"
     if reasons := [x for module in outline.modules if (x := getattr(type(module), "_fastpatch_never_skipped", None))]:
         return reasons[0]
+    if not all(isinstance(module._parameters, dict) for module in (*outline.modules, *outline.opaque)):
+        return "has weights that a library fetches for each call, as compressed-tensors does once it has unpacked them"
     own = (x for module in outline.modules for x in chain(module._parameters.values(), module._buffers.values()))
     if not all(x is None or (is_plain_strided(x) and x.device == device) for x in chain(own, outline.tensors)):
         return "has weights that are sharded, on another device, or quantised outside a linear layer"

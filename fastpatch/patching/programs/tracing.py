@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fastpatch.compat import caches, experts, four_bit, layer_index
+from fastpatch.compat import caches, experts, formats, layer_index
 from fastpatch.guards.switches import torch_switches
 from fastpatch.patching import limits
+from fastpatch.patching.packed_layer import PackedLayer, packed_layer_of
 from fastpatch.patching.programs.attempts import saving_hooks
 from fastpatch.patching.programs.call import LayerCall, autocast_settings
 from fastpatch.patching.programs.traced_cache import traced_cache
@@ -26,18 +27,23 @@ class Subject(NamedTuple):
     forward: Callable[..., Any]
     module_ids: Collection[int]  # of the modules that its own state covers
     cache_index: int | None
-    held: list[Any]  # its weights, and then the modules that a program calls whole
+    held: list[Any]  # as `LayerState.held` gives it
 
 
-def _call_leaf(tracer: Tracer, leaf: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    """The trace does not look inside. A program calls the leaf as it is, but for a 4-bit layer with gradients."""
+def _call_leaf(tracer: Tracer, leaf: nn.Module, packed: PackedLayer | None, /, *args: Any, **kwargs: Any) -> Any:
+    """A program calls the leaf as it is, unless it is a packed layer and our op takes the call."""
+    if packed and len(args) == 1 and not kwargs and (dtype := packed.product_dtype(args[0])):
+        return packed.multiply(args[0], dtype)
     with without_modes():
         result = leaf(*args, **kwargs)
-        dtype = four_bit.product_dtype(leaf, *args) if torch.is_grad_enabled() and len(args) == 1 else None
-    result = tracer.call_parameter(leaf, "", lambda *_, **__: result, args, kwargs, Kind.COMPUTES)
-    if dtype:
-        tracer.describe_as_four_bit(leaf, four_bit.weight_of, leaf.bias is not None, dtype)
-    return result
+    return tracer.call_parameter(leaf, "", lambda *_, **__: result, args, kwargs, Kind.COMPUTES)
+
+
+def _packed_layers(leaves: list[nn.Module], weights: list[Tensor]) -> dict[nn.Module, PackedLayer]:
+    """Each is on the tensors that the program knows, which are the last of its `weights`."""
+    found = {leaf: layer for leaf in leaves if (layer := packed_layer_of(leaf))}
+    known = iter(weights[len(weights) - sum(1 for layer in found.values() for _ in layer.tensors()) :])
+    return {leaf: layer.on(known) for leaf, layer in found.items()}
 
 
 def _settings() -> object:
@@ -49,6 +55,7 @@ def trace_of(subject: Subject, call: LayerCall, cache: caches.Cache | None, *, m
     weights = [x for x in subject.held if isinstance(x, Tensor)]
     tracer = Tracer(call.inputs, weights, _settings, may_draw=may_draw)
     leaves = subject.held[len(weights) :]
+    packed = _packed_layers(leaves, weights)
     for number, leaf in enumerate(leaves):
         tracer.parameter(f"{type(leaf).__name__}_{number}", leaf)
     traced = traced_cache(tracer, cache, subject.cache_index, call.held_keys)
@@ -61,8 +68,8 @@ def trace_of(subject: Subject, call: LayerCall, cache: caches.Cache | None, *, m
             limits.add_switches(twin, tracer.limited_to)
         for module, stand_in in zip(subject.layer.modules(), twin.modules(), strict=True):
             if module in leaves:
-                stand_in._compiled_call_impl = functools.partial(_call_leaf, tracer, module)
-            if four_bit.is_layer(module) or experts.treats_tokens_alone(module):
+                stand_in._compiled_call_impl = functools.partial(_call_leaf, tracer, module, packed.get(module))
+            if formats.name_of(module) or experts.treats_tokens_alone(module):
                 inner = stand_in._compiled_call_impl or stand_in._call_impl
                 stand_in._compiled_call_impl = functools.partial(tracer.tokenwise, inner)
         with tracer.limited_to(limits.kinds_of(twin)):

@@ -10,12 +10,14 @@ from fastpatch.patching.rules import (
     layer,
     mlp,
     norm,
+    quantized,
     recurrence,
     rope,
 )
 from fastpatch.patching.t5 import stack_rule as t5
 
 RULES = (
+    quantized.examine,
     norm.examine,
     gated_norm.examine,
     activation.examine,

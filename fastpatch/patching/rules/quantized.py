@@ -1,6 +1,5 @@
 """Quantised linear layers. Their layouts are those of checkpoints, and so are known and not probed."""
 
-import sys
 from dataclasses import replace
 from typing import Any
 
@@ -11,11 +10,13 @@ from fastpatch.compat.formats import FORMATS, UnknownLayout, compressed
 from fastpatch.graphs import recording
 from fastpatch.guards.origins import home_of
 from fastpatch.guards.patches import Guards, Member
-from fastpatch.patching.hooks import is_unhooked
+from fastpatch.patching import methods
 from fastpatch.patching.packed_layer import PackedLayer
-from fastpatch.patching.probing.verdict import Findings, Verdict
+from fastpatch.patching.probing.verdict import Findings, Verdict, tensor_names
 from fastpatch.patching.rules.mlp import KIND
-from fastpatch.patching.swap import Patched, stock_class, use_class_forward
+from fastpatch.patching.swap import Patched, has_edited_class, stock_class, use_class_forward
+
+_OUT_OF_REACH = "compressed-tensors unpacks it from outside; patch the whole model, as it was loaded"
 
 
 class PatchedQuantized(Patched):
@@ -24,8 +25,8 @@ class PatchedQuantized(Patched):
     _fastpatch_reads_afresh = True
 
     def obstacle(self) -> str | None:
-        known, device = FORMATS[self._fastpatch_plan], next(iter(self.state_dict(keep_vars=True).values())).device
-        is_idle = known.has_own_kernel and device.type not in recording.DEVICE_TYPES  # and may not be quantised yet
+        known, devices = FORMATS[self._fastpatch_plan], {x.device.type for x in (*self.parameters(), *self.buffers())}
+        is_idle = known.has_own_kernel and devices.isdisjoint(recording.DEVICE_TYPES)  # and may not be quantised yet
         return super().obstacle() or (None if is_idle else _problem(self, known))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -78,26 +79,20 @@ def examine(module: nn.Module, findings: Findings) -> Verdict | None:
     return Verdict(KIND, PatchedQuantized, name, guards=Guards([Member(cls, cls, ("forward",))]))
 
 
-def replaces_forward(verdict: Verdict, module: nn.Module) -> bool:
-    """Whether the patch stands for the forward that the module has on its instance."""
-    return verdict.mixin is PatchedQuantized and compressed.has_known_forward(module)
-
-
 def all_or_none(verdicts: dict[nn.Module, Verdict], model: nn.Module) -> None:
     """Leaves all of compressed-tensors' layers stock if its hook must still run, or is out of our reach."""
     names = {module: name for name, module in model.named_modules() if compressed.is_packed(module)}
-    reasons = dict.fromkeys(names, "compressed-tensors unpacks it from outside; patch the whole model, as it was loaded")
+    reasons: dict[nn.Module, str | None] = dict.fromkeys(names, _OUT_OF_REACH)
     for owner in compressed.owners_in(model):
         layers = [module for module in owner.modules() if module in names]
-        left = [names[x] for x in layers if verdicts[x].mixin is not PatchedQuantized or verdicts[x].reason]
-        reasons |= dict.fromkeys(layers, left and f"compressed-tensors unpacks it along with {left[0]}, which stays stock")
+        left = next((names[x] for x in layers if verdicts[x].reason), None)
+        reasons |= dict.fromkeys(layers, left and f"compressed-tensors unpacks it along with {left}, which stays stock")
     for layer, reason in reasons.items():
-        if reason and not verdicts[layer].reason:
-            verdicts[layer] = replace(verdicts[layer], reason=reason)
+        verdicts[layer] = replace(verdicts[layer], reason=verdicts[layer].reason or reason)
 
 
 def adopt(model: nn.Module) -> None:
-    """Finishes the patches of the model's quantised layers."""
+    """Finishes the patches of the model's quantised layers, once all others are in place."""
     for layer in model.modules():
         if isinstance(layer, PatchedQuantized):
             known = FORMATS[layer._fastpatch_plan]
@@ -107,3 +102,6 @@ def adopt(model: nn.Module) -> None:
     for owner in compressed.owners_in(model):
         if all(isinstance(layer, PatchedQuantized) for layer in filter(compressed.is_packed, owner.modules())):
             compressed.take_hook_off(owner)
+        else:  # Its hook will wrap the forward of each module that has tensors, which must be a bound method.
+            for module in filter(tensor_names, owner.modules()):
+                methods.detach_all(module)

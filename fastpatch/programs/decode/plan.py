@@ -1,7 +1,7 @@
 """What the patterns know beyond their trace: about the step, and about the launches that came earlier in its run."""
 
 import weakref
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from fastpatch.ops.core.operands import byte_span, storage_of
-from fastpatch.ops.linear.weights import Weight
 from fastpatch.programs.decode.lookahead import Lookahead, Reads
 from fastpatch.programs.decode.views import layout_of, overlap
 
@@ -23,8 +22,6 @@ class Plan:
 
     weights: Collection[int]  # the storages that it does not write, and so may be read early
     device: torch.device
-    # Other libraries' products with a packed weight. From an operator's arguments, each gives its weight and bias.
-    packed_products: Mapping[Any, Callable[..., tuple[Weight, Tensor | None] | None]] = field(default_factory=dict)
     reads: list[Reads] = field(default_factory=list)  # of each launch of linear layers, in the last run
     barriers: set[Hashable] = field(default_factory=set)  # operators after which all must be written
     kinds: Kinds = None

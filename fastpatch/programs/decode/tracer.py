@@ -191,8 +191,6 @@ class Tracer(Interceptor):
             func, args, kwargs = pointwise_shapes.simplified(func, args, kwargs, result)
             if not (is_pointwise or func in CASTS or out_variant(func)):  # Its result might have to be copied.
                 return None
-        elif (describe := self._plan.packed_products.get(func)) and not kwargs and (described := describe(*args)):
-            result = args[0].new_empty(*args[0].shape[:-1], len(described[0]))
         elif (result := shapes.allocate_results(func, args, kwargs)) is None:
             return None
         results = tensors_in([result])

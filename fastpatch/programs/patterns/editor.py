@@ -77,11 +77,11 @@ class Editor:
         condition = f"{a.name}.is_contiguous() and {b.name}.is_contiguous() and {a.name}.shape == {b.name}.shape"
         return self.require(line, condition, holds=a.is_contiguous and b.is_contiguous and a.shape == b.shape)
 
-    def _text_of(self, value: Any) -> str:
+    def text_of(self, value: Any) -> str:
         if isinstance(value, torch.dtype):
             return self.source.constant(value, str(value).removeprefix("torch."))
-        if type(value) is list:
-            return f"[{', '.join(map(self._text_of, value))}]"
+        if type(value) in (list, tuple):
+            return f"[{', '.join(map(self.text_of, value))}]"
         if isinstance(value, Value | str):
             return value.name if isinstance(value, Value) else value
         return self.source.constant(value, type(value).__name__) if hasattr(value, "_fields") else repr(value)
@@ -106,7 +106,7 @@ class Editor:
         is_op, name, arguments = (
             hasattr(function, "choose"),
             self._name_of(function),
-            ", ".join(map(self._text_of, args)),
+            ", ".join(map(self.text_of, args)),
         )
         call, kernel = Call(function, tuple(args), {}, _all_of(results)), self.source.variable("k") if is_op else name
         new = [Line(Kind.DERIVES, kernel, f"{name}.choose({arguments})")] * is_op
@@ -146,7 +146,7 @@ class Editor:
         addend: Value | None = None,
     ) -> None:
         """Has a call compared with these values of the trace, each of which is first cast to the dtype given here."""
-        call = f"{self._name_of(function)}({', '.join(map(self._text_of, args))})"
+        call = f"{self._name_of(function)}({', '.join(map(self.text_of, args))})"
         self.comparisons.append(Comparison(call, _all_of(results), precision, addend))
 
     def drop_unread_lines(self) -> None:

@@ -56,15 +56,6 @@ class Call(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class FourBitCall:
-    """The function of a Call of a 4-bit linear layer, with the texts that give its operands when the program runs."""
-
-    weight: str
-    bias: str | None
-    dtype: torch.dtype  # of its product
-
-
-@dataclass(frozen=True, eq=False)
 class Line:
     kind: Kind
     targets: str

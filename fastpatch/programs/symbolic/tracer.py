@@ -5,7 +5,6 @@ layout: it may not read values, change a tensor that it was given, or tell autog
 """
 
 import contextlib
-import dataclasses
 import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -20,7 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from fastpatch.ops.core.dispatch import PLAIN_TENSORS, Interceptor
 from fastpatch.ops.core.layout import is_packed
 from fastpatch.ops.core.operands import argument, device_of, storage_of, tensors_in, written_by
-from fastpatch.programs.symbolic.lines import Call, FourBitCall, Kind, Line, Value
+from fastpatch.programs.symbolic.lines import Call, Kind, Line, Value
 from fastpatch.programs.symbolic.sizes import Shape, Size
 from fastpatch.programs.symbolic.source import Source, TokenwisePart
 
@@ -228,16 +227,6 @@ class Tracer:
         return self.call(
             f"{self._text_of(owner)}{attribute}({self._arguments(args, kwargs)})", function, args, kwargs, kind
         )
-
-    def describe_as_four_bit(
-        self, layer: object, weight_of: Callable[..., Any], has_bias: bool, dtype: torch.dtype
-    ) -> None:
-        """Says that the last line, which calls this parameter, is a linear layer on what `weight_of` gives for it."""
-        name, line = self._text_of(layer), self._source.lines[-1]
-        weight = f"{self._source.constant(weight_of, 'weight_of')}({name})"
-        assert line.call
-        call = line.call._replace(function=FourBitCall(weight, f"{name}.bias" if has_bias else None, dtype))
-        self._source.lines[-1] = dataclasses.replace(line, call=call)
 
     def add_effect(self, function: Callable[..., None], *args: Any) -> None:
         """Adds a call that changes one of the program's parameters, and does not make it."""

@@ -2,7 +2,7 @@ import bitsandbytes
 import pytest
 import torch
 
-from fastpatch.compat import four_bit
+from fastpatch.compat.formats.bnb_four_bit import FourBit
 from fastpatch.ops.linear.casts import MOST_CASTS, add, casts
 from fastpatch.ops.linear.unpack import as_matrix
 from support import HALVES, laid_out
@@ -21,8 +21,7 @@ def test_casts_are_torchs(device, dtype, count):
 def test_a_four_bit_weight_unpacks_as_in_bitsandbytes(device, quant_type, is_nested):
     layer = bitsandbytes.nn.Linear4bit(448, 75, False, torch.bfloat16, is_nested, quant_type).to(device)
     expected = bitsandbytes.functional.dequantize_4bit(layer.weight.data, layer.weight.quant_state)
-    assert four_bit.product_dtype(layer, expected) is torch.bfloat16
-    torch.testing.assert_close(as_matrix(four_bit.weight_of(layer), torch.float32), expected, atol=1e-7, rtol=1e-5)
+    torch.testing.assert_close(as_matrix(FourBit().weight_of(layer), torch.float32), expected, atol=1e-7, rtol=1e-5)
 
 
 @pytest.mark.parametrize("other", [torch.bfloat16, torch.float32])

@@ -12,7 +12,7 @@ from torch import Tensor
 from fastpatch.ops.linear.packed_linear import packed_product
 from fastpatch.ops.linear.weights import Packed
 from fastpatch.programs.decode.matvecs import replace_with_layer
-from fastpatch.programs.decode.trace import PRODUCTS, Node, Trace, aten, factors_of
+from fastpatch.programs.decode.trace import PRODUCTS, Trace, aten, factors_of
 from fastpatch.programs.decode.views import is_same_view
 
 KIND = "mlp"
@@ -40,25 +40,10 @@ def _dequantized(trace: Trace, weight: Tensor) -> Packed | None:
     return _eight_bit(trace, cast.t(), torch.atleast_2d(scales).t()) if is_same_view(weight, result) else None
 
 
-def _replace_packed(trace: Trace, node: Node) -> None:
-    """A library may multiply in fp32, between two casts from and to the half type that our kernel needs."""
-    if node.function is packed_product:
-        described: Any = Packed.from_arguments(*node.args[2:]), node.args[1]
-    else:
-        described = trace.run.plan.packed_products[node.function](*node.args)
-    x, *parts = node.operands
-    if not (described and all(map(trace.run.is_weight, parts))) or replace_with_layer(trace, [node], x, *described):
-        return
-    for reader in trace.readers_of(node.result) if described[1] is None else ():
-        if reader.function is aten._to_copy.default and trace.made_by(reader.args[0], node.function):
-            for rows in trace.casts_of(x):
-                if replace_with_layer(trace, [reader], rows, *described):
-                    break
-
-
 def apply(trace: Trace) -> None:
-    for node in trace.calls_of(packed_product, *trace.run.plan.packed_products):
-        _replace_packed(trace, node)
+    for node in trace.calls_of(packed_product):
+        if all(map(trace.run.is_weight, node.operands[1:])):
+            replace_with_layer(trace, [node], node.args[0], Packed.from_arguments(*node.args[2:]), node.args[1])
     for node in trace.calls_of(*PRODUCTS):
         x, dense, bias = factors_of(node)
         if (weight := _dequantized(trace, dense)) is not None:

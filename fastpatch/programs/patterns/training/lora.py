@@ -24,7 +24,7 @@ class Adapter(NamedTuple):
     renamed: dict[Value, Value]  # for each value that is no longer made, one of its layout
 
 
-def _is_cast(call: Call, dtype: torch.dtype) -> bool:
+def is_cast(call: Call, dtype: torch.dtype) -> bool:
     """Whether it only changes the dtype, and loses nothing of a value in this one."""
     x, result = call.args[0], call.result
     is_plain = call.function is Tensor.to and len(call.args) + len(call.kwargs) == 2
@@ -48,7 +48,7 @@ class _Chain:
 
     def step(self, *functions: object) -> Call | None:
         """Goes on to the first operand of one of these functions, if that has made the value."""
-        if not (maker := self._maker(*functions)) or (Tensor.to in functions and not _is_cast(maker[1], self.dtype)):
+        if not (maker := self._maker(*functions)) or (Tensor.to in functions and not is_cast(maker[1], self.dtype)):
             return None
         self.lines.append(maker[0])
         self.value = maker[1].args[0]
@@ -82,7 +82,7 @@ def adapter_of(editor: Editor, x: Value, base: Value, dtype: torch.dtype) -> Ada
     if up.shape[0] != base.shape[-1] or not (computed_in is dtype or dtype is torch.bfloat16):
         return None
     lines, result = [*lines, *chain.lines, add], add.call.result
-    if (line := editor.only_reader(result)) and line.call and _is_cast(line.call, dtype):
+    if (line := editor.only_reader(result)) and line.call and is_cast(line.call, dtype):
         lines, unstored, result = [*lines, line], [*unstored, result], line.call.result
     seed, site, dropped_levels = dropping.args[1:] if dropping else (None, 0, 0)
     lora = Lora(down.shape[0], down.dtype, float(scaling.args[1]), dropped_levels, (site,))

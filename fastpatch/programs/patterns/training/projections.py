@@ -10,25 +10,28 @@ import torch.nn.functional as F
 
 from fastpatch.ops.core.dispatch import FLOAT_TYPES
 from fastpatch.ops.linear.linear import MOST_WEIGHTS
+from fastpatch.ops.linear.packed_linear import packed_product
 from fastpatch.ops.linear.projections import Settings, projections
+from fastpatch.ops.linear.weights import Packed
 from fastpatch.programs.patterns.editor import Editor
 from fastpatch.programs.patterns.spellings import linear_operands
-from fastpatch.programs.patterns.training.lora import Adapter, adapter_of
-from fastpatch.programs.symbolic.lines import FourBitCall, Line, Value
+from fastpatch.programs.patterns.training.lora import Adapter, adapter_of, is_cast
+from fastpatch.programs.symbolic.lines import Call, Line, Value
 
 
 class _Layer(NamedTuple):
     line: Line
     x: Value
-    weight: Value | str  # or the text that gives a 4-bit one
-    bias: Value | str | None
+    weight: Value | str  # or the text that gives a packed one
+    bias: Value | None
     dtype: torch.dtype  # of its product
     result: Value
     adapter: Adapter | None = None
+    casts: tuple[Line, ...] = ()  # of a packed layer's result
 
     @property
     def lines(self) -> list[Line]:
-        return [self.line, *(self.adapter.lines if self.adapter else ())]
+        return [self.line, *self.casts, *(self.adapter.lines if self.adapter else ())]
 
     @property
     def settings(self) -> Settings:
@@ -36,18 +39,34 @@ class _Layer(NamedTuple):
         return Settings(self.dtype, self.result.dtype, self.adapter and self.adapter.lora._replace(sites=()))
 
 
-def _base_layer(line: Line) -> _Layer | None:
+def _packed_layer(editor: Editor, line: Line, call: Call) -> _Layer:
+    """It takes in the cast of a wider input, and of the result back to that dtype, as an adapter lies outside both."""
+    x, bias, *stored = call.args
+    weight = f"{editor.source.constant(Packed.from_arguments, 'packed')}(*{editor.text_of(stored)})"
+    layer = _Layer(line, x, weight, bias, x.dtype, call.result)
+    if not (cast := editor.maker_of(x, torch.Tensor.to)) or not is_cast(cast[1], x.dtype):
+        return layer
+    if editor.only_reader(x) is not line or not editor.changes_nothing_between(cast[0], line):
+        return layer
+    layer = layer._replace(x=cast[1].args[0])
+    back = editor.only_reader(call.result)
+    if back and back.call and is_cast(back.call, x.dtype) and back.call.result.dtype is layer.x.dtype:
+        return layer._replace(result=back.call.result, casts=(back,))
+    return layer
+
+
+def _base_layer(editor: Editor, line: Line) -> _Layer | None:
     if not (call := line.call):
         return None
-    if isinstance(leaf := call.function, FourBitCall):
-        return _Layer(line, call.args[0], leaf.weight, leaf.bias, leaf.dtype, call.result)
+    if call.function is packed_product and torch.is_grad_enabled():
+        return _packed_layer(editor, line, call)
     if call.function is F.linear and (operands := linear_operands(call)):
         return _Layer(line, *operands, call.result.dtype, call.result)
     return None
 
 
 def _layer_of(editor: Editor, line: Line) -> _Layer | None:
-    layer = _base_layer(line)
+    layer = _base_layer(editor, line)
     if not (layer and line.allows("mlp") and layer.x.shape and {layer.dtype, layer.x.dtype} <= FLOAT_TYPES):
         return None
     adapter = adapter_of(editor, layer.x, layer.result, layer.dtype)
