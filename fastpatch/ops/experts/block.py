@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fastpatch.ops.core.operands import needs_gradient
 from fastpatch.ops.experts.groups import sort_slots
 from fastpatch.ops.experts.packed_products import packed_grouped_linear
 from fastpatch.ops.experts.products import gated_grouped_linear, grouped_linear
@@ -26,10 +27,6 @@ class ExpertWeights(NamedTuple):
 
 # Any function of rows; the code of an activation, for activation(first half) * second half; or for packed experts a Gate.
 AnyGate = Callable[[Tensor], Tensor] | int | Gate
-
-
-def needs_gradient(*values: Any) -> bool:
-    return torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in values)
 
 
 def _with_down_bias(out: Tensor, index: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor:

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from fastpatch.ops.core.dispatch import HALF_TYPES, Gradients, define_op
 from fastpatch.ops.core.launch_list import launch, new_empty
-from fastpatch.ops.core.layout import packed
+from fastpatch.ops.core.layout import packed, packed_or_none
 from fastpatch.ops.core.library import has_tensor_cores, has_wgmma, kernels
 from fastpatch.ops.experts.groups import MOST_SLOTS
 from fastpatch.ops.experts.tiled import multiply_in_tiles
@@ -73,7 +73,7 @@ def _multiply(
     if not has_wgmma(x.get_device()):
         after = bias, weights, None if weights is None else Gate(activation=activation)
         return multiply_in_tiles(out, x, packed(other), (order, starts), *after, of_tokens=of_tokens, transposed=transposed)
-    operands = packed(x), of_tokens, packed(other), transposed, order, starts, None if bias is None else packed(bias)
+    operands = packed(x), of_tokens, packed(other), transposed, order, starts, packed_or_none(bias)
     launch(kernels.grouped_products, *operands, weights, activation, out, new_empty(order, [1]))
     return out
 

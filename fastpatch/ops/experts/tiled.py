@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from fastpatch.ops.core.launch_list import launch
-from fastpatch.ops.core.layout import packed
+from fastpatch.ops.core.layout import packed, packed_or_none
 from fastpatch.ops.core.library import has_wgmma, kernels
 from fastpatch.ops.experts.weights import fields_of
 from fastpatch.ops.linear.experts import Gate
@@ -26,6 +26,6 @@ def multiply_in_tiles(
 ) -> Tensor:
     """`out` has a row for each slot: sorted if x is of tokens, and else in the order of the slots."""
     is_for_hopper = has_wgmma(x.get_device()) and groups[0].numel() > MOST_SLOTS_OF_SMALL_TILES * len(weight)
-    after = *(None if y is None else y.contiguous() for y in (bias, weights)), bool(gate), tuple(gate or Gate())
+    after = *map(packed_or_none, (bias, weights)), bool(gate), tuple(gate or Gate())
     launch(kernels.tiled_products, packed(x), *groups, of_tokens, *fields_of(weight, transposed), *after, out, is_for_hopper)
     return out

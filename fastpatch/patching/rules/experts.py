@@ -11,7 +11,8 @@ from fastpatch.guards.patches import Guards
 from fastpatch.guards.trace import Trace
 from fastpatch.ops.core.dispatch import HALF_TYPES, PLAIN_TENSORS, is_plain_float, is_transformed
 from fastpatch.ops.core.library import has_tensor_cores, has_wgmma
-from fastpatch.ops.experts.block import ExpertWeights, expert_block, needs_gradient
+from fastpatch.ops.core.operands import needs_gradient
+from fastpatch.ops.experts.block import ExpertWeights, expert_block
 from fastpatch.ops.experts.weights import sizes_of
 from fastpatch.ops.linear.weights import data_of
 from fastpatch.patching.hooks import is_unhooked
@@ -36,7 +37,7 @@ def _is_better_than_stock(operands: ExpertWeights) -> bool:
     up = operands.up
     if not up.is_cuda or has_wgmma(up.get_device()):
         return True
-    return not (needs_gradient(*operands) or experts.groups_on_the_device(up))
+    return not (needs_gradient(*operands[:4]) or experts.groups_on_the_device(up))
 
 
 def fused_gate(module: Any, gate: Any) -> Any:

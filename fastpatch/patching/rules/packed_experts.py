@@ -11,7 +11,8 @@ from fastpatch.compat import experts, kernels, packed_experts
 from fastpatch.compat.packed_experts import UnknownExperts
 from fastpatch.guards.patches import Guards, Setting
 from fastpatch.ops.core.dispatch import HALF_TYPES, is_plain_float, is_transformed
-from fastpatch.ops.experts.block import ExpertWeights, expert_block, needs_gradient
+from fastpatch.ops.core.operands import needs_gradient
+from fastpatch.ops.experts.block import ExpertWeights, expert_block
 from fastpatch.ops.experts.weights import is_swizzled
 from fastpatch.patching.hooks import is_watched
 from fastpatch.patching.probing.reads import guards_for
@@ -23,7 +24,7 @@ from fastpatch.patching.swap import Patched, has_foreign_forward, stock_class
 
 def _run(operands: ExpertWeights, gate: Any, fused_gate: Any, x: Tensor, index: Tensor, weights: Tensor) -> Tensor:
     index, weights = experts.rerouted(index, weights)
-    is_trained = needs_gradient(x, weights, *operands)
+    is_trained = needs_gradient(x, weights, operands.up_bias, operands.down_bias)
     result = None if is_trained else experts.in_place(x, index, weights, operands, getattr(gate, "reference", gate))
     return expert_block(x, index, weights, operands, fused_gate) if result is None else result
 

@@ -9,7 +9,7 @@ import torch
 import transformers
 from quantized_experts import Hopper, Strided
 from safetensors.torch import load_file, save_file
-from transformers.integrations import hub_kernels, mxfp4
+from transformers.integrations import finegrained_fp8, hub_kernels, mxfp4
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 from transformers.quantizers.quantizer_mxfp4 import Mxfp4HfQuantizer
 
@@ -22,13 +22,14 @@ from fastpatch.patching.rules import experts
 from support import allowed_error, assert_as_accurate, logits, tiny
 from tape import as_torchs
 
-DENSE = ["self_attn", "mlp.gate$", "router", "lm_head"]
+DENSE = [".*self_attn", ".*router", "lm_head"]
 
 
 @pytest.fixture(autouse=True)
 def offline(monkeypatch):
     """Loads as on a GPU with the hub's kernels, none of which can run. The CPU runs the ops' references."""
     monkeypatch.setattr(experts, "has_kernel_at", as_torchs(lambda _: True))
+    monkeypatch.setattr(finegrained_fp8, "lazy_load_kernel", lambda *_, **__: pytest.fail("it asked the hub"))
     monkeypatch.setattr(Mxfp4HfQuantizer, "validate_environment", lambda *_, **__: None)
     monkeypatch.setattr(FineGrainedFP8HfQuantizer, "validate_environment", lambda *_, **__: None)
 
