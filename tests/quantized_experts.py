@@ -8,7 +8,7 @@ from random_weights import random_weight
 
 from fastpatch.ops.experts.weights import SWIZZLED
 
-FORMS = ["fp8 blocks", "mxfp4", "swizzled", "int4 with zeros by 64", "int8"]
+FORMS = ["mxfp4", "fp8 blocks", "swizzled", "int4 with zeros by 64", "int8"]
 
 
 def swizzled(pairs):

@@ -7,7 +7,7 @@ package they are dequantised as they load, as compressed-tensors' experts always
 
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -29,6 +29,7 @@ _FP8_FUNCTIONS = "auto", "batched_mm", "grouped_mm"
 _FP8_GATE_SETTINGS = "limit", "swiglu_alpha", "gate_softcap"
 _FP8_ELEMENTS = {torch.float8_e4m3fn: FLOAT8, torch.int8: E2M1}
 _MXFP4_WEIGHTS, _MXFP4_BLOCK = ("gate_up_proj", "down_proj"), (1, 32)
+_known_layouts: set[Hashable] = set()
 
 Experts = Callable[[Tensor, Tensor, Tensor], Tensor]  # of tokens, the experts that they chose, and their weights
 
@@ -97,22 +98,27 @@ def operands_of(module: Any) -> ExpertWeights:
     return ExpertWeights(up, experts.gate_up_proj_bias, down, experts.down_proj_bias, False)
 
 
+def _reads_alike(layouts: list[Any], is_swizzled: bool, outputs: int, inputs: int) -> bool:
+    """Has the hub's package and transformers decode some random bytes. The first cuts them to the weight's sizes."""
+    values = torch.randint(256, (1, 8, 256) if is_swizzled else (1, 32, 64), dtype=torch.uint8)
+    scales = torch.randint(120, 130, (1, 32, 4), dtype=torch.uint8)
+    ours = matrices_of(_mxfp4_weight(values, scales), 0, False)[:outputs, :inputs]
+    try:
+        blocks, powers = (layout.unswizzle_data(x.mT).mT for layout, x in zip(layouts, (values, scales), strict=True))
+        parts = blocks.unflatten(2, (-1, 16))[:, :outputs, : inputs // 32], powers[:, :outputs, : inputs // 32]
+        return torch.equal(ours, sys.modules[MXFP4_HOME].convert_moe_packed_tensors(*parts, dtype=torch.float32)[0].T)
+    except (AssertionError, AttributeError, RuntimeError, TypeError, ValueError):
+        return False
+
+
 def require_known_layouts(block: Any) -> None:
-    """Has the hub's package and transformers decode some random bytes, which our description must read alike."""
-    for name, whole in zip(_MXFP4_WEIGHTS, operands_of(block)[:3:2], strict=True):
-        rows = 4 if whole.element == SWIZZLED else 1
-        values = torch.randint(256, (1, 32 // rows, 64 * rows), dtype=torch.uint8)
-        scales = torch.randint(120, 130, (1, 32, 4), dtype=torch.uint8)
-        try:
-            storages = _mxfp4_storages(block.experts, name)
-            blocks, powers = (x.layout.unswizzle_data(y.mT).mT for x, y in zip(storages, (values, scales), strict=True))
-            convert = sys.modules[MXFP4_HOME].convert_moe_packed_tensors
-            theirs = convert(blocks.unflatten(2, (-1, 16)), powers, dtype=torch.float32)[0].T
-        except (AssertionError, AttributeError, RuntimeError, TypeError, ValueError):
-            theirs = torch.empty(0)
-        ours = matrices_of(_mxfp4_weight(values, scales), 0, False)[: whole.shape[1], : whole.shape[2]]
-        if not torch.equal(ours, theirs[: whole.shape[1], : whole.shape[2]] if theirs.dim() == 2 else theirs):
-            raise UnknownExperts(f"its {name} is in a layout that we do not know")
+    operands = operands_of(block)
+    for name, weight in zip(_MXFP4_WEIGHTS, (operands.up, operands.down), strict=True):
+        layouts = [storage.layout for storage in _mxfp4_storages(block.experts, name)]
+        if (key := (weight.element, *((type(x), repr(vars(x))) for x in layouts))) not in _known_layouts:
+            if not _reads_alike(layouts, weight.element == SWIZZLED, *weight.shape[1:]):
+                raise UnknownExperts(f"its {name} is in a layout that we do not know")
+            _known_layouts.add(key)
 
 
 def layout_settings(block: Any) -> Iterator[tuple[tuple[str, ...], Any]]:

@@ -53,7 +53,7 @@ def block_of(model):
 
 
 @pytest.mark.parametrize("model_type", BLOCKS)
-@pytest.mark.parametrize("rows", [1, 16])
+@pytest.mark.parametrize("rows", [1, 40])
 @torch.no_grad()
 def test_a_block_takes_three_launches(device, model_type, rows, launches):
     model = tiny(model_type, device, torch.half, **BLOCKS[model_type])
@@ -91,7 +91,7 @@ def test_a_replayed_step_is_as_accurate_as_stock(device, model_type, launches):
 
 def test_more_rows_than_the_kernel_takes_still_replay(device, launches):
     ours, _ = pair(device, "mixtral", torch.bfloat16, **FEW)
-    generate(ours, new=5, rows=17)
+    generate(ours, new=5, rows=65)
     assert patch_report(ours).replayed, patch_report(ours).replay_reason
     assert "products gate" not in launches
 

@@ -1,6 +1,7 @@
 import itertools
 
 import torch
+from quantized_experts import FORMS, random_experts
 
 from fastpatch.ops.linear.experts import Gate, Products, expert_linear
 from fastpatch.ops.linear.routing import Routing, RowOp
@@ -9,7 +10,7 @@ from launches import noise
 
 @torch.no_grad()
 def expert_products():
-    shapes = [(1, 3, 1032, 48), (13, 5, 72, 80)]
+    shapes = [(1, 3, 1032, 48), (13, 5, 72, 80), (64, 8, 8, 16)]
     for (rows, slots, inputs, outputs), transposed in itertools.product(shapes, [False, True]):
         pairs, index = rows * slots, torch.randint(-1, 5, (rows, slots)).cuda()  # both ends are out of range
         product = index, noise(4, inputs, outputs) if transposed else noise(4, outputs, inputs), noise(4, outputs)
@@ -20,6 +21,16 @@ def expert_products():
         out, residual, total = noise(3, rows, outputs)
         after = {"residual": residual, "total": total, "reads_early": True}
         Products(noise(pairs, inputs), *product, noise(rows, slots), transposed, out, **after).run()
+
+
+@torch.no_grad()
+def packed_expert_products():
+    for form, rows in itertools.product(FORMS, [1, 21]):
+        weight, _ = random_experts(form, 4, 48, 576, torch.bfloat16, "cuda")
+        product = torch.randint(-1, 5, (rows, 3)).cuda(), weight, noise(4, 48, dtype=torch.float32)
+        expert_linear(noise(3 * rows, 576), *product, noise(rows, 3), False)
+        outs = noise(3 * rows, 48), Gate(form == "swizzled"), noise(3 * rows, 24)
+        Products(noise(rows, 576), *product, None, False, *outs, upcoming=weight.data).run()
 
 
 @torch.no_grad()
@@ -38,4 +49,4 @@ def routing():
     launch.run()
 
 
-LAUNCHES = [expert_products, routing]
+LAUNCHES = [expert_products, packed_expert_products, routing]

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 from fastpatch.ops.activation.activations import ACTIVATIONS, GELU, GELU_TANH, RELU, SILU
 from fastpatch.ops.core.library import has_wgmma
+from fastpatch.ops.experts import products
 from fastpatch.ops.experts.block import ExpertWeights, expert_block
 from fastpatch.ops.experts.groups import sort_slots
 from support import assert_as_accurate, launched_kernels, with_gradients
@@ -16,8 +17,8 @@ LARGE = [(500, 2, 3, 264, 136), (333, 10, 70, 512, 384), (3000, 4, 33, 1032, 200
 
 
 @pytest.fixture(autouse=True)
-def hopper_or_cpu(device):
-    if device != "cpu" and not has_wgmma(0):
+def hopper_or_cpu(request, device):
+    if device != "cpu" and not has_wgmma(0) and "portable" not in request.node.name:
         pytest.skip("only Hopper has the kernel")
 
 
@@ -82,6 +83,26 @@ def test_results_and_gradients(device, size, gate, dtype, transposed, has_bias):
         assert_as_accurate(*results)
     assert all(map(torch.equal, ours, with_gradients(block, tensors, grad)))
     assert_as_accurate(block(*tensors), stock[0], exact[0])
+
+
+@pytest.mark.parametrize("size", [*SIZES, *LARGE])
+@pytest.mark.parametrize(
+    ("gate", "dtype", "transposed"), [(SILU, torch.half, False), (RELU, torch.bfloat16, True), (clamped, torch.half, True)]
+)
+def test_the_portable_kernel(device, size, gate, dtype, transposed, monkeypatch):
+    if device == "cpu":
+        pytest.skip("for the kernel's tiles")
+    monkeypatch.setattr(products, "has_wgmma", lambda _: False)
+    index, (x, weights, *frozen) = case(device, size, dtype)
+    block, loop, grad = grouped(index, gate, transposed), looped(index, gate), torch.randn_like(x)
+    with launched_kernels() as names:
+        ours = with_gradients(lambda *given: block(*given, *frozen), [x, weights], grad)
+    assert names.count("tiled_products") == 4
+    stock = with_gradients(loop, [x, weights, *frozen], grad)
+    exact = with_gradients(loop, [y.double() for y in (x, weights, *frozen)], grad.double())
+    for results in zip(ours, stock, exact, strict=False):
+        assert_as_accurate(*results)
+    assert_as_accurate(block(x, weights, *frozen), stock[0], exact[0])
 
 
 @pytest.mark.filterwarnings("ignore:fastpatch.*none for its gradient")

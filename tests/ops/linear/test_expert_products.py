@@ -11,6 +11,7 @@ from support import assert_rounded, launched_kernels
 # rows, slots, experts, inputs, outputs
 SIZES = [(1, 8, 16, 768, 64), (1, 2, 3, 2888, 48), (3, 1, 4, 8, 16), (16, 16, 5, 136, 112), (7, 10, 40, 264, 80)]
 LARGE = [(1, 4, 6, 2880, 5760), (2, 8, 12, 768, 2560), (16, 2, 8, 1024, 7168), (1, 40, 50, 512, 512)]
+LARGE += [(64, 8, 70, 776, 272)]
 sizes = pytest.mark.parametrize("size", [*SIZES, *(pytest.param(size, marks=pytest.mark.gpu) for size in LARGE)])
 layouts = pytest.mark.parametrize("transposed", [False, True])
 

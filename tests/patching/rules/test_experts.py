@@ -10,6 +10,7 @@ from transformers.integrations import moe
 
 import tiny_models
 from fastpatch import patch_model, patch_report
+from fastpatch.ops.core.library import has_wgmma
 from fastpatch.ops.experts import block
 from fastpatch.patching.padding import context
 from fastpatch.patching.rules import experts
@@ -23,8 +24,8 @@ def sorts(device, monkeypatch):
     """Gains an entry each time that a block of ours runs as Python."""
     if device == "cpu":
         monkeypatch.setattr(experts, "has_kernel_at", as_torchs(lambda _: True))
-    elif not experts.has_kernel_at(torch.empty(0, device=device)):
-        pytest.skip("only Hopper has the kernel")
+    elif not has_wgmma(0):
+        pytest.skip("only Hopper has the kernel for training")
     calls, real = [], block.sort_slots
     monkeypatch.setattr(block, "sort_slots", as_torchs(lambda index, count: calls.append(count) or real(index, count)))
     return calls

@@ -25,6 +25,10 @@ from tape import as_torchs
 DENSE = [".*self_attn", ".*router", "lm_head"]
 
 
+def replace_experts(quantizer, model, **_):
+    mxfp4.replace_with_mxfp4_linear(model, quantizer.quantization_config)
+
+
 @pytest.fixture(autouse=True)
 def offline(monkeypatch):
     """Loads as on a GPU with the hub's kernels, none of which can run. The CPU runs the ops' references."""
@@ -32,6 +36,9 @@ def offline(monkeypatch):
     monkeypatch.setattr(finegrained_fp8, "lazy_load_kernel", lambda *_, **__: pytest.fail("it asked the hub"))
     monkeypatch.setattr(Mxfp4HfQuantizer, "validate_environment", lambda *_, **__: None)
     monkeypatch.setattr(FineGrainedFP8HfQuantizer, "validate_environment", lambda *_, **__: None)
+    if not torch.cuda.is_available():  # where transformers 5.17 would dequantise
+        monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda *_, **__: None)
+        monkeypatch.setattr(Mxfp4HfQuantizer, "_process_model_before_weight_loading", replace_experts)
 
 
 def checkpoint(folder, model, quantization, quantize):
@@ -60,6 +67,8 @@ def in_mxfp4(name, weight):
 @pytest.fixture
 def load(tmp_path, monkeypatch, device):
     def load(kind, *, dequantize=False):
+        if kind != "fp8" and device == "cpu" and torch.cuda.is_available():
+            pytest.skip("transformers moves MXFP4 experts to the GPU")
         torch.manual_seed(0)
         if kind == "fp8":
             model, quantize = tiny("qwen3_moe", dtype=torch.bfloat16, moe_intermediate_size=64), in_fp8
@@ -69,8 +78,6 @@ def load(tmp_path, monkeypatch, device):
             config = transformers.Mxfp4Config(modules_to_not_convert=DENSE)
             monkeypatch.setattr(hub_kernels, "get_kernel", lambda *_, **__: quantized_experts.hub_package(kind))
             monkeypatch.setattr(mxfp4, "triton_kernels_hub", None, raising=False)
-            monkeypatch.setattr(mxfp4, "get_current_accelerator", lambda: None, raising=False)
-            monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda *_, **__: None)
             for name, x in model.named_parameters():
                 if "experts" in name or "router" in name:
                     x.data.normal_(std=0.1)
@@ -194,6 +201,24 @@ def test_other_fp8_experts_stay_stock(load, change):
     else:
         vars(module)["_is_expert_parallel"] = True
     assert any(entry.name.endswith("0.mlp.experts") for entry in patch_report(model).skipped)
+
+
+def test_compressed_tensors_experts_arrive_dequantised(tmp_path):
+    """So they are plain experts to us. A release that left them packed would need a description."""
+    pytest.importorskip("compressed_tensors")
+
+    def in_int4(name, weight):
+        packed = torch.randint(256, (len(weight), weight.shape[1] // 2), dtype=torch.uint8).view(torch.int32)
+        scales = torch.rand(len(weight), weight.shape[1] // 32).bfloat16() / 100
+        return {f"{name}_packed": packed, f"{name}_scale": scales, f"{name}_shape": torch.tensor(weight.shape)}
+
+    weights = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32}
+    config = {"quant_method": "compressed-tensors", "format": "pack-quantized", "quantization_status": "compressed"}
+    config["config_groups"] = {"experts": {"targets": ["re:.*experts.*"], "weights": weights}}
+    checkpoint(tmp_path, tiny("qwen3_moe", dtype=torch.bfloat16, moe_intermediate_size=64), config, in_int4)
+    model = patch_model(transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16))
+    assert model.model.layers[0].mlp.experts.down_proj.dtype is torch.bfloat16
+    assert sum("FastExperts" in entry.reason for entry in patch_report(model).patched) == 2
 
 
 def test_fp8_experts_keep_a_clamp(load, device):

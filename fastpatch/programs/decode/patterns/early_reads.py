@@ -26,7 +26,7 @@ def _link_experts(trace: Trace) -> None:
     """The second product of a block knows its experts from the first, which in turn asks for their weights."""
     launches = [launch for _, launch in trace.launches(Products)]
     for first, second in itertools.pairwise(launches):
-        if is_same_view(first.index, second.index) and all(map(trace.run.is_weight, tensors_within(second.weight))):
+        if is_same_view(first.index, second.index) and all(map(trace.run.is_weight, tensors_within([second.weight]))):
             second.reads_early = not any(share_memory([second.index], node.changed) for node in trace.nodes)
             if len(first.weight) == len(second.weight):
                 first.upcoming = data_of(second.weight)
