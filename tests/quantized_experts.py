@@ -28,7 +28,11 @@ def swizzled(pairs):
 def random_experts(form, count, outputs, inputs, dtype, device):
     """The description, and the matrices in fp64 that the same bytes have as one linear layer's weight."""
     tall = random_weight("mxfp4" if form == "swizzled" else form, count * outputs, inputs, dtype, device)
-    parts = {name: x.unflatten(0, (count, -1)) for name in ("data", "scales", "zeros") if (x := getattr(tall, name)) is not None}
+    parts = {
+        name: x.unflatten(0, (count, -1))
+        for name in ("data", "scales", "zeros")
+        if (x := getattr(tall, name)) is not None
+    }
     weight = replace(tall, **parts)
     if form == "swizzled":
         weight = replace(weight, data=swizzled(weight.data.cpu()).view_as(weight.data).to(device), element=SWIZZLED)
@@ -87,7 +91,9 @@ def hub_package(layout):
     space = types.SimpleNamespace
     layouts = space(StridedLayout=Strided, make_default_matmul_mxfp4_w_layout=lambda mx_axis: (layout, {}))
     return space(
-        tensor=space(FP4=None, convert_layout=converted, wrap_torch_tensor=lambda x, **_: Wrapped(Storage(x, Strided()))),
+        tensor=space(
+            FP4=None, convert_layout=converted, wrap_torch_tensor=lambda x, **_: Wrapped(Storage(x, Strided()))
+        ),
         tensor_details=space(layout=layouts),
         matmul_ogs=space(PrecisionConfig=space, FlexCtx=space, InFlexData=space),
     )

@@ -46,9 +46,11 @@ void products(Tensor x, bool of_tokens, Tensor other, bool transposed, Tensor or
 
 void tiled(Fields f) {
   const Tensor x = f.next<Tensor>(), order = f.next<Tensor>(), starts = f.next<Tensor>();
-  const TiledParams p = {groups_of(order, starts), array(x), f.next<bool>(), next_experts(f), f.next_array(), f.next_array(), f.next<bool>(), next_gate(f), f.next_pointer()};
+  const TiledParams p = {groups_of(order, starts), array(x),       f.next<bool>(), next_experts(f), f.next_array(),
+                         f.next_array(),           f.next<bool>(), next_gate(f),   f.next_pointer()};
   const bool is_for_hopper = f.next<bool>();
-  launch_on_device_of(x, "tiled_products", [&](cudaStream_t stream) { return tiled_products(p, is_for_hopper, stream); });
+  launch_on_device_of(x, "tiled_products",
+                      [&](cudaStream_t stream) { return tiled_products(p, is_for_hopper, stream); });
 }
 
 }  // namespace

@@ -137,7 +137,9 @@ def in_place(
 ) -> Tensor | None:
     """A few rows, in two launches that a decode step can fuse. None for a call that the kernel does not take."""
     up, down, transposed = operands[:2], operands[2:4], operands.transposed
-    if len(index) > experts.MOST_ROWS or any(type(y) not in PLAIN_TENSORS for y in (x, data_of(up[0]), data_of(down[0]))):
+    if len(index) > experts.MOST_ROWS or any(
+        type(y) not in PLAIN_TENSORS for y in (x, data_of(up[0]), data_of(down[0]))
+    ):
         return None
     x, index, weights = x.contiguous(), index.contiguous(), weights.contiguous()
     if not (experts.takes(x, index, *up, weights, transposed) and experts.takes_weight(down[0], x.dtype)):
@@ -209,7 +211,11 @@ def sharing_routes(routes: list[Route], follows: bool) -> Iterator[None]:
 def _agrees(module: Any) -> bool:
     """With transformers' function, on one row. A release may give experts a step that ours does not know."""
     weights = weights_of(module)
-    if not weights or getattr(module, "_is_expert_parallel", False) or not all(experts.takes_weight(x, x.dtype) for x in weights):
+    if (
+        not weights
+        or getattr(module, "_is_expert_parallel", False)
+        or not all(experts.takes_weight(x, x.dtype) for x in weights)
+    ):
         return False
     up, width = weights[0], weights[0].shape[1 if module.is_transposed else 2]
     x = torch.randn(1, width, generator=torch.Generator().manual_seed(0), device="cpu").to(up)

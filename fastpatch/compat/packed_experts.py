@@ -189,7 +189,9 @@ def _dequantized_experts(module: Any, operands: ExpertWeights, x: Tensor, index:
     for expert in index.unique().tolist():
         chosen = (index == expert).nonzero(as_tuple=True)
         product = linear(x[chosen[0]], *operands[:2], expert)
-        out[chosen] = linear(gate.reference(product) if isinstance(gate, Gate) else gate(product), *operands[2:4], expert)
+        out[chosen] = linear(
+            gate.reference(product) if isinstance(gate, Gate) else gate(product), *operands[2:4], expert
+        )
     return (out * weights[..., None]).sum(1).to(x.dtype)
 
 

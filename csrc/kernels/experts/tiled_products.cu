@@ -62,11 +62,13 @@ struct Outgoing {
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
       const int64_t place = int64_t(tile.expert) * p.experts.outputs + outputs.sides[side] + g;
-      const float scale = product.reader.output_scale(side), bias = p.bias && has_expert ? load_floats<1>(p.bias, place)[0] : 0.f;
+      const float scale = product.reader.output_scale(side),
+                  bias = p.bias && has_expert ? load_floats<1>(p.bias, place)[0] : 0.f;
       T* column = values + threadIdx.x / kWarpSize * kWarpOutputs + 8 * side + g;
 #pragma unroll
       for (int i = 0; i < Product::kRows / 4; ++i)
-        column[(i / 2 * 8 + 2 * t + i % 2) * kPitch] = has_expert ? product.sums[i / 2 * 4 + 2 * side + i % 2] * scale + bias : 0.f;
+        column[(i / 2 * 8 + 2 * t + i % 2) * kPitch] =
+            has_expert ? product.sums[i / 2 * 4 + 2 * side + i % 2] * scale + bias : 0.f;
     }
   }
 
@@ -79,7 +81,8 @@ struct Outgoing {
       const int slot = p.groups.order[tile.first + row];
       const float weight = p.weights ? load_floats<1>(p.weights, slot)[0] : 1.f;
       const T* source = values + row * kPitch + part * kWarpOutputs;
-      T* out = static_cast<T*>(p.out) + int64_t(p.of_tokens ? tile.first + row : slot) * (p.experts.outputs >> p.has_gate);
+      T* out =
+          static_cast<T*>(p.out) + int64_t(p.of_tokens ? tile.first + row : slot) * (p.experts.outputs >> p.has_gate);
       const Floats<8> left = widen(load<8>(source)), right = widen(load<8>(source + 8));
       if (p.has_gate) {
         Floats<8> result;
@@ -139,7 +142,8 @@ __global__ void __launch_bounds__(Product::kThreads, 512 / Product::kThreads)
 template <class Product>
 cudaError_t launch(const TiledParams& p, cudaStream_t stream) {
   constexpr int kStaticBytes = 128;
-  static_assert(Product::kSharedBytes + kStaticBytes <= (Product::kIsForHopper ? kHopperSharedBytes : kPortableSharedBytes));
+  static_assert(Product::kSharedBytes + kStaticBytes <=
+                (Product::kIsForHopper ? kHopperSharedBytes : kPortableSharedBytes));
   const int64_t across = ceil_div(p.experts.outputs, Product::kOutputs);
   const int64_t down = std::min(p.groups.slots, p.groups.slots / Product::kRows + p.groups.experts + 1);
   return launch_with_shared(tiled_products_kernel<Product>, grid_of(down * across), Product::kThreads,

@@ -7,8 +7,9 @@
 namespace fastpatch {
 
 template <class T, ExpertLayout kLayout>
-struct ExpertTileReader
-    : TileReader<T, kLayout == ExpertLayout::kRows ? 16 : kLayout == ExpertLayout::kEightBit ? 8 : 4> {
+struct ExpertTileReader : TileReader<T, kLayout == ExpertLayout::kRows       ? 16
+                                        : kLayout == ExpertLayout::kEightBit ? 8
+                                                                             : 4> {
   // `sides` are the first output of each.
   __device__ void aim_at(const StoredExperts& e, int expert, const int (&sides)[2]) {
     const unsigned row = expert * e.outputs + threadIdx.x % kWarpSize / 4;
@@ -34,7 +35,8 @@ struct ExpertTileReader<X, ExpertLayout::kColumns> {
 
   __device__ void aim_at(const StoredExperts& e, int expert, const int (&sides)[2]) {
     inputs = e.inputs, outputs = e.outputs;
-    source = static_cast<const T*>(e.weight.data) + int64_t(expert) * inputs * outputs + (lane % 2 ? sides[1] : sides[0]);
+    source =
+        static_cast<const T*>(e.weight.data) + int64_t(expert) * inputs * outputs + (lane % 2 ? sides[1] : sides[0]);
   }
 
   static __device__ int place(int side, int input) { return side * kDepth * 16 + (input * 16 ^ side * 64); }
@@ -51,7 +53,8 @@ struct ExpertTileReader<X, ExpertLayout::kColumns> {
     StepFragments raw;
 #pragma unroll
     for (int i = 0; i < 2; ++i)
-      load_matrices<true>(raw.words[i], &(own + place(lane / 8 % 2, 32 * step + 16 * i + lane / 16 * 8 + lane % 8)).as<char>());
+      load_matrices<true>(raw.words[i],
+                          &(own + place(lane / 8 % 2, 32 * step + 16 * i + lane / 16 * 8 + lane % 8)).as<char>());
     return raw;
   }
 };
@@ -81,7 +84,8 @@ struct ExpertTileReader<X, ExpertLayout::kSwizzled> {
   // Past the row's end it repeats the last scale, where x is zero.
   __device__ void begin(int input) {
 #pragma unroll
-    for (int side = 0; side < 2; ++side) stored[side] = scales[min(input / 32 + lane % 4, inputs / 32 - 1) + side * (inputs / 4)];
+    for (int side = 0; side < 2; ++side)
+      stored[side] = scales[min(input / 32 + lane % 4, inputs / 32 - 1) + side * (inputs / 4)];
   }
 
   __device__ void copy(Shared own, int first) const {
@@ -96,7 +100,8 @@ struct ExpertTileReader<X, ExpertLayout::kSwizzled> {
   }
 
   __device__ void decode(StepFragments& fragments, StepFragments raw, int step, int input) {
-    if (step == 0) held = __byte_perm(Swizzle::factor(stored[0]), Swizzle::factor(stored[1]), 0x5410), begin(input + kDepth);
+    if (step == 0)
+      held = __byte_perm(Swizzle::factor(stored[0]), Swizzle::factor(stored[1]), 0x5410), begin(input + kDepth);
     const uint32_t both = __shfl_sync(~0u, held, step, 4);
     const uint32_t factors[2] = {__byte_perm(both, 0, 0x1010), __byte_perm(both, 0, 0x3232)};
 #pragma unroll

@@ -5,9 +5,9 @@
 namespace fastpatch {
 namespace {
 
-constexpr int kMostWarps = 16;             // in a block
-constexpr int kJobPairs = 8;               // the columns of one mma
-constexpr int kPrefetchedBytes = 4 << 20;  // of the next product's experts
+constexpr int kMostWarps = 16;              // in a block
+constexpr int kJobPairs = 8;                // the columns of one mma
+constexpr int kPrefetchedBytes = 4 << 20;   // of the next product's experts
 constexpr int kMostSharedBytes = 96 << 10;  // with the static 3 KB, what GPUs of compute capability 8.6 and 12.0 have
 
 // A job is up to eight pairs that chose one expert, and so share its reading. Says whether `pair` is the first of one.
@@ -86,7 +86,8 @@ struct WarpProduct {
 #pragma unroll 1
     for (int run = split * kRun, next; run < p.experts.inputs; run = next) {
       if ((next = run + splits * kRun) >= p.experts.inputs) on_last_run();
-      if constexpr (Reader::kStep > 32) if (ahead) reader.prefetch_run(run + ahead * splits * kRun);
+      if constexpr (Reader::kStep > 32)
+        if (ahead) reader.prefetch_run(run + ahead * splits * kRun);
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
         const int later = step + Reader::kValueSteps;
@@ -183,7 +184,8 @@ int knob(const char* name, int value) { return getenv(name) ? atoi(getenv(name))
 // It takes as many warps as lets all blocks be resident.
 template <class T, ExpertLayout kLayout, class Reader = ExpertReader<T, kLayout>>
 cudaError_t launch(const ExpertParams& p, cudaStream_t stream) {
-  const int tiles = ceil_div(p.experts.outputs, Reader::kWidth), runs = ceil_div(p.experts.inputs, kSteps * Reader::kStep);
+  const int tiles = ceil_div(p.experts.outputs, Reader::kWidth),
+            runs = ceil_div(p.experts.inputs, kSteps * Reader::kStep);
   const int64_t shares = p.sum.weights ? tiles : int64_t(tiles) * p.pairs;
   const int fitting = Reader::kResidentWarps / ceil_div(shares, multiprocessor_count());
   const auto even_splits = [&](int most) { return int(ceil_div(runs, ceil_div(runs, most))); };
@@ -199,11 +201,13 @@ cudaError_t launch(const ExpertParams& p, cudaStream_t stream) {
   } else if (kLayout == ExpertLayout::kRows || kLayout == ExpertLayout::kColumns) {
     splits = even_splits(knob("UP_SPLITS", std::clamp(fitting, 4, kMostWarps))), teams = knob("UP_TEAMS", 1);
   } else {  // A packed tile has few bytes, so several share a block and its table.
-    splits = even_splits(knob("UP_SPLITS", std::clamp(fitting, 1, 8))), teams = knob("UP_TEAMS", ceil_div(fitting ? 4 : 8, splits));
+    splits = even_splits(knob("UP_SPLITS", std::clamp(fitting, 1, 8))),
+    teams = knob("UP_TEAMS", ceil_div(fitting ? 4 : 8, splits));
   }
   if (bytes() > kMostSharedBytes) return cudaErrorInvalidValue;
   const int64_t blocks = p.sum.weights ? tiles : ceil_div(tiles, teams) * p.pairs;
-  const int prefetched = p.upcoming ? std::min(knob("AHEAD", kPrefetchedBytes) / p.pairs, p.upcoming_pitch) / tiles / 128 * 128 : 0;
+  const int prefetched =
+      p.upcoming ? std::min(knob("AHEAD", kPrefetchedBytes) / p.pairs, p.upcoming_pitch) / tiles / 128 * 128 : 0;
   return launch_early_with_shared(experts_kernel<T, kLayout>, grid_of(blocks), teams * splits * kWarpSize, bytes(),
                                   stream, p, p.pairs / p.slots, teams, splits, prefetched, knob("RUNS", 1));
 }

@@ -155,7 +155,9 @@ struct PackedExpertReader : LaneValues<T, 128 / kBits, 2> {
       : outputs{tile.output(this->g), tile.output(this->g + 8)} {}
 
   __device__ void prepare(const StoredExperts& e, Shared shared) { table.fill(e.element, shared, blockDim.x); }
-  __device__ float output_scale(const StoredExperts& e, int half) const { return scale_rows[half].output_scale(e.weight); }
+  __device__ float output_scale(const StoredExperts& e, int half) const {
+    return scale_rows[half].output_scale(e.weight);
+  }
 
   __device__ void aim(const StoredExperts& e, int expert) {
     end = expert < 0 || outputs[0] < 0 ? 0 : e.inputs - kLaneInputs * this->t;

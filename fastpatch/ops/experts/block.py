@@ -52,9 +52,7 @@ def _packed_block(x: Tensor, index: Tensor, weights: Tensor, experts: ExpertWeig
     return _with_down_bias(out, index, weights, down_bias)
 
 
-def expert_block(
-    x: Tensor, index: Tensor, weights: Tensor, experts: ExpertWeights, gate: AnyGate
-) -> Tensor:
+def expert_block(x: Tensor, index: Tensor, weights: Tensor, experts: ExpertWeights, gate: AnyGate) -> Tensor:
     """`x` is [tokens, width], in the experts' dtype. `index` and its `weights` are [tokens, slots of a token]."""
     up, up_bias, down, down_bias, transposed = experts
     if isinstance(up, Packed):

@@ -72,7 +72,9 @@ def _multiply(
 ) -> Tensor:
     if not has_wgmma(x.get_device()):
         after = bias, weights, None if weights is None else Gate(activation=activation)
-        return multiply_in_tiles(out, x, packed(other), (order, starts), *after, of_tokens=of_tokens, transposed=transposed)
+        return multiply_in_tiles(
+            out, x, packed(other), (order, starts), *after, of_tokens=of_tokens, transposed=transposed
+        )
     operands = packed(x), of_tokens, packed(other), transposed, order, starts, packed_or_none(bias)
     launch(kernels.grouped_products, *operands, weights, activation, out, new_empty(order, [1]))
     return out

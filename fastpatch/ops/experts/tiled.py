@@ -27,5 +27,14 @@ def multiply_in_tiles(
     """`out` has a row for each slot: sorted if x is of tokens, and else in the order of the slots."""
     is_for_hopper = has_wgmma(x.get_device()) and groups[0].numel() > MOST_SLOTS_OF_SMALL_TILES * len(weight)
     after = *map(packed_or_none, (bias, weights)), bool(gate), tuple(gate or Gate())
-    launch(kernels.tiled_products, packed(x), *groups, of_tokens, *fields_of(weight, transposed), *after, out, is_for_hopper)
+    launch(
+        kernels.tiled_products,
+        packed(x),
+        *groups,
+        of_tokens,
+        *fields_of(weight, transposed),
+        *after,
+        out,
+        is_for_hopper,
+    )
     return out

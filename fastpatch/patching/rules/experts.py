@@ -94,7 +94,9 @@ class PatchedExperts(Patched):
         if super().obstacle() or experts.has_other_steps(self):
             return None
         operands = experts.operands_of(self)
-        if not (_takes_weights(operands) and takes_tokens(x, index, weights, operands) and _is_better_than_stock(operands)):
+        if not (
+            _takes_weights(operands) and takes_tokens(x, index, weights, operands) and _is_better_than_stock(operands)
+        ):
             return None
         gate = fused_gate(self, experts.gate_of(self))
         if x.dtype is operands.up.dtype:

@@ -87,7 +87,8 @@ def test_results_and_gradients(device, size, gate, dtype, transposed, has_bias):
 
 @pytest.mark.parametrize("size", [*SIZES, *LARGE])
 @pytest.mark.parametrize(
-    ("gate", "dtype", "transposed"), [(SILU, torch.half, False), (RELU, torch.bfloat16, True), (clamped, torch.half, True)]
+    ("gate", "dtype", "transposed"),
+    [(SILU, torch.half, False), (RELU, torch.bfloat16, True), (clamped, torch.half, True)],
 )
 def test_the_portable_kernel(device, size, gate, dtype, transposed, monkeypatch):
     if device == "cpu":

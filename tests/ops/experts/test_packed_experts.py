@@ -43,7 +43,14 @@ def case(device, size, form, dtype):
     def block(x, weights, up_bias, down_bias):
         return expert_block(x, index, weights, ExpertWeights(up, up_bias, down, down_bias, False), gate)
 
-    return [x.to(dtype), weights.to(dtype), *biases], index, ExpertWeights(up, biases[0], down, biases[1], False), gate, block, looped
+    return (
+        [x.to(dtype), weights.to(dtype), *biases],
+        index,
+        ExpertWeights(up, biases[0], down, biases[1], False),
+        gate,
+        block,
+        looped,
+    )
 
 
 @sizes

@@ -159,7 +159,11 @@ def test_saving_and_unpatching_give_stock(load, kind, tmp_path):
     for saved in (tmp_path / "stock").glob("*.safetensors"):
         assert saved.read_bytes() == (tmp_path / "ours" / saved.name).read_bytes()
     for (cls, state), module in zip(before, unpatch_model(model).modules(), strict=True):
-        assert (cls, state.keys(), state.get("forward")) == (type(module), vars(module).keys(), vars(module).get("forward"))
+        assert (cls, state.keys(), state.get("forward")) == (
+            type(module),
+            vars(module).keys(),
+            vars(module).get("forward"),
+        )
 
 
 class Reversed(Hopper):
