@@ -25,7 +25,7 @@ class ExpertWeights(NamedTuple):
     transposed: bool
 
 
-# Any function of rows; the code of an activation, for activation(first half) * second half; or for packed experts a Gate.
+# A function of rows, a Gate for packed experts, or the code of an activation: activation(first half) * second half.
 AnyGate = Callable[[Tensor], Tensor] | int | Gate
 
 

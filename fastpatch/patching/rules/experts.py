@@ -79,7 +79,7 @@ class PatchedExperts(Patched):
         if experts.has_other_steps(self):
             return "its experts are spread over several processes"
         if not _takes_weights(experts.operands_of(self)):
-            return "outside a decode step, the kernel takes only plain half-precision weights on a GPU of compute capability 8.0 or later"
+            return "outside a decode step, the kernel takes only plain half-precision weights on a GPU from 8.0 on"
         return super().obstacle()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
