@@ -1,9 +1,6 @@
 #include "kernels/linear/convert.h"
 
-#include <tvm/ffi/container/array.h>
-
-#include "bindings/export.h"
-#include "bindings/tensors.h"
+#include "bindings/weights.h"
 
 namespace fastpatch::convert_binding {
 namespace {
@@ -25,20 +22,13 @@ void add_two(Tensor a, Tensor b, Tensor out) {
                       [&](cudaStream_t stream) { return add(array(a), array(b), array(out), a.numel(), stream); });
 }
 
-void unpack(Tensor data, Tensor scales, OptionalTensor nested_code, OptionalTensor nested_scales,
-            OptionalTensor nested_offset, tvm::ffi::Array<double> code, int block_size, Tensor out) {
-  FourBitMatrix matrix = {pointer<uint8_t>(data),
-                          out.numel(),
-                          {},
-                          block_size,
-                          pointer<void>(scales),
-                          pointer<float>(nested_code),
-                          pointer<float>(nested_scales),
-                          pointer<float>(nested_offset)};
-  TVM_FFI_ICHECK_EQ(code.size(), 16);
-  std::copy(code.begin(), code.end(), matrix.code);
-  launch_on_device_of(data, "unpack_four_bit",
-                      [&](cudaStream_t stream) { return unpack_four_bit(matrix, array(out), stream); });
+void unpack_weight(Fields f) {
+  const Tensor out = f.next<Tensor>();
+  const Element element = next_element(f);
+  const PackedWeight weight = next_weight(f);
+  launch_on_device_of(out, "unpack", [&](cudaStream_t stream) {
+    return unpack(element, weight, array(out), out.size(0), out.size(1), stream);
+  });
 }
 
 }  // namespace
@@ -46,4 +36,4 @@ void unpack(Tensor data, Tensor scales, OptionalTensor nested_code, OptionalTens
 
 FASTPATCH_EXPORT(casts, fastpatch::convert_binding::cast_all);
 FASTPATCH_EXPORT(add, fastpatch::convert_binding::add_two);
-FASTPATCH_EXPORT(unpack_four_bit, fastpatch::convert_binding::unpack);
+FASTPATCH_EXPORT_FIELDS(unpack, fastpatch::convert_binding::unpack_weight);

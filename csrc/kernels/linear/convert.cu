@@ -1,13 +1,14 @@
 #include "common/launch.cuh"
 #include "common/pack.cuh"
 #include "kernels/linear/convert.h"
+#include "kernels/linear/dequantize.cuh"
 
 namespace fastpatch {
 namespace {
 
 constexpr int kBlockSize = 256, kPack = 8;
 constexpr int kCastSpan = kBlockSize * kPack;
-constexpr int kPacksUnpacked = 4, kNestedBlockSize = 256;
+constexpr int kPacksUnpacked = 4, kUnpackSpan = kPacksUnpacked * kWarpSize * kPack;
 
 __global__ void __launch_bounds__(kBlockSize) casts_kernel(const __grid_constant__ CastParams p) {
   int at = 0;
@@ -28,33 +29,44 @@ __global__ void __launch_bounds__(kBlockSize) add_kernel(Array a, Array b, Array
   for (int64_t i = first; i < count; ++i) store_floats(out, i, load_floats<1>(a, i) + load_floats<1>(b, i));
 }
 
+// A warp takes a span of one row, and each lane finds the scale of 32 of its weights.
+template <int kBits>
 __global__ void __launch_bounds__(kBlockSize)
-    unpack_four_bit_kernel(const __grid_constant__ FourBitMatrix m, Array out, int block_shift) {
-  __shared__ float code[16];
-  if (threadIdx.x < 16) code[threadIdx.x] = m.code[threadIdx.x];
-  __syncthreads();
-  await_earlier_kernels();
-  const int64_t first = (int64_t(blockIdx.x) * kPacksUnpacked * kBlockSize + threadIdx.x) * kPack;
-  uint32_t indices[kPacksUnpacked];
-  float scales[kPacksUnpacked];
-#pragma unroll
-  for (int k = 0; k < kPacksUnpacked; ++k) {
-    const int64_t place = min(first + k * kCastSpan, m.count - kPack), block = place >> block_shift;
-    indices[k] = reinterpret_cast<const uint32_t*>(m.data)[place / kPack];
-    if (m.nested_code) {
-      const float inner = m.nested_code[static_cast<const uint8_t*>(m.scales)[block]];
-      scales[k] =
-          __fmul_rn(inner, m.nested_scales[block / kNestedBlockSize]) + *m.nested_offset;  // as bitsandbytes rounds
-    } else {
-      scales[k] = static_cast<const float*>(m.scales)[block];
-    }
+    unpack_kernel(const __grid_constant__ Element element, const __grid_constant__ PackedWeight w, Array out,
+                  unsigned outputs, int inputs, unsigned spans) {
+  __shared__ float values[1 << kBits];
+  if (threadIdx.x < 1 << kBits) {
+    values[threadIdx.x] = kBits == 4 ? element.code[threadIdx.x] : eight_bit_value(element.format, threadIdx.x);
   }
+  __syncthreads();
+  const unsigned warp = blockIdx.x * (kBlockSize / kWarpSize) + threadIdx.x / kWarpSize, output = warp / spans;
+  const int lane = threadIdx.x % kWarpSize, first = (warp - output * spans) * kUnpackSpan;
+  const int64_t start = int64_t(output) * inputs;
+  ScaleRow row;
+  row.aim(w, output);
+  await_earlier_kernels();
+  if (output >= outputs) return;
+  const StoredScale stored = row.fetch(w, min(first + 32 * lane, inputs - 1));
+  const auto input_of = [&](int k) { return first + (k * kWarpSize + lane) * kPack; };
+  Pack<uint32_t, kBits / 4> words[kPacksUnpacked];
 #pragma unroll
   for (int k = 0; k < kPacksUnpacked; ++k) {
+    const int64_t place = start + min(input_of(k), inputs - kPack);
+    words[k] = load<kBits / 4>(static_cast<const uint32_t*>(w.data) + place / (32 / kBits));
+  }
+  const float own_scale = ScaleRow::scale(w, stored, NestedCode::of(w)), own_zero = row.zero(w, stored);
+#pragma unroll
+  for (int k = 0; k < kPacksUnpacked; ++k) {
+    const float scale = from_lane(own_scale, 8 * k + lane / 4), zero = from_lane(own_zero, 8 * k + lane / 4);
+    if (kBits == 4 && element.format == WeightFormat::kHighFirst) {
+      words[k][0] = (words[k][0] >> 4 & 0x0f0f0f0f) | (words[k][0] << 4 & 0xf0f0f0f0);
+    }
     Floats<kPack> weights;
 #pragma unroll
-    for (int i = 0; i < kPack; ++i) weights[i] = code[indices[k] >> 4 * (i ^ 1) & 15] * scales[k];
-    if (first + k * kCastSpan < m.count) store_floats(out, first + k * kCastSpan, weights);
+    for (int i = 0; i < kPack; ++i) {
+      weights[i] = (values[words[k][i * kBits / 32] >> i * kBits % 32 & ((1 << kBits) - 1)] - zero) * scale;
+    }
+    if (input_of(k) < inputs) store_floats(out, start + input_of(k), weights);
   }
 }
 
@@ -70,9 +82,12 @@ cudaError_t add(Array a, Array b, Array out, int64_t count, cudaStream_t stream)
   return launch_early(add_kernel, grid_of(ceil_div(count, kCastSpan)), kBlockSize, stream, a, b, out, count);
 }
 
-cudaError_t unpack_four_bit(const FourBitMatrix& matrix, Array out, cudaStream_t stream) {
-  const unsigned grid = grid_of(ceil_div(matrix.count, kPacksUnpacked * kCastSpan));
-  return launch_early(unpack_four_bit_kernel, grid, kBlockSize, stream, matrix, out, __builtin_ctz(matrix.block_size));
+cudaError_t unpack(const Element& element, const PackedWeight& weight, Array out, int outputs, int inputs,
+                   cudaStream_t stream) {
+  const int64_t spans = ceil_div(inputs, kUnpackSpan);
+  return launch_early(element.bits() == 4 ? unpack_kernel<4> : unpack_kernel<8>,
+                      grid_of(ceil_div(outputs * spans, kBlockSize / kWarpSize)), kBlockSize, stream, element, weight,
+                      out, unsigned(outputs), inputs, unsigned(spans));
 }
 
 }  // namespace fastpatch

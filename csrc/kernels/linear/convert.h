@@ -2,7 +2,7 @@
 // bytes.
 #pragma once
 
-#include "common/dtype.h"
+#include "kernels/linear/weights.h"
 
 namespace fastpatch {
 
@@ -22,16 +22,8 @@ cudaError_t casts(const CastParams& params, cudaStream_t stream);
 // out = a + b, each in its own dtype.
 cudaError_t add(Array a, Array b, Array out, int64_t count, cudaStream_t stream);
 
-// As FourBit in ops/linear/weights.py. With `nested_code`, the `scales` are bytes, and otherwise floats.
-struct FourBitMatrix {
-  const uint8_t* data;
-  int64_t count;  // of its weights, a multiple of 32
-  float code[16];
-  int block_size;
-  const void* scales;
-  const float *nested_code, *nested_scales, *nested_offset;
-};
-
-cudaError_t unpack_four_bit(const FourBitMatrix& matrix, Array out, cudaStream_t stream);
+// Writes a packed weight as a plain [outputs, inputs] matrix.
+cudaError_t unpack(const Element& element, const PackedWeight& weight, Array out, int outputs, int inputs,
+                   cudaStream_t stream);
 
 }  // namespace fastpatch

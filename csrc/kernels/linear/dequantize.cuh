@@ -31,16 +31,18 @@ struct ByteTable {
 #pragma unroll 2
     for (int offset = threadIdx.x * 16; offset < kBytes; offset += threads * 16) {
       const uint32_t byte = offset / kPitch;
-      const uint32_t word = kBits == 8
-                                ? narrow_pair<T>(eight_bit_value(element.format, byte) / kElementUnit<8>, 0.f)
-                                : narrow_pair<T>(element.code[byte >> first & 15], element.code[byte >> (4 - first) & 15]);
+      const uint32_t word =
+          kBits == 8 ? narrow_pair<T>(eight_bit_value(element.format, byte) / kElementUnit<8>, 0.f)
+                     : narrow_pair<T>(element.code[byte >> first & 15], element.code[byte >> (4 - first) & 15]);
       (shared + offset).write(Words{word, word, word, word});
     }
   }
 
   // The two elements from this byte of a word on. One dot product picks a byte, scales it and adds the lane's place.
   __device__ uint32_t pair_at(uint32_t bytes, int index) const {
-    const auto entry = [&](int index) { return Shared{__dp4a(bytes, kPitch << 8 * index, own.address)}.as<uint32_t>(); };
+    const auto entry = [&](int index) {
+      return Shared{__dp4a(bytes, kPitch << 8 * index, own.address)}.as<uint32_t>();
+    };
     return kBits == 4 ? entry(index) : __byte_perm(entry(index), entry(index + 1), 0x5410);
   }
 };
@@ -54,8 +56,8 @@ __device__ uint32_t scaled_pair(uint32_t elements, uint32_t scaling) {
   } else {
     const auto both = bit_cast<__nv_bfloat162>(scaling);
 #if __CUDA_ARCH__ >= 800
-    elements = bit_cast<uint32_t>(
-        __hfma2(bit_cast<__nv_bfloat162>(elements), __low2bfloat162(both), __high2bfloat162(both)));
+    elements =
+        bit_cast<uint32_t>(__hfma2(bit_cast<__nv_bfloat162>(elements), __low2bfloat162(both), __high2bfloat162(both)));
 #endif
     return elements;
   }
@@ -66,11 +68,20 @@ struct StoredScale {
   uint32_t number, extra;  // `extra` is the scale's byte, or a word of zero points
 };
 
-// A kernel may keep a copy of these in shared memory.
+// Where a kernel reads the code and the offset of nested scales: where they lie, or from a copy with the offset last.
 struct NestedCode {
   const float *code, *offset;
 
   static __device__ NestedCode of(const PackedWeight& w) { return {w.nested_code, w.nested_offset}; }
+  __device__ float value(uint32_t byte) const { return code[byte]; }
+  __device__ float addend() const { return *offset; }
+};
+
+struct SharedNestedCode {
+  Shared code;
+
+  __device__ float value(uint32_t byte) const { return (code + 4 * byte).as<float>(); }
+  __device__ float addend() const { return value(256); }
 };
 
 // Finds the scales of one output.
@@ -90,7 +101,8 @@ struct ScaleRow {
     StoredScale found = {};
     if (w.scale_format != ScaleFormat::kFloat) {
       found.extra = w.scale_bytes[block];
-      if (w.scale_format == ScaleFormat::kNested) found.number = static_cast<const uint32_t*>(w.scales.data)[block >> 8];
+      if (w.scale_format == ScaleFormat::kNested)
+        found.number = static_cast<const uint32_t*>(w.scales.data)[block >> 8];
       return found;
     }
     if (w.scales.dtype == DType::kFloat32) {
@@ -102,10 +114,17 @@ struct ScaleRow {
     return found;
   }
 
-  static __device__ float scale(const PackedWeight& w, StoredScale found, NestedCode nested) {
+  __device__ void prefetch(const PackedWeight& w, unsigned input) const {
+    const unsigned block = first + ((offset + input) >> w.width_shift);
+    const char* floats = static_cast<const char*>(w.scales.data) + uint64_t(block) * size_of(w.scales.dtype);
+    prefetch_line(w.scale_bytes ? static_cast<const void*>(w.scale_bytes + block) : floats);
+  }
+
+  template <class Code>
+  static __device__ float scale(const PackedWeight& w, StoredScale found, Code nested) {
     float scale = __uint_as_float(found.number);
     if (w.scale_format == ScaleFormat::kNested) {
-      scale = __fmul_rn(nested.code[found.extra], scale) + *nested.offset;  // as bitsandbytes rounds
+      scale = __fmul_rn(nested.value(found.extra), scale) + nested.addend();  // as bitsandbytes rounds
     } else if (w.scale_format == ScaleFormat::kPower) {
       scale = __uint_as_float(found.extra == 255 ? 0x7fffffff : max(found.extra << 23, 1u << 22));
     } else if (w.scales.dtype != DType::kFloat32) {
@@ -120,8 +139,8 @@ struct ScaleRow {
   }
 
   // A factor and an addend in T, for scaled_pair(). A whole row's scale is left for output_scale(), in fp32.
-  template <class T, int kBits>
-  __device__ uint32_t scaling(const PackedWeight& w, StoredScale found, NestedCode nested) const {
+  template <class T, int kBits, class Code>
+  __device__ uint32_t scaling(const PackedWeight& w, StoredScale found, Code nested) const {
     const float factor = w.width_shift == PackedWeight::kWholeRow ? 1.f : scale(w, found, nested);
     return narrow_pair<T>(factor * kElementUnit<kBits>, kBits == 4 ? -zero(w, found) * factor : 0.f);
   }

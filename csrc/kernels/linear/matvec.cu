@@ -11,17 +11,22 @@ constexpr int kMostStagedBytes = 40 * 1024, kMostTeams = 8;
 
 bool matvec_can_stage(int rows, int operand_rows, int inputs, int element_size) {
   return rows <= most_staged_rows(element_size) &&
-         (rows + operand_rows) * int64_t(inputs) * element_size <= kMostStagedBytes;
+         (rows + operand_rows) * int64_t(inputs) * element_size <=
+             (getenv("PK_STAGE") ? atoi(getenv("PK_STAGE")) : kMostStagedBytes);
 }
 
 bool matvec_stages(const MatvecParams& p) {
   return p.has_prologue() || matvec_can_stage(p.rows, 0, p.inputs, size_of(p.x.dtype));
 }
 
+int matvec_tile_count(const MatvecParams& p) {
+  const MatvecLayer& last = p.layers[kMostMatvecLayers - 1];
+  return last.first_tile + ceil_div(last.outputs, kTileOutputs);
+}
+
 // One block to a multiprocessor, in the teams that wait for memory the fewest times in turn.
 MatvecShape matvec_shape(const MatvecParams& p, int run, int most_warps) {
-  const MatvecLayer& last = p.layers[kMostMatvecLayers - 1];
-  const int tiles = last.first_tile + ceil_div(last.outputs, kTileOutputs), runs = ceil_div(p.inputs, run);
+  const int tiles = matvec_tile_count(p), runs = ceil_div(p.inputs, run);
   const int each = ceil_div(tiles, multiprocessor_count());
   MatvecShape best = {};
   int fewest = INT32_MAX;
@@ -38,7 +43,7 @@ MatvecShape matvec_shape(const MatvecParams& p, int run, int most_warps) {
   return best;
 }
 
-cudaError_t matvec(MatvecParams p, cudaStream_t stream) {
+cudaError_t matvec(MatvecParams p, const MatvecTiling& tiling, cudaStream_t stream) {
   int tiles = 0;
   bool has_adapter = false;
   const bool gated = p.epilogue == Epilogue::kGate;
@@ -52,8 +57,9 @@ cudaError_t matvec(MatvecParams p, cudaStream_t stream) {
     p.x.data = p.norm.weight ? p.norm.out : p.sandwich.norm.weight ? p.sandwich.total : p.x.data;
     p.sandwich = {}, p.norm = {};
   }
-  if (p.format == WeightFormat::kTransposed) return matvec_transposed(p, stream);
-  if (p.format != WeightFormat::kPlain) return matvec_quantized(p, stream);
+  if (tiling.rows) return matvec_tiled(p, tiling, stream);
+  if (p.element.format == WeightFormat::kTransposed) return matvec_transposed(p, stream);
+  if (p.element.format != WeightFormat::kPlain) return matvec_quantized(p, stream);
   return dispatch_float(p.x.dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;
     return launch_matvec<RowReader<T>, sizeof(T) == 2>(p, stream);

@@ -7,6 +7,7 @@
 #include "common/activation.h"
 #include "common/dtype.h"
 #include "common/heads.h"
+#include "kernels/linear/weights.h"
 
 namespace fastpatch {
 
@@ -28,24 +29,6 @@ struct MatvecSandwich {
   void* total;
 };
 
-enum class WeightFormat : int {
-  kPlain,
-  kTransposed,  // [inputs, outputs], with an even number of outputs; not for kGate or kRotate
-  kInt8,        // this and the rest need a half type
-  kFloat8,
-  kFourBit,
-};
-
-struct MatvecWeight {
-  const void* data;  // [outputs, inputs], contiguous, with rows that start on 16 bytes
-  int pitch;         // from one input to the next if transposed; from one scale to the next for 8 bits
-  int skipped;       // 4 bits: the groups of 32 weights that the scales cover before `data`
-  Array scales;      // 8 bits: one for each output. 4 bits: fp32, one for each block, or for 256 blocks if nested.
-  // Nested, a block's scale is nested_code[nested_indices[block]] * scales[block / 256] + *nested_offset.
-  const uint8_t* nested_indices;
-  const float *nested_code, *nested_offset;
-};
-
 // [rows, outputs]; null for a step that is left out.
 struct MatvecOutput {
   void* data;
@@ -61,7 +44,7 @@ struct MatvecAdapter {
 };
 
 struct MatvecLayer {
-  MatvecWeight weight;
+  PackedWeight weight;
   int outputs;       // zero for an absent layer
   int first_tile;    // set by matvec()
   const void* bias;  // [outputs], optional
@@ -99,18 +82,26 @@ struct MatvecParams {
   int head_size, rotated;
   bool interleaved;
   const int64_t* position;
-  WeightFormat format;
-  int block_shift;  // 4 bits: a block has 32 << block_shift weights
-  float code[16];
+  Element element;  // not kTransposed with kGate or kRotate
   MatvecLayer layers[kMostMatvecLayers];
   ByteRange upcoming[kMostUpcoming];  // of later launches' weights, which this one asks for in L2
 
   __host__ __device__ bool has_prologue() const { return sandwich.norm.weight || norm.weight; }
 };
 
+// How packed weights are cut into tiles, as ops/linear/packed_tiling.py chooses. The launch may have no prologue.
+struct MatvecTiling {
+  int rows;  // of a tile; zero for the matrix-vector kernel, which takes no more than kMostMatvecRows
+  bool is_for_hopper;
+  int span;  // the stages that a block takes
+  // Scratch. Without it, blocks take whole tiles and write only each layer's `out`, two outputs at a time.
+  float* slots;
+  int64_t slots_size;
+};
+
 // Each block normalises all of x for itself, which pays only while x is small. `operand_rows` counts the rows of the
 // norms' weights, biases and residuals. With an adapter, a block takes one row of x.
 bool matvec_can_stage(int rows, int operand_rows, int inputs, int element_size);
-cudaError_t matvec(MatvecParams params, cudaStream_t stream);
+cudaError_t matvec(MatvecParams params, const MatvecTiling& tiling, cudaStream_t stream);
 
 }  // namespace fastpatch

@@ -3,7 +3,7 @@
 
 #include "common/activation.cuh"
 #include "common/shuffle.cuh"
-#include "kernels/linear/matvec.h"
+#include "kernels/linear/dequantize.cuh"
 
 namespace fastpatch {
 
@@ -91,7 +91,11 @@ class OutputEpilogue {
     result = place(layer.result), factor = layer.factor;
     if (!exists) return;
     if (layer.bias) bias = static_cast<const T*>(layer.bias)[at.output];
-    if (kHasOutputScales) scale = load_float(layer.weight.scales, int64_t(at.output) * layer.weight.pitch);
+    if (kHasOutputScales && layer.weight.width_shift == PackedWeight::kWholeRow) {
+      ScaleRow scales;
+      scales.aim(layer.weight, at.output);
+      scale = scales.output_scale(layer.weight);
+    }
     if (p.epilogue == Epilogue::kAdd && result) {
       operand_source = static_cast<const T*>(p.residual) + int64_t(row) * layer.outputs + at.output;
     }

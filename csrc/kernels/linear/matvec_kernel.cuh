@@ -29,10 +29,7 @@ struct MatvecBlock {
   // Where registers allow, x is fetched as far ahead as the weights.
   static constexpr bool kFetchesAhead = !kStaged && Reader::kLaneInputs == 8;
   // On one multiprocessor, as its registers allow.
-  static constexpr int kMostWarps = kRows == 16                           ? 16
-                                    : Reader::kLaneInputs == 32           ? 20
-                                    : kStaged && Reader::kLaneInputs < 16 ? 32
-                                                                          : 24;
+  static constexpr int kMostWarps = kRows == 16 ? 16 : Reader::kTableBytes > 0 ? 20 : kStaged ? 32 : 24;
   using Sums = std::conditional_t<sizeof(T) == 2, TensorCoreSums<Reader, kRows>, FloatSums<Reader, kRows>>;
 
   const MatvecParams& p;

@@ -19,8 +19,10 @@ struct MatvecShape {
 // `run` is the inputs that a warp has in flight.
 MatvecShape matvec_shape(const MatvecParams& p, int run, int most_warps);
 
+int matvec_tile_count(const MatvecParams& p);
 bool matvec_stages(const MatvecParams& p);
 cudaError_t matvec_transposed(const MatvecParams& p, cudaStream_t stream);
 cudaError_t matvec_quantized(const MatvecParams& p, cudaStream_t stream);
+cudaError_t matvec_tiled(const MatvecParams& p, const MatvecTiling& tiling, cudaStream_t stream);
 
 }  // namespace fastpatch

@@ -87,91 +87,40 @@ struct ColumnReader : RowReader<T> {
   }
 };
 
-// A word for each value of a byte, in shared memory. Every lane has a copy in its own bank, so lookups never conflict.
-struct ByteTable {
-  static constexpr uint32_t kPitch = 4 * kWarpSize, kBytes = 256 * kPitch;
-
-  Shared own;  // the lane's first word
-
-  template <class Entry>
-  __device__ void fill(Shared shared, int threads, Entry entry) {
-    own = shared + threadIdx.x % kWarpSize * 4;
-#pragma unroll 2
-    for (int offset = threadIdx.x * 16; offset < kBytes; offset += threads * 16) {
-      const uint32_t word = entry(offset / kPitch);
-      (shared + offset).write(Words{word, word, word, word});
-    }
-  }
-
-  // One dot product picks the byte, scales it and adds the lane's place.
-  __device__ uint32_t operator()(uint32_t bytes, int index) const {
-    return Shared{__dp4a(bytes, kPitch << 8 * index, own.address)}.as<uint32_t>();
-  }
-};
-
-// Every int8 and e4m3 value is exact in both half types. The epilogue applies the scale.
-template <class T>
-struct EightBitReader : RowReader<T, 8> {
-  static constexpr int kTableBytes = ByteTable::kBytes;
-  static constexpr bool kHasOutputScales = true;
-
-  ByteTable table;
-
-  static __device__ float from_e4m3(uint32_t byte) {
-    const uint32_t magnitude = byte & 0x7f;
-    return __uint_as_float(magnitude == 0x7f ? 0x7fffffff : byte >> 7 << 31 | magnitude << 20) * 0x1p120f;
-  }
-
-  __device__ void prepare(const MatvecParams& p, Shared shared, int threads) {
-    table.fill(shared, threads, [&](uint32_t byte) {
-      return narrow_pair<T>(p.format == WeightFormat::kInt8 ? float(int8_t(byte)) : from_e4m3(byte), 0.f);
-    });
-  }
-
-  __device__ Words unpack(int step, int side, int part) const {
-    Words words;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const uint32_t bytes = this->fetched[step][side][2 * part + i / 2];
-      words[i] = __byte_perm(table(bytes, i % 2 * 2), table(bytes, i % 2 * 2 + 1), 0x5410);
-    }
-    return words;
-  }
-};
-
-// A lane's 32 weights of a step share a scale. As in bitsandbytes' own kernel, it meets the code's value in x's type.
-template <class T>
-struct FourBitReader : RowReader<T, 4> {
-  using Base = RowReader<T, 4>;
-  using TwoHalves = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
+// Packed weights of 4 or 8 bits. A lane's weights of a step share a scale.
+template <class T, int kBits>
+struct PackedReader : RowReader<T, kBits> {
+  using Base = RowReader<T, kBits>;
+  using Table = ByteTable<T, kBits>;
   static constexpr int kNestedPitch = 256 + 4;  // a layer's code, then its offset
-  static constexpr int kTableBytes = ByteTable::kBytes + kMostMatvecLayers * kNestedPitch * sizeof(float);
+  static constexpr int kTableBytes = Table::kBytes + (kBits == 4 ? kMostMatvecLayers * kNestedPitch * 4 : 0);
+  static constexpr bool kHasOutputScales = true;
   static_assert(kSteps == 4);
 
-  // The scales of two neighbouring steps, as they are stored.
-  struct StoredScales {
-    float scales[2];
-    uint32_t indices[2];
-  };
+  // For each side, of two neighbouring steps.
+  using StoredScales = StoredScale[2][2];
 
-  ByteTable table;
+  Table table;
   Shared nested_codes;
-  int layers[2], first_groups[2];
-  StoredScales stored[2];
-  uint32_t scales[2][kSteps / 2];
+  int layers[2];
+  ScaleRow scale_rows[2];
+  StoredScales stored;
+  uint32_t scalings[2][kSteps];
 
   __device__ void prepare(const MatvecParams& p, Shared shared, int threads) {
-    nested_codes = shared + ByteTable::kBytes;
-    if (p.layers[0].weight.nested_indices) {
+    nested_codes = shared + Table::kBytes;
+    if (kBits == 4 && p.layers[0].weight.nested_code) {
 #pragma unroll 1
       for (int i = threadIdx.x; i < kMostMatvecLayers * 64 && p.layers[i / 64].outputs; i += threads) {
-        const MatvecWeight& weight = p.layers[i / 64].weight;
+        const PackedWeight& weight = p.layers[i / 64].weight;
         float* code = &nested_codes.as<float>() + i / 64 * kNestedPitch;
         copy_async(code + i % 64 * 4, weight.nested_code + i % 64 * 4, true);
         if (i % 64 == 0) copy_word_async(code + 256, weight.nested_offset);
       }
     }
-    table.fill(shared, threads, [&](uint32_t byte) { return narrow_pair<T>(p.code[byte >> 4], p.code[byte & 15]); });
+    table.fill(p.element, shared, threads);
+#pragma unroll
+    for (int i = 0; i < 2 * kSteps; ++i) scalings[i % 2][i / 2] = narrow_pair<T>(kElementUnit<kBits>, 0.f);
   }
 
   __device__ void aim(const MatvecParams& p, const OutputPair& pair) {
@@ -179,66 +128,66 @@ struct FourBitReader : RowReader<T, 4> {
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
       const MatvecLayer& layer = p.layers[layers[side] = pair.sides[side].layer];
-      first_groups[side] = layer.weight.skipped + min(pair.sides[side].output, layer.outputs - 1) * (p.inputs >> 5);
+      scale_rows[side].aim(layer.weight, min(pair.sides[side].output, layer.outputs - 1));
     }
   }
 
-  // Blocks of 64 or more span two lanes, so the even one fetches for the first two steps and the odd one for the rest.
+  // Where a block spans two lanes, the even one fetches for the first two steps and the odd one for the rest.
   __device__ void fetch_run(const MatvecParams& p, int first) {
-#pragma unroll
-    for (int side = 0; side < 2; ++side) stored[side] = fetch_scales(p, side, first, threadIdx.x % 2);
+    if (has_block_scales(p)) fetch_scales(p, stored, first, threadIdx.x % 2);
   }
 
   __device__ void unpack_run(const MatvecParams& p, int first) {
+    if (!has_block_scales(p)) return;
     const bool is_odd = threadIdx.x % 2;
-    uint32_t own[2], other[2];
+    uint32_t own[2][2], other[2][2];
+    unpack_scales(p, own, stored);
+    if (kBits == 8 || p.layers[0].weight.has_wide_blocks()) {
 #pragma unroll
-    for (int side = 0; side < 2; ++side) {
-      own[side] = unpack_scales(p, side, stored[side]), other[side] = from_lane_xor(own[side], 1);
+      for (int i = 0; i < 4; ++i) other[i / 2][i % 2] = from_lane_xor(own[i / 2][i % 2], 1);
+    } else {
+      fetch_scales(p, stored, first, !is_odd), unpack_scales(p, other, stored);
     }
-    if (p.block_shift == 0) {
 #pragma unroll
-      for (int side = 0; side < 2; ++side) other[side] = unpack_scales(p, side, fetch_scales(p, side, first, !is_odd));
-    }
-#pragma unroll
-    for (int side = 0; side < 2; ++side) {
-      scales[side][0] = is_odd ? other[side] : own[side], scales[side][1] = is_odd ? own[side] : other[side];
+    for (int i = 0; i < 4; ++i) {
+      const int side = i / 2, step = i % 2;
+      scalings[side][step] = is_odd ? other[side][step] : own[side][step];
+      scalings[side][step + 2] = is_odd ? own[side][step] : other[side][step];
     }
   }
 
   __device__ Words unpack(int step, int side, int part) const {
-    const auto scale = bit_cast<TwoHalves>(__byte_perm(scales[side][step / 2], 0, step % 2 ? 0x3232 : 0x1010));
     Words words;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      words[i] = bit_cast<uint32_t>(__hmul2(bit_cast<TwoHalves>(table(this->fetched[step][side][part], i)), scale));
+      const int byte = part * kBits + i * kBits / 4;
+      words[i] = scaled_pair<T>(table.pair_at(this->fetched[step][side][byte / 4], byte % 4), scalings[side][step]);
     }
     return words;
   }
 
  private:
-  // Past the row's end it repeats the last scale, where x is zero.
-  __device__ StoredScales fetch_scales(const MatvecParams& p, int side, int first, int half) const {
-    const MatvecWeight& weight = p.layers[layers[side]].weight;
-    const bool is_nested = p.layers[0].weight.nested_indices;
-    StoredScales found;
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const unsigned input = min(first + (2 * half + i) * Base::kStep, p.inputs - 1);
-      const unsigned block = (first_groups[side] + input / 32) >> p.block_shift;
-      found.scales[i] = static_cast<const float*>(weight.scales.data)[block >> (is_nested ? 8 : 0)];
-      found.indices[i] = is_nested ? weight.nested_indices[block] : 0;
-    }
-    return found;
+  static __device__ bool has_block_scales(const MatvecParams& p) {
+    return kBits == 4 || p.layers[0].weight.width_shift != PackedWeight::kWholeRow;
   }
 
-  __device__ uint32_t unpack_scales(const MatvecParams& p, int side, StoredScales found) const {
-    if (p.layers[0].weight.nested_indices) {
-      const float* code = &nested_codes.as<float>() + layers[side] * kNestedPitch;
+  // Past the row's end it repeats the last scale, where x is zero.
+  __device__ void fetch_scales(const MatvecParams& p, StoredScales& found, int first, int half) const {
 #pragma unroll
-      for (int i = 0; i < 2; ++i) found.scales[i] = code[found.indices[i]] * found.scales[i] + code[256];
+    for (int i = 0; i < 4; ++i) {
+      const int side = i / 2, input = min(first + (2 * half + i % 2) * Base::kStep, p.inputs - 1);
+      found[side][i % 2] = scale_rows[side].fetch(p.layers[layers[side]].weight, input);
     }
-    return narrow_pair<T>(found.scales[0], found.scales[1]);
+  }
+
+  __device__ void unpack_scales(const MatvecParams& p, uint32_t (&pairs)[2][2], const StoredScales& found) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int side = i / 2;
+      const SharedNestedCode code = {nested_codes + layers[side] * kNestedPitch * 4};
+      pairs[side][i % 2] =
+          scale_rows[side].template scaling<T, kBits>(p.layers[layers[side]].weight, found[side][i % 2], code);
+    }
   }
 };
 

@@ -1,4 +1,4 @@
-"""Linear layers on the few rows of a decode step, in one launch with the steps before and after them.
+"""Linear layers on the rows of a decode step, launched together with the steps before and after them.
 
 `run` writes the output of every step that a `Matvec` has. In order, each optional:
 
@@ -6,6 +6,9 @@
 
 Its tensors are contiguous matrices with the dtype and device of x; only a layer's three `out`s may have strided rows.
 Weights of every kind are prefetched, so no kernel that is still running may write them.
+
+Plain weights take up to 16 rows. Packed ones take hundreds: past a few, tiles of them run on tensor cores, and a second
+kernel runs the steps after the product.
 """
 
 from collections.abc import Sequence
@@ -22,10 +25,13 @@ from fastpatch.ops.core.dispatch import FLOAT_TYPES
 from fastpatch.ops.core.layout import is_packed
 from fastpatch.ops.core.library import has_tensor_cores, kernels
 from fastpatch.ops.linear import weights
-from fastpatch.ops.linear.weights import Weight
+from fastpatch.ops.linear.packed_tiling import PackedShape, most_rows, packed_tiling
+from fastpatch.ops.linear.weights import Packed, Weight
 from fastpatch.ops.norm import norm_kernel
 
 MOST_LAYERS, MOST_ROWS, MOST_RANK, MOST_UPCOMING = 4, 16, 256, 8
+MOST_ADAPTED_ROWS = 16  # Past this, the launches of row_adapters.py are faster.
+_MOST_UNTILED_ROWS = 4  # for packed weights
 NONE, ADD, ACTIVATE, GATE, ROTATE = range(5)  # the kernel's Epilogue
 
 
@@ -102,24 +108,30 @@ def _is_dense(x: Tensor) -> bool:
     return is_packed(x) and 0 < min(x.shape, default=0) <= max(x.shape) < 2**26
 
 
-def takes(x: Tensor, *operands: Tensor | None) -> bool:
-    """Whether the kernel takes `x` as its input, with these other tensors. cuBLAS serves every other product."""
+def takes_operands(x: Tensor, *operands: Tensor | None) -> bool:
+    """Whether the kernels take `x` as their input, with these other tensors, if it has few enough rows."""
     return (
         (not x.is_cuda or (x.dtype in FLOAT_TYPES and has_tensor_cores(x.get_device())))
         and x.dim() > 0
-        and 0 < x.numel() <= MOST_ROWS * x.shape[-1]
         and x.shape[-1] % 8 == 0
         and all(t is None or ((t.dtype, t.device) == (x.dtype, x.device) and _is_dense(t)) for t in (x, *operands))
     )
 
 
+def takes(x: Tensor, *operands: Tensor | None) -> bool:
+    """The same, for an `x` with few enough rows for any weight."""
+    return takes_operands(x, *operands) and x.numel() <= MOST_ROWS * x.shape[-1]
+
+
 def takes_weight(x: Tensor, weight: Weight) -> bool:
-    return takes(x) and weights.is_readable(weight, x)
+    rows = most_rows(x) if isinstance(weight, Packed) else MOST_ROWS
+    return takes_operands(x) and x.numel() <= rows * x.shape[-1] and weights.is_readable(weight, x)
 
 
 def takes_adapter(x: Tensor, weight: Weight, down: Tensor, up: Tensor) -> bool:
     return (
-        down.dim() == up.dim() == 2
+        len(x) <= MOST_ADAPTED_ROWS
+        and down.dim() == up.dim() == 2
         and (len(up), down.shape[1]) == tuple(weight.shape)
         and len(down) == up.shape[1] <= MOST_RANK
         and down.dtype is up.dtype
@@ -157,8 +169,8 @@ class Matvec:
             self._finish()
 
     def _launch(self) -> None:
-        x, prologue = self.input, []
-        if self._fuses_prologue():
+        x, prologue, tiling = self.input, [], self._tiling()
+        if not tiling and self._fuses_prologue():
             closing, *addition = self.sandwich or (None, None, None)
             x, prologue = self.x, [*_norm_fields(closing), *addition, *_norm_fields(self.norm)]
         else:
@@ -173,6 +185,7 @@ class Matvec:
             prologue,
             [_layer_fields(layer) for layer in layers],
             *weights.element_of(first),
+            tiling,
             epilogue,
             *(self.tables or (self.residual, None)),
             self.activation,
@@ -183,6 +196,15 @@ class Matvec:
         )
         if finishes_apart:
             self._finish()
+
+    def _tiling(self) -> tuple[Any, ...]:
+        """Empty for the matrix-vector kernel."""
+        x, first = self.x, self.layers[0].weight
+        if not isinstance(first, Packed) or len(x) <= _MOST_UNTILED_ROWS:
+            return ()
+        widths = tuple(len(layer.weight) for layer in self.layers)
+        shape = PackedShape(len(x), x.shape[1], widths, first.element.bits, is_bare=False)
+        return packed_tiling(shape, x.get_device()).fields(x)
 
     def _fuses_prologue(self) -> bool:
         rows = 1 if any(layer.adapter for layer in self.layers) else len(self.x)

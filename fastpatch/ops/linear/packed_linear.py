@@ -1,4 +1,7 @@
-"""A linear layer on a quantised weight, at any number of rows. Only x and the bias get gradients."""
+"""A linear layer on a quantised weight, at any number of rows. Only x and the bias get gradients.
+
+Tensor cores read the weight as it is stored. For very many rows, for fp32 and on GPUs before 8.0, it is unpacked first.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,9 +9,12 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastpatch.ops.core.dispatch import FLOAT_TYPES, Gradients, define_op
-from fastpatch.ops.core.launch_list import new_empty
+from fastpatch.ops.core.dispatch import FLOAT_TYPES, HALF_TYPES, Gradients, define_op
+from fastpatch.ops.core.launch_list import launch, new_empty
+from fastpatch.ops.core.layout import packed, packed_or_none
+from fastpatch.ops.core.library import has_tensor_cores, kernels
 from fastpatch.ops.linear.matmul import project
+from fastpatch.ops.linear.packed_tiling import PackedShape, most_rows, packed_tiling
 from fastpatch.ops.linear.unpack import STORED_TYPES, as_matrix, unpacked
 from fastpatch.ops.linear.weights import SETTINGS_SCHEMA, TENSORS_SCHEMA, Packed
 
@@ -34,7 +40,13 @@ def _limit(x: Tensor, bias: Tensor | None, *weight: Any) -> str | None:
 
 def _launch(x: Tensor, bias: Tensor | None, *weight: Any) -> Tensor:
     bias = None if bias is None else as_matrix(bias, x.dtype)
-    return project(x, unpacked(Packed.from_arguments(*weight), x.dtype), bias)
+    described, rows, index = Packed.from_arguments(*weight), x.numel() // x.shape[-1], x.get_device()
+    if not (x.dtype in HALF_TYPES and rows <= most_rows(x) and has_tensor_cores(index) and described.is_aligned()):
+        return project(x, unpacked(described, x.dtype), bias)
+    shape = PackedShape(rows, x.shape[-1], (len(described),), described.element.bits, is_bare=True)
+    out, tiling = _allocate(x, bias, *weight), packed_tiling(shape, index).fields(x)
+    launch(kernels.packed_linear, packed(x), out, packed_or_none(bias), *described.element, *described.fields(), *tiling)
+    return out
 
 
 def _gradient(

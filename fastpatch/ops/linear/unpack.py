@@ -27,7 +27,7 @@ def unpacked(weight: Packed, dtype: torch.dtype) -> Tensor:
     if not weight.is_aligned():
         return weight.dequantize().to(dtype)
     out = new_empty(weight.data, weight.shape, dtype)
-    launch(kernels.unpack, *weight.element, weight.fields(), out)
+    launch(kernels.unpack, out, *weight.element, *weight.fields())
     return out
 
 

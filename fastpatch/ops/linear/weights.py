@@ -164,7 +164,7 @@ class Packed:
         if self.nested:
             sizes = zip(self.nested, (256, scales.numel() / NESTED_BLOCK_SIZE, 1), strict=True)
             fits = all(x.dtype is torch.float32 and x.is_contiguous() and x.numel() >= size for x, size in sizes)
-            if not (fits and scales.dim() == 1 and self.nested.scales.dim() == 1):
+            if not (fits and self.element.code and scales.dim() == self.nested.scales.dim() == 1):
                 return "nested scales other than bitsandbytes'"
         return None
 

@@ -15,7 +15,7 @@ from fastpatch.programs.decode.views import columns, is_reshape_of, is_same_view
 
 
 def is_bias(trace: Trace, x: Tensor, weight: Weight, bias: Any) -> bool:
-    return trace.run.is_weight(bias) and bias.shape == (len(weight),) and matvec.takes(x, bias)
+    return trace.run.is_weight(bias) and bias.shape == (len(weight),) and matvec.takes_operands(x, bias)
 
 
 def replace_with_layer(trace: Trace, nodes: Sequence[Node], x: Tensor, weight: Weight, bias: Tensor | None) -> bool:
@@ -86,7 +86,7 @@ def add_epilogue(trace: Trace, node: Node, epilogue: int, views: Sequence[Tensor
     launch, operands = launches[0] if len(launches) == 1 else joined(*launches), tensors_in(settings.values())
     if not launch or any(storage_of(x) in maker.makes for x in operands for maker in makers):
         return False
-    layers = _carve(launch.layers, views) if matvec.takes(launch.x, *operands) else None
+    layers = _carve(launch.layers, views) if matvec.takes_operands(launch.x, *operands) else None
     if not layers or (epilogue == matvec.GATE and len(layers) > 2):
         return False
     if any(len(layer.weight) % settings.get("head_size", 1) for layer in layers):

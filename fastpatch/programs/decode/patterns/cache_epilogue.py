@@ -25,7 +25,7 @@ def _by_row(cache: Tensor, tokens: int) -> Tensor:
 
 def _with_write(launch: Matvec, write: Write) -> Matvec | None:
     tokens, size = write.new_keys.shape[2], write.keys.shape[3]
-    if launch.position is not None or not matvec.takes(launch.x, write.keys, write.values):
+    if launch.position is not None or not matvec.takes_operands(launch.x, write.keys, write.values):
         return None
     if (launch.tables and launch.head_size != size) or any(len(layer.weight) % size for layer in launch.layers):
         return None
