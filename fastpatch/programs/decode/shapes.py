@@ -15,6 +15,7 @@ from fastpatch.ops.attention.decode import decode_attention
 from fastpatch.ops.attention.rope import rope_op
 from fastpatch.ops.core.dispatch import FLOAT_TYPES
 from fastpatch.ops.linear.experts import expert_linear
+from fastpatch.ops.linear.packed_linear import packed_product
 from fastpatch.ops.linear.row_adapters import adapt
 from fastpatch.ops.norm.norm_kernel import add_then_norm, norm, norm_then_add
 from fastpatch.ops.recurrent.convolution import convolution_step
@@ -88,7 +89,7 @@ def _scaled_matrix(x: Any, scales: Any) -> Tensor | None:
 
 
 _RULES: dict[Any, Callable[..., Any]] = {
-    **{op: vars(op)["allocate"] for op in (*_OURS, *_RECURRENT, adapt)},
+    **{op: vars(op)["allocate"] for op in (*_OURS, *_RECURRENT, adapt, packed_product)},
     aten.mm.default: lambda a, b: _product(a, b, 2),
     aten.bmm.default: lambda a, b: _product(a, b, 3),
     aten.addmm.default: _biased_product,
