@@ -96,7 +96,11 @@ def load(folder, device="cpu", dtype=BF16, **options):
     config = transformers.AutoConfig.from_pretrained(folder)
     auto = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
     with keeping_fp8() if device == "cpu" else contextlib.nullcontext():
-        return auto.from_pretrained(folder, dtype=dtype, device_map=device, use_kernels=False, **options)
+        model = auto.from_pretrained(folder, dtype=dtype, device_map=device, use_kernels=False, **options)
+    for x in model.parameters():
+        if x.data_ptr() % 16:  # It is mapped from the file, and not aligned as on a GPU.
+            x.data = x.data.clone()
+    return model
 
 
 @functools.cache

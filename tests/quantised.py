@@ -16,6 +16,7 @@ def four_bit(model, exact, quant_type="nf4", nested=True, compute_dtype=torch.bf
         sizes = plain.in_features, plain.out_features, plain.bias is not None
         layer = bitsandbytes.nn.Linear4bit(*sizes, compute_dtype, nested, quant_type, **options)
         layer.load_state_dict(plain.state_dict())
+        layer.bias = plain.bias
         model.set_submodule(name, layer.to(plain.weight.device).eval())
         layer.support_avx512bf16_for_cpu = False  # which would repack the weight, for a kernel that GPUs do not have
         exact.get_submodule(name).weight.data = bitsandbytes.functional.dequantize_4bit(
