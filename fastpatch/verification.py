@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fastpatch.compat import formats, modeling
+from fastpatch.compat import formats, modeling, packed_experts
 from fastpatch.compat.formats import compressed
 from fastpatch.generation import forcing
 from fastpatch.generation.entry import installed_on
@@ -141,6 +141,8 @@ def _first_difference(patched: nn.Module, is_wrong: Callable[[nn.Module], bool],
 
 def _without_patch(module: nn.Module) -> None:
     restore(module)
+    if packed_experts.is_packed(module):
+        packed_experts.run_dequantized(module)
     for layer, known in formats.layers_of(module):
         if layer is module and not known.has_own_kernel:
             formats.run_dequantized(layer, known)
@@ -168,6 +170,7 @@ def _check_inputs(model: nn.Module, inputs: Any) -> None:
 
 def _check_weights(model: nn.Module) -> None:
     packed = {id(x) for layer, _ in formats.layers_of(model) for x in layer.parameters()}
+    packed |= {id(x) for module in filter(packed_experts.is_fp8, model.modules()) for x in module.parameters()}
     for name, weight in model.named_parameters():
         is_plain = type(weight) in PLAIN_TENSORS and weight.dtype in REAL_TYPES - {torch.float64}
         if weight.is_meta or not (is_plain or id(weight) in packed):
@@ -183,9 +186,12 @@ def _device_types(model: nn.Module) -> set[str]:
 
 def _twin(model: nn.Module) -> nn.Module:
     """A copy in eval mode that shares the weights' memory."""
-    shared = {id(weight): nn.Parameter(weight.detach(), requires_grad=False) for weight in model.parameters()}
+    shared: dict[int, Any] = {
+        id(weight): nn.Parameter(weight.detach(), requires_grad=False) for weight in model.parameters()
+    }
     for layer, known in formats.layers_of(model):
         shared |= known.shared_parts(layer)
+    shared |= {id(x): x for x in packed_experts.loose_tensors(model)}
     twin = copy.deepcopy(model, shared).eval()
     compressed.part_from_original(twin)
     return twin

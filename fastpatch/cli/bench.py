@@ -205,7 +205,7 @@ def _measure_stock(work: Workload, bound: limit.Limit, args: argparse.Namespace)
         try:
             return _measure(work, bound, args, is_patched=False)
         except (ImportError, OSError) as error:
-            if all(known.has_own_kernel for _, known in formats.layers_of(work.model)):
+            if formats.has_own_kernels(work.model):
                 raise
             note(f"stock is not timed, as it cannot run its quantised layers here: {first_line(error)}")
             return None

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastpatch.compat import caches, formats, generation, packed_experts
+from fastpatch.compat import caches, formats, generation
 from fastpatch.compat.generation import Inputs, Model
 from fastpatch.generation.inputs import InputLayout, Role, Slot, StaticInputs
 from fastpatch.generation.outputs import StepOutputs
@@ -38,8 +38,7 @@ _DIFFERS = "a replayed step differs from an eager one"
 
 def _quantized_parts(model: Model) -> list[Tensor]:
     """With these, all that a weight consists of, whether or not it is a parameter itself."""
-    stored = *formats.stored_tensors(model), *packed_experts.loose_tensors(model)
-    return [*(part for x in model.parameters() for part in plain_parts(x)), *stored]
+    return [*(part for x in model.parameters() for part in plain_parts(x)), *formats.stored_tensors(model)]
 
 
 class Step:

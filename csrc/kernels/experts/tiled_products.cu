@@ -115,7 +115,9 @@ __device__ void multiply_tile(const TiledParams& p, unsigned across) {
     const int row = p.of_tokens ? p.groups.order[tile.first + i] / p.groups.slots_per_token : tile.first + i;
     return static_cast<const T*>(p.x.data) + int64_t(row) * p.experts.inputs;
   };
-  product.run(row_of, tile.slots, 0, tile.expert < p.experts.count ? p.experts.inputs : 0);
+  const int inputs = p.experts.inputs;
+  __builtin_assume(inputs > 0);  // or the compiler has each warpgroup product wait for the one before
+  product.run(row_of, tile.slots, 0, inputs);
   const Outgoing<Product> outgoing{p, tile, reinterpret_cast<T*>(shared)};
   __syncthreads();
   outgoing.put(product, outputs);

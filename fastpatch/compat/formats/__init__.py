@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastpatch.compat import accelerate
+from fastpatch.compat import accelerate, packed_experts
 from fastpatch.compat.formats import bnb_eight_bit, bnb_four_bit, compressed, fp8
 from fastpatch.compat.formats.base import Format, UnknownLayout
 from fastpatch.compat.formats.lazy_weight import LazyWeight
@@ -38,6 +38,7 @@ def layers_of(model: nn.Module) -> Iterator[tuple[Any, Format]]:
 
 def stored_tensors(model: nn.Module) -> Iterator[Tensor]:
     """All that the quantised weights consist of, whether or not it is a parameter."""
+    yield from packed_experts.loose_tensors(model)
     for layer, known in layers_of(model):
         with contextlib.suppress(UnknownLayout):
             yield from (x for x in known.weight_of(layer).tensors if x is not None)
@@ -65,14 +66,21 @@ def run_dequantized(layer: Any, known: Format) -> None:
         vars(layer)["weight"] = weight
 
 
+def has_own_kernels(model: nn.Module) -> bool:
+    """Whether stock runs all its quantised layers and experts as they are, with no kernel from the hub."""
+    has_experts = any(map(packed_experts.is_packed, model.modules()))
+    return not has_experts and all(known.has_own_kernel for _, known in layers_of(model))
+
+
 def self_contained(model: nn.Module, *, keeps_kernels: bool = True) -> Any:
     """An unpatched model, or else a twin of it, that needs no kernel from the hub and does not unpack itself for good.
 
     With `keeps_kernels`, the layers that are so anyway stay as they are.
     """
-    if all(keeps_kernels and known.has_own_kernel for _, known in layers_of(model)):
+    if has_own_kernels(model) and (keeps_kernels or not any(layers_of(model))):
         return model
     twin = twin_of(model, keeps_wrapper=True)
+    packed_experts.run_dequantized(twin)
     for layer, known in layers_of(twin):
         if not (keeps_kernels and known.has_own_kernel):
             run_dequantized(layer, known)

@@ -15,8 +15,9 @@ from transformers.quantizers.quantizer_mxfp4 import Mxfp4HfQuantizer
 
 import tiny_models
 from calls import forced, kernels_of_a_step, prompts
-from fastpatch import patch_model, patch_report, unpatch_model
+from fastpatch import patch_model, patch_report, unpatch_model, verify
 from fastpatch.compat import packed_experts
+from fastpatch.compat.formats import self_contained
 from fastpatch.ops.linear.experts import Products
 from fastpatch.patching.rules import experts
 from support import allowed_error, assert_as_accurate, logits, tiny
@@ -141,10 +142,10 @@ def test_gradients_pass_through(load, kind):
 
 
 @pytest.mark.parametrize("kind", ["fp8", Hopper])
-def test_the_reference_of_verify_is_the_dequantised_model(load, kind):
+def test_verify_compares_with_the_dequantised_model(load, kind):
     model, stock = load(kind), load(kind, dequantize=True)
-    packed_experts.run_dequantized(model)
-    assert_close_in_median(logits(model), logits(stock), logits(widened(stock)))
+    assert_close_in_median(logits(self_contained(model)), logits(stock), logits(widened(stock)))
+    assert verify(patch_model(model), tiny_models.inputs(model, padded=False)).passed
 
 
 @pytest.mark.parametrize("kind", ["fp8", Hopper])
