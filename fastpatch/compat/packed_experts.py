@@ -7,7 +7,7 @@ package they are dequantised as they load, as compressed-tensors' experts always
 
 import functools
 import sys
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -29,7 +29,7 @@ _FP8_FUNCTIONS = "auto", "batched_mm", "grouped_mm"
 _FP8_GATE_SETTINGS = "limit", "swiglu_alpha", "gate_softcap"
 _FP8_ELEMENTS = {torch.float8_e4m3fn: FLOAT8, torch.int8: E2M1}
 _MXFP4_WEIGHTS, _MXFP4_BLOCK = ("gate_up_proj", "down_proj"), (1, 32)
-_known_layouts: set[Hashable] = set()
+_known_layouts: set[Any] = set()
 
 Experts = Callable[[Tensor, Tensor, Tensor], Tensor]  # of tokens, the experts that they chose, and their weights
 

@@ -39,16 +39,17 @@ def _with_down_bias(out: Tensor, index: Tensor, weights: Tensor, bias: Tensor | 
 
 def _packed_block(x: Tensor, index: Tensor, weights: Tensor, experts: ExpertWeights, gate: AnyGate) -> Tensor:
     up, up_bias, down, down_bias, _ = experts
-    groups, gate = sort_slots(index, len(up)), Gate(activation=gate) if isinstance(gate, int) else gate
+    order, starts = sort_slots(index, len(up))
+    gate = Gate(activation=gate) if isinstance(gate, int) else gate
     is_trained = needs_gradient(x, weights, up_bias, down_bias)
     if isinstance(gate, Gate) and gate.suits(up, False) and not is_trained:
-        hidden = packed_grouped_linear(x, up, *groups, True, up_bias, gate=gate)
+        hidden = packed_grouped_linear(x, up, order, starts, True, up_bias, gate=gate)
     else:
-        product = packed_grouped_linear(x, up, *groups, True, up_bias)
+        product = packed_grouped_linear(x, up, order, starts, True, up_bias)
         hidden = (gate.reference(product.float()) if isinstance(gate, Gate) else gate(product)).to(x.dtype)
     if not (is_trained or needs_gradient(hidden)):
-        return packed_grouped_linear(hidden, down, *groups, False, down_bias, weights)
-    out = packed_grouped_linear(weighted(hidden, weights, groups[0]).to(x.dtype), down, *groups, False)
+        return packed_grouped_linear(hidden, down, order, starts, False, down_bias, weights)
+    out = packed_grouped_linear(weighted(hidden, weights, order).to(x.dtype), down, order, starts, False)
     return _with_down_bias(out, index, weights, down_bias)
 
 

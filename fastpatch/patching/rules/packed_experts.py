@@ -65,7 +65,7 @@ class PatchedFp8Experts(_PatchedPacked):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         operands = self._operands_for(args[0]) if len(args) == 3 and not kwargs else None
-        if operands is None or not plain.takes_tokens(*args, operands):
+        if operands is None or not plain.takes_tokens(args[0], args[1], args[2], operands):
             return super().forward(*args, **kwargs)
         gate = packed_experts.gate_of(self)
         return _run(operands, gate, plain.fused_gate(self, gate), *args)
