@@ -1,9 +1,12 @@
 """Random weights in each format that the linear op reads."""
 
+import contextlib
 import math
+from unittest import mock
 
 import torch
 
+from fastpatch.ops.linear import packed_tiling
 from fastpatch.ops.linear.weights import E2M1, FLAT, FLOAT8, HIGH_FIRST, INT4, UINT8, Element, Nested, Packed
 
 FORMATS = [
@@ -11,6 +14,17 @@ FORMATS = [
     *("fp8 blocks", "uint8 by 32", "int4 by 128", "int4 with zeros by 64", "int4 by rows", "mxfp4"),
 ]
 _ELEMENT = Element(HIGH_FIRST, tuple(math.sin(5 * index + 1) for index in range(16)))
+
+
+@contextlib.contextmanager
+def portable_tiles():
+    """Has Hopper multiply packed weights as other GPUs do."""
+    packed_tiling.packed_tiling.cache_clear()
+    try:
+        with mock.patch.object(packed_tiling, "has_wgmma", lambda _: False):
+            yield
+    finally:
+        packed_tiling.packed_tiling.cache_clear()
 
 
 def random_weight(form, outputs, inputs, dtype, device):

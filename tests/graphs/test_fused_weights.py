@@ -71,11 +71,11 @@ def a_layer_of(kind):
 
 
 FORMATS = {
-    "nf4": ("FourBit", four_bit),
-    "fp4": ("FourBit", lambda *models: four_bit(*models, "fp4", nested=False, quant_storage=BF16)),
-    "nf4 in fp32": ("FourBit", lambda *models: four_bit(*models, compute_dtype=torch.float32)),
-    "fp8": ("EightBit", lambda *models: eight_bit(*models, "Float8WeightOnlyConfig")),
-    "int8": ("EightBit", lambda *models: eight_bit(*models, "Int8WeightOnlyConfig")),
+    "nf4": ("Packed", four_bit),
+    "fp4": ("Packed", lambda *models: four_bit(*models, "fp4", nested=False, quant_storage=BF16)),
+    "nf4 in fp32": ("Packed", lambda *models: four_bit(*models, compute_dtype=torch.float32)),
+    "fp8": ("Packed", lambda *models: eight_bit(*models, "Float8WeightOnlyConfig")),
+    "int8": ("Packed", lambda *models: eight_bit(*models, "Int8WeightOnlyConfig")),
     "plain": ("Tensor", None),
 }
 
@@ -85,6 +85,7 @@ FORMATS = {
     [
         ("qwen2", "nf4", None, 1),
         ("llama", "fp4", None, 16),
+        ("qwen2", "nf4", None, 20),
         ("qwen2", "fp8", None, 1),
         ("qwen2", "int8", None, 3),
         ("llama", "plain", {}, 1),
@@ -207,8 +208,8 @@ def low_rank(x, w):
         (lambda x, w: [(y := F.linear(x, w.base)).float(), y + w.bias], [["Tensor"]]),
         (lambda x, w: [(y := F.linear(x, w.base)).float(), y.add_(w.bias)], [["Tensor"]]),
         (lambda x, w: [F.linear(x, w.base) * 2 + w.bias], [["Tensor"]]),
-        (lambda x, w: [F.linear(x, (w.data.float() * w.scales[:, None]).half())], [["EightBit"]]),
-        (lambda x, w: [x @ w.data.T.half() * w.scales[0]], [["EightBit"]]),
+        (lambda x, w: [F.linear(x, (w.data.float() * w.scales[:, None]).half())], [["Packed"]]),
+        (lambda x, w: [x @ w.data.T.half() * w.scales[0]], [["Packed"]]),
         (lambda x, w: [F.linear(x, (w.data.float() * w.scales).half())], []),
         (lambda x, w: [x @ (w.data.T.float() * w.scales[:, None]).half()], []),
         (lambda x, w: [x @ (w.data.float() * w.scales[:, None]).half()], []),

@@ -4,8 +4,6 @@ from fastpatch.ops.dropout.masks import new_seed
 from fastpatch.ops.linear import adapters
 from fastpatch.ops.linear.casts import add, casts
 from fastpatch.ops.linear.matmul import matmul
-from fastpatch.ops.linear.unpack import as_matrix
-from fastpatch.ops.linear.weights import FourBit, Nested
 from launches import noise
 
 
@@ -26,10 +24,6 @@ def conversions():
     casts(noise(5, 7, dtype=torch.float32), noise(3000, dtype=torch.float32), *[None] * 5, torch.bfloat16)
     add(noise(3, 701), noise(3, 701, dtype=torch.float32), torch.float32)
     matmul(noise(40, 64), noise(72, 64).T, noise(72), None, torch.bfloat16)
-    data, code = torch.randint(256, (133, 32), dtype=torch.uint8).cuda(), tuple(map(float, range(16)))
-    floats = [noise(count, dtype=torch.float32) for count in (256, 1, 1, 133)]
-    as_matrix(FourBit(data, code, 64, floats[3]), torch.bfloat16)
-    as_matrix(FourBit(data, code, 64, data[:, 0].clone(), Nested(*floats[:3])), torch.float16)
 
 
 LAUNCHES = [adapters_of_many_rows, conversions]

@@ -1,12 +1,14 @@
 import itertools
 
 import torch
-from random_weights import FORMATS, random_weight
+from random_weights import FORMATS, portable_tiles, random_weight
 
 from fastpatch.ops.linear import matvec
+from fastpatch.ops.linear.packed_linear import packed_linear
 from fastpatch.ops.linear.row_adapters import Adaptation, AdaptedLayer, RowAdapter, adapt
+from fastpatch.ops.linear.unpack import as_matrix
 from fastpatch.ops.linear.weights import byte_range
-from launches import noise
+from launches import both_ways, noise
 
 
 @torch.no_grad()
@@ -50,6 +52,16 @@ def matvec_formats():
         launch.run()
 
 
+def packed_products():
+    shapes = [(5, 96, 37), (29, 1184, 260), (50, 64, 258), (131, 416, 24)]
+    for form, (rows, inputs, outputs) in zip(FORMATS[2:], itertools.cycle(shapes), strict=False):
+        x, weight = noise(rows, inputs), random_weight(form, outputs, inputs, torch.bfloat16, "cuda")
+        both_ways(packed_linear(x, weight, noise(outputs)))
+        with portable_tiles():
+            packed_linear(x, weight)
+    as_matrix(weight, torch.float32)
+
+
 @torch.no_grad()
 def row_adapters():
     for (rows, inputs, outputs), dtype in itertools.product(
@@ -67,4 +79,4 @@ def row_adapters():
         Adaptation(x, choices, [layer], residual=y).run()
 
 
-LAUNCHES = [matvecs, matvec_formats, row_adapters]
+LAUNCHES = [matvecs, matvec_formats, packed_products, row_adapters]

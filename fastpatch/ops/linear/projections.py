@@ -1,4 +1,4 @@
-"""Up to three linear layers that read the same rows, in training: plain or packed, and each with a LoRA adapter or none.
+"""Up to three linear layers that read the same rows, in training: plain or packed, each with a LoRA adapter or none.
 
 `projections` is the specification, which autograd can follow to any order. A program runs it as a few launches (see
 programs/backward/linear_steps.py), and its backward half calls `gradients`.

@@ -95,6 +95,26 @@ def test_weight_formats(device, form, rows, inputs, outputs, dtype):
         )
 
 
+@pytest.mark.parametrize("form", ["nested 4-bit", "fp8 blocks"])
+@pytest.mark.parametrize(("rows", "outputs"), [(6, 264), (37, 30), (130, 24)])
+def test_packed_weights_keep_every_epilogue_at_many_rows(device, form, rows, outputs):
+    x = torch.randn(rows, 576, device=device).bfloat16()
+    first, second = layer_on(x, outputs, True, True, form), layer_on(x, outputs, True, form=form)
+    run_and_check_products(launch := Matvec(x, norm_on(x), [first, second], matvec.ADD, noise(x, rows, outputs)))
+    assert torch.equal(first.result, first.out + launch.residual)
+    check_norm(x, launch.norm)
+    for epilogue in matvec.GATE, matvec.ACTIVATE:
+        run_and_check_products(Matvec(x, None, [first, second], epilogue))
+        assert_rounded(first.result, F.silu(first.out.double()) * (second.out if epilogue == matvec.GATE else 1))
+    (cos, sin), second.cache = noise(x, 2, rows, 6), x.new_zeros(rows, outputs // 6, 3, 6)
+    rotation = {"tables": (cos, sin), "head_size": 6, "position": torch.tensor(1, device=device)}
+    run_and_check_products(Matvec(x, None, [first, second], matvec.ROTATE, **rotation))
+    heads = first.out.double().view(rows, -1, 6)
+    turned = heads * cos[:, None] + torch.cat([-heads[..., 3:], heads[..., :3]], -1) * sin[:, None]
+    assert_rounded(first.result.view(heads.shape), turned)
+    assert torch.equal(second.cache[:, :, 1].flatten(1), second.out)
+
+
 @pytest.mark.parametrize("form", FORMATS)
 @pytest.mark.parametrize("cut", [50, 51])
 def test_parts_of_a_layer_give_its_outputs(device, form, cut):
