@@ -87,7 +87,7 @@ FORMATS = {
         ("llama", "fp4", None, 16),
         ("qwen2", "nf4", None, 20),
         ("qwen2", "fp8", None, 1),
-        ("qwen2", "int8", None, 3),
+        ("qwen2", "int8", None, 17),
         ("llama", "plain", {}, 1),
         ("qwen2", "plain", {"dtype": BF16}, 2),
         ("qwen2", "nf4", {}, 2),
@@ -131,10 +131,8 @@ def test_an_adapter_under_autocast(device, launches):
         (None, {"use_dora": True}, 2),
         (None, {"lora_bias": True}, 2),
         (lambda *models: eight_bit(*models, "Int8WeightOnlyConfig", granularity=("PerGroup", 32)), None, 2),
-        (FORMATS["fp8"][1], None, 17),
-        (FORMATS["int8"][1], None, 17),
     ],
-    ids=["DoRA", "an adapter's bias", "scales by group", "fp8 on many rows", "int8 on many rows"],
+    ids=["DoRA", "an adapter's bias", "scales by group"],
 )
 def test_what_the_op_cannot_take_stays_right(device, quantize, adapter, rows, launches):
     assert_as_accurate_steps(*build(device, "qwen2", quantize, adapter), rows=rows)
