@@ -46,7 +46,6 @@ __global__ void __launch_bounds__(kBlockSize)
   row.aim(w, output);
   await_earlier_kernels();
   if (output >= outputs) return;
-  const StoredScale stored = row.fetch(w, min(first + 32 * lane, inputs - 1));
   const auto input_of = [&](int k) { return first + (k * kWarpSize + lane) * kPack; };
   Pack<uint32_t, kBits / 4> words[kPacksUnpacked];
 #pragma unroll
@@ -54,7 +53,10 @@ __global__ void __launch_bounds__(kBlockSize)
     const int64_t place = start + min(input_of(k), inputs - kPack);
     words[k] = load<kBits / 4>(static_cast<const uint32_t*>(w.data) + place / (32 / kBits));
   }
-  const float own_scale = ScaleRow::scale(w, stored, NestedCode::of(w)), own_zero = row.zero(w, stored);
+  const int own_input = min(first + 32 * lane, inputs - 1);
+  StoredScale stored = {};
+  if (w.zeros) row.fetch_zero(w, stored, own_input);
+  const float own_scale = row.scale_at(w, own_input), own_zero = w.zeros ? row.zero(stored) : 0.f;
 #pragma unroll
   for (int k = 0; k < kPacksUnpacked; ++k) {
     const float scale = from_lane(own_scale, 8 * k + lane / 4), zero = from_lane(own_zero, 8 * k + lane / 4);

@@ -38,16 +38,17 @@ struct ByteTable {
     }
   }
 
-  // The two elements from this byte of a word on. One dot product picks a byte, scales it and adds the lane's place.
-  __device__ uint32_t pair_at(uint32_t bytes, int index) const {
-    const auto entry = [&](int index) {
-      return Shared{__dp4a(bytes, kPitch << 8 * index, own.address)}.as<uint32_t>();
-    };
-    return kBits == 4 ? entry(index) : __byte_perm(entry(index), entry(index + 1), 0x5410);
+  static __device__ uint32_t selector(int byte) { return kPitch << 8 * byte; }
+
+  // The two elements from one byte of a word on. One dot product picks a byte, scales it and adds the lane's place.
+  __device__ uint32_t selected_pair(uint32_t bytes, uint32_t selector) const {
+    const auto entry = [&](uint32_t selector) { return Shared{__dp4a(bytes, selector, own.address)}.as<uint32_t>(); };
+    return kBits == 4 ? entry(selector) : __byte_perm(entry(selector), entry(selector << 8), 0x5410);
   }
+  __device__ uint32_t pair_at(uint32_t bytes, int byte) const { return selected_pair(bytes, selector(byte)); }
 };
 
-// `scaling` is what ScaleRow::scaling() gave.
+// `scaling` is one that LaneScales has unpacked.
 template <class T>
 __device__ uint32_t scaled_pair(uint32_t elements, uint32_t scaling) {
   if constexpr (std::is_same_v<T, __half>) {
@@ -84,7 +85,19 @@ struct SharedNestedCode {
   __device__ float addend() const { return value(256); }
 };
 
-// Finds the scales of one output.
+struct NestedScale {};
+struct PowerScale {};
+
+// Calls `visit` with a tag for the way in which this weight's scales are stored. A loop over several scales belongs
+// inside it, so that they share its branches.
+template <class Visitor>
+__device__ void with_scale_type(const PackedWeight& w, Visitor visit) {
+  if (w.scale_format == ScaleFormat::kNested) return visit(NestedScale{});
+  if (w.scale_format == ScaleFormat::kPower) return visit(PowerScale{});
+  w.scales.dtype == DType::kFloat32 ? visit(uint32_t{}) : visit(uint16_t{});
+}
+
+// Finds the scales of one output. `Type` is the tag from with_scale_type().
 struct ScaleRow {
   unsigned first, offset;  // its first block, and the inputs of that block which earlier outputs have
   unsigned row;
@@ -96,58 +109,110 @@ struct ScaleRow {
     offset = w.block_height ? 0 : unsigned(before) & ((1u << w.width_shift) - 1);
   }
 
-  __device__ StoredScale fetch(const PackedWeight& w, unsigned input) const {
-    const unsigned across = (offset + input) >> w.width_shift, block = first + across;
-    StoredScale found = {};
-    if (w.scale_format != ScaleFormat::kFloat) {
-      found.extra = w.scale_bytes[block];
-      if (w.scale_format == ScaleFormat::kNested)
-        found.number = static_cast<const uint32_t*>(w.scales.data)[block >> 8];
-      return found;
-    }
-    if (w.scales.dtype == DType::kFloat32) {
-      found.number = static_cast<const uint32_t*>(w.scales.data)[block];
-    } else {
-      found.number = static_cast<const uint16_t*>(w.scales.data)[block];
-    }
-    if (w.zeros) found.extra = w.zeros[row / 8 * w.zero_pitch + across * w.zero_stride];
-    return found;
-  }
-
   __device__ void prefetch(const PackedWeight& w, unsigned input) const {
     const unsigned block = first + ((offset + input) >> w.width_shift);
     const char* floats = static_cast<const char*>(w.scales.data) + uint64_t(block) * size_of(w.scales.dtype);
     prefetch_line(w.scale_bytes ? static_cast<const void*>(w.scale_bytes + block) : floats);
   }
 
-  template <class Code>
-  static __device__ float scale(const PackedWeight& w, StoredScale found, Code nested) {
+  template <class Type>
+  __device__ void fetch(Type, const PackedWeight& w, StoredScale& found, unsigned input) const {
+    const unsigned block = first + ((offset + input) >> w.width_shift);
+    if constexpr (std::is_integral_v<Type>) {
+      found.number = static_cast<const Type*>(w.scales.data)[block];
+    } else {
+      found.extra = w.scale_bytes[block];
+      if (std::is_same_v<Type, NestedScale>) found.number = static_cast<const uint32_t*>(w.scales.data)[block >> 8];
+    }
+  }
+
+  // Only for a weight that has zero points.
+  __device__ void fetch_zero(const PackedWeight& w, StoredScale& found, unsigned input) const {
+    found.extra = w.zeros[row / 8 * w.zero_pitch + (input >> w.width_shift) * w.zero_stride];
+  }
+
+  __device__ float zero(StoredScale found) const { return int(found.extra >> row % 8 * 4 & 15) - 8; }
+
+  template <class Type, class Code>
+  static __device__ float scale(Type, const PackedWeight& w, StoredScale found, Code nested) {
     float scale = __uint_as_float(found.number);
-    if (w.scale_format == ScaleFormat::kNested) {
+    if constexpr (std::is_same_v<Type, NestedScale>) {
       scale = __fmul_rn(nested.value(found.extra), scale) + nested.addend();  // as bitsandbytes rounds
-    } else if (w.scale_format == ScaleFormat::kPower) {
+    } else if constexpr (std::is_same_v<Type, PowerScale>) {
       scale = __uint_as_float(found.extra == 255 ? 0x7fffffff : max(found.extra << 23, 1u << 22));
-    } else if (w.scales.dtype != DType::kFloat32) {
+    } else if constexpr (std::is_same_v<Type, uint16_t>) {
       const bool is_half = w.scales.dtype == DType::kFloat16;
       scale = is_half ? __half2float(__ushort_as_half(found.number)) : __uint_as_float(found.number << 16);
     }
     return scale * w.factor;
   }
 
-  __device__ float zero(const PackedWeight& w, StoredScale found) const {
-    return w.zeros ? int(found.extra >> row % 8 * 4 & 15) - 8 : 0;
-  }
-
-  // A factor and an addend in T, for scaled_pair(). A whole row's scale is left for output_scale(), in fp32.
-  template <class T, int kBits, class Code>
-  __device__ uint32_t scaling(const PackedWeight& w, StoredScale found, Code nested) const {
-    const float factor = w.width_shift == PackedWeight::kWholeRow ? 1.f : scale(w, found, nested);
-    return narrow_pair<T>(factor * kElementUnit<kBits>, kBits == 4 ? -zero(w, found) * factor : 0.f);
+  // It waits for its loads.
+  __device__ float scale_at(const PackedWeight& w, unsigned input) const {
+    float found;
+    with_scale_type(w, [&](auto type) {
+      StoredScale stored = {};
+      fetch(type, w, stored, input);
+      found = scale(type, w, stored, NestedCode::of(w));
+    });
+    return found;
   }
 
   // What a sum over weights from scaled_pair() must still be multiplied by.
   __device__ float output_scale(const PackedWeight& w) const {
-    return w.width_shift == PackedWeight::kWholeRow ? scale(w, fetch(w, 0), NestedCode::of(w)) : 1.f;
+    return w.width_shift == PackedWeight::kWholeRow ? scale_at(w, 0) : 1.f;
+  }
+};
+
+// A lane's scales for kCount blocks of each of two outputs, its sides. `weight_of(side)` gives their weights, which are
+// of one kind. A whole row's scale is left for output_scale(), which applies it in fp32.
+template <class T, int kBits, int kCount>
+struct LaneScales {
+  ScaleRow rows[2];
+  StoredScale stored[2][kCount];
+
+  // `input_of(i)` is an input in block i.
+  template <class WeightOf, class InputOf>
+  __device__ void fetch(const PackedWeight& kind, WeightOf weight_of, InputOf input_of) {
+    if (kind.width_shift != PackedWeight::kWholeRow) {
+      with_scale_type(kind, [&](auto type) {
+        for_each([&](int side, int i) { rows[side].fetch(type, weight_of(side), stored[side][i], input_of(i)); });
+      });
+    }
+    if (kBits == 4 && kind.zeros) {
+      for_each([&](int side, int i) { rows[side].fetch_zero(weight_of(side), stored[side][i], input_of(i)); });
+    }
+  }
+
+  // Gives a factor and an addend in T for each, as scaled_pair() takes them.
+  template <class WeightOf, class CodeOf>
+  __device__ void unpack(uint32_t (&scalings)[2][kCount], const PackedWeight& kind, WeightOf weight_of,
+                         CodeOf code_of) const {
+    float factors[2][kCount];
+    if (kind.width_shift == PackedWeight::kWholeRow) {
+      for_each([&](int side, int i) { factors[side][i] = 1.f; });
+    } else {
+      with_scale_type(kind, [&](auto type) {
+        for_each([&](int side, int i) {
+          factors[side][i] = ScaleRow::scale(type, weight_of(side), stored[side][i], code_of(side));
+        });
+      });
+    }
+    if (kBits == 4 && kind.zeros) {
+      for_each([&](int side, int i) {
+        scalings[side][i] = narrow_pair<T>(factors[side][i], -rows[side].zero(stored[side][i]) * factors[side][i]);
+      });
+    } else {
+      for_each(
+          [&](int side, int i) { scalings[side][i] = narrow_pair<T>(factors[side][i] * kElementUnit<kBits>, 0.f); });
+    }
+  }
+
+ private:
+  template <class Visitor>
+  static __device__ void for_each(Visitor visit) {
+#pragma unroll
+    for (int i = 0; i < 2 * kCount; ++i) visit(i / kCount, i % kCount);
   }
 };
 

@@ -97,14 +97,10 @@ struct PackedReader : RowReader<T, kBits> {
   static constexpr bool kHasOutputScales = true;
   static_assert(kSteps == 4);
 
-  // For each side, of two neighbouring steps.
-  using StoredScales = StoredScale[2][2];
-
   Table table;
   Shared nested_codes;
   int layers[2];
-  ScaleRow scale_rows[2];
-  StoredScales stored;
+  LaneScales<T, kBits, 2> scales;  // of two neighbouring steps
   uint32_t scalings[2][kSteps];
 
   __device__ void prepare(const MatvecParams& p, Shared shared, int threads) {
@@ -128,25 +124,25 @@ struct PackedReader : RowReader<T, kBits> {
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
       const MatvecLayer& layer = p.layers[layers[side] = pair.sides[side].layer];
-      scale_rows[side].aim(layer.weight, min(pair.sides[side].output, layer.outputs - 1));
+      scales.rows[side].aim(layer.weight, min(pair.sides[side].output, layer.outputs - 1));
     }
   }
 
   // Where a block spans two lanes, the even one fetches for the first two steps and the odd one for the rest.
   __device__ void fetch_run(const MatvecParams& p, int first) {
-    if (has_block_scales(p)) fetch_scales(p, stored, first, threadIdx.x % 2);
+    if (has_block_scales(p)) fetch_scales(p, first, threadIdx.x % 2);
   }
 
   __device__ void unpack_run(const MatvecParams& p, int first) {
     if (!has_block_scales(p)) return;
     const bool is_odd = threadIdx.x % 2;
     uint32_t own[2][2], other[2][2];
-    unpack_scales(p, own, stored);
+    unpack_scales(p, own);
     if (kBits == 8 || p.layers[0].weight.has_wide_blocks()) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) other[i / 2][i % 2] = from_lane_xor(own[i / 2][i % 2], 1);
     } else {
-      fetch_scales(p, stored, first, !is_odd), unpack_scales(p, other, stored);
+      fetch_scales(p, first, !is_odd), unpack_scales(p, other);
     }
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -172,22 +168,18 @@ struct PackedReader : RowReader<T, kBits> {
   }
 
   // Past the row's end it repeats the last scale, where x is zero.
-  __device__ void fetch_scales(const MatvecParams& p, StoredScales& found, int first, int half) const {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int side = i / 2, input = min(first + (2 * half + i % 2) * Base::kStep, p.inputs - 1);
-      found[side][i % 2] = scale_rows[side].fetch(p.layers[layers[side]].weight, input);
-    }
+  __device__ void fetch_scales(const MatvecParams& p, int first, int half) {
+    const auto input_of = [&](int step) { return min(first + (2 * half + step) * Base::kStep, p.inputs - 1); };
+    scales.fetch(p.layers[0].weight, weight_of(p), input_of);
   }
 
-  __device__ void unpack_scales(const MatvecParams& p, uint32_t (&pairs)[2][2], const StoredScales& found) const {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int side = i / 2;
-      const SharedNestedCode code = {nested_codes + layers[side] * kNestedPitch * 4};
-      pairs[side][i % 2] =
-          scale_rows[side].template scaling<T, kBits>(p.layers[layers[side]].weight, found[side][i % 2], code);
-    }
+  __device__ void unpack_scales(const MatvecParams& p, uint32_t (&pairs)[2][2]) const {
+    const auto code_of = [&](int side) { return SharedNestedCode{nested_codes + layers[side] * kNestedPitch * 4}; };
+    scales.unpack(pairs, p.layers[0].weight, weight_of(p), code_of);
+  }
+
+  __device__ auto weight_of(const MatvecParams& p) const {
+    return [&](int side) -> const PackedWeight& { return p.layers[layers[side]].weight; };
   }
 };
 

@@ -19,6 +19,7 @@ struct TileGrid {
   int row_shift, output_shift, row_tiles, tiles;
   int columns, first_columns[kMostMatvecLayers];
   float* slots;
+  bool fences;
 
   __device__ int layer_of(int column) const {
     int layer = 0;
@@ -59,6 +60,7 @@ __device__ void multiply_span(const MatvecParams& p, const TileGrid& grid, void*
   using T = typename Product::T;
   const int begin = blockIdx.x * grid.span, end = min(begin + grid.span, grid.tiles * grid.stages);
   Product product(p.element, shared);
+  product.fences = grid.fences;
 #pragma unroll 1
   for (int tile = unsigned(begin) / grid.stages; tile * grid.stages < end; ++tile) {
     const int first = max(begin - tile * grid.stages, 0) * Product::kDepth;
@@ -212,7 +214,7 @@ cudaError_t launch_tiles(const MatvecParams& p, const MatvecTiling& tiling, cuda
     grid.columns += ceil_div(p.layers[i].outputs, Product::kOutputs) * Product::kOutputs;
   }
   const int64_t tiles = int64_t(grid.columns / Product::kOutputs) * grid.row_tiles;
-  grid.tiles = tiles, grid.slots = tiling.slots;
+  grid.tiles = tiles, grid.slots = tiling.slots, grid.fences = !getenv("PK_NOFENCE");
   // Python has made the same plan, to allocate the slots.
   const int64_t slots = grid.span % grid.stages == 0   ? 1
                         : grid.stages % grid.span == 0 ? grid.stages / grid.span

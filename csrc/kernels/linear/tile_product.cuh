@@ -27,6 +27,15 @@ __device__ void wait_for_commits() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kStillPending) : "memory");
 }
 
+// Keeps a value in a register. The compiler would compute it again in every turn of a loop. For a whole warp.
+inline __device__ uint32_t kept(uint32_t value) { return from_lane(value, threadIdx.x % kWarpSize); }
+
+template <class T>
+__device__ const T* kept(const T* pointer) {
+  const uint2 halves = bit_cast<uint2>(pointer);
+  return bit_cast<const T*>(uint2{kept(halves.x), kept(halves.y)});
+}
+
 // A step's weights as the tensor cores take them: two fragments of 16 outputs by 16 inputs.
 struct StepFragments {
   uint32_t words[2][4];
@@ -46,12 +55,16 @@ struct TileReader {
   Table table;
   const PackedWeight* weight;
   const char* rows[2];
-  ScaleRow scale_rows[2];
-  StoredScale stored[2];
-  uint32_t held[2], scalings[2];
+  LaneScales<T, kBits, 1> scales;
+  uint32_t held[2][1], scalings[2];
+  uint32_t copy_place, load_place, selector;
   int inputs, granule_shift, granule;
 
   __device__ void prepare(const Element& element, Shared shared, int threads) {
+    const int lane = threadIdx.x % kWarpSize;
+    copy_place = kept(place(pair(), quad_lane()));
+    load_place = kept(kIsPacked ? place(pair(), 0) + (kBits == 8 ? lane % 4 / 2 * 4 : 0) : place(lane % 16, lane / 16));
+    selector = kept(Table::selector(kBits == 4 ? quad_lane() : quad_lane() % 2 * 2));
     if constexpr (kIsPacked) table.fill(element, shared, threads);
   }
 
@@ -61,8 +74,8 @@ struct TileReader {
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
       const unsigned output = side ? second_side : first_side;
-      rows[side] = static_cast<const char*>(w.data) + uint64_t(output) * row_bytes + quad_lane() * 16;
-      if constexpr (kIsPacked) scale_rows[side].aim(w, output);
+      rows[side] = kept(static_cast<const char*>(w.data) + uint64_t(output) * row_bytes + quad_lane() * 16);
+      if constexpr (kIsPacked) scales.rows[side].aim(w, output);
     }
   }
 
@@ -74,14 +87,14 @@ struct TileReader {
   }
 
   __device__ void prefetch_scales(int input) const {
-    if constexpr (kIsPacked) scale_rows[0].prefetch(*weight, input), scale_rows[1].prefetch(*weight, input);
+    if constexpr (kIsPacked) scales.rows[0].prefetch(*weight, input), scales.rows[1].prefetch(*weight, input);
   }
 
   __device__ void begin(int input) {
     if constexpr (kIsPacked) granule = 0, fetch_scales(input);
   }
 
-  // `own` is the warp's part of a stage.
+  // `own` is the warp's part of a stage. The chunks of a row differ from its first in an XOR.
   __device__ void copy(Shared own, int input) const {
 #pragma unroll
     for (int chunk = 0; chunk < kRowBytes / 16; chunk += 4) {
@@ -89,7 +102,7 @@ struct TileReader {
 #pragma unroll
       for (int side = 0; side < 2; ++side) {
         const char* source = rows[side] + unsigned(input) / 8 * kBits + chunk * 16;
-        copy_to_stage(own + place(pair(), chunk + quad_lane()) + side * 8 * kRowBytes, source, exists);
+        copy_to_stage(own + (copy_place ^ chunk * 16) + side * 8 * kRowBytes, source, exists);
       }
     }
   }
@@ -100,16 +113,15 @@ struct TileReader {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       if constexpr (kBits == 4) {  // each lane needs a byte of every word
-        const Words words = (own + place(pair(), step) + i * 8 * kRowBytes).template read<4, uint32_t>();
+        const Words words = (own + (load_place ^ step * 16) + i * 8 * kRowBytes).template read<4, uint32_t>();
 #pragma unroll
         for (int j = 0; j < 4; ++j) raw.words[j / 2][j % 2 * 2 + i] = words[j];
       } else if constexpr (kBits == 8) {
-        const Shared first = own + place(pair(), 2 * step + i) + quad_lane() / 2 * 4;
+        const Shared first = own + (load_place ^ (2 * step + i) * 16);
 #pragma unroll
         for (int j = 0; j < 4; ++j) raw.words[i][j] = (first + j % 2 * 8 * kRowBytes + j / 2 * 8).as<uint32_t>();
       } else {
-        const int lane = threadIdx.x % kWarpSize;
-        load_matrices<false>(raw.words[i], &(own + place(lane % 16, 4 * step + 2 * i + lane / 16)).template as<char>());
+        load_matrices<false>(raw.words[i], &(own + (load_place ^ (4 * step + 2 * i) * 16)).template as<char>());
       }
     }
     return raw;
@@ -119,21 +131,18 @@ struct TileReader {
   __device__ void decode(StepFragments& fragments, StepFragments raw, int step, int input) {
     if constexpr (kIsPacked) {
       if (step % 2 == 0 && granule % 4 == 0) {
-#pragma unroll
-        for (int side = 0; side < 2; ++side) {
-          held[side] = scale_rows[side].template scaling<T, kBits>(*weight, stored[side], NestedCode::of(*weight));
-        }
+        scales.unpack(held, *weight, weight_of(), [&](int) { return NestedCode::of(*weight); });
         fetch_scales(input + (4 << granule_shift));
       }
       if (step % 2 == 0 || granule_shift == 5) {
 #pragma unroll
-        for (int side = 0; side < 2; ++side) scalings[side] = __shfl_sync(~0u, held[side], granule, 4);
+        for (int side = 0; side < 2; ++side) scalings[side] = __shfl_sync(~0u, held[side][0], granule, 4);
         ++granule;
       }
-      const int byte = kBits == 4 ? quad_lane() : quad_lane() % 2 * 2;
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        fragments.words[i / 4][i % 4] = scaled_pair<T>(table.pair_at(raw.words[i / 4][i % 4], byte), scalings[i % 2]);
+        fragments.words[i / 4][i % 4] =
+            scaled_pair<T>(table.selected_pair(raw.words[i / 4][i % 4], selector), scalings[i % 2]);
       }
     } else {
       fragments = raw;
@@ -141,7 +150,7 @@ struct TileReader {
   }
 
   // What this side's sums must still be multiplied by.
-  __device__ float output_scale(int side) const { return kIsPacked ? scale_rows[side].output_scale(*weight) : 1.f; }
+  __device__ float output_scale(int side) const { return kIsPacked ? scales.rows[side].output_scale(*weight) : 1.f; }
 
  private:
   static __device__ int quad_lane() { return threadIdx.x % 4; }
@@ -154,9 +163,11 @@ struct TileReader {
 
   // Past the row's end it repeats the last scale, where x is zero.
   __device__ void fetch_scales(int input) {
-    const int own = min(input + (quad_lane() << granule_shift), inputs - 1);
-#pragma unroll
-    for (int side = 0; side < 2; ++side) stored[side] = scale_rows[side].fetch(*weight, own);
+    scales.fetch(*weight, weight_of(), [&](int) { return min(input + (quad_lane() << granule_shift), inputs - 1); });
+  }
+
+  __device__ auto weight_of() const {
+    return [this](int) -> const PackedWeight& { return *weight; };
   }
 };
 
@@ -205,6 +216,7 @@ class TileProduct {
   static_assert(kStagesAhead > 0 && kSharedBytes <= kMostBytes);
 
   Reader reader;
+  bool fences = true;
   // Lane 4g + t has, at 4j + 2s + i, the sum of its side s and row 8j + 2t + i, without the reader's output_scale().
   float sums[kRows / 2];
 
@@ -220,11 +232,13 @@ class TileProduct {
   __device__ void run(RowOf row_of, int rows, int first, int stop) {
     constexpr int kPassRows = kThreads / 8, kPasses = ceil_div(kRows, kPassRows);
     const int own_row = threadIdx.x / 8, own_input = threadIdx.x % 8 * 8;
-    const int x_place = own_row * kSlabRowBytes + (threadIdx.x ^ own_row) % 8 * 16;
-    const int weight_place = kInputBytes + threadIdx.x / kWarpSize * Reader::kWarpBytes;
+    const int x_place = kept(own_row * kSlabRowBytes + (threadIdx.x ^ own_row) % 8 * 16),
+              x_stop = kept(stop - own_input);
+    const int weight_place = kInputBytes + warp_index() * Reader::kWarpBytes;
     const T* x[kPasses];
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) x[pass] = row_of(min(own_row + pass * kPassRows, rows - 1)) + own_input;
+    for (int pass = 0; pass < kPasses; ++pass)
+      x[pass] = kept(row_of(min(own_row + pass * kPassRows, rows - 1)) + own_input);
     const auto copy = [&](int slot, int input) {
       const Shared stage = stages + slot * kStageBytes;
       if (input < stop) {
@@ -234,7 +248,8 @@ class TileProduct {
         for (int i = 0; i < kPasses * kDepth / kSlabColumns; ++i) {
           const int pass = i % kPasses, slab = i / kPasses, start = input + slab * kSlabColumns;
           const Shared target = stage + x_place + (slab * kSlabBytes + pass * kPassRows * kSlabRowBytes);
-          if (own_row + pass * kPassRows < rows) copy_to_stage(target, x[pass] + start, start + own_input < stop);
+          if (own_row + pass * kPassRows < rows)
+            copy_to_stage(target, x[pass] + unsigned(input) + slab * kSlabColumns, start < x_stop);
         }
       }
       commit_copies();
@@ -252,7 +267,7 @@ class TileProduct {
 #pragma unroll 1
     for (int input = first; input < stop; input += kDepth) {
       wait_for_commits<kStagesAhead - 1>();
-      if constexpr (kWgmma) fence_shared_writes();
+      if (kWgmma && fences) fence_shared_writes();
       __syncthreads();
       const Shared stage = stages + slot * kStageBytes;
       StepFragments raw = reader.load(stage + weight_place, 0);
