@@ -71,6 +71,7 @@ __device__ void multiply_span(const MatvecParams& p, const TileGrid& grid, void*
     const int column = across * Product::kOutputs + threadIdx.x / 4 * 2, output = column - grid.first_columns[number];
     product.reader.aim(layer.weight, min(output, layer.outputs - 1), min(output + 1, layer.outputs - 1), p.inputs,
                        p.inputs / 8 * p.element.bits());
+    product.reader.kind = &p.layers[0].weight;
     if (tile * grid.stages <= begin) {
       product.reader.prefetch(first), product.reader.prefetch_scales(first);
       await_earlier_kernels();

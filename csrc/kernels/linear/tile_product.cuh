@@ -53,7 +53,8 @@ struct TileReader {
   static constexpr int kTableBytes = kIsPacked ? Table::kBytes : 0;
 
   Table table;
-  const PackedWeight* weight;
+  // `kind` may be pointed at a weight of the same kind whose place the compiler knows, which is quicker to branch on.
+  const PackedWeight *weight, *kind;
   const char* rows[2];
   LaneScales<T, kBits, 1> scales;
   uint32_t held[2][1], scalings[2];
@@ -70,7 +71,7 @@ struct TileReader {
 
   // Rows have `depth` inputs, and lie `row_bytes` apart. The weight must outlive the product.
   __device__ void aim(const PackedWeight& w, unsigned first_side, unsigned second_side, int depth, unsigned row_bytes) {
-    weight = &w, inputs = depth, granule_shift = w.has_wide_blocks() ? 6 : 5;
+    weight = kind = &w, inputs = depth, granule_shift = w.has_wide_blocks() ? 6 : 5;
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
       const unsigned output = side ? second_side : first_side;
@@ -131,7 +132,7 @@ struct TileReader {
   __device__ void decode(StepFragments& fragments, StepFragments raw, int step, int input) {
     if constexpr (kIsPacked) {
       if (step % 2 == 0 && granule % 4 == 0) {
-        scales.unpack(held, *weight, weight_of(), [&](int) { return NestedCode::of(*weight); });
+        scales.unpack(held, *kind, weight_of(), [&](int) { return NestedCode::of(*weight); });
         fetch_scales(input + (4 << granule_shift));
       }
       if (step % 2 == 0 || granule_shift == 5) {
@@ -163,7 +164,7 @@ struct TileReader {
 
   // Past the row's end it repeats the last scale, where x is zero.
   __device__ void fetch_scales(int input) {
-    scales.fetch(*weight, weight_of(), [&](int) { return min(input + (quad_lane() << granule_shift), inputs - 1); });
+    scales.fetch(*kind, weight_of(), [&](int) { return min(input + (quad_lane() << granule_shift), inputs - 1); });
   }
 
   __device__ auto weight_of() const {

@@ -213,7 +213,8 @@ def kind_of(weight: Weight) -> Hashable:
     """Weights can share a launch if this is equal."""
     if isinstance(weight, Tensor):
         return element_of(weight)
-    return weight.element, weight.block[1], weight.scales.dtype, not weight.nested, weight.zeros is None
+    height, width = weight.block
+    return weight.element, height == FLAT, width, weight.scales.dtype, not weight.nested, weight.zeros is None
 
 
 def dequantized(weight: Weight, dtype: torch.dtype) -> Tensor:
