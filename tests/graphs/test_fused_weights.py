@@ -71,11 +71,11 @@ def a_layer_of(kind):
 
 
 FORMATS = {
-    "nf4": ("FourBit", four_bit),
-    "fp4": ("FourBit", lambda *models: four_bit(*models, "fp4", nested=False, quant_storage=BF16)),
-    "nf4 in fp32": ("FourBit", lambda *models: four_bit(*models, compute_dtype=torch.float32)),
-    "fp8": ("EightBit", lambda *models: eight_bit(*models, "Float8WeightOnlyConfig")),
-    "int8": ("EightBit", lambda *models: eight_bit(*models, "Int8WeightOnlyConfig")),
+    "nf4": ("Packed", four_bit),
+    "fp4": ("Packed", lambda *models: four_bit(*models, "fp4", nested=False, quant_storage=BF16)),
+    "nf4 in fp32": ("Packed", lambda *models: four_bit(*models, compute_dtype=torch.float32)),
+    "fp8": ("Packed", lambda *models: eight_bit(*models, "Float8WeightOnlyConfig")),
+    "int8": ("Packed", lambda *models: eight_bit(*models, "Int8WeightOnlyConfig")),
     "plain": ("Tensor", None),
 }
 
@@ -85,8 +85,9 @@ FORMATS = {
     [
         ("qwen2", "nf4", None, 1),
         ("llama", "fp4", None, 16),
+        ("qwen2", "nf4", None, 20),
         ("qwen2", "fp8", None, 1),
-        ("qwen2", "int8", None, 3),
+        ("qwen2", "int8", None, 17),
         ("llama", "plain", {}, 1),
         ("qwen2", "plain", {"dtype": BF16}, 2),
         ("qwen2", "nf4", {}, 2),
@@ -130,10 +131,8 @@ def test_an_adapter_under_autocast(device, launches):
         (None, {"use_dora": True}, 2),
         (None, {"lora_bias": True}, 2),
         (lambda *models: eight_bit(*models, "Int8WeightOnlyConfig", granularity=("PerGroup", 32)), None, 2),
-        (FORMATS["fp8"][1], None, 17),
-        (FORMATS["int8"][1], None, 17),
     ],
-    ids=["DoRA", "an adapter's bias", "scales by group", "fp8 on many rows", "int8 on many rows"],
+    ids=["DoRA", "an adapter's bias", "scales by group"],
 )
 def test_what_the_op_cannot_take_stays_right(device, quantize, adapter, rows, launches):
     assert_as_accurate_steps(*build(device, "qwen2", quantize, adapter), rows=rows)
@@ -207,8 +206,8 @@ def low_rank(x, w):
         (lambda x, w: [(y := F.linear(x, w.base)).float(), y + w.bias], [["Tensor"]]),
         (lambda x, w: [(y := F.linear(x, w.base)).float(), y.add_(w.bias)], [["Tensor"]]),
         (lambda x, w: [F.linear(x, w.base) * 2 + w.bias], [["Tensor"]]),
-        (lambda x, w: [F.linear(x, (w.data.float() * w.scales[:, None]).half())], [["EightBit"]]),
-        (lambda x, w: [x @ w.data.T.half() * w.scales[0]], [["EightBit"]]),
+        (lambda x, w: [F.linear(x, (w.data.float() * w.scales[:, None]).half())], [["Packed"]]),
+        (lambda x, w: [x @ w.data.T.half() * w.scales[0]], [["Packed"]]),
         (lambda x, w: [F.linear(x, (w.data.float() * w.scales).half())], []),
         (lambda x, w: [x @ (w.data.T.float() * w.scales[:, None]).half()], []),
         (lambda x, w: [x @ (w.data.float() * w.scales[:, None]).half()], []),
