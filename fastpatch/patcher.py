@@ -94,9 +94,10 @@ def patch_model(
         passes.install(model, uses)
         if skip_padding:
             padding.install(model)
-        quantized.adopt(model)
+        quantized.keep_packed(model)
     for method in replaced:
         method.release()
+    quantized.adopt(model)
     return model
 
 

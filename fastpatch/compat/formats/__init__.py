@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastpatch.compat import accelerate
-from fastpatch.compat.formats import bnb_eight_bit, bnb_four_bit, compressed, fp8
+from fastpatch.compat.formats import bnb_eight_bit, bnb_four_bit, compressed, fp8, gptq_awq
 from fastpatch.compat.formats.base import Format, UnknownLayout
 from fastpatch.compat.formats.lazy_weight import LazyWeight
 from fastpatch.compat.twins import twin_of
@@ -23,6 +23,8 @@ FORMATS: dict[str, Format] = {
     "FP8 in blocks": fp8.BlockFloat8(),
     "FP8 by output": fp8.RowFloat8(),
     "compressed-tensors": compressed.Compressed(),
+    "GPTQ": gptq_awq.Gptq(),
+    "AWQ": gptq_awq.Awq(),
 }
 
 

@@ -51,8 +51,12 @@ class Format:
         """A memo for `deepcopy`, if a copy that shares the layer's memory needs more than new plain parameters."""
         return {}
 
+    def preview(self, layer: Any) -> Any:
+        """The layer as `adopt` would leave it, if only in its shapes. Raises UnknownLayout."""
+        return layer
+
     def adopt(self, layer: Any) -> None:
-        """Is called when the layer has got its patch."""
+        """Is called when the layer has got its patch, which must work without it too, if only by standing down."""
 
     def release(self, layer: Any) -> None:
         """Is called just before the layer loses its patch."""

@@ -1,12 +1,14 @@
 """Quantised linear layers. Their layouts are those of checkpoints, and so are known and not probed."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
 from fastpatch.compat import formats
-from fastpatch.compat.formats import FORMATS, UnknownLayout, compressed
+from fastpatch.compat.formats import FORMATS, UnknownLayout, compressed, gptq_awq
 from fastpatch.graphs import recording
 from fastpatch.guards.origins import home_of
 from fastpatch.guards.patches import Guards, Member
@@ -16,6 +18,7 @@ from fastpatch.patching.probing.verdict import Findings, Verdict, tensor_names
 from fastpatch.patching.rules.mlp import KIND
 from fastpatch.patching.swap import Patched, has_edited_class, stock_class, use_class_forward
 
+_OTHER_BACKEND = "its backend has a layout of its own; load it with gptqmodel's torch backend"
 _OUT_OF_REACH = "compressed-tensors unpacks it from outside; patch the whole model, as it was loaded"
 
 
@@ -34,6 +37,9 @@ class PatchedQuantized(Patched):
         layer = self._fastpatch_operands() if len(given) == 1 else None
         if layer and (dtype := layer.product_dtype(given[0])):
             return layer.multiply(given[0], dtype)
+        return self._fastpatch_stock_forward(*args, **kwargs)
+
+    def _fastpatch_stock_forward(self, *args: Any, **kwargs: Any) -> Any:
         if FORMATS[self._fastpatch_plan].has_instance_forward:
             return compressed.call_unpacked(self, *args, **kwargs)
         return super().forward(*args, **kwargs)
@@ -60,9 +66,42 @@ class PatchedQuantized(Patched):
         return super().__getattr__(name) if weight is None else weight
 
 
+class PatchedReordered(PatchedQuantized):
+    """Its buffers are in our kernels' order. Stock's code, state dicts and pickles get them in stock's."""
+
+    @contextlib.contextmanager
+    def _fastpatch_as_stock(self) -> Iterator[None]:
+        FORMATS[self._fastpatch_plan].release(self)
+        try:
+            yield
+        finally:
+            FORMATS[self._fastpatch_plan].adopt(self)
+
+    def _fastpatch_stock_forward(self, *args: Any, **kwargs: Any) -> Any:
+        with self._fastpatch_as_stock():
+            return super()._fastpatch_stock_forward(*args, **kwargs)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        with self._fastpatch_as_stock():
+            super()._load_from_state_dict(*args, **kwargs)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        known: Any = FORMATS[self._fastpatch_plan]
+        destination.update({prefix + name: x for name, x in known.saved_buffers(self).items()})
+
+    def __getstate__(self) -> dict[str, Any]:
+        known: Any = FORMATS[self._fastpatch_plan]
+        return super(PatchedReordered, known.stock_twin(self)).__getstate__()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        FORMATS[self._fastpatch_plan].adopt(self)
+
+
 def _problem(layer: nn.Module, known: formats.Format) -> str | None:
     try:
-        problem = PackedLayer.of(layer, known).weight.problem()
+        problem = PackedLayer.of(known.preview(layer), known).weight.problem()
     except UnknownLayout as error:
         return str(error)
     return problem and f"our kernels do not read {problem}"
@@ -70,13 +109,16 @@ def _problem(layer: nn.Module, known: formats.Format) -> str | None:
 
 def examine(module: nn.Module, findings: Findings) -> Verdict | None:
     if not (name := formats.name_of(module)):
+        if gptq_awq.is_librarys(module):
+            return Verdict(KIND, reason=_OTHER_BACKEND)
         return Verdict(KIND, reason="it is packed, and no plain linear layer") if compressed.is_packed(module) else None
     known, cls = FORMATS[name], stock_class(module)
     if home_of(cls.forward) != known.home:
         return Verdict(KIND, reason="its class's forward was replaced")
     if reason := None if known.has_own_kernel else _problem(module, known):
         return Verdict(KIND, reason=reason)
-    return Verdict(KIND, PatchedQuantized, name, guards=Guards([Member(cls, cls, ("forward",))]))
+    mixin = PatchedReordered if isinstance(known, gptq_awq.Reordered) else PatchedQuantized
+    return Verdict(KIND, mixin, name, guards=Guards([Member(cls, cls, ("forward",))]))
 
 
 def all_or_none(verdicts: dict[nn.Module, Verdict], model: nn.Module) -> None:
@@ -92,13 +134,17 @@ def all_or_none(verdicts: dict[nn.Module, Verdict], model: nn.Module) -> None:
 
 
 def adopt(model: nn.Module) -> None:
-    """Finishes the patches of the model's quantised layers, once all others are in place."""
-    for layer in model.modules():
+    """This is no part of what a failed patch_model undoes. Each layer works with or without it."""
+    for layer, known in formats.layers_of(model):
         if isinstance(layer, PatchedQuantized):
-            known = FORMATS[layer._fastpatch_plan]
             known.adopt(layer)
-            if known.has_instance_forward:
-                use_class_forward(layer)
+
+
+def keep_packed(model: nn.Module) -> None:
+    """Takes compressed-tensors' code off the layers that we serve, once all patches are in place."""
+    for layer, known in formats.layers_of(model):
+        if isinstance(layer, PatchedQuantized) and known.has_instance_forward:
+            use_class_forward(layer)
     for owner in compressed.owners_in(model):
         if all(isinstance(layer, PatchedQuantized) for layer in filter(compressed.is_packed, owner.modules())):
             compressed.take_hook_off(owner)
