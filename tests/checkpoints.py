@@ -1,6 +1,7 @@
 """Writes quantised checkpoints with each library's own code, and loads them as from_pretrained does on a GPU."""
 
 import contextlib
+import copy
 import functools
 import tempfile
 from pathlib import Path
@@ -116,6 +117,11 @@ def checkpoint(name, model_type="qwen2"):
 
 def dequantized(name, device="cpu", model_type="qwen2"):
     """A plain model in fp32, with the weights that the library makes of that checkpoint."""
+    return copy.deepcopy(_dequantized(name, model_type)).to(device)
+
+
+@functools.cache
+def _dequantized(name, model_type):
     folder, plain = checkpoint(name, model_type), tiny(model_type)
     if name == "LLM.int8":
         from bitsandbytes.functional import int8_vectorwise_dequant
@@ -132,4 +138,4 @@ def dequantized(name, device="cpu", model_type="qwen2"):
         model.hf_quantizer.compressor.decompress_model(model)
         weights = model.state_dict()
     assert not plain.load_state_dict(weights, strict=False).missing_keys
-    return plain.to(device)
+    return plain

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from torch import nn
 
 from fastpatch.compat import experts, portable
+from fastpatch.compat.formats import compressed
 from fastpatch.ops.core.dispatch import HALF_TYPES, PLAIN_TENSORS
 from fastpatch.ops.linear.experts import takes_shape
 from fastpatch.patching.report import Entry
@@ -19,7 +20,11 @@ def left_stock(module: nn.Module, name: str = "") -> Iterator[Entry]:
             yield Entry(name, "experts", reason)
         return
     weight = dict(module.named_parameters(recurse=False)).get("weight")
-    if weight is not None and weight.dim() == 2 and _is_quantised(weight) and ENTRY not in vars(module):
+    if compressed.was_unpacked(module):
+        yield Entry(
+            name, "quantised", "compressed-tensors has unpacked it; it stays packed only if it is patched first"
+        )
+    elif weight is not None and weight.dim() == 2 and _is_quantised(weight) and ENTRY not in vars(module):
         yield Entry(name, "quantised", f"its {type(weight).__name__} runs on its library's kernel; {_IN_STEPS}")
     elif _is_stock_attention(module):
         implementation = portable.implementation_of(module) or "its own code"

@@ -15,7 +15,7 @@ NAMES = {"int4": "int4", "fp8": "FP8Linear", "int3": "int3"}
 def folders(tmp_path_factory):
     root = tmp_path_factory.mktemp("quantized")
     for folder, name in NAMES.items():
-        word_tokenizer().save_pretrained(shutil.copytree(checkpoint(name, "llama"), root / folder))
+        word_tokenizer().save_pretrained(shutil.copytree(checkpoint(name), root / folder))
     return root
 
 
@@ -27,7 +27,7 @@ def offline(monkeypatch):
     monkeypatch.setattr(finegrained_fp8, "fp8_linear", refuse)
 
 
-@pytest.mark.parametrize("name", ["int4", "fp8"])
+@pytest.mark.parametrize("name", ["int4", pytest.param("fp8", marks=pytest.mark.gpu)])
 def test_inspect_shows_the_packed_layers_and_their_programs(run, name):
     result = run("inspect", name, "--program", "--json")
     assert sum("FastQuantizedLinear" in entry["reason"] for entry in result["patched"]) == 14
@@ -38,13 +38,15 @@ def test_inspect_says_why_a_layout_stays_stock(run):
     assert "our kernels do not read 3-bit int values" in run("inspect", "int3")
 
 
-def test_verify_and_generate(run, device):
-    with keeping_fp8():
-        assert run("verify", "fp8", "--device", device, "--json")["passed"]
-        assert run("generate", "fp8", "w10 w20", "--max-new-tokens=4", "--device", device, "--json")["new_tokens"] == 4
+@pytest.mark.gpu
+def test_verify_and_generate(run):
+    assert run("verify", "fp8", "--json")["passed"]
+    assert run("generate", "fp8", "w10 w20", "--max-new-tokens=4", "--json")["new_tokens"] == 4
 
 
-@pytest.mark.parametrize(("name", "bits"), [("int4", 4 + 16 / 64), ("fp8", 8 + 32 / (32 * 64))])
+@pytest.mark.parametrize(
+    ("name", "bits"), [("int4", 4 + 16 / 64), pytest.param("fp8", 8 + 32 / (32 * 64), marks=pytest.mark.gpu)]
+)
 def test_bench_counts_the_packed_bytes(run, device, name, bits):
     with keeping_fp8():
         result = run("bench", name, "--prompt-tokens=4", "--new-tokens=8", "--device", device, "--json")

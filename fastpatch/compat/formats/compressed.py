@@ -43,10 +43,19 @@ def _text(value: Any) -> Any:
     return getattr(value, "value", value)
 
 
+def _has_status(module: nn.Module, status: str) -> bool:
+    """An attention has a scheme too, if its cache is rounded, but none for weights."""
+    scheme, found = module.__dict__.get("quantization_scheme"), module.__dict__.get("quantization_status")
+    return scheme is not None and _text(found) == status and scheme.weights is not None
+
+
 def is_packed(module: nn.Module) -> bool:
-    """Whether the hook would unpack a weight of this module. An attention has a scheme too, if its cache is rounded."""
-    status = _text(getattr(module, "quantization_status", None))
-    return status == "compressed" and getattr(getattr(module, "quantization_scheme", None), "weights", None) is not None
+    """Whether the hook would unpack a weight of this module."""
+    return _has_status(module, "compressed")
+
+
+def was_unpacked(module: nn.Module) -> bool:
+    return _has_status(module, "decompressed")
 
 
 def _block_of(layer: Any, weights: Any) -> tuple[int, int]:
@@ -148,8 +157,9 @@ class Compressed(Format):
 
 def unpacked_dtype(layer: nn.Module) -> torch.dtype | None:
     """That of the weight which the hook would give the layer. None unless it is packed, and has all its parts."""
-    scales, has_values = layer._parameters.get("weight_scale"), {"weight", "weight_packed"} & layer._parameters.keys()
-    if not (is_packed(layer) and has_values and scales is not None and type(layer._parameters) is dict):
+    if not is_packed(layer) or type(held := layer._parameters) is not dict:
+        return None
+    if (scales := held.get("weight_scale")) is None or held.keys().isdisjoint(("weight", "weight_packed")):
         return None
     return scales.dtype if scales.element_size() > 1 else torch.bfloat16
 

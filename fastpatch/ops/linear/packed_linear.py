@@ -45,7 +45,9 @@ def _launch(x: Tensor, bias: Tensor | None, *weight: Any) -> Tensor:
         return project(x, unpacked(described, x.dtype), bias)
     shape = PackedShape(rows, x.shape[-1], (len(described),), described.element.bits, is_bare=True)
     out, tiling = _allocate(x, bias, *weight), packed_tiling(shape, index).fields(x)
-    launch(kernels.packed_linear, packed(x), out, packed_or_none(bias), *described.element, *described.fields(), *tiling)
+    launch(
+        kernels.packed_linear, packed(x), out, packed_or_none(bias), *described.element, *described.fields(), *tiling
+    )
     return out
 
 

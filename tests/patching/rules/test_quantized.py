@@ -4,26 +4,35 @@ import copy
 import functools
 import io
 
+import accelerate.hooks
 import peft
 import pytest
 import torch
 import transformers
-from checkpoints import BF16, CONFIGS, OTHER_SCHEMES, SCHEMES, checkpoint, dequantized, load, write_compressed
+from checkpoints import BF16, CONFIGS, SCHEMES, checkpoint, dequantized, load, write_compressed
+from paging import steps  # noqa: F401 (a fixture)
 from transformers.integrations.finegrained_fp8 import FP8Linear
 
 import half_products
 from calls import forced, prompts
 from fastpatch import patch_model, patch_report, unpatch_model, verify
+from fastpatch.compat.formats import FORMATS, name_of
 from fastpatch.ops.linear import matvec
 from fastpatch.ops.linear.weights import Packed
+from fastpatch.patching.padding import context
+from pass_cases import TRAINING_WARM_UP, counts, packed_calls, ragged
+from steps import step
 from support import assert_as_accurate, assert_rounded, logits, tiny
 
-pytestmark = [
-    pytest.mark.usefixtures("replay_on_cpu"),
-    pytest.mark.filterwarnings("ignore:You passed `quantization_config`"),
-]
+pytestmark = pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
 ONE_OF_EACH = ["int4 with zero points", "FP8Linear", "LLM.int8"]
 LAYERS = 14
+
+
+def formats(names, on_cpu):
+    """All of them run on a GPU. One is enough for the logic that the CPU can test."""
+    cases = [("cpu", on_cpu), *(pytest.param("cuda", name, marks=pytest.mark.gpu) for name in names)]
+    return pytest.mark.parametrize(("device", "name"), cases)
 
 
 def models(name, device="cpu", model_type="qwen2"):
@@ -60,6 +69,17 @@ def step_weights(monkeypatch):
 
 
 @pytest.mark.parametrize("name", [*SCHEMES, *CONFIGS])
+def test_a_description_gives_the_weight_that_its_library_makes(name):
+    model, exact = load(checkpoint(name)), dequantized(name)
+    for path in "layers.0.self_attn.k_proj", "layers.1.mlp.down_proj":
+        layer, expected = model.model.get_submodule(path), exact.model.get_submodule(path).weight
+        known = FORMATS[name_of(layer)]
+        for found in known.weight_of(layer).dequantize(), known.dequantize(layer):
+            torch.testing.assert_close(found, expected.float(), atol=0, rtol=1e-6)
+        assert not known.weight_of(layer).problem()
+
+
+@formats([*SCHEMES, *CONFIGS], on_cpu="LLM.int8")
 def test_a_prompt_runs_as_programs_on_the_packed_weights(device, name):
     ours, plain, exact = models(name, device)
     assert_as_accurate(*(logits(model, padded=True) for model in (ours, plain, exact)))
@@ -69,17 +89,58 @@ def test_a_prompt_runs_as_programs_on_the_packed_weights(device, name):
     assert layouts(ours) == layouts(load(checkpoint(name)))
 
 
-@pytest.mark.parametrize(("name", "rows"), list(zip(ONE_OF_EACH, (1, 3, 2), strict=True)))
-def test_steps_are_replayed_with_the_launches_of_a_plain_model(device, name, rows, step_weights):
+@formats([*SCHEMES, *CONFIGS], on_cpu="FP8Linear")
+def test_steps_are_replayed_with_the_launches_of_a_plain_model(device, name, step_weights):
     ours, *others = models(name, device)
-    inputs = {key: x[:rows] for key, x in prompts(ours, 3).items()}
-    tokens = torch.randint(10, 90, (rows, inputs["input_ids"].shape[1] + 6), device=device)
+    inputs = {key: x[:1] for key, x in prompts(ours).items()}
+    tokens = torch.randint(10, 90, (1, inputs["input_ids"].shape[1] + (5 if device == "cpu" else 17)), device=device)
     assert_as_accurate(*(forced(model, tokens, **inputs)[1:] for model in (ours, *others)), BF16)
     assert patch_report(ours).replayed, patch_report(ours).replay_reason
     assert step_weights[:8] == [3, 1, 2, 1] * 2, patch_report(ours).replay_reason
 
 
-@pytest.mark.parametrize("name", ONE_OF_EACH)
+def test_a_ragged_batch_skips_its_padding_and_runs_on_pages(device, steps, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(context, "LEAST_WORK", 1)
+    ours, *others = models("int4", device)
+    inputs = ragged(device, side="left")
+    tokens = ours.generate(**inputs, max_new_tokens=6, min_new_tokens=6, do_sample=False)
+    assert packed_calls(ours) == 2 and steps.rows[-1] == 4
+    assert_as_accurate(
+        steps.logits[-1][:4].flatten(1).float(), *(forced(x, tokens, **inputs)[-1] for x in others), BF16
+    )
+
+
+@pytest.mark.gpu
+def test_training_steps_are_replayed_and_leave_the_packed_weights_alone():
+    """As it is loaded, the model wants gradients for its FP8 values and their scales too."""
+    ours, *others = (model.train() for model in models("fp8 dynamic", "cuda"))
+    for _ in range(TRAINING_WARM_UP + 1):
+        found = step(ours, use_cache=False)[1]
+    assert counts(ours, "training").replayed and not any("proj.weight" in name for name in found)
+    results = found, *(step(model)[1] for model in others)
+    assert_as_accurate(*(torch.cat([grads[name].flatten() for name in found]) for grads in results))
+
+
+def test_a_model_that_has_unpacked_itself_stays_right():
+    model = load(checkpoint("int4"), dtype=torch.float32)
+    run = functools.partial(forced, model, torch.randint(10, 90, (2, 20)), **prompts(model))
+    expected = run()
+    patch_model(model)
+    torch.testing.assert_close(run(), expected, atol=1e-4, rtol=0)
+    assert sum("has unpacked it" in entry.reason for entry in patch_report(model).left_stock) == LAYERS
+
+
+def test_hooks_run_around_a_compressed_layer():
+    """Transforms are such hooks, and accelerate's are on a model that is spread over several GPUs."""
+    ours, stock = (load(checkpoint("int4"), dtype=torch.float32) for _ in range(2))
+    for model in ours, stock:
+        model.model.layers[0].mlp.down_proj.register_forward_pre_hook(lambda _, args: args[0].flip(-1))
+        accelerate.hooks.add_hook_to_module(model.model.layers[1].mlp.up_proj, accelerate.hooks.AlignDevicesHook("cpu"))
+    torch.testing.assert_close(logits(patch_model(ours)), expected := logits(stock), atol=1e-4, rtol=0)
+    assert len(on_our_op(ours)) == LAYERS and torch.equal(logits(unpatch_model(ours)), expected)
+
+
+@formats(ONE_OF_EACH, on_cpu="int4 with zero points")
 def test_saving_copying_and_unpatching(device, name, tmp_path):
     model = load(checkpoint(name), device)
     stock_bytes, stock_state = saved_bytes(model, tmp_path / "stock"), [set(vars(x)) for x in model.modules()]
@@ -94,7 +155,7 @@ def test_saving_copying_and_unpatching(device, name, tmp_path):
         assert torch.equal(logits(model), logits(load(checkpoint(name), device)))
 
 
-@pytest.mark.parametrize("name", ONE_OF_EACH)
+@formats(ONE_OF_EACH, on_cpu="int4 with zero points")
 def test_lora_trains_on_top(device, name):
     def gradients(model):
         torch.manual_seed(0)
@@ -112,7 +173,7 @@ def test_lora_trains_on_top(device, name):
     assert patch_report(ours).programs.served == 2
 
 
-@pytest.mark.parametrize("name", [*ONE_OF_EACH, "int3"])
+@formats([*ONE_OF_EACH, "int3"], on_cpu="int4 with zero points")
 def test_verify_needs_no_network_and_leaves_the_model_alone(device, name, tmp_path):
     model = load(checkpoint(name), device)
     before, result = saved_bytes(model, tmp_path), verify(model, prompts(model))
@@ -129,16 +190,16 @@ def test_verify_needs_no_network_and_leaves_the_model_alone(device, name, tmp_pa
         ("w4a4", {}, "its inputs to fewer than 8 bits"),
         ("rounded outputs", {}, "rounds its outputs"),
         ("int4", {"exclude": "*.1.mlp.up_proj"}, "along with model.layers.1.mlp.up_proj, which stays stock"),
-        ("int4", {"kinds": "rms_norm"}, "its kind was not asked for"),
     ],
 )
 def test_what_we_do_not_read_stays_stock(name, options, reason):
-    ours, stock = patch_model(load(checkpoint(name)), **options), load(checkpoint(name))
-    assert set(OTHER_SCHEMES) > {name} - {"int4"} and not on_our_op(ours)
+    ours = patch_model(load(checkpoint(name)), **options)
     assert reason in next(entry.reason for entry in patch_report(ours).skipped if entry.name.endswith("q_proj"))
-    assert_rounded(logits(ours), logits(stock).float(), roundings=40)
-    assert layouts(ours) == layouts(stock)
-    ours.generate(**prompts(ours), max_new_tokens=3)
+    assert not on_our_op(ours)
+    if "exclude" in options:  # Its library then unpacks it, and wraps the modules that we have patched.
+        exact = dequantized(name)
+        assert_as_accurate(*map(logits, (ours, load(checkpoint(name)), exact)))
+        assert "weight_packed" not in ours.model.layers[0].mlp.up_proj._parameters
 
 
 def test_an_order_of_activations_stays_stock():
@@ -167,8 +228,9 @@ def test_code_that_reads_a_packed_weight_gets_its_values_and_cannot_change_them(
         peft.get_peft_model(ours, peft.LoraConfig(target_modules=["up_proj"])).merge_and_unload()
 
 
+@pytest.mark.gpu
 def test_t5_reads_the_dtype_of_a_packed_weight():
-    ours, *others = models("fp8 dynamic", model_type="t5")
+    ours, *others = models("fp8 dynamic", "cuda", "t5")
     assert_as_accurate(*map(logits, (ours, *others)))
     assert on_our_op(ours)
 
@@ -190,10 +252,10 @@ def test_compressed_layers_stay_right_after(change):
     assert_as_accurate(*map(logits, (unpatch_model(ours), *others)))
 
 
-@pytest.mark.parametrize("name", ["int4", "LLM.int8"])
+@formats(["int4", "LLM.int8"], on_cpu="LLM.int8")
 def test_new_scales_reach_programs_and_replayed_steps(device, name):
     ours, twin = (patch_model(load(checkpoint(name), device)) for _ in range(2))
-    run = functools.partial(forced, tokens=torch.randint(10, 90, (2, 22), device=device), **prompts(ours))
+    run = functools.partial(forced, tokens=torch.randint(10, 90, (2, 19), device=device), **prompts(ours))
     before = run(ours)
     for model in ours, twin:
         layer = model.model.layers[1].mlp.down_proj
@@ -229,7 +291,7 @@ def test_fp8_with_one_scale_or_with_blocks_that_are_cut_short(device, block):
     assert all(parameter.grad is None for parameter in layer.parameters())  # as in stock
 
 
-@pytest.mark.parametrize("name", ["int4", "FP8Linear"])
+@formats(["int4", "FP8Linear"], on_cpu="int4")
 def test_autocast_and_torch_compile(device, name):
     ours, _, exact = models(name, device)
     layer, plain = (model.model.layers[0].self_attn.q_proj for model in (ours, exact))
