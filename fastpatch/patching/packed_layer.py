@@ -54,8 +54,7 @@ class PackedLayer(NamedTuple):
             return None
         dtype, kind = self.compute_dtype, x.device.type
         if dtype not in HALF_TYPES:
-            is_cast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-            dtype = torch.get_autocast_dtype(kind) if is_cast else x.dtype
+            dtype = torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else x.dtype
         if not self.format.has_own_kernel:
             return dtype
         has_kernel = dtype in HALF_TYPES and kind in recording.DEVICE_TYPES and not is_compiling()

@@ -18,6 +18,7 @@ from calls import forced, prompts
 from fastpatch import patch_model, patch_report, unpatch_model, verify
 from fastpatch.compat.formats import FORMATS, name_of
 from fastpatch.ops.linear import matvec
+from fastpatch.ops.linear.packed_linear import packed_linear
 from fastpatch.ops.linear.weights import Packed
 from fastpatch.patching.padding import context
 from pass_cases import TRAINING_WARM_UP, counts, packed_calls, ragged
@@ -289,6 +290,27 @@ def test_fp8_with_one_scale_or_with_blocks_that_are_cut_short(device, block):
     assert_rounded(result, x.double() @ weight.T + bias)
     assert_rounded(x.grad, grad.double() @ weight)
     assert all(parameter.grad is None for parameter in layer.parameters())  # as in stock
+
+
+@pytest.mark.parametrize("name", ["GPTQ", "AWQ"])
+def test_a_transposed_layout_is_reordered_and_comes_back(device, name):
+    """test_gptq_awq.py has the real layers, and needs gptqmodel."""
+
+    def words(values, order):
+        return sum(values[:, index::8] << 4 * place for place, index in enumerate(order)).int().to(device)
+
+    values, zeros, scales = torch.randint(16, (128, 72)), torch.randint(16, (2, 72)), torch.rand(2, 72).to(device, BF16)
+    order, known, layer = range(8) if name == "GPTQ" else (0, 2, 4, 6, 1, 3, 5, 7), FORMATS[name], torch.nn.Module()
+    packed = words(values.T, order).T.contiguous() if name == "GPTQ" else words(values, order)
+    layer._buffers.update(stock := {"qweight": packed, "qzeros": words(zeros, order), "scales": scales})
+    vars(layer).update(in_features=128, out_features=72, group_size=64, bits=4, pack_dtype=torch.int32, adapter=None)
+    known.adopt(layer)
+    weight = (values - zeros.repeat_interleave(64, 0)).to(device) * scales.double().repeat_interleave(64, 0)
+    for x in torch.randn(1, 128).to(scales), torch.randn(40, 128).to(scales):
+        assert_rounded(packed_linear(x, known.weight_of(layer)), x.double() @ weight)
+    assert not known.weight_of(layer).problem()
+    known.release(layer)
+    assert all(x.is_contiguous() and torch.equal(x, stock[key]) for key, x in layer.named_buffers())
 
 
 @formats(["int4", "FP8Linear"], on_cpu="int4")
