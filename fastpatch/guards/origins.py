@@ -19,8 +19,9 @@ class Origin(enum.IntEnum):
 _FRAMEWORKS = sys.stdlib_module_names.union(
     ("torch", "triton", "numpy", "fastpatch", "tvm_ffi", "packaging", "typing_extensions")
 )
-_PLUMBING = ("torch.nn.functional", "torch.nn.modules.", "accelerate.", "huggingface_hub.", *modeling.PLUMBING)
-_PLUMBING += ("fastpatch.compat.formats.",)  # It reads a library's objects in the place of that library's code.
+_FORMATS = "fastpatch.compat.formats."  # It reads a library's objects in the place of that library's code.
+_OF_TORCH = "torch.nn.functional", "torch.nn.modules."
+_PLUMBING = (*_OF_TORCH, "accelerate.", "huggingface_hub.", _FORMATS, *modeling.PLUMBING)
 _KERNEL_LIBRARIES = ("flash_attn", "flash_attn_interface", "fla", "causal_conv1d", "mamba_ssm", "liger_kernel")
 _LIBRARIES = frozenset({"transformers", "peft", "trl", "bitsandbytes", "torchao", "einops", *_KERNEL_LIBRARIES})
 
