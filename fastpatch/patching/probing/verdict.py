@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from torch import nn
 from torch.jit import ScriptModule
 
-from fastpatch.compat import accelerate, kernels, modeling
+from fastpatch.compat import accelerate, formats, kernels, modeling
 from fastpatch.guards.patches import Guards
 from fastpatch.patching.swap import Patched, is_setting, stock_class, swap
 
@@ -57,6 +57,8 @@ class Findings:
             if any(tensor_names(inner) for child in module.children() for inner in child.modules()):
                 state.pop(modeling.LAYER_INDEX, None)
             state.pop(modeling.unread_attribute(module), None)
+            if formats.name_of(module):  # The objects that hold its scales are its own, as a weight is.
+                state = settings(module)
             self._likenesses[module] = (
                 stock_class(module),
                 tuple((name, _identity(value)) for name, value in state.items()),
