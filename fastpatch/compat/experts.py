@@ -137,7 +137,7 @@ def in_place(
 ) -> Tensor | None:
     """A few rows, in two launches that a decode step can fuse. None for a call that the kernel does not take."""
     up, down, transposed = operands[:2], operands[2:4], operands.transposed
-    if len(index) > experts.MOST_ROWS or any(
+    if not experts.beats_grouping(index, up[0], transposed) or any(
         type(y) not in PLAIN_TENSORS for y in (x, data_of(up[0]), data_of(down[0]))
     ):
         return None
@@ -176,7 +176,7 @@ def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weig
         if hasattr(module, "_fastpatch_grouped") and (result := module._fastpatch_grouped(*tensors)) is not None:
             return result
         # In a capture, transformers' function would then copy an expert for each token.
-        rows = min(experts.MOST_ROWS, experts.MOST_PAIRS // max(top_k_index.shape[-1], 1))
+        rows = min(experts.FEW_ROWS, experts.MOST_PAIRS // max(top_k_index.shape[-1], 1))
         if 0 < rows < len(top_k_index) and not groups_on_the_device(module.down_proj):
             parts: list[Any] = [
                 _in_place(module, *part) for part in zip(*(x.split(rows) for x in tensors), strict=True)

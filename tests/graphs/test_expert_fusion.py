@@ -53,7 +53,7 @@ def block_of(model):
 
 
 @pytest.mark.parametrize("model_type", BLOCKS)
-@pytest.mark.parametrize("rows", [1, 40])
+@pytest.mark.parametrize("rows", [1, 16])
 @torch.no_grad()
 def test_a_block_takes_three_launches(device, model_type, rows, launches):
     model = tiny(model_type, device, torch.half, **BLOCKS[model_type])
@@ -70,6 +70,17 @@ def test_a_block_takes_three_launches(device, model_type, rows, launches):
     torch.testing.assert_close(
         trial(lambda: block(x), x.device, lambda: fused(device, weights)), result, atol=0, rtol=0
     )
+
+
+@torch.no_grad()
+def test_many_experts_take_more_rows(device, launches):
+    model = tiny("qwen3_moe", device, torch.half, num_experts=48, **FEW)
+    block, x = block_of(reading_in_place(model, bool, {})), torch.randn(40, 1, 128).to(device, torch.half)
+    launches.clear()
+    with fused(device, list(model.parameters())):
+        result = block(x)
+    assert launches == ["routing", "products gate", "products sum"]
+    torch.testing.assert_close(result, block_of(model)(x), atol=2e-2, rtol=1e-2)
 
 
 @pytest.mark.parametrize("model_type", ["qwen3_moe", "deepseek_v3", "gpt_oss"])
@@ -91,7 +102,7 @@ def test_a_replayed_step_is_as_accurate_as_stock(device, model_type, launches):
 
 def test_more_rows_than_the_kernel_takes_still_replay(device, launches):
     ours, _ = pair(device, "mixtral", torch.bfloat16, **FEW)
-    generate(ours, new=5, rows=65)
+    generate(ours, new=5, rows=17)
     assert patch_report(ours).replayed, patch_report(ours).replay_reason
     assert "products gate" not in launches
 

@@ -10,7 +10,7 @@ from launches import noise
 
 @torch.no_grad()
 def expert_products():
-    shapes = [(1, 3, 1032, 48), (13, 5, 72, 80), (64, 8, 8, 16)]
+    shapes = [(1, 3, 1032, 48), (13, 5, 72, 80), (64, 4, 8, 16)]
     for (rows, slots, inputs, outputs), transposed in itertools.product(shapes, [False, True]):
         pairs, index = rows * slots, torch.randint(-1, 5, (rows, slots)).cuda()  # both ends are out of range
         product = index, noise(4, inputs, outputs) if transposed else noise(4, outputs, inputs), noise(4, outputs)

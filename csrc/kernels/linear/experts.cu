@@ -21,6 +21,18 @@ __device__ bool leads_job(const int* chosen, int pair) {
   return earlier % kJobPairs == 0;
 }
 
+// For a whole block, between two barriers. It lists the first pair of every job, in any order.
+__device__ void list_leaders(const int* chosen, int pairs, int* leaders, int* count) {
+#pragma unroll 1
+  for (int pair = threadIdx.x; pair < pairs; pair += blockDim.x) {
+    const int own = chosen[pair];
+    int earlier = 0;
+#pragma unroll 8
+    for (int other = 0; other < pair; ++other) earlier += chosen[other] == own;
+    if (earlier % kJobPairs == 0) leaders[atomicAdd(count, 1)] = pair;
+  }
+}
+
 // Lists the pairs of the job that `leader` leads, and returns their number.
 __device__ int list_job(const int* chosen, int pairs, int leader, int* members) {
   const int lane = threadIdx.x % kWarpSize;
@@ -57,6 +69,7 @@ struct WarpProduct {
   // `expert` is -1 where it is out of range.
   __device__ void aim(int expert) {
     reader.aim(p.experts, expert);
+    reader.fetch_run(p.experts, split * kRun);
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) reader.fetch_weights(p.experts, step, split * kRun + step * kStep);
   }
@@ -82,12 +95,12 @@ struct WarpProduct {
   }
 
   template <class Callback>
-  __device__ void multiply(int ahead, Callback on_last_run) {
+  __device__ void multiply(Callback on_last_run) {
 #pragma unroll 1
     for (int run = split * kRun, next; run < p.experts.inputs; run = next) {
       if ((next = run + splits * kRun) >= p.experts.inputs) on_last_run();
-      if constexpr (Reader::kStep > 32)
-        if (ahead) reader.prefetch_run(run + ahead * splits * kRun);
+      reader.unpack_run(p.experts);
+      reader.fetch_run(p.experts, next);
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
         const int later = step + Reader::kValueSteps;
@@ -109,16 +122,16 @@ struct WarpProduct {
 // sum they have one tile, and take all the jobs in turn.
 template <class T, ExpertLayout kLayout, class Reader = ExpertReader<T, kLayout>>
 __global__ void __launch_bounds__(Reader::kResidentWarps* kWarpSize, 1)
-    experts_kernel(const __grid_constant__ ExpertParams p, int rows, int teams, int splits, int prefetched, int ahead) {
+    experts_kernel(const __grid_constant__ ExpertParams p, int rows, int teams, int splits, int prefetched) {
 #if __CUDA_ARCH__ >= 800
   constexpr int kWidth = Reader::kWidth;
   extern __shared__ __align__(16) char shared[];
-  __shared__ int chosen[kMostExpertPairs], jobs[kMostWarps][kJobPairs];
+  __shared__ int chosen[kMostExpertPairs], leaders[kMostExpertPairs], leader_count, jobs[kMostWarps][kJobPairs];
   const bool has_sum = bool(p.sum.weights);
   const bool shares = rows > 1;  // a router gives no row the same expert twice
   const int warp = threadIdx.x / kWarpSize, team = warp / splits;
   const ExpertTile tile{p, kWidth, int(has_sum ? blockIdx.x : blockIdx.x / p.pairs * teams + team)};
-  float* floats = reinterpret_cast<float*>(shared + Reader::kTableBytes);
+  float* floats = reinterpret_cast<float*>(shared + Reader::kTableBytes + teams * splits * Reader::kWarpBytes);
   const Partials partials{floats + (has_sum ? 0 : team * kJobPairs * splits * kWidth), splits, kWidth};
   const ExpertEpilogue<T, kWidth> epilogue{p, tile, partials};
   WarpProduct<T, Reader> product{p, tile, warp % splits, splits};
@@ -126,38 +139,43 @@ __global__ void __launch_bounds__(Reader::kResidentWarps* kWarpSize, 1)
     const int64_t expert = __ldcg(p.index + pair);
     return uint64_t(expert) < p.experts.count ? int(expert) : -1;
   };
-  const auto fill_table = [&] {
+  const auto prepare = [&] {
     product.reader.prepare(p.experts, Shared{shared_address(shared)});
     if (Reader::kTableBytes) __syncthreads();
   };
   int* members = jobs[warp];
-  int leader = has_sum ? 0 : blockIdx.x % p.pairs, turn = has_sum ? team : 0, count = 0;
-  const int end = has_sum ? p.pairs : leader + 1;
-  asm volatile("" : "+r"(leader), "+r"(turn));
+  int job = has_sum ? team : blockIdx.x % p.pairs, end = has_sum ? p.pairs : job + 1, count = 0;
+  asm volatile("" : "+r"(job));
 
-  if (has_sum || !shares) fill_table();
+  if (has_sum || !shares) prepare();
   if (!p.index_is_old) await_earlier_kernels();
   if (shares) {
     for (int pair = threadIdx.x; pair < p.pairs; pair += blockDim.x) chosen[pair] = expert_of(pair);
+    if (threadIdx.x == 0) leader_count = 0;
     __syncthreads();
-    if (Reader::kTableBytes && !has_sum && leads_job(chosen, leader)) fill_table();  // Other blocks have no work.
+    if (has_sum) {
+      list_leaders(chosen, p.pairs, leaders, &leader_count);
+      __syncthreads();
+      end = leader_count;
+    } else if (leads_job(chosen, job)) {
+      prepare();
+    } else {
+      return await_earlier_kernels();
+    }
   }
-  bool has_waited = false;
 #pragma unroll 1
-  for (;; ++leader, turn = teams - 1) {
-    if (!shares) leader += turn;
-    while (shares && leader < end && !(leads_job(chosen, leader) && turn-- == 0)) ++leader;
-    if (has_waited && leader >= end) break;
-    const int expert = leader >= end ? -1 : shares ? chosen[leader] : expert_of(leader);
+  for (bool has_waited = false; job < end || !has_waited; job += has_sum ? teams : 1, has_waited = true) {
+    const bool exists = job < end;
+    const int leader = shares && has_sum && exists ? leaders[job] : job;
+    const int expert = !exists ? -1 : shares ? chosen[leader] : expert_of(leader);
     product.aim(expert);
-    if (leader < end) count = shares ? list_job(chosen, p.pairs, leader, members) : list_alone(leader, members);
-    const int row = leader < end && product.reader.g < count ? members[product.reader.g] / p.repeats : -1;
+    if (exists) count = shares ? list_job(chosen, p.pairs, leader, members) : list_alone(leader, members);
+    const int row = exists && product.reader.g < count ? members[product.reader.g] / p.repeats : -1;
     if (!has_waited) await_earlier_kernels();
     product.start(expert, row);
     if (!has_waited) epilogue.load(rows);
-    has_waited = true;
-    if (leader >= end) break;
-    product.multiply(ahead, [&] {
+    if (!exists) break;
+    product.multiply([&] {
       const bool is_first = threadIdx.x % kWarpSize == 0 && product.split == 0 && tile.output(0) >= 0;
       if (prefetched && expert >= 0 && is_first) {
         prefetch(p.upcoming + int64_t(expert) * p.upcoming_pitch + tile.number * prefetched, prefetched);
@@ -192,24 +210,27 @@ cudaError_t launch(const ExpertParams& p, cudaStream_t stream) {
   int teams = 1, splits;
   const auto bytes = [&] {
     const int products = p.sum.weights ? p.pairs : teams * kJobPairs;
-    return Reader::kTableBytes + epilogue_floats(p, Reader::kWidth, splits, products) * sizeof(float);
+    return Reader::kTableBytes + teams * splits * Reader::kWarpBytes + epilogue_floats(p, Reader::kWidth, splits, products) * sizeof(float);
   };
   if (p.sum.weights) {
     const int most = knob("SUM_MOST", std::clamp(fitting, 4, kMostWarps));
     teams = knob("SUM_TEAMS", ceil_div(p.slots, ceil_div(p.slots, most))), splits = even_splits(most / teams);
     while (bytes() > kMostSharedBytes && splits > 1) teams = most / --splits;
   } else if (kLayout == ExpertLayout::kRows || kLayout == ExpertLayout::kColumns) {
-    splits = even_splits(knob("UP_SPLITS", std::clamp(fitting, 4, kMostWarps))), teams = knob("UP_TEAMS", 1);
-  } else {  // A packed tile has few bytes, so several share a block and its table.
-    splits = even_splits(knob("UP_SPLITS", std::clamp(fitting, 1, 8))),
-    teams = knob("UP_TEAMS", ceil_div(fitting ? 4 : 8, splits));
+    splits = even_splits(std::clamp(fitting, 4, kMostWarps));
+  } else {
+    // Unpacking keeps a multiprocessor busy, so each gets one block, if that can hold its share of the tiles.
+    const int blocks_of_a_pair = multiprocessor_count() / p.pairs;
+    const bool is_one_wave = tiles <= blocks_of_a_pair * kMostWarps;
+    teams = knob("UP_TEAMS", is_one_wave ? ceil_div(tiles, blocks_of_a_pair) : kMostWarps / 2);
+    splits = knob("UP_SPLITS", is_one_wave ? even_splits(kMostWarps / teams) : 1);
   }
   if (bytes() > kMostSharedBytes) return cudaErrorInvalidValue;
   const int64_t blocks = p.sum.weights ? tiles : ceil_div(tiles, teams) * p.pairs;
   const int prefetched =
-      p.upcoming ? std::min(knob("AHEAD", kPrefetchedBytes) / p.pairs, p.upcoming_pitch) / tiles / 128 * 128 : 0;
+      p.upcoming ? std::min(kPrefetchedBytes / p.pairs, p.upcoming_pitch) / tiles / 128 * 128 : 0;
   return launch_early_with_shared(experts_kernel<T, kLayout>, grid_of(blocks), teams * splits * kWarpSize, bytes(),
-                                  stream, p, p.pairs / p.slots, teams, splits, prefetched, knob("RUNS", 1));
+                                  stream, p, p.pairs / p.slots, teams, splits, prefetched);
 }
 
 }  // namespace

@@ -7,7 +7,7 @@
 
 namespace fastpatch {
 
-constexpr int kMostExpertPairs = 512;
+constexpr int kMostExpertPairs = 256;
 
 // Adds up the pairs of each row.
 struct WeightedSum {

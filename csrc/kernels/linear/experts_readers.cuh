@@ -2,11 +2,11 @@
 //
 // The weight is mma's first operand. Lane 4g + t has its share of the rows g and g + 8, and of x's row g. Its inputs
 // are not those that mma expects there, but x is permuted alike. A reader keeps kSteps steps of weights in flight, and
-// kValueSteps of x. Whatever lies past an end arrives as zeros.
+// kValueSteps of x. Past the end of a row, x is zero.
 #pragma once
 
-#include "kernels/linear/dequantize.cuh"
 #include "kernels/linear/experts_epilogue.cuh"
+#include "kernels/linear/tile_product.cuh"
 
 namespace fastpatch {
 
@@ -22,7 +22,7 @@ inline __device__ Words stream_weights(bool wanted, const void* source) {
 // For readers whose lanes each take this many neighbouring inputs of a step.
 template <class T, int kLaneInputs, int kInFlight>
 struct LaneValues {
-  static constexpr int kWidth = 16, kStep = 4 * kLaneInputs, kValueSteps = kInFlight, kTableBytes = 0;
+  static constexpr int kWidth = 16, kStep = 4 * kLaneInputs, kValueSteps = kInFlight, kTableBytes = 0, kWarpBytes = 0;
   static constexpr bool kHasRowScales = false;  // whether output_scale() may differ among the outputs
 
   const int g = threadIdx.x % kWarpSize / 4, t = threadIdx.x % 4;
@@ -30,8 +30,11 @@ struct LaneValues {
   int x_end;
   Words values[kValueSteps][kLaneInputs / 8];
 
-  // Fills kTableBytes of shared memory. A barrier must follow.
+  // Takes kTableBytes of shared memory, and kWarpBytes for each warp. If it has a table, a barrier must follow.
   __device__ void prepare(const StoredExperts&, Shared) {}
+  // For what the steps of a run share.
+  __device__ void fetch_run(const StoredExperts&, int) {}
+  __device__ void unpack_run(const StoredExperts&) {}
 
   // The tile's column that sums[i][2 * half] and the next are for.
   __device__ int column(int, int half) const { return g + 8 * half; }
@@ -91,7 +94,7 @@ struct ExpertReader<T, ExpertLayout::kRows> : LaneValues<T, 8, kSteps> {
 // A lane loads eight outputs of the inputs g and g + 8, and the warp transposes them.
 template <class T>
 struct ExpertReader<T, ExpertLayout::kColumns> {
-  static constexpr int kWidth = 32, kStep = 16, kValueSteps = kSteps, kTableBytes = 0, kResidentWarps = 24;
+  static constexpr int kWidth = 32, kStep = 16, kValueSteps = kSteps, kTableBytes = 0, kWarpBytes = 0, kResidentWarps = 24;
   static constexpr bool kHasRowScales = false;
 
   const int g = threadIdx.x % kWarpSize / 4, t = threadIdx.x % 4;
@@ -107,6 +110,8 @@ struct ExpertReader<T, ExpertLayout::kColumns> {
   }
 
   __device__ void prepare(const StoredExperts&, Shared) {}
+  __device__ void fetch_run(const StoredExperts&, int) {}
+  __device__ void unpack_run(const StoredExperts&) {}
   __device__ int column(int i, int half) const { return g / 2 * 8 + 4 * i + 2 * half + g % 2; }
   __device__ float output_scale(const StoredExperts&, int) const { return 1.f; }
   __device__ void aim_values(const T* row, int inputs) { x = row + 2 * t, x_end = inputs; }
@@ -137,27 +142,26 @@ struct ExpertReader<T, ExpertLayout::kColumns> {
   }
 };
 
-// A lane's 16 bytes of a row have one scale. A lane with no weights reads those of the first row, where x is zero or
-// the sum is never stored.
+// A lane's 16 bytes of a row have one scale, which at 8 bits is its neighbour's too: those two fetch half of a run's
+// scales each. A lane with no weights reads the scales of the first row, where x is zero or the sum is never stored.
 template <class T, int kBits>
 struct PackedExpertReader : LaneValues<T, 128 / kBits, 2> {
   static constexpr int kLaneInputs = 128 / kBits, kTableBytes = ByteTable<T, kBits>::kBytes, kResidentWarps = 16;
+  static constexpr int kOwnScales = kBits == 8 ? kSteps / 2 : kSteps;
   static constexpr bool kHasRowScales = true;
 
   ByteTable<T, kBits> table;
   int outputs[2], end;
   const char* rows[2];
-  ScaleRow scale_rows[2];
-  Words weights[kSteps][2];
-  StoredScale scales[kSteps][2];
+  Words weights[kSteps][2] = {};  // Past the end of a row they keep older weights, where x is zero.
+  LaneScales<T, kBits, kOwnScales> scales;
+  uint32_t scalings[2][kOwnScales];
 
   __device__ PackedExpertReader(const StoredExperts&, const ExpertTile& tile)
       : outputs{tile.output(this->g), tile.output(this->g + 8)} {}
 
   __device__ void prepare(const StoredExperts& e, Shared shared) { table.fill(e.element, shared, blockDim.x); }
-  __device__ float output_scale(const StoredExperts& e, int half) const {
-    return scale_rows[half].output_scale(e.weight);
-  }
+  __device__ float output_scale(const StoredExperts& e, int half) const { return scales.rows[half].output_scale(e.weight); }
 
   __device__ void aim(const StoredExperts& e, int expert) {
     end = expert < 0 || outputs[0] < 0 ? 0 : e.inputs - kLaneInputs * this->t;
@@ -165,30 +169,30 @@ struct PackedExpertReader : LaneValues<T, 128 / kBits, 2> {
     for (int side = 0; side < 2; ++side) {
       const unsigned row = max(expert, 0) * e.outputs + max(outputs[side], 0);
       rows[side] = static_cast<const char*>(e.weight.data) + uint64_t(row) * (e.inputs / 8 * kBits) + 16 * this->t;
-      scale_rows[side].aim(e.weight, row);
+      scales.rows[side].aim(e.weight, row);
     }
   }
 
-  // Asks L2 for the 32 lines of a run, which then arrive while the warp unpacks an earlier one.
-  __device__ void prefetch_run(int input) const {
-    input += this->t / 2 * 2 * this->kStep;
-    if (input < end) prefetch_line((this->t % 2 ? rows[1] : rows[0]) + unsigned(input) * kBits / 8);
+  __device__ void fetch_run(const StoredExperts& e, int run) {
+    const int first = run + kLaneInputs * this->t + (kBits == 8 ? this->t % 2 * kOwnScales * this->kStep : 0);
+    scales.fetch(e.weight, weight_of(e), [&](int step) { return min(first + step * this->kStep, e.inputs - 1); });
   }
 
-  __device__ void fetch_weights(const StoredExperts& e, int step, int input) {
-#pragma unroll
-    for (int side = 0; side < 2; ++side) {
-      weights[step][side] = stream_weights(input < end, rows[side] + unsigned(input) * kBits / 8);
-      scales[step][side] = scale_rows[side].fetch(e.weight, input < end ? input + kLaneInputs * this->t : 0);
-    }
+  __device__ void unpack_run(const StoredExperts& e) {
+    scales.unpack(scalings, e.weight, weight_of(e), [&](int) { return NestedCode::of(e.weight); });
   }
 
-  __device__ void multiply(const StoredExperts& e, int step, float (&sums)[1][4]) const {
-    uint32_t scalings[2];
+  __device__ void fetch_weights(const StoredExperts&, int step, int input) {
+#pragma unroll
+    for (int side = 0; side < 2; ++side) load_weights(weights[step][side], input < end, rows[side] + unsigned(input) * kBits / 8);
+  }
+
+  __device__ void multiply(const StoredExperts&, int step, float (&sums)[1][4]) const {
+    uint32_t own[2];
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
-      scalings[side] =
-          scale_rows[side].template scaling<T, kBits>(e.weight, scales[step][side], NestedCode::of(e.weight));
+      own[side] = scalings[side][step % kOwnScales];
+      if (kBits == 8) own[side] = __shfl_sync(~0u, own[side], step / kOwnScales, 2);
     }
 #pragma unroll
     for (int pair = 0; pair < kLaneInputs / 2; pair += 2) {
@@ -196,10 +200,14 @@ struct PackedExpertReader : LaneValues<T, 128 / kBits, 2> {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const int byte = (pair + i / 2) * kBits / 4;
-        a[i] = scaled_pair<T>(table.pair_at(weights[step][i % 2][byte / 4], byte % 4), scalings[i % 2]);
+        a[i] = scaled_pair<T>(table.pair_at(weights[step][i % 2][byte / 4], byte % 4), own[i % 2]);
       }
       mma<T>(sums[0], a, &this->values[step % 2][pair / 4][pair % 4]);
     }
+  }
+
+  static __device__ auto weight_of(const StoredExperts& e) {
+    return [&](int) -> const PackedWeight& { return e.weight; };
   }
 };
 
@@ -213,58 +221,72 @@ struct ExpertReader<T, ExpertLayout::kFourBit> : PackedExpertReader<T, 4> {
   using PackedExpertReader<T, 4>::PackedExpertReader;
 };
 
-// Two lanes load the words of 64 inputs, and trade them so that each has 32 neighbouring inputs, and thus one scale.
+// Unpacking takes about as long as loading, so the weights arrive in shared memory meanwhile. From there each lane
+// takes the words of 32 neighbouring inputs, which have one scale.
 template <class T>
 struct ExpertReader<T, ExpertLayout::kSwizzled> : LaneValues<T, 32, 2> {
-  static constexpr int kResidentWarps = 16;
+  static constexpr int kResidentWarps = 16, kStepBytes = 1024, kWarpBytes = kSteps * kStepBytes;
 
   int first_output, end;
-  const char* band;
+  Shared stages;  // Past the end of a row they keep other bytes, all of which are finite weights, and x is zero.
+  const char* source;
   const uint8_t* row_scales;
-  Words weights[kSteps][2];
-  uint32_t scales[kSteps][2];
+  uint32_t scales[kSteps][2], factors[kSteps][2];
 
   __device__ ExpertReader(const StoredExperts&, const ExpertTile& tile) : first_output(tile.output(0)) {}
 
+  __device__ void prepare(const StoredExperts&, Shared shared) { stages = shared + threadIdx.x / kWarpSize * kWarpBytes; }
   __device__ float output_scale(const StoredExperts&, int) const { return Swizzle::kOutputScale; }
+
+  // Of the words that mma's lane 4g + owner has of a step's early or late half. Half a warp's reads do not conflict.
+  __device__ Shared place(int half, int owner) const {
+    return stages + (512 * half + 64 * this->g + 16 * (owner ^ (half + (this->g & 2))));
+  }
 
   __device__ void aim(const StoredExperts& e, int expert) {
     const int64_t row = expert * e.outputs + first_output;
-    const int g = this->g, t = this->t;
-    end = expert < 0 || first_output < 0 ? 0 : e.inputs - 32 * t;
-    band = static_cast<const char*>(e.weight.data) + row * (e.inputs / 2) + Swizzle::offset(e.inputs, g, t % 2);
-    band += t / 2 * 128, row_scales = e.weight.scale_bytes + (row + g) * (e.inputs / 32) + t;
+    end = expert < 0 || first_output < 0 ? 0 : e.inputs;
+    source = static_cast<const char*>(e.weight.data) + row * (e.inputs / 2) + Swizzle::offset(e.inputs, this->g, this->t);
+    row_scales = e.weight.scale_bytes + (row + this->g) * (e.inputs / 32) + this->t;
   }
 
-  __device__ void prefetch_run(int input) const {
-    input += (this->g % 2 * 2 + this->t % 2) * this->kStep;
-    if (input < end) prefetch_line(band + 2 * input);
-  }
-
-  __device__ void fetch_weights(const StoredExperts& e, int step, int input) {
+  __device__ void fetch_run(const StoredExperts& e, int run) {
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      weights[step][i] = stream_weights(input < end, band + 2 * input + 32 * i);
-      scales[step][i] = input < end ? row_scales[unsigned(input) / 32 + i * (e.inputs / 4)] : 0;
+    for (int side = 0; side < 2; ++side) {
+      const uint8_t* first = row_scales + (unsigned(run) / 32 + side * (e.inputs / 4));
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) scales[step][side] = run + step * this->kStep + 32 * this->t < end ? first[4 * step] : 0;
     }
   }
 
+  __device__ void unpack_run(const StoredExperts&) {
+#pragma unroll
+    for (int i = 0; i < 2 * kSteps; ++i) factors[i / 2][i % 2] = Swizzle::factor(scales[i / 2][i % 2]);
+  }
+
+  __device__ void fetch_weights(const StoredExperts&, int step, int input) {
+    __syncwarp();
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (input + 64 * half < end) copy_to_stage(place(half, this->t) + step * kStepBytes, source + 2 * input + 128 * half, true);
+    }
+    commit_copies();
+  }
+
   __device__ void multiply(const StoredExperts&, int step, float (&sums)[1][4]) const {
-    const uint32_t factors[2] = {Swizzle::factor(scales[step][0]), Swizzle::factor(scales[step][1])};
-    const bool is_odd = this->t % 2;
-    float others[4] = {};  // two chains of products wait half as long for each other
+    wait_for_commits<kSteps - 1>();
+    __syncwarp();
+    const auto& x = this->values[step % 2];
+    float others[4] = {};  // Two chains of products wait half as long for each other.
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int load = i / 2, word = i % 2;
-      const uint32_t early = weights[step][load][word], late = weights[step][load][word + 2];
-      const uint32_t traded = from_lane_xor(is_odd ? early : late, 1);
+    for (int owner = 0; owner < 4; ++owner) {
+      const auto words = (place(this->t / 2, owner) + (step * kStepBytes + this->t % 2 * 8)).template read<2, uint32_t>();
 #pragma unroll
-      for (int owner = 0; owner < 2; ++owner) {
-        const auto& x = this->values[step % 2];
-        const uint32_t b[2] = {x[2 * word][2 * load + owner], x[2 * word + 1][2 * load + owner]};
+      for (int word = 0; word < 2; ++word) {
+        const uint32_t b[2] = {x[2 * word][owner], x[2 * word + 1][owner]};
         uint32_t a[4];
-        Swizzle::unpack(owner == is_odd ? (owner ? late : early) : traded, factors, a);
-        mma<T>(owner ? others : sums[0], a, b);
+        Swizzle::unpack(words[word], factors[step], a);
+        mma<T>(word ? others : sums[0], a, b);
       }
     }
 #pragma unroll

@@ -18,7 +18,14 @@ from fastpatch.ops.experts import weights as stored
 from fastpatch.ops.linear.unpack import STORED_TYPES
 from fastpatch.ops.linear.weights import Packed, Weight, data_of
 
-MOST_ROWS, MOST_PAIRS = 64, 512
+MOST_ROWS, MOST_PAIRS = 64, 256
+FEW_ROWS = 16  # Up to these, the kernel is as fast as the grouped products on any weight.
+
+
+def beats_grouping(index: Tensor, weight: Weight, transposed: bool) -> bool:
+    """Past a few rows it does only on plain rows of weights, and while few pairs share an expert."""
+    is_plain = isinstance(weight, Tensor) and not transposed
+    return len(index) <= FEW_ROWS or (is_plain and index.numel() <= 2 * len(weight))
 
 
 def takes_shape(shape: tuple[int, ...]) -> bool:

@@ -12,7 +12,7 @@ from support import assert_as_accurate, assert_rounded, launched_kernels, with_g
 
 # tokens, slots of a token, experts, width, an expert's inner width
 SMALL = (5, 2, 3, 128, 64)
-LARGE = [(1, 4, 5, 2880, 320), (64, 8, 11, 192, 1088), (40, 2, 300, 64, 64), (700, 3, 4, 576, 192)]
+LARGE = [(1, 4, 5, 2880, 320), (16, 16, 11, 192, 1088), (40, 2, 300, 64, 64), (700, 3, 4, 576, 192)]
 sizes = pytest.mark.parametrize("size", [SMALL, *(pytest.param(size, marks=pytest.mark.gpu) for size in LARGE)])
 cases = pytest.mark.parametrize(
     ("form", "dtype"), [*((form, torch.bfloat16) for form in FORMS), ("fp8 blocks", torch.half), ("mxfp4", torch.half)]
@@ -59,7 +59,7 @@ def test_results(device, size, form, dtype):
     tensors, index, experts, gate, block, looped = case(device, size, form, dtype)
     stock, exact = looped(*tensors), looped(*(x.double() for x in tensors))
     assert_as_accurate(block(*tensors), stock, exact)
-    if size[0] > 64:
+    if size[0] > 16:
         return
     x, weights = tensors[:2]
     assert_as_accurate(in_place(x, index, weights, experts, gate.reference), stock, exact)

@@ -84,7 +84,7 @@ def load(tmp_path, monkeypatch, device):
                     x.data.normal_(std=0.1)
         checkpoint(tmp_path / "packed", model, config.to_dict(), quantize)
         config.dequantize = dequantize
-        options = {"dtype": torch.bfloat16, "quantization_config": config, "device_map": device}
+        options = {"dtype": torch.bfloat16, "quantization_config": config, "device_map": device, "use_kernels": False}
         return transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "packed", **options)
 
     return load
