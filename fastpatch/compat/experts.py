@@ -142,7 +142,7 @@ def in_place(
     ):
         return None
     x, index, weights = x.contiguous(), index.contiguous(), weights.contiguous()
-    if not (experts.takes(x, index, *up, weights, transposed) and experts.takes_weight(down[0], x.dtype)):
+    if not (experts.takes(x, index, *up, weights, transposed) and experts.takes_layer(*down, transposed, x.dtype)):
         return None
     hidden = gate(expert_linear(x, index, *up, None, transposed)).to(x.dtype).contiguous()
     if norm is None:

@@ -27,7 +27,7 @@ def expert_products():
 def packed_expert_products():
     for form, rows in itertools.product(FORMS, [1, 21]):
         weight, _ = random_experts(form, 4, 48, 576, torch.bfloat16, "cuda")
-        product = torch.randint(-1, 5, (rows, 3)).cuda(), weight, noise(4, 48, dtype=torch.float32)
+        product = torch.randint(-1, 5, (rows, 3)).cuda(), weight, None if form == "int8" else noise(4, 48).float()
         expert_linear(noise(3 * rows, 576), *product, noise(rows, 3), False)
         outs = noise(3 * rows, 48), Gate(form == "swizzled"), noise(3 * rows, 24)
         Products(noise(rows, 576), *product, None, False, *outs, upcoming=weight.data).run()

@@ -72,6 +72,10 @@ struct WarpProduct {
     reader.fetch_run(p.experts, split * kRun);
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) reader.fetch_weights(p.experts, step, split * kRun + step * kStep);
+#pragma unroll
+    for (int i = 0; i < 4 * kParts; ++i) sums[i / 4][i % 4] = 0.f;
+    if (!p.bias || split || expert < 0) return;
+    p.bias.dtype == DType::kFloat32 ? load_biases<float>(expert) : load_biases<T>(expert);
   }
 
   // Once earlier kernels have ended. `row` of x is -1 where the job has no pair for this lane.
@@ -80,18 +84,6 @@ struct WarpProduct {
                       expert < 0 || row < 0 ? 0 : p.experts.inputs);
 #pragma unroll
     for (int step = 0; step < Reader::kValueSteps; ++step) reader.fetch_values(step, split * kRun + step * kStep);
-#pragma unroll
-    for (int i = 0; i < 2 * kParts; ++i) {
-      sums[i / 2][i % 2 * 2] = sums[i / 2][i % 2 * 2 + 1] =
-          Reader::kHasRowScales ? 0.f : bias(expert, i / 2, i % 2) / reader.output_scale(p.experts, 0);
-    }
-  }
-
-  __device__ float bias(int expert, int part, int half) const {
-    if (!p.bias || split || expert < 0) return 0.f;
-    const int place = expert * p.experts.outputs + max(tile.output(reader.column(part, half)), 0);
-    return p.bias.dtype == DType::kFloat32 ? static_cast<const float*>(p.bias.data)[place]
-                                           : float(static_cast<const T*>(p.bias.data)[place]);
   }
 
   template <class Callback>
@@ -111,28 +103,41 @@ struct WarpProduct {
     }
   }
 
-  // A sum starts from its bias, so that nothing is waited for here, unless its row may have a scale of its own.
-  __device__ float result(int expert, int part, int i) const {
-    const float sum = sums[part][i] * reader.output_scale(p.experts, i / 2);
-    return Reader::kHasRowScales ? sum + bias(expert, part, i / 2) : sum;
+  __device__ void finish() {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float scale = reader.output_scale(p.experts, half);
+      sums[0][2 * half] *= scale, sums[0][2 * half + 1] *= scale;
+    }
+  }
+
+ private:
+  // The sums start from these, so that nothing is waited for at the end.
+  template <class Bias>
+  __device__ void load_biases(int expert) {
+    const Bias* biases = static_cast<const Bias*>(p.bias.data) + expert * p.experts.outputs;
+#pragma unroll
+    for (int i = 0; i < 2 * kParts; ++i) {
+      const float bias = biases[max(tile.output(reader.column(i / 2, i % 2)), 0)];
+      sums[i / 2][i % 2 * 2] = sums[i / 2][i % 2 * 2 + 1] = bias / Reader::kSumScale;
+    }
   }
 };
 
 // A team of `splits` warps takes a job on one tile of outputs. A block's teams have one job and a tile each. With a
 // sum they have one tile, and take all the jobs in turn.
-template <class T, ExpertLayout kLayout, class Reader = ExpertReader<T, kLayout>>
+template <class T, ExpertLayout kLayout, bool kHasSum, class Reader = ExpertReader<T, kLayout>>
 __global__ void __launch_bounds__(Reader::kResidentWarps* kWarpSize, 1)
     experts_kernel(const __grid_constant__ ExpertParams p, int rows, int teams, int splits, int prefetched) {
 #if __CUDA_ARCH__ >= 800
   constexpr int kWidth = Reader::kWidth;
   extern __shared__ __align__(16) char shared[];
   __shared__ int chosen[kMostExpertPairs], leaders[kMostExpertPairs], leader_count, jobs[kMostWarps][kJobPairs];
-  const bool has_sum = bool(p.sum.weights);
   const bool shares = rows > 1;  // a router gives no row the same expert twice
   const int warp = threadIdx.x / kWarpSize, team = warp / splits;
-  const ExpertTile tile{p, kWidth, int(has_sum ? blockIdx.x : blockIdx.x / p.pairs * teams + team)};
+  const ExpertTile tile{p, kWidth, int(kHasSum ? blockIdx.x : blockIdx.x / p.pairs * teams + team)};
   float* floats = reinterpret_cast<float*>(shared + Reader::kTableBytes + teams * splits * Reader::kWarpBytes);
-  const Partials partials{floats + (has_sum ? 0 : team * kJobPairs * splits * kWidth), splits, kWidth};
+  const Partials partials{floats + (kHasSum ? 0 : team * kJobPairs * splits * kWidth), splits, kWidth};
   const ExpertEpilogue<T, kWidth> epilogue{p, tile, partials};
   WarpProduct<T, Reader> product{p, tile, warp % splits, splits};
   const auto expert_of = [&](int pair) {
@@ -144,16 +149,16 @@ __global__ void __launch_bounds__(Reader::kResidentWarps* kWarpSize, 1)
     if (Reader::kTableBytes) __syncthreads();
   };
   int* members = jobs[warp];
-  int job = has_sum ? team : blockIdx.x % p.pairs, end = has_sum ? p.pairs : job + 1, count = 0;
+  int job = kHasSum ? team : blockIdx.x % p.pairs, end = kHasSum ? p.pairs : job + 1, count = 0;
   asm volatile("" : "+r"(job));
 
-  if (has_sum || !shares) prepare();
+  if (kHasSum || !shares) prepare();
   if (!p.index_is_old) await_earlier_kernels();
   if (shares) {
     for (int pair = threadIdx.x; pair < p.pairs; pair += blockDim.x) chosen[pair] = expert_of(pair);
     if (threadIdx.x == 0) leader_count = 0;
     __syncthreads();
-    if (has_sum) {
+    if (kHasSum) {
       list_leaders(chosen, p.pairs, leaders, &leader_count);
       __syncthreads();
       end = leader_count;
@@ -164,34 +169,36 @@ __global__ void __launch_bounds__(Reader::kResidentWarps* kWarpSize, 1)
     }
   }
 #pragma unroll 1
-  for (bool has_waited = false; job < end || !has_waited; job += has_sum ? teams : 1, has_waited = true) {
+  for (bool has_waited = false; job < end || !has_waited; job += teams, has_waited = true) {
     const bool exists = job < end;
-    const int leader = shares && has_sum && exists ? leaders[job] : job;
+    const int leader = shares && kHasSum && exists ? leaders[job] : job;
     const int expert = !exists ? -1 : shares ? chosen[leader] : expert_of(leader);
     product.aim(expert);
     if (exists) count = shares ? list_job(chosen, p.pairs, leader, members) : list_alone(leader, members);
     const int row = exists && product.reader.g < count ? members[product.reader.g] / p.repeats : -1;
     if (!has_waited) await_earlier_kernels();
     product.start(expert, row);
-    if (!has_waited) epilogue.load(rows);
+    if (kHasSum && !has_waited) epilogue.load(rows);
     if (!exists) break;
     product.multiply([&] {
       const bool is_first = threadIdx.x % kWarpSize == 0 && product.split == 0 && tile.output(0) >= 0;
-      if (prefetched && expert >= 0 && is_first) {
+      if (!kHasSum && prefetched && expert >= 0 && is_first) {
         prefetch(p.upcoming + int64_t(expert) * p.upcoming_pitch + tile.number * prefetched, prefetched);
       }
     });
+    product.finish();
 #pragma unroll
     for (int i = 0; i < kWidth / 4; ++i) {
       if (const int member = 2 * product.reader.t + i % 2; member < count) {
-        partials.at(has_sum ? members[member] : member, product.split, product.reader.column(i / 4, i / 2 % 2)) =
-            product.result(expert, i / 4, i % 4);
+        partials.at(kHasSum ? members[member] : member, product.split, product.reader.column(i / 4, i / 2 % 2)) =
+            product.sums[i / 4][i % 4];
       }
     }
+    if (!kHasSum) break;
     __syncwarp();
   }
   __syncthreads();
-  has_sum ? epilogue.add_up(rows) : epilogue.finish(members, count);
+  kHasSum ? epilogue.add_up(rows) : epilogue.finish(members, count);
 #else
   __trap();
 #endif
@@ -210,7 +217,8 @@ cudaError_t launch(const ExpertParams& p, cudaStream_t stream) {
   int teams = 1, splits;
   const auto bytes = [&] {
     const int products = p.sum.weights ? p.pairs : teams * kJobPairs;
-    return Reader::kTableBytes + teams * splits * Reader::kWarpBytes + epilogue_floats(p, Reader::kWidth, splits, products) * sizeof(float);
+    return Reader::kTableBytes + teams * splits * Reader::kWarpBytes +
+           epilogue_floats(p, Reader::kWidth, splits, products) * sizeof(float);
   };
   if (p.sum.weights) {
     const int most = knob("SUM_MOST", std::clamp(fitting, 4, kMostWarps));
@@ -227,10 +235,10 @@ cudaError_t launch(const ExpertParams& p, cudaStream_t stream) {
   }
   if (bytes() > kMostSharedBytes) return cudaErrorInvalidValue;
   const int64_t blocks = p.sum.weights ? tiles : ceil_div(tiles, teams) * p.pairs;
-  const int prefetched =
-      p.upcoming ? std::min(kPrefetchedBytes / p.pairs, p.upcoming_pitch) / tiles / 128 * 128 : 0;
-  return launch_early_with_shared(experts_kernel<T, kLayout>, grid_of(blocks), teams * splits * kWarpSize, bytes(),
-                                  stream, p, p.pairs / p.slots, teams, splits, prefetched);
+  const int prefetched = p.upcoming ? std::min(kPrefetchedBytes / p.pairs, p.upcoming_pitch) / tiles / 128 * 128 : 0;
+  const auto kernel = p.sum.weights ? experts_kernel<T, kLayout, true> : experts_kernel<T, kLayout, false>;
+  return launch_early_with_shared(kernel, grid_of(blocks), teams * splits * kWarpSize, bytes(), stream, p,
+                                  p.pairs / p.slots, teams, splits, prefetched);
 }
 
 }  // namespace

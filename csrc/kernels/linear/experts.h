@@ -22,7 +22,7 @@ struct ExpertParams {
   const int64_t* index;  // [rows, slots], with at most 64 rows. A pair that is out of range gets zeros.
   bool index_is_old;     // whether it and the weight may be read before the previous kernel has ended
   StoredExperts experts;
-  Array bias;   // [experts, outputs], optional
+  Array bias;   // [experts, outputs], optional; never where a scale covers whole rows
   void* out;    // [pairs, outputs], or with a sum [rows, outputs]
   void* gated;  // [pairs, outputs / 2], for a multiple of 16 outputs; null for no gate
   ExpertGate gate;

@@ -62,7 +62,6 @@ struct ExpertEpilogue {
 
   // Once earlier kernels have ended. Other warps load the weights than the residual, so that their waits overlap.
   __device__ void load(int rows) const {
-    if (!p.sum.weights) return;
 #pragma unroll 1
     for (int pair = blockDim.x - 1 - threadIdx.x; pair < p.pairs; pair += blockDim.x) {
       weights()[pair] = load_floats<1>(p.sum.weights, pair)[0];

@@ -23,7 +23,7 @@ inline __device__ Words stream_weights(bool wanted, const void* source) {
 template <class T, int kLaneInputs, int kInFlight>
 struct LaneValues {
   static constexpr int kWidth = 16, kStep = 4 * kLaneInputs, kValueSteps = kInFlight, kTableBytes = 0, kWarpBytes = 0;
-  static constexpr bool kHasRowScales = false;  // whether output_scale() may differ among the outputs
+  static constexpr float kSumScale = 1.f;  // what output_scale() gives for any weight that may have a bias
 
   const int g = threadIdx.x % kWarpSize / 4, t = threadIdx.x % 4;
   const T* x;
@@ -94,8 +94,9 @@ struct ExpertReader<T, ExpertLayout::kRows> : LaneValues<T, 8, kSteps> {
 // A lane loads eight outputs of the inputs g and g + 8, and the warp transposes them.
 template <class T>
 struct ExpertReader<T, ExpertLayout::kColumns> {
-  static constexpr int kWidth = 32, kStep = 16, kValueSteps = kSteps, kTableBytes = 0, kWarpBytes = 0, kResidentWarps = 24;
-  static constexpr bool kHasRowScales = false;
+  static constexpr int kWidth = 32, kStep = 16, kValueSteps = kSteps, kTableBytes = 0, kWarpBytes = 0,
+                       kResidentWarps = 24;
+  static constexpr float kSumScale = 1.f;
 
   const int g = threadIdx.x % kWarpSize / 4, t = threadIdx.x % 4;
   int offset, lane_end, end, x_end;
@@ -148,7 +149,6 @@ template <class T, int kBits>
 struct PackedExpertReader : LaneValues<T, 128 / kBits, 2> {
   static constexpr int kLaneInputs = 128 / kBits, kTableBytes = ByteTable<T, kBits>::kBytes, kResidentWarps = 16;
   static constexpr int kOwnScales = kBits == 8 ? kSteps / 2 : kSteps;
-  static constexpr bool kHasRowScales = true;
 
   ByteTable<T, kBits> table;
   int outputs[2], end;
@@ -161,7 +161,9 @@ struct PackedExpertReader : LaneValues<T, 128 / kBits, 2> {
       : outputs{tile.output(this->g), tile.output(this->g + 8)} {}
 
   __device__ void prepare(const StoredExperts& e, Shared shared) { table.fill(e.element, shared, blockDim.x); }
-  __device__ float output_scale(const StoredExperts& e, int half) const { return scales.rows[half].output_scale(e.weight); }
+  __device__ float output_scale(const StoredExperts& e, int half) const {
+    return scales.rows[half].output_scale(e.weight);
+  }
 
   __device__ void aim(const StoredExperts& e, int expert) {
     end = expert < 0 || outputs[0] < 0 ? 0 : e.inputs - kLaneInputs * this->t;
@@ -184,7 +186,8 @@ struct PackedExpertReader : LaneValues<T, 128 / kBits, 2> {
 
   __device__ void fetch_weights(const StoredExperts&, int step, int input) {
 #pragma unroll
-    for (int side = 0; side < 2; ++side) load_weights(weights[step][side], input < end, rows[side] + unsigned(input) * kBits / 8);
+    for (int side = 0; side < 2; ++side)
+      load_weights(weights[step][side], input < end, rows[side] + unsigned(input) * kBits / 8);
   }
 
   __device__ void multiply(const StoredExperts&, int step, float (&sums)[1][4]) const {
@@ -226,6 +229,7 @@ struct ExpertReader<T, ExpertLayout::kFourBit> : PackedExpertReader<T, 4> {
 template <class T>
 struct ExpertReader<T, ExpertLayout::kSwizzled> : LaneValues<T, 32, 2> {
   static constexpr int kResidentWarps = 16, kStepBytes = 1024, kWarpBytes = kSteps * kStepBytes;
+  static constexpr float kSumScale = Swizzle::kOutputScale;
 
   int first_output, end;
   Shared stages;  // Past the end of a row they keep other bytes, all of which are finite weights, and x is zero.
@@ -235,8 +239,10 @@ struct ExpertReader<T, ExpertLayout::kSwizzled> : LaneValues<T, 32, 2> {
 
   __device__ ExpertReader(const StoredExperts&, const ExpertTile& tile) : first_output(tile.output(0)) {}
 
-  __device__ void prepare(const StoredExperts&, Shared shared) { stages = shared + threadIdx.x / kWarpSize * kWarpBytes; }
-  __device__ float output_scale(const StoredExperts&, int) const { return Swizzle::kOutputScale; }
+  __device__ void prepare(const StoredExperts&, Shared shared) {
+    stages = shared + threadIdx.x / kWarpSize * kWarpBytes;
+  }
+  __device__ float output_scale(const StoredExperts&, int) const { return kSumScale; }
 
   // Of the words that mma's lane 4g + owner has of a step's early or late half. Half a warp's reads do not conflict.
   __device__ Shared place(int half, int owner) const {
@@ -246,7 +252,8 @@ struct ExpertReader<T, ExpertLayout::kSwizzled> : LaneValues<T, 32, 2> {
   __device__ void aim(const StoredExperts& e, int expert) {
     const int64_t row = expert * e.outputs + first_output;
     end = expert < 0 || first_output < 0 ? 0 : e.inputs;
-    source = static_cast<const char*>(e.weight.data) + row * (e.inputs / 2) + Swizzle::offset(e.inputs, this->g, this->t);
+    source =
+        static_cast<const char*>(e.weight.data) + row * (e.inputs / 2) + Swizzle::offset(e.inputs, this->g, this->t);
     row_scales = e.weight.scale_bytes + (row + this->g) * (e.inputs / 32) + this->t;
   }
 
@@ -255,7 +262,8 @@ struct ExpertReader<T, ExpertLayout::kSwizzled> : LaneValues<T, 32, 2> {
     for (int side = 0; side < 2; ++side) {
       const uint8_t* first = row_scales + (unsigned(run) / 32 + side * (e.inputs / 4));
 #pragma unroll
-      for (int step = 0; step < kSteps; ++step) scales[step][side] = run + step * this->kStep + 32 * this->t < end ? first[4 * step] : 0;
+      for (int step = 0; step < kSteps; ++step)
+        scales[step][side] = run + step * this->kStep + 32 * this->t < end ? first[4 * step] : 0;
     }
   }
 
@@ -268,7 +276,8 @@ struct ExpertReader<T, ExpertLayout::kSwizzled> : LaneValues<T, 32, 2> {
     __syncwarp();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      if (input + 64 * half < end) copy_to_stage(place(half, this->t) + step * kStepBytes, source + 2 * input + 128 * half, true);
+      if (input + 64 * half < end)
+        copy_to_stage(place(half, this->t) + step * kStepBytes, source + 2 * input + 128 * half, true);
     }
     commit_copies();
   }
@@ -280,7 +289,8 @@ struct ExpertReader<T, ExpertLayout::kSwizzled> : LaneValues<T, 32, 2> {
     float others[4] = {};  // Two chains of products wait half as long for each other.
 #pragma unroll
     for (int owner = 0; owner < 4; ++owner) {
-      const auto words = (place(this->t / 2, owner) + (step * kStepBytes + this->t % 2 * 8)).template read<2, uint32_t>();
+      const auto words =
+          (place(this->t / 2, owner) + (step * kStepBytes + this->t % 2 * 8)).template read<2, uint32_t>();
 #pragma unroll
       for (int word = 0; word < 2; ++word) {
         const uint32_t b[2] = {x[2 * word][owner], x[2 * word + 1][owner]};

@@ -45,21 +45,31 @@ def takes_weight(weight: Weight, dtype: torch.dtype) -> bool:
     return weight.dtype is dtype and weight.is_contiguous()
 
 
+def takes_layer(weight: Weight, bias: Tensor | None, transposed: bool, dtype: torch.dtype) -> bool:
+    """The kernel applies the scale of a whole row last, so it cannot have a bias with that."""
+    if not (is_taken := takes_weight(weight, dtype)) or bias is None:
+        return is_taken
+    outputs, inputs = stored.sizes_of(weight, transposed)
+    has_row_scales = isinstance(weight, Packed) and weight.block[1] >= inputs
+    return bias.shape == (len(weight), outputs) and bias.dtype in (dtype, torch.float32) and not has_row_scales
+
+
 def takes(
     x: Tensor, index: Tensor, weight: Weight, bias: Tensor | None, weights: Tensor | None, transposed: bool
 ) -> bool:
     """Whether these arguments of `expert_linear` fit each other and the kernel."""
     data = data_of(weight)
     tensors = [y for y in (x, index, data, bias, weights) if y is not None]
-    if not (all(y.device == x.device and y.is_contiguous() for y in tensors) and takes_weight(weight, x.dtype)):
+    if any(y.device != x.device or not y.is_contiguous() for y in tensors):
         return False
-    outputs, inputs = stored.sizes_of(weight, transposed)
+    if not takes_layer(weight, bias, transposed, x.dtype):
+        return False
+    inputs = stored.sizes_of(weight, transposed)[1]
     return (
         (index.dim(), index.dtype) == (2, torch.int64)
         and len(index) <= MOST_ROWS
         and 0 < index.numel() <= MOST_PAIRS
         and x.shape in ((len(index), inputs), (index.numel(), inputs))
-        and (bias is None or (bias.shape == (len(weight), outputs) and bias.dtype in (x.dtype, torch.float32)))
         and (weights is None or (weights.shape == index.shape and weights.dtype in FLOAT_TYPES))
         and all(type(y) not in PLAIN_TENSORS or is_packed(y) for y in (x, data))  # a tracer's has no address
     )

@@ -62,6 +62,10 @@ def test_results(device, size, form, dtype):
     if size[0] > 16:
         return
     x, weights = tensors[:2]
+    if any(weight.block[1] >= weight.shape[2] for weight in (experts.up, experts.down)):
+        assert in_place(x, index, weights, experts, gate.reference) is None
+        experts, unbiased = experts._replace(up_bias=None, down_bias=None), [x, weights, *(0 * y for y in tensors[2:])]
+        stock, exact = looped(*unbiased), looped(*(y.double() for y in unbiased))
     assert_as_accurate(in_place(x, index, weights, experts, gate.reference), stock, exact)
     product, gated = x.new_empty(index.numel(), 2 * size[4]), x.new_empty(index.numel(), size[4])
     Products(x, index, *experts[:2], None, False, product, gate, gated, upcoming=experts.down.data).run()
