@@ -25,6 +25,7 @@ from fastpatch.patching.rules.mlp import KIND
 from fastpatch.patching.swap import Patched
 
 _ACTIVATION, _PROBE_WIDTH = "act_fn", 16
+_MOST_PORTABLE_SLOTS, _MOST_PORTABLE_PRODUCTS = 64, 2**30  # of an average expert: either may be exceeded, but not both
 
 
 def has_kernel_at(x: Tensor) -> bool:
@@ -32,12 +33,17 @@ def has_kernel_at(x: Tensor) -> bool:
     return x.is_cuda and has_tensor_cores(x.get_device())
 
 
-def _is_better_than_stock(operands: ExpertWeights) -> bool:
-    """The portable kernel gives the weights no gradients, and is for GPUs where stock would wait for the host."""
+def _is_better_than_stock(operands: ExpertWeights, slots: int) -> bool:
+    """The portable kernel gives the weights no gradients, and is for GPUs where stock would wait for the host.
+
+    Stock then calls cuBLAS for each expert, which is faster once neither its launches nor its reads take the time.
+    """
     up = operands.up
     if not up.is_cuda or has_wgmma(up.get_device()):
         return True
-    return not (needs_gradient(*operands[:4]) or experts.groups_on_the_device(up))
+    if needs_gradient(*operands[:4]) or experts.groups_on_the_device(up):
+        return False
+    return slots <= up.shape[0] * max(_MOST_PORTABLE_SLOTS, _MOST_PORTABLE_PRODUCTS // (up.shape[1] * up.shape[2]))
 
 
 def fused_gate(module: Any, gate: Any) -> Any:
@@ -95,7 +101,9 @@ class PatchedExperts(Patched):
             return None
         operands = experts.operands_of(self)
         if not (
-            _takes_weights(operands) and takes_tokens(x, index, weights, operands) and _is_better_than_stock(operands)
+            _takes_weights(operands)
+            and takes_tokens(x, index, weights, operands)
+            and _is_better_than_stock(operands, index.numel())
         ):
             return None
         gate = fused_gate(self, experts.gate_of(self))

@@ -11,11 +11,11 @@ from transformers.integrations import moe
 import tiny_models
 from fastpatch import patch_model, patch_report
 from fastpatch.ops.core.library import has_wgmma
-from fastpatch.ops.experts import block
+from fastpatch.ops.experts import block, products
 from fastpatch.patching.padding import context
 from fastpatch.patching.rules import experts
 from steps import step
-from support import assert_as_accurate, logits, tiny
+from support import assert_as_accurate, launched_kernels, logits, tiny
 from tape import as_torchs
 
 
@@ -97,6 +97,21 @@ def test_adapters_on_the_experts_train(device, sorts):
     for _ in range(2):
         assert_as_accurate(gradients(ours), gradients(stock), gradients(exact))
     assert len(sorts) >= 4
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"])
+def test_other_gpus_get_the_portable_kernel_but_not_in_training(device, sorts, monkeypatch):
+    for owner in experts, products:
+        monkeypatch.setattr(owner, "has_wgmma", as_torchs(lambda _: False))
+    stock = tiny("qwen3_moe", device, torch.half)
+    ours = patch_model(copy.deepcopy(stock))
+    with launched_kernels() as names:
+        assert_as_accurate(logits(ours), logits(stock), logits(copy.deepcopy(stock).float()))
+    assert "tiled_products" in names and "grouped_products" not in names
+    sorts.clear()
+    gradients(ours)
+    assert not sorts
 
 
 def test_a_pickle_keeps_the_patch(device, sorts):
