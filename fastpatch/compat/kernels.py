@@ -25,7 +25,8 @@ def _loaded_layers() -> Mapping[object, type[nn.Module]]:
 
 def holds_mxfp4_experts(module: nn.Module) -> bool:
     """Whether it is a block of gpt-oss that runs on the hub's Triton kernels."""
-    return isinstance(module._modules.get("experts"), getattr(sys.modules.get(MXFP4_HOME), "Mxfp4GptOssExperts", ()))
+    kind = getattr(sys.modules.get(MXFP4_HOME), "Mxfp4GptOssExperts", ())
+    return "experts" in module._modules and isinstance(module._modules["experts"], kind)
 
 
 def _mxfp4_forward(module: nn.Module) -> Any:

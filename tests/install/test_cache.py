@@ -91,7 +91,7 @@ def test_each_unit_gets_only_the_flags_that_it_needs():
     assert given("FASTPATCH_ARCHITECTURES") == {"device"}
     assert given("FASTPATCH_HAS_SM90A") == {"attention"}
     on_wgmma = {"attention_wgmma", "attention_backward_wgmma", "grouped_products", "linear_persistent", "linear_split"}
-    assert given("code=sm_90a") == on_wgmma
+    assert given("code=sm_90a") == on_wgmma | {"matvec_tiled", "tiled_products"}
     assert given("code=compute_90") == EVERYTHING - {"bindings"}
 
 
