@@ -87,14 +87,20 @@ struct SharedNestedCode {
 
 struct NestedScale {};
 struct PowerScale {};
+struct AnyScale {};
 
 // Calls `visit` with a tag for the way in which this weight's scales are stored. A loop over several scales belongs
 // inside it, so that they share its branches.
-template <class Visitor>
-__device__ void with_scale_type(const PackedWeight& w, Visitor visit) {
-  if (w.scale_format == ScaleFormat::kNested) return visit(NestedScale{});
-  if (w.scale_format == ScaleFormat::kPower) return visit(PowerScale{});
-  w.scales.dtype == DType::kFloat32 ? visit(uint32_t{}) : visit(uint16_t{});
+#pragma nv_exec_check_disable
+template <class Known = AnyScale, class Visitor>
+__host__ __device__ auto with_scale_type(const PackedWeight& w, Visitor visit) {
+  if constexpr (std::is_same_v<Known, AnyScale>) {
+    if (w.scale_format == ScaleFormat::kNested) return visit(NestedScale{});
+    if (w.scale_format == ScaleFormat::kPower) return visit(PowerScale{});
+    return w.scales.dtype == DType::kFloat32 ? visit(uint32_t{}) : visit(uint16_t{});
+  } else {
+    return visit(Known{});
+  }
 }
 
 // Finds the scales of one output. `Type` is the tag from with_scale_type().
@@ -166,20 +172,20 @@ struct ScaleRow {
 
 // A lane's scales for kCount blocks of each of two outputs, its sides. `weight_of(side)` gives their weights, which are
 // of one kind. A whole row's scale is left for output_scale(), which applies it in fp32.
-template <class T, int kBits, int kCount>
+template <class T, int kBits, int kCount, class Type = AnyScale>
 struct LaneScales {
+  static constexpr bool kMayHaveZeros = kBits == 4 && (std::is_integral_v<Type> || std::is_same_v<Type, AnyScale>);
+
   ScaleRow rows[2];
   StoredScale stored[2][kCount];
 
   // `input_of(i)` is an input in block i.
   template <class WeightOf, class InputOf>
   __device__ void fetch(const PackedWeight& kind, WeightOf weight_of, InputOf input_of) {
-    if (kind.width_shift != PackedWeight::kWholeRow) {
-      with_scale_type(kind, [&](auto type) {
-        for_each([&](int side, int i) { rows[side].fetch(type, weight_of(side), stored[side][i], input_of(i)); });
-      });
-    }
-    if (kBits == 4 && kind.zeros) {
+    with_scale_type<Type>(kind, [&](auto type) {
+      for_each([&](int side, int i) { rows[side].fetch(type, weight_of(side), stored[side][i], input_of(i)); });
+    });
+    if (kMayHaveZeros && kind.zeros) {
       for_each([&](int side, int i) { rows[side].fetch_zero(weight_of(side), stored[side][i], input_of(i)); });
     }
   }
@@ -189,16 +195,13 @@ struct LaneScales {
   __device__ void unpack(uint32_t (&scalings)[2][kCount], const PackedWeight& kind, WeightOf weight_of,
                          CodeOf code_of) const {
     float factors[2][kCount];
-    if (kind.width_shift == PackedWeight::kWholeRow) {
-      for_each([&](int side, int i) { factors[side][i] = 1.f; });
-    } else {
-      with_scale_type(kind, [&](auto type) {
-        for_each([&](int side, int i) {
-          factors[side][i] = ScaleRow::scale(type, weight_of(side), stored[side][i], code_of(side));
-        });
+    with_scale_type<Type>(kind, [&](auto type) {
+      for_each([&](int side, int i) {
+        const float scale = ScaleRow::scale(type, weight_of(side), stored[side][i], code_of(side));
+        factors[side][i] = kind.width_shift == PackedWeight::kWholeRow ? 1.f : scale;
       });
-    }
-    if (kBits == 4 && kind.zeros) {
+    });
+    if (kMayHaveZeros && kind.zeros) {
       for_each([&](int side, int i) {
         scalings[side][i] = narrow_pair<T>(factors[side][i], -rows[side].zero(stored[side][i]) * factors[side][i]);
       });

@@ -9,14 +9,17 @@ constexpr int kMostStagedBytes = 40 * 1024, kMostTeams = 8;
 
 }  // namespace
 
-bool matvec_can_stage(int rows, int operand_rows, int inputs, int element_size) {
-  return rows <= most_staged_rows(element_size) &&
-         (rows + operand_rows) * int64_t(inputs) * element_size <=
-             (getenv("PK_STAGE") ? atoi(getenv("PK_STAGE")) : kMostStagedBytes);
+bool matvec_can_stage(int rows, int operand_rows, int inputs, int element_size, bool is_packed) {
+  // Packed weights have no other way to read x here, and leave room for their table and the sums.
+  const int most = !is_packed
+                       ? kMostStagedBytes
+                       : std::min(device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - 58 * 1024, 120 * 1024);
+  const int64_t padded = is_packed ? ceil_div(inputs, 512) * 512 : inputs;
+  return rows <= most_staged_rows(element_size) && (rows + operand_rows) * padded * element_size <= most;
 }
 
 bool matvec_stages(const MatvecParams& p) {
-  return p.has_prologue() || matvec_can_stage(p.rows, 0, p.inputs, size_of(p.x.dtype));
+  return p.has_prologue() || matvec_can_stage(p.rows, 0, p.inputs, size_of(p.x.dtype), p.element.bits() < 16);
 }
 
 int matvec_tile_count(const MatvecParams& p) {
@@ -25,13 +28,13 @@ int matvec_tile_count(const MatvecParams& p) {
 }
 
 // One block to a multiprocessor, in the teams that wait for memory the fewest times in turn.
-MatvecShape matvec_shape(const MatvecParams& p, int run, int most_warps) {
+MatvecShape matvec_shape(const MatvecParams& p, int run, int most_warps, int finish_rows) {
   const int tiles = matvec_tile_count(p), runs = ceil_div(p.inputs, run);
   const int each = ceil_div(tiles, multiprocessor_count());
   MatvecShape best = {};
   int fewest = INT32_MAX;
   for (int teams = 1; teams <= std::min(each, kMostTeams); ++teams) {
-    const int finishers = ceil_div(teams * std::min(p.rows, 8) * kTileOutputs, kWarpSize);
+    const int finishers = ceil_div(teams * std::min(p.rows, finish_rows) * kTileOutputs, kWarpSize);
     const int most = (most_warps - finishers) / teams;
     const int least = matvec_stages(p) ? ceil_div(p.rows, teams) : 1;  // the prologue has a warp or more for each row
     if (most < least) break;

@@ -101,7 +101,7 @@ struct MatvecTiling {
 
 // Each block normalises all of x for itself, which pays only while x is small. `operand_rows` counts the rows of the
 // norms' weights, biases and residuals. With an adapter, a block takes one row of x.
-bool matvec_can_stage(int rows, int operand_rows, int inputs, int element_size);
+bool matvec_can_stage(int rows, int operand_rows, int inputs, int element_size, bool is_packed);
 cudaError_t matvec(MatvecParams params, const MatvecTiling& tiling, cudaStream_t stream);
 
 }  // namespace fastpatch

@@ -17,6 +17,7 @@ struct MatvecPlan {
   StageShape stage;
   int workers, span, tile_stride;
   int quad_bytes, team_bytes, turn_bytes;  // a quad is four warps' sums
+  bool pk;
 };
 
 template <class WeightReader, MatvecInput kInput>
@@ -28,6 +29,9 @@ struct MatvecBlock {
   static constexpr int kHalves = ceil_div(kRows, 8), kRun = kSteps * Reader::kStep;
   // Where registers allow, x is fetched as far ahead as the weights.
   static constexpr bool kFetchesAhead = !kStaged && Reader::kLaneInputs == 8;
+  static constexpr bool kSwizzles = Reader::kLaneInputs == 32;
+  // A finisher takes one row in every so many. With packed weights, workers need all the room for warps that there is.
+  static constexpr int kFinishRows = Reader::kTableBytes > 0 ? 4 : 8, kFinishPasses = ceil_div(kRows, kFinishRows);
   // On one multiprocessor, as its registers allow.
   static constexpr int kMostWarps = kRows == 16 ? 16 : Reader::kTableBytes > 0 ? 20 : kStaged ? 32 : 24;
   using Sums = std::conditional_t<sizeof(T) == 2, TensorCoreSums<Reader, kRows>, FloatSums<Reader, kRows>>;
@@ -55,7 +59,9 @@ struct MatvecBlock {
     const Stage<T> stage(p, plan.stage, shared + Reader::kTableBytes, 0);
     if constexpr (kStaged) stage.prepare();
     reader.prepare(p, shared, plan.workers * kWarpSize);
-    const Shared staged = (stage.row_at(Sums::row_of(0)) + own * sizeof(T)).pinned();
+    const Shared row = stage.row_at(Sums::row_of(0)) + own * sizeof(T);
+    const int swap = kSwizzles && threadIdx.x & 2 ? 32 : 0;
+    const Shared staged = (row + swap).pinned(), later_parts = kSwizzles ? (row + -swap).pinned() : staged;
     Shared target = (sums_of(team) + (warp / 4 * plan.quad_bytes + warp % 4 * 4 + Sums::place())).pinned();
     // With all its weights asked for, a short launch lets the next ask too: a tenth off a small model's step.
     if (plan.shape.is_one_round) release_next_kernel();
@@ -94,11 +100,11 @@ struct MatvecBlock {
         reader.unpack_run(p, start + own);
         int next = start + plan.span + own;
         if (start + plan.span >= p.inputs && tile < plan.shape.tiles) next = warp * kRun + own, aim_at(tile);
-        reader.fetch_run(p, next);
+        if (plan.pk) reader.prefetch_run(p, next);
         const auto values = [&](int index, int step, int part) {
           if constexpr (kStaged) {
             const int offset = index * plan.stage.pitch + (start + step * Reader::kStep) * sizeof(T) + part * 16;
-            return (staged + offset).read_if(sizeof(T) == 4 || Sums::row_of(index) < p.rows);
+            return ((part < 2 ? staged : later_parts) + offset).read_if(sizeof(T) == 4 || Sums::row_of(index) < p.rows);
           } else if constexpr (kFetchesAhead) {
             return fetched[step][index];
           } else {
@@ -106,6 +112,7 @@ struct MatvecBlock {
           }
         };
         sums.add(reader, p.rows, values, [&](int step) { reader.fetch(p, step, next), fetch_values(step, next); });
+        reader.fetch_run(p, next);  // Any earlier, the run would wait for it: all its loads share a scoreboard.
       }
       sums.store(target, p.rows);
       sync_block();
@@ -113,20 +120,20 @@ struct MatvecBlock {
     } while (lead < plan.shape.tiles);
   }
 
-  // A thread takes one output of a team's tile, in one row of every eight.
+  // A thread takes one output of a team's tile, in one row of every kFinishRows.
   __device__ void finish() const {
-    const unsigned thread = threadIdx.x - plan.workers * kWarpSize, rows = min(p.rows, 8);
+    const unsigned thread = threadIdx.x - plan.workers * kWarpSize, rows = min(p.rows, kFinishRows);
     const int team = thread / kTileOutputs / rows, row = thread / kTileOutputs - team * rows;
     const int side = thread / kTilePairs % 2;
-    const auto bytes_to_sum = [&](int half) {
-      return team < plan.shape.teams && row + 8 * half < p.rows ? plan.team_bytes : 0;
+    const auto bytes_to_sum = [&](int pass) {
+      return team < plan.shape.teams && row + kFinishRows * pass < p.rows ? plan.team_bytes : 0;
     };
     Shared sums = (sums_of(team) + (row * kRowBytes + thread % kTileOutputs * kOutputBytes)).pinned();
     if (plan.shape.is_one_round) release_next_kernel();
     if (plan.shape.is_one_round && thread == 0) prefetch_upcoming();
 #pragma unroll 1
-    for (int half = 0; half < kHalves && bytes_to_sum(half); ++half) {  // the last quad may lack warps
-      const Shared last = sums + (8 * half * kRowBytes + plan.team_bytes - plan.quad_bytes);
+    for (int pass = 0; pass < kFinishPasses && bytes_to_sum(pass); ++pass) {  // the last quad may lack warps
+      const Shared last = sums + (kFinishRows * pass * kRowBytes + plan.team_bytes - plan.quad_bytes);
 #pragma unroll 1
       for (int warp = plan.shape.warps; warp % 4; ++warp) {
         (last + warp % 4 * 4).as<float>() = (last + (warp % 4 * 4 + plan.turn_bytes)).as<float>() = 0.f;
@@ -140,19 +147,19 @@ struct MatvecBlock {
       const bool has_tile = team < plan.shape.teams && tile < plan.shape.tiles;
       const OutputPair pair(p, has_tile ? tile : lead, thread % kTilePairs);
       const TileOutput at = side ? pair.sides[1] : pair.sides[0];
-      OutputEpilogue<T, Reader::kHasOutputScales> epilogues[kHalves];
+      OutputEpilogue<T, Reader::kHasOutputScales> epilogues[kFinishPasses];
 #pragma unroll
-      for (int half = 0; half < kHalves; ++half) {
-        epilogues[half].aim(p, at, row + 8 * half, has_tile && row + 8 * half < p.rows);
+      for (int pass = 0; pass < kFinishPasses; ++pass) {
+        epilogues[pass].aim(p, at, row + kFinishRows * pass, has_tile && row + kFinishRows * pass < p.rows);
       }
       await_earlier_kernels();
 #pragma unroll
-      for (int half = 0; half < kHalves; ++half) epilogues[half].load(p, at, row + 8 * half);
+      for (int pass = 0; pass < kFinishPasses; ++pass) epilogues[pass].load(p, at, row + kFinishRows * pass);
       lead += plan.tile_stride;
       sync_block();
 #pragma unroll
-      for (int half = 0; half < kHalves; ++half) {
-        epilogues[half].finish(p, side, sum_quads(sums + 8 * half * kRowBytes, bytes_to_sum(half)));
+      for (int pass = 0; pass < kFinishPasses; ++pass) {
+        epilogues[pass].finish(p, side, sum_quads(sums + kFinishRows * pass * kRowBytes, bytes_to_sum(pass)));
       }
       sums = sums + turn, turn = -turn;
     } while (lead < plan.shape.tiles);
@@ -204,7 +211,7 @@ __global__ void __launch_bounds__(Block::kMostWarps* kWarpSize, 1)
 template <class Block>
 cudaError_t launch_matvec_block(MatvecParams p, cudaStream_t stream) {
   using Reader = typename Block::Reader;
-  MatvecPlan plan = {matvec_shape(p, Block::kRun, Block::kMostWarps)};
+  MatvecPlan plan = {matvec_shape(p, Block::kRun, Block::kMostWarps, Block::kFinishRows)};
   const MatvecShape& shape = plan.shape;
   plan.workers = shape.teams * shape.warps, plan.span = shape.warps * Block::kRun;
   plan.tile_stride = shape.teams * shape.blocks;
@@ -212,6 +219,8 @@ cudaError_t launch_matvec_block(MatvecParams p, cudaStream_t stream) {
   plan.turn_bytes = shape.teams * plan.team_bytes;
   // Eight lanes read from two rows at once.
   if (Block::kStaged) plan.stage = StageShape(p, p.rows, plan.workers, Block::kRun, Reader::kLaneInputs == 8 ? 64 : 16);
+  plan.pk = !getenv("PK_NOPRE");
+  plan.stage.swizzle = Block::kSwizzles ? 32 : 0;
   for (ByteRange& range : p.upcoming) range.size = range.size / shape.blocks / 128 * 128;
   const int bytes = Reader::kTableBytes + plan.stage.bytes + 2 * plan.turn_bytes;
   leave_room_for_the_next(matvec_kernel<Block>);

@@ -17,7 +17,7 @@ struct MatvecShape {
 };
 
 // `run` is the inputs that a warp has in flight.
-MatvecShape matvec_shape(const MatvecParams& p, int run, int most_warps);
+MatvecShape matvec_shape(const MatvecParams& p, int run, int most_warps, int finish_rows);
 
 int matvec_tile_count(const MatvecParams& p);
 bool matvec_stages(const MatvecParams& p);

@@ -17,6 +17,7 @@ struct StageShape {
   int row_bytes = 0, padded_bytes = 0, pitch = 0;
   int weight = 0, bias = 0, sandwich_weight = 0, residual = 0;  // from the first row of x
   int bytes = 0;
+  int swizzle = 0;  // 32 swaps the pairs of packs in every other 128 bytes of x, for lanes that read 64 bytes apart
   float per_input = 0.f;
 
   StageShape() = default;
@@ -62,7 +63,7 @@ class Stage {
       });
     }
 #pragma unroll 1
-    for (int at = shape.row_bytes + first; at < shape.padded_bytes; at += stride()) (x + at).write(Words{});
+    for (int at = shape.row_bytes + first; at < shape.padded_bytes; at += stride()) own(at).write(Words{});
     if (const int part = first / 16; row < shape.rows && part >= shape.row_warps && part < StageShape::kMostRowWarps) {
 #pragma unroll
       for (int i = 0; i < 3; ++i) (parts + (i * StageShape::kReductionBytes + part * 4)).as<float>() = 0.f;
@@ -72,7 +73,7 @@ class Stage {
   // With `writes`, this block also stores the norms' outputs.
   __device__ void fill(bool writes) const {
     const MatvecSandwich& sandwich = p.sandwich;
-    for_own_packs([&](int at) { copy(x, static_cast<const char*>(p.x.data) + start, at); });
+    for_own_packs([&](int at) { copy(own(at) + -at, static_cast<const char*>(p.x.data) + start, at); });
     if (sandwich.norm.weight) {
       for_own_packs([&](int at) { copy(x + shape.residual, static_cast<const char*>(sandwich.residual) + start, at); });
     }
@@ -83,9 +84,9 @@ class Stage {
     if (const MatvecNorm& norm = sandwich.norm; norm.weight) {
       const float inverse_rms = rsqrtf(mean_of(0, [](auto value) { return value * value; }) + norm.eps);
       for_own_packs([&](int at) {
-        const auto y = narrow<T>(weigh(norm, read(x + at) * inverse_rms, staged + (shape.sandwich_weight + at)));
+        const auto y = narrow<T>(weigh(norm, read(own(at)) * inverse_rms, staged + (shape.sandwich_weight + at)));
         const auto total = narrow<T>(widen(y) + read(x + (shape.residual + at)));
-        (x + at).write(total);
+        own(at).write(total);
         publish(norm.out, at, y), publish(sandwich.total, at, total);
       });
     }
@@ -94,10 +95,10 @@ class Stage {
       const auto square = [&](auto value) { return (value + -mean) * (value + -mean); };
       const float inverse_rms = rsqrtf(mean_of(2, square) + norm.eps);
       for_own_packs([&](int at) {
-        Floats<N> value = weigh(norm, (read(x + at) + -mean) * inverse_rms, staged + (shape.weight + at));
+        Floats<N> value = weigh(norm, (read(own(at)) + -mean) * inverse_rms, staged + (shape.weight + at));
         if (norm.bias) value = value + read(staged + (shape.bias + at));
         const auto y = narrow<T>(value);
-        (x + at).write(y);
+        own(at).write(y);
         publish(norm.out, at, y);
       });
     }
@@ -107,6 +108,7 @@ class Stage {
  private:
   static constexpr int N = kPackSize<T>;
 
+  __device__ Shared own(int at) const { return x + (at ^ (at >> 2 & shape.swizzle)); }
   __device__ int stride() const { return shape.row_warps * kWarpSize * 16; }
 
   template <class Visitor>
@@ -131,7 +133,7 @@ class Stage {
   __device__ float mean_of(int reduction, Term term) const {
     Floats<4> sums = {};
     for_own_packs([&](int at) {
-      const Floats<N> terms = term(read(x + at));
+      const Floats<N> terms = term(read(own(at)));
 #pragma unroll
       for (int i = 0; i < N; ++i) sums[i % 4] += terms[i];
     });

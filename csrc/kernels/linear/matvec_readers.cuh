@@ -25,6 +25,7 @@ struct RowReader {
   // Fills kTableBytes of shared memory, which are read only after a wait for copies and a barrier.
   __device__ void prepare(const MatvecParams&, Shared, int) {}
   // Around each run's steps: for what they share.
+  __device__ void prefetch_run(const MatvecParams&, int) const {}
   __device__ void fetch_run(const MatvecParams&, int) {}
   __device__ void unpack_run(const MatvecParams&, int) {}
 
@@ -88,24 +89,25 @@ struct ColumnReader : RowReader<T> {
 };
 
 // Packed weights of 4 or 8 bits. A lane's weights of a step share a scale.
-template <class T, int kBits>
+template <class T, int kBits, class ScaleType>
 struct PackedReader : RowReader<T, kBits> {
   using Base = RowReader<T, kBits>;
   using Table = ByteTable<T, kBits>;
+  static constexpr bool kIsNested = std::is_same_v<ScaleType, NestedScale>;
   static constexpr int kNestedPitch = 256 + 4;  // a layer's code, then its offset
-  static constexpr int kTableBytes = Table::kBytes + (kBits == 4 ? kMostMatvecLayers * kNestedPitch * 4 : 0);
+  static constexpr int kTableBytes = Table::kBytes + (kIsNested ? kMostMatvecLayers * kNestedPitch * 4 : 0);
   static constexpr bool kHasOutputScales = true;
   static_assert(kSteps == 4);
 
   Table table;
   Shared nested_codes;
   int layers[2];
-  LaneScales<T, kBits, 2> scales;  // of two neighbouring steps
+  LaneScales<T, kBits, 2, ScaleType> scales;  // of two neighbouring steps
   uint32_t scalings[2][kSteps];
 
   __device__ void prepare(const MatvecParams& p, Shared shared, int threads) {
     nested_codes = shared + Table::kBytes;
-    if (kBits == 4 && p.layers[0].weight.nested_code) {
+    if constexpr (kIsNested) {
 #pragma unroll 1
       for (int i = threadIdx.x; i < kMostMatvecLayers * 64 && p.layers[i / 64].outputs; i += threads) {
         const PackedWeight& weight = p.layers[i / 64].weight;
@@ -126,6 +128,14 @@ struct PackedReader : RowReader<T, kBits> {
       const MatvecLayer& layer = p.layers[layers[side] = pair.sides[side].layer];
       scales.rows[side].aim(layer.weight, min(pair.sides[side].output, layer.outputs - 1));
     }
+  }
+
+  // Unpacking takes so long that the next run, two lines of each row, can reach L2 meanwhile.
+  __device__ void prefetch_run(const MatvecParams& p, int first) const {
+    first += threadIdx.x % 2 * 2 * Base::kStep;
+    if (threadIdx.x % 4 >= 2 || first >= p.inputs) return;
+    prefetch_line(this->rows[0] + unsigned(first) * kBits / 8),
+        prefetch_line(this->rows[1] + unsigned(first) * kBits / 8);
   }
 
   // Where a block spans two lanes, the even one fetches for the first two steps and the odd one for the rest.

@@ -3,6 +3,7 @@
 // The work is a sequence of stages: all those of one tile, then those of the next. Each block takes an equal span of
 // it, so that all multiprocessors are busy whatever the shapes. The blocks that share a tile leave their sums in its
 // slots, and a second kernel adds those up in order and runs the epilogue.
+#include "common/tensor_map.cuh"
 #include "kernels/linear/matvec_epilogue.cuh"
 #include "kernels/linear/matvec_launch.h"
 #include "kernels/linear/tile_product.cuh"
@@ -19,7 +20,6 @@ struct TileGrid {
   int row_shift, output_shift, row_tiles, tiles;
   int columns, first_columns[kMostMatvecLayers];
   float* slots;
-  bool fences;
 
   __device__ int layer_of(int column) const {
     int layer = 0;
@@ -56,11 +56,10 @@ __device__ void store_sums(const MatvecParams& p, const TileGrid& grid, const Pr
 }
 
 template <class Product>
-__device__ void multiply_span(const MatvecParams& p, const TileGrid& grid, void* shared) {
+__device__ void multiply_span(const MatvecParams& p, const TileGrid& grid, const CUtensorMap& map, void* shared) {
   using T = typename Product::T;
   const int begin = blockIdx.x * grid.span, end = min(begin + grid.span, grid.tiles * grid.stages);
   Product product(p.element, shared);
-  product.fences = grid.fences;
 #pragma unroll 1
   for (int tile = unsigned(begin) / grid.stages; tile * grid.stages < end; ++tile) {
     const int first = max(begin - tile * grid.stages, 0) * Product::kDepth;
@@ -74,25 +73,32 @@ __device__ void multiply_span(const MatvecParams& p, const TileGrid& grid, void*
     product.reader.kind = &p.layers[0].weight;
     if (tile * grid.stages <= begin) {
       product.reader.prefetch(first), product.reader.prefetch_scales(first);
+      if (Product::kIsForHopper && threadIdx.x == 0) prefetch_map(map);
       await_earlier_kernels();
     }
-    const auto row_of = [&](int row) { return static_cast<const T*>(p.x.data) + int64_t(first_row + row) * p.inputs; };
-    product.run(row_of, min(p.rows - first_row, Product::kRows), first, stop);
+    const int rows = min(p.rows - first_row, Product::kRows);
+    if constexpr (Product::kIsForHopper) {
+      product.run(MappedRows{map, first_row}, rows, first, stop);
+    } else {
+      const T* x = static_cast<const T*>(p.x.data) + int64_t(first_row) * p.inputs;
+      product.run([&](int row) { return x + int64_t(row) * p.inputs; }, rows, first, stop);
+    }
     store_sums(p, grid, product, layer, blockIdx.x - grid.first_block(tile), first_row, column, output);
   }
 }
 
 template <class Product>
 __global__ void __launch_bounds__(Product::kThreads, 1)
-    tiles_kernel(const __grid_constant__ MatvecParams p, const __grid_constant__ TileGrid grid) {
+    tiles_kernel(const __grid_constant__ MatvecParams p, const __grid_constant__ TileGrid grid,
+                 const __grid_constant__ CUtensorMap map) {
   extern __shared__ __align__(16) char shared[];
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL)
-  multiply_span<Product>(p, grid, shared);
+  multiply_span<Product>(p, grid, map, shared);
 #elif __CUDA_ARCH__ >= 800
   if constexpr (Product::kIsForHopper) {
     __trap();
   } else {
-    multiply_span<Product>(p, grid, shared);
+    multiply_span<Product>(p, grid, map, shared);
   }
 #else
   __trap();
@@ -215,15 +221,21 @@ cudaError_t launch_tiles(const MatvecParams& p, const MatvecTiling& tiling, cuda
     grid.columns += ceil_div(p.layers[i].outputs, Product::kOutputs) * Product::kOutputs;
   }
   const int64_t tiles = int64_t(grid.columns / Product::kOutputs) * grid.row_tiles;
-  grid.tiles = tiles, grid.slots = tiling.slots, grid.fences = !getenv("PK_NOFENCE");
+  grid.tiles = tiles, grid.slots = tiling.slots;
   // Python has made the same plan, to allocate the slots.
   const int64_t slots = grid.span % grid.stages == 0   ? 1
                         : grid.stages % grid.span == 0 ? grid.stages / grid.span
                                                        : ceil_div(grid.stages - 1, grid.span) + 1;
   const bool has_room = grid.slots ? slots * p.rows * grid.columns <= tiling.slots_size : slots == 1;
   if (!has_room || tiles * grid.stages + grid.span > INT32_MAX) return cudaErrorInvalidValue;
+  CUtensorMap map = {};
+  if (Product::kIsForHopper) {
+    require_context();
+    if (!describe(map, {p.x.data, 0, 0, p.inputs}, 1, 1, p.rows, p.inputs, Product::kRows))
+      return cudaErrorInvalidValue;
+  }
   const cudaError_t status = launch_early_with_shared(tiles_kernel<Product>, ceil_div(tiles * grid.stages, grid.span),
-                                                      Product::kThreads, Product::kSharedBytes, stream, p, grid);
+                                                      Product::kThreads, Product::kSharedBytes, stream, p, grid, map);
   return status || !grid.slots ? status : finish_tiles<typename Product::T>(p, grid, stream);
 }
 
@@ -231,6 +243,11 @@ template <class Reader>
 cudaError_t launch_for_reader(const MatvecParams& p, const MatvecTiling& tiling, cudaStream_t stream) {
   if (!tiling.is_for_hopper) return launch_tiles<TileProduct<Reader, 64, 8, false>>(p, tiling, stream);
   return dispatch_value<16, 32, 64, 128>(tiling.rows, [&](auto rows) {
+    if constexpr (decltype(rows)::value <= 64 && Reader::kDepth == 128 &&
+                  std::is_same_v<typename Reader::T, __nv_bfloat16>) {
+      if (getenv("PK_GROUP"))
+        return launch_tiles<TileProduct<Reader, decltype(rows)::value, 16, true, 2>>(p, tiling, stream);
+    }
     return launch_tiles<TileProduct<Reader, decltype(rows)::value, 16, true>>(p, tiling, stream);
   });
 }

@@ -1,8 +1,8 @@
 // The main loop of a product of tens or hundreds of rows with a weight that is dequantised in registers.
 //
 // The weights are the tensor cores' first operand, sixteen outputs to a warp, and the rows of x are the second. Both
-// pass through stages of shared memory, which all threads fill with asynchronous copies. Hopper's warpgroup products
-// and every other GPU's mma take the same fragments and leave the same sums, so they differ only in multiply().
+// pass through stages of shared memory, and each warp copies its own weights there. Hopper's warpgroup products and
+// every other GPU's mma take the same fragments and leave the same sums, so they differ only in multiply().
 #pragma once
 
 #include "common/hopper.cuh"
@@ -197,8 +197,14 @@ __device__ void wgmma_on_rows(float* d, const uint32_t* a, uint64_t b) {
   // clang-format on
 }
 
+// Rows of x that Hopper's copy engine brings, in boxes of a tile's height. Warps then never wait for each other.
+struct MappedRows {
+  const CUtensorMap& map;
+  int first_row;
+};
+
 // For a whole block of kWarps warps. Without kWgmma it needs no more shared memory than every GPU from 8.0 on has.
-template <class WeightReader, int kTileRows, int kTileWarps, bool kWgmma>
+template <class WeightReader, int kTileRows, int kTileWarps, bool kWgmma, int kGroup = 1>
 class TileProduct {
  public:
   using Reader = WeightReader;
@@ -208,16 +214,15 @@ class TileProduct {
   static constexpr int kOutputs = kWarps * kWarpOutputs, kDepth = Reader::kDepth;
   static constexpr int kSlabBytes = kRows * kSlabRowBytes, kInputBytes = kDepth / kSlabColumns * kSlabBytes;
   static constexpr int kStageBytes = kInputBytes + kWarps * Reader::kWarpBytes;
-  static constexpr int kFixedBytes = kSlabAlignment + Reader::kTableBytes;
+  static constexpr int kMostStages = 6, kFixedBytes = kSlabAlignment + Reader::kTableBytes + sizeof(Ring<kMostStages>);
   static constexpr int kMostBytes = kWgmma ? kHopperSharedBytes : kPortableSharedBytes;
-  static constexpr int kStages = std::min(6, (kMostBytes - kFixedBytes) / kStageBytes);
+  static constexpr int kStages = std::min(kMostStages, (kMostBytes - kFixedBytes) / kStageBytes);
   static constexpr int kSharedBytes = kFixedBytes + kStages * kStageBytes;
   // A warpgroup's last product may still read the stage before the current one.
   static constexpr int kStagesAhead = kStages - (kWgmma ? 2 : 1);
   static_assert(kStagesAhead > 0 && kSharedBytes <= kMostBytes);
 
   Reader reader;
-  bool fences = true;
   // Lane 4g + t has, at 4j + 2s + i, the sum of its side s and row 8j + 2t + i, without the reader's output_scale().
   float sums[kRows / 2];
 
@@ -225,77 +230,122 @@ class TileProduct {
   __device__ TileProduct(const Element& element, void* shared)
       : stages{(shared_address(shared) + kSlabAlignment - 1) & ~(kSlabAlignment - 1u)} {
     reader.prepare(element, stages + kStages * kStageBytes, kThreads);
+    if constexpr (kWgmma) {
+      if (threadIdx.x == 0) ring().init(1, kWarps), fence_shared_writes();
+    }
   }
 
   // Sums over the inputs from `first`, a multiple of kDepth, to `stop`, which is one too or else the end of a row. The
-  // reader must have been aimed. `row_of(i)` points at row i of x, for i < rows; the sums of other rows are arbitrary.
-  template <class RowOf>
-  __device__ void run(RowOf row_of, int rows, int first, int stop) {
-    constexpr int kPassRows = kThreads / 8, kPasses = ceil_div(kRows, kPassRows);
-    const int own_row = threadIdx.x / 8, own_input = threadIdx.x % 8 * 8;
-    const int x_place = kept(own_row * kSlabRowBytes + (threadIdx.x ^ own_row) % 8 * 16),
-              x_stop = kept(stop - own_input);
+  // reader must have been aimed. `x` is MappedRows, or else x(i) points at row i. Sums past `rows` are arbitrary.
+  template <class Rows>
+  __device__ void run(Rows x, int rows, int first, int stop) {
+    constexpr bool kIsMapped = std::is_same_v<Rows, MappedRows>;
     const int weight_place = kInputBytes + warp_index() * Reader::kWarpBytes;
-    const T* x[kPasses];
-#pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass)
-      x[pass] = kept(row_of(min(own_row + pass * kPassRows, rows - 1)) + own_input);
-    const auto copy = [&](int slot, int input) {
-      const Shared stage = stages + slot * kStageBytes;
+    const auto copy_rows = copier_of(x, rows, stop);
+    const auto copy = [&](unsigned use, int input) {
       if (input < stop) {
-        reader.copy(stage + weight_place, input);
+        reader.copy(stage_of(use) + weight_place, input), copy_rows(use, input);
         if (kStagesAhead < 2) reader.prefetch(input + 2 * kDepth);
-#pragma unroll
-        for (int i = 0; i < kPasses * kDepth / kSlabColumns; ++i) {
-          const int pass = i % kPasses, slab = i / kPasses, start = input + slab * kSlabColumns;
-          const Shared target = stage + x_place + (slab * kSlabBytes + pass * kPassRows * kSlabRowBytes);
-          if (own_row + pass * kPassRows < rows)
-            copy_to_stage(target, x[pass] + unsigned(input) + slab * kSlabColumns, start < x_stop);
-        }
       }
       commit_copies();
+    };
+    const auto release = [&](unsigned use) {
+      if (kIsMapped && threadIdx.x % kWarpSize == 0) ring().release(use);
     };
 
     __syncthreads();  // the table is filled, and an earlier run has left the stages
     reader.begin(first);
 #pragma unroll 1
-    for (int slot = 0; slot < kStagesAhead; ++slot) copy(slot, first + slot * kDepth);
+    for (int ahead = 0; ahead < kStagesAhead; ++ahead) copy(uses + ahead, first + ahead * kDepth);
 #pragma unroll
     for (int i = 0; i < kRows / 2; ++i) sums[i] = 0.f;
 
-    StepFragments fragments[2];
-    int slot = 0, free_slot = kStagesAhead;
+    StepFragments fragments[2][kGroup], raw[kGroup];
 #pragma unroll 1
-    for (int input = first; input < stop; input += kDepth) {
+    for (int input = first; input < stop; input += kDepth, ++uses) {
       wait_for_commits<kStagesAhead - 1>();
-      if (kWgmma && fences) fence_shared_writes();
-      __syncthreads();
-      const Shared stage = stages + slot * kStageBytes;
-      StepFragments raw = reader.load(stage + weight_place, 0);
-      copy(free_slot, input + kStagesAhead * kDepth);
+      if constexpr (kWgmma && !kIsMapped) fence_shared_writes();
+      kIsMapped ? __syncwarp() : __syncthreads();
+      const Shared stage = stage_of(uses);
 #pragma unroll
-      for (int step = 0; step < kDepth / kStepInputs; ++step) {
-        reader.decode(fragments[step % 2], raw, step, input + step * kStepInputs);
-        if (step + 1 < kDepth / kStepInputs) raw = reader.load(stage + weight_place, step + 1);
-        multiply(fragments[step % 2], stage + step / 2 * kSlabBytes, step % 2, rows);
+      for (int i = 0; i < kGroup; ++i) raw[i] = reader.load(stage + weight_place, i);
+      copy(uses + kStagesAhead, input + kStagesAhead * kDepth);
+#pragma unroll
+      for (int step = 0; step < kSteps; step += kGroup) {
+        auto& group = fragments[step / kGroup % 2];
+#pragma unroll
+        for (int i = 0; i < kGroup; ++i) reader.decode(group[i], raw[i], step + i, input + (step + i) * kStepInputs);
+#pragma unroll
+        for (int i = 0; i < kGroup; ++i) {
+          if (step + kGroup < kSteps) raw[i] = reader.load(stage + weight_place, step + kGroup + i);
+        }
+        if (kIsMapped && step == 0) ring().await(uses);
+        multiply(group, stage + step / 2 * kSlabBytes, step % 2, rows);
+        if (step == 0 && input > first) release(uses - 1);
       }
-      slot = slot + 1 < kStages ? slot + 1 : 0, free_slot = free_slot + 1 < kStages ? free_slot + 1 : 0;
     }
     if constexpr (kWgmma) wgmma_wait<0>(), pin(sums);
+    if (first < stop) release(uses - 1);
   }
 
  private:
-  // By one half of a slab. A warpgroup returns once the step before this one has ended.
-  __device__ void multiply(StepFragments& weights, Shared slab, int half, int rows) {
+  static constexpr int kSteps = kDepth / kStepInputs, kSlabs = kDepth / kSlabColumns;
+
+  __device__ Shared stage_of(unsigned use) const { return stages + use % kStages * kStageBytes; }
+  __device__ Ring<kStages>& ring() const {
+    return (stages + (kStages * kStageBytes + Reader::kTableBytes)).template as<Ring<kStages>>();
+  }
+
+  // These give a function that starts to copy x for one stage.
+  __device__ auto copier_of(MappedRows x, int, int) const {
+    return [this, x](unsigned use, int input) {
+      if (threadIdx.x == 0) {
+        TransactionBarrier& full = ring().claim(use);
+        full.arrive_expecting(kInputBytes);
+#pragma unroll
+        for (int slab = 0; slab < kSlabs; ++slab) {
+          const Shared target = stage_of(use) + slab * kSlabBytes;
+          copy_box(&target.as<char>(), x.map, full, input + slab * kSlabColumns, x.first_row, 0, 0);
+        }
+      }
+      __syncwarp();
+    };
+  }
+
+  template <class RowOf>
+  __device__ auto copier_of(RowOf row_of, int rows, int stop) const {
+    constexpr int kPassRows = kThreads / 8, kPasses = ceil_div(kRows, kPassRows);
+    const int row = threadIdx.x / 8, own_input = threadIdx.x % 8 * 8;
+    const int place = kept(row * kSlabRowBytes + (threadIdx.x ^ row) % 8 * 16), own_stop = kept(stop - own_input);
+    Pack<const T*, kPasses> x;
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass)
+      x[pass] = kept(row_of(min(row + pass * kPassRows, rows - 1)) + own_input);
+    return [this, x, row, rows, place, own_stop](unsigned use, int input) {
+#pragma unroll
+      for (int i = 0; i < kPasses * kSlabs; ++i) {
+        const int pass = i % kPasses, slab = i / kPasses, skipped = slab * kSlabColumns;
+        const Shared target = stage_of(use) + place + (slab * kSlabBytes + pass * kPassRows * kSlabRowBytes);
+        if (row + pass * kPassRows >= rows) continue;
+        copy_to_stage(target, x[pass] + unsigned(input) + skipped, input + skipped < own_stop);
+      }
+    };
+  }
+
+  // By a group of steps, from this half of a slab on. A warpgroup returns once the group before this one has ended.
+  __device__ void multiply(StepFragments (&group)[kGroup], Shared slab, int half, int rows) {
     if constexpr (kWgmma) {
       const SlabDescriptor x(&slab.as<char>(), 16);
-      pin(weights.words[0]), pin(weights.words[1]);
+#pragma unroll
+      for (int i = 0; i < 2 * kGroup; ++i) pin(group[i / 2].words[i % 2]);
       wgmma_begin();
 #pragma unroll
-      for (int i = 0; i < 2; ++i) wgmma_on_rows<T, kRows>(sums, weights.words[i], x.at(64 * half + 32 * i));
+      for (int i = 0; i < 2 * kGroup; ++i)
+        wgmma_on_rows<T, kRows>(sums, group[i / 2].words[i % 2], x.at(64 * half + 32 * i));
       wgmma_commit();
       wgmma_wait<1>();
     } else {
+      static_assert(kWgmma || kGroup == 1);
       const int lane = threadIdx.x % kWarpSize;
       const Shared own = slab + (lane % 8 * kSlabRowBytes + ((4 * half + lane / 8) ^ lane % 8) * 16);
 #pragma unroll
@@ -305,12 +355,13 @@ class TileProduct {
 #pragma unroll
         for (int j = 0; j < 2; ++j) load_matrices<false>(x[j], &(own + (first + 8 * j) * kSlabRowBytes).as<char>());
 #pragma unroll
-        for (int i = 0; i < 4; ++i) mma<T>(sums + first / 2 + i % 2 * 4, weights.words[i / 2], x[i % 2] + i / 2 * 2);
+        for (int i = 0; i < 4; ++i) mma<T>(sums + first / 2 + i % 2 * 4, group[0].words[i / 2], x[i % 2] + i / 2 * 2);
       }
     }
   }
 
   Shared stages;
+  unsigned uses = 0;  // of stages, in all runs so far
 };
 
 }  // namespace fastpatch

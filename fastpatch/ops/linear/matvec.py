@@ -30,8 +30,7 @@ from fastpatch.ops.linear.weights import Packed, Weight
 from fastpatch.ops.norm import norm_kernel
 
 MOST_LAYERS, MOST_ROWS, MOST_RANK, MOST_UPCOMING = 4, 16, 256, 8
-MOST_ADAPTED_ROWS = 16  # Past this, the launches of row_adapters.py are faster.
-_MOST_UNTILED_ROWS = 4  # for packed weights
+MOST_ADAPTED_ROWS = 4  # Past this, the launches of row_adapters.py are faster.
 NONE, ADD, ACTIVATE, GATE, ROTATE = range(5)  # the kernel's Epilogue
 
 
@@ -200,11 +199,13 @@ class Matvec:
     def _tiling(self) -> tuple[Any, ...]:
         """Empty for the matrix-vector kernel."""
         x, first = self.x, self.layers[0].weight
-        if not isinstance(first, Packed) or len(x) <= _MOST_UNTILED_ROWS:
+        if not isinstance(first, Packed) or self._can_stage(len(x), 0):
             return ()
         widths = tuple(len(layer.weight) for layer in self.layers)
         shape = PackedShape(len(x), x.shape[1], widths, first.element.bits, is_bare=False)
-        return packed_tiling(shape, x.get_device()).fields(x)
+        tiling = packed_tiling(shape, x.get_device())
+        assert tiling
+        return tiling.fields(x)
 
     def _fuses_prologue(self) -> bool:
         rows = 1 if any(layer.adapter for layer in self.layers) else len(self.x)
@@ -213,7 +214,11 @@ class Matvec:
             if self.sandwich.norm.center:
                 return False
             operand_rows += 1 + rows
-        return operand_rows > 0 and kernels.matvec_can_stage(rows, operand_rows, self.x.shape[1], self.x.element_size())
+        return operand_rows > 0 and self._can_stage(rows, operand_rows)
+
+    def _can_stage(self, rows: int, operand_rows: int) -> bool:
+        is_packed = isinstance(self.layers[0].weight, Packed)
+        return kernels.matvec_can_stage(rows, operand_rows, self.x.shape[1], self.x.element_size(), is_packed)
 
     def _normalize(self) -> None:
         x, norm = self.x, self.norm

@@ -14,7 +14,7 @@ from fastpatch.ops.core.launch_list import launch, new_empty
 from fastpatch.ops.core.layout import packed, packed_or_none
 from fastpatch.ops.core.library import has_tensor_cores, kernels
 from fastpatch.ops.linear.matmul import project
-from fastpatch.ops.linear.packed_tiling import PackedShape, most_rows, packed_tiling
+from fastpatch.ops.linear.packed_tiling import PackedShape, PackedTiling, most_rows, packed_tiling
 from fastpatch.ops.linear.unpack import STORED_TYPES, as_matrix, unpacked
 from fastpatch.ops.linear.weights import SETTINGS_SCHEMA, TENSORS_SCHEMA, Packed
 
@@ -38,16 +38,21 @@ def _limit(x: Tensor, bias: Tensor | None, *weight: Any) -> str | None:
     return described.problem()
 
 
+def _tiling(x: Tensor, weight: Packed) -> PackedTiling | None:
+    rows, index = x.numel() // x.shape[-1], x.get_device()
+    if not (x.dtype in HALF_TYPES and rows <= most_rows(x) and has_tensor_cores(index) and weight.is_aligned()):
+        return None
+    return packed_tiling(PackedShape(rows, x.shape[-1], (len(weight),), weight.element.bits, is_bare=True), index)
+
+
 def _launch(x: Tensor, bias: Tensor | None, *weight: Any) -> Tensor:
     bias = None if bias is None else as_matrix(bias, x.dtype)
-    described, rows, index = Packed.from_arguments(*weight), x.numel() // x.shape[-1], x.get_device()
-    if not (x.dtype in HALF_TYPES and rows <= most_rows(x) and has_tensor_cores(index) and described.is_aligned()):
+    described = Packed.from_arguments(*weight)
+    if not (tiling := _tiling(x, described)):
         return project(x, unpacked(described, x.dtype), bias)
-    shape = PackedShape(rows, x.shape[-1], (len(described),), described.element.bits, is_bare=True)
-    out, tiling = _allocate(x, bias, *weight), packed_tiling(shape, index).fields(x)
-    launch(
-        kernels.packed_linear, packed(x), out, packed_or_none(bias), *described.element, *described.fields(), *tiling
-    )
+    out = _allocate(x, bias, *weight)
+    operands = packed(x), out, packed_or_none(bias)
+    launch(kernels.packed_linear, *operands, *described.element, *described.fields(), *tiling.fields(x))
     return out
 
 

@@ -13,6 +13,7 @@ from fastpatch.ops.core.library import has_wgmma
 
 _HOPPER_ROWS, _HOPPER_OUTPUTS = (16, 32, 64, 128), 256
 _PORTABLE_ROWS, _PORTABLE_OUTPUTS = 64, 128
+_PORTABLE_MOST_ROWS = 128
 _STAGE_BITS = 512  # of each row of a weight
 
 
@@ -36,33 +37,41 @@ class PackedTiling(NamedTuple):
 
 
 def most_rows(x: Tensor) -> int:
-    """Past this, it is faster to unpack a weight once than in every tile."""
-    return 1024 if not x.is_cuda or has_wgmma(x.get_device()) else 128
+    """Past this, it is faster to unpack any weight once than in every tile."""
+    return 768 if not x.is_cuda or has_wgmma(x.get_device()) else _PORTABLE_MOST_ROWS
+
+
+def _unpacked_estimate(shape: PackedShape) -> float:
+    """Of two launches, which write the plain weight and multiply by it."""
+    weights = sum(shape.widths) * shape.inputs
+    return 5 + weights * (2 + shape.bits / 8) / 2.9e6 + weights * max(shape.rows / 3.7e8, 1 / 2e6)
 
 
 def _estimates(shape: PackedShape, is_for_hopper: bool, processors: int) -> Iterator[tuple[float, PackedTiling]]:
-    """Of a span that keeps every block busy, and of the next that no tile ends within. Microseconds on an H100."""
+    """Of the span that keeps every block busy, and of longer ones that no tile ends within. Microseconds on an H100."""
     rows, outputs = _PORTABLE_ROWS, _PORTABLE_OUTPUTS
     if is_for_hopper:
         rows, outputs = next((x for x in _HOPPER_ROWS if x >= shape.rows), _HOPPER_ROWS[-1]), _HOPPER_OUTPUTS
     stages, across = math.ceil(shape.inputs * shape.bits / _STAGE_BITS), sum(-(-x // outputs) for x in shape.widths)
     tiles = across * math.ceil(shape.rows / rows)
     least = math.ceil(tiles * stages / processors)
-    aligned = next(span for span in range(least, least + stages) if span % stages == 0 or stages % span == 0)
-    stage_time, tile_time = max(0.8, rows / shape.bits / 20), min(rows, shape.rows) / 64
-    for span in least, aligned:
+    aligned = [span for span in range(least, least + stages) if span % stages == 0 or stages % span == 0]
+    stage_time, tile_time = max(0.85, rows / shape.bits / 19), min(rows, shape.rows) / 64
+    for span in {least, *aligned}:
         blocks = math.ceil(tiles * stages / span)
-        slots = math.ceil(stages / span) if span == aligned else math.ceil((stages - 1) / span) + 1
-        visits = math.ceil(span / stages) + (span != aligned)  # of a block, to tiles
+        slots = math.ceil(stages / span) if span in aligned else math.ceil((stages - 1) / span) + 1
+        visits = math.ceil(span / stages) + (span not in aligned)  # of a block, to tiles
         time = span * stage_time + visits * (1.5 + tile_time)
         if shape.is_bare and slots == 1 and shape.widths[0] % 2 == 0:
             yield time, PackedTiling(rows, is_for_hopper, span, 0)
         else:
-            time += 2.5 + blocks * visits * tile_time / 50
+            time += 2.5 + blocks * visits * tile_time / 24 + slots / 10
             yield time, PackedTiling(rows, is_for_hopper, span, slots * shape.rows * across * outputs)
 
 
 @functools.lru_cache(maxsize=4096)
-def packed_tiling(shape: PackedShape, index: int) -> PackedTiling:
-    """For the GPU with this index."""
-    return min(_estimates(shape, has_wgmma(index), torch.cuda.get_device_properties(index).multi_processor_count))[1]
+def packed_tiling(shape: PackedShape, index: int) -> PackedTiling | None:
+    """For the GPU with this index. None for a bare product that is faster on an unpacked weight."""
+    processors = torch.cuda.get_device_properties(index).multi_processor_count
+    time, tiling = min(_estimates(shape, has_wgmma(index), processors))
+    return None if shape.is_bare and shape.rows > _PORTABLE_MOST_ROWS and _unpacked_estimate(shape) < time else tiling

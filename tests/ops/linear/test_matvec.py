@@ -82,6 +82,7 @@ def test_values(device, dtype, rows, biased, inputs, outputs):
         (1, 896, (2210, 34), torch.bfloat16),
         (3, 4928, (18, 2, 30, 8), torch.float16),
         (7, 3136, (40,), torch.bfloat16),
+        (8, 512, (4400,), torch.bfloat16),
         (16, 1152, (70, 22), torch.float16),
     ],
     ids=str,
@@ -96,7 +97,7 @@ def test_weight_formats(device, form, rows, inputs, outputs, dtype):
 
 
 @pytest.mark.parametrize("form", ["nested 4-bit", "fp8 blocks"])
-@pytest.mark.parametrize(("rows", "outputs"), [(6, 264), (37, 30), (130, 24)])
+@pytest.mark.parametrize(("rows", "outputs"), [(6, 40), (9, 264), (37, 30), (130, 24)])
 def test_packed_weights_keep_every_epilogue_at_many_rows(device, form, rows, outputs):
     x = torch.randn(rows, 576, device=device).bfloat16()
     first, second = layer_on(x, outputs, True, True, form), layer_on(x, outputs, True, form=form)
@@ -148,7 +149,7 @@ def test_adapters(device, dtype, adapters, form, rows, inputs, normed):
     for layer, rank in zip(layers, (24, 0, 5, 4), strict=True):
         if rank:
             adapt(layer, rank, adapters)
-            assert matvec.takes_adapter(x, layer.weight, *layer.adapter[:2])
+            assert matvec.takes_adapter(x[:1], layer.weight, *layer.adapter[:2])
     launch = Matvec(x, norm_on(x) if normed else None, layers, matvec.ADD, noise(x, rows, 38))
     run_and_check_products(launch)
     assert torch.equal(layers[0].result, layers[0].adapter.out + launch.residual)

@@ -1,6 +1,7 @@
 """A linear layer on a quantised weight, against fp64 on the dequantised one."""
 
 import contextlib
+import math
 from dataclasses import replace
 
 import pytest
@@ -25,6 +26,8 @@ def tiles(request, monkeypatch):
     if not has_tensor_cores(0):
         pytest.skip("tiles need compute capability 8.0")
     monkeypatch.delattr(op, "unpacked")
+    monkeypatch.setattr(packed_tiling, "_unpacked_estimate", lambda _: math.inf)
+    packed_tiling.packed_tiling.cache_clear()
     with portable_tiles() if request.param == "portable" else contextlib.nullcontext():
         yield
 
