@@ -1,6 +1,7 @@
 """Measures every published figure, writes results.json, and redraws the docs' tables and charts from it.
 
-It needs a GPU with 80 GB, matplotlib, and liger-kernel, peft, bitsandbytes, torchao and sentence-transformers.
+It needs a GPU with 80 GB, matplotlib, and liger-kernel, peft, bitsandbytes, torchao, compressed-tensors and
+sentence-transformers.
 """
 
 import argparse
@@ -12,7 +13,8 @@ from pathlib import Path
 import publish
 from tables import DATA, DATA_VARIABLE
 
-SPEED = ["cold_start", "serving", "replay", "passes", "peers", "training", "models", "sparse", "norms", "other_kernels"]
+SPEED = ["cold_start", "serving", "replay", "quantized", "passes", "peers", "training", "models", "sparse"]
+SPEED += ["norms", "other_kernels"]
 QUALITY = {"training_quality": "google-t5/t5-small", "sparse_quality": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 
 

@@ -57,15 +57,9 @@ def make(name: str, head: str = "ForCausalLM", dtype: torch.dtype = torch.bfloat
     return model
 
 
-def in_four_bits(name: str) -> Any:
-    """NF4 with double quantisation, as from_pretrained makes it."""
-    settings = transformers.BitsAndBytesConfig(
-        load_in_4bit=True,
-        bnb_4bit_quant_type="nf4",
-        bnb_4bit_use_double_quant=True,
-        bnb_4bit_compute_dtype=torch.bfloat16,
-    )
-    plain = make(name)
+def _as_loaded(name: str, settings: Any, **overrides: Any) -> Any:
+    """Quantised by from_pretrained."""
+    plain = make(name, **overrides)
     model = type(plain).from_pretrained(
         None,
         config=plain.config,
@@ -74,7 +68,39 @@ def in_four_bits(name: str) -> Any:
         use_kernels=False,
         quantization_config=settings,
     )
-    model.generation_config.eos_token_id = None
+    model.generation_config.update(eos_token_id=None, pad_token_id=0)
+    return model
+
+
+def in_four_bits(name: str, **overrides: Any) -> Any:
+    """NF4 with double quantisation."""
+    settings = transformers.BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=torch.bfloat16,
+    )
+    return _as_loaded(name, settings, **overrides)
+
+
+def in_llm_int8(name: str, **overrides: Any) -> Any:
+    return _as_loaded(name, transformers.BitsAndBytesConfig(load_in_8bit=True), **overrides)
+
+
+def in_block_fp8(name: str, **overrides: Any) -> Any:
+    return _as_loaded(name, transformers.FineGrainedFP8Config(), **overrides)
+
+
+def in_int4_groups(name: str, **overrides: Any) -> Any:
+    """compressed-tensors' W4A16. An unpatched call would unpack it."""
+    from compressed_tensors.compressors import ModelCompressor
+    from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+
+    model = make(name, **overrides)
+    apply_quantization_config(model, QuantizationConfig(config_groups={"W4A16": ["Linear"]}, ignore=["lm_head"]))
+    for layer in (module for module in model.modules() if hasattr(module, "weight_scale")):
+        layer.weight_scale.data = layer.weight.data.unflatten(1, (layer.weight_scale.shape[1], -1)).abs().amax(2) / 7.5
+    ModelCompressor.from_pretrained_model(model).compress_model(model)
     return model
 
 

@@ -21,7 +21,7 @@ _FRAMEWORKS = sys.stdlib_module_names.union(
 )
 _FORMATS = "fastpatch.compat.formats."  # It reads a library's objects in the place of that library's code.
 _OF_TORCH = "torch.nn.functional", "torch.nn.modules."
-_PLUMBING = (*_OF_TORCH, "accelerate.", "huggingface_hub.", _FORMATS, *modeling.PLUMBING)
+_PLUMBING = (*_OF_TORCH, "accelerate.", "huggingface_hub.", "pydantic.", _FORMATS, *modeling.PLUMBING)
 _KERNEL_LIBRARIES = ("flash_attn", "flash_attn_interface", "fla", "causal_conv1d", "mamba_ssm", "liger_kernel")
 _LIBRARIES = frozenset({"transformers", "peft", "trl", "bitsandbytes", "torchao", "einops", *_KERNEL_LIBRARIES})
 

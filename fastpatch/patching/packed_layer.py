@@ -57,8 +57,9 @@ class PackedLayer(NamedTuple):
             dtype = torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else x.dtype
         if not self.format.has_own_kernel:
             return dtype
-        has_kernel = dtype in HALF_TYPES and kind in recording.DEVICE_TYPES and not is_compiling()
-        return dtype if has_kernel and not (x.is_cuda and device_problem(x.get_device())) else None
+        if dtype not in HALF_TYPES or kind not in recording.DEVICE_TYPES or is_compiling() or self.weight.problem():
+            return None
+        return None if x.is_cuda and device_problem(x.get_device()) else dtype
 
     def multiply(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         """`dtype` is the `product_dtype` of x."""

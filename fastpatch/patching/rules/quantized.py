@@ -49,10 +49,9 @@ class PatchedQuantized(Patched):
         if super().obstacle():
             return None
         try:
-            layer = PackedLayer.of(self, FORMATS[self._fastpatch_plan])
+            return PackedLayer.of(self, FORMATS[self._fastpatch_plan])
         except UnknownLayout:
             return None
-        return None if layer.format.has_own_kernel and layer.weight.problem() else layer
 
     def _fastpatch_operands_alone(self) -> PackedLayer | None:
         """For a program, which does not call the layer. It looks at the hooks itself."""
