@@ -13,6 +13,12 @@ def forward_slot(module: nn.Module) -> str:
     return HOOKED_FORWARD if HOOK in module.__dict__ else "forward"
 
 
+def moves_weights(module: nn.Module) -> bool:
+    """Whether the module is offloaded, or is just getting its hook. accelerate then fetches its weights by name."""
+    state = module.__dict__
+    return getattr(state[HOOK], "offload", False) if HOOK in state else HOOKED_FORWARD in state
+
+
 def only_places_on(module: nn.Module, device: torch.device) -> bool:
     """Whether the module's hook, if it has one, does no more than send inputs to `device`."""
     if (hook := vars(module).get(HOOK)) is None:

@@ -48,10 +48,7 @@ def stored_tensors(model: nn.Module) -> Iterator[Tensor]:
 def lazy_weight(layer: Any, known: Format) -> Tensor | None:
     """What model code must get for `layer.weight`, if stock would have unpacked that before the code ran."""
     dtype = compressed.unpacked_dtype(layer)
-    if dtype is None:
-        return None
-    shape, device = (layer.out_features, layer.in_features), layer._parameters["weight_scale"].device
-    return LazyWeight(functools.partial(known.dequantize, layer), shape, dtype, device)
+    return None if dtype is None else LazyWeight(layer, known, dtype)
 
 
 def _call_dequantized(layer: Any, known: Format, input: Tensor) -> Tensor:

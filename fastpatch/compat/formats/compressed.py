@@ -72,7 +72,7 @@ def _require_no_more_than_a_product(layer: Any, scheme: Any) -> None:
     """We leave inputs unrounded. From 8 bits up, that is within what any kernel for the scheme may do."""
     if scheme.output_activations or (scheme.input_activations and scheme.input_activations.num_bits < 8):
         raise UnknownLayout("its scheme rounds its outputs, or its inputs to fewer than 8 bits")
-    if type(layer._parameters) is not dict or getattr(getattr(layer, accelerate.HOOK, None), "offload", False):
+    if type(layer._parameters) is not dict or accelerate.moves_weights(layer):
         raise UnknownLayout("it is offloaded")
     for name in (*layer._parameters, *layer._buffers):
         if name not in _KNOWN_TENSORS:
@@ -157,7 +157,7 @@ class Compressed(Format):
 
 def unpacked_dtype(layer: nn.Module) -> torch.dtype | None:
     """That of the weight which the hook would give the layer. None unless it is packed, and has all its parts."""
-    if not is_packed(layer) or type(held := layer._parameters) is not dict:
+    if not is_packed(layer) or type(held := layer._parameters) is not dict or accelerate.moves_weights(layer):
         return None
     if (scales := held.get("weight_scale")) is None or held.keys().isdisjoint(("weight", "weight_packed")):
         return None

@@ -9,6 +9,7 @@ from torch import nn
 
 from fastpatch.compat import formats
 from fastpatch.compat.formats import FORMATS, UnknownLayout, compressed, gptq_awq
+from fastpatch.compat.formats.lazy_weight import LazyWeight, refuse_write
 from fastpatch.graphs import recording
 from fastpatch.guards.origins import home_of
 from fastpatch.guards.patches import Guards, Member
@@ -63,6 +64,15 @@ class PatchedQuantized(Patched):
     def __getattr__(self, name: str) -> Any:
         weight = formats.lazy_weight(self, FORMATS[self._fastpatch_plan]) if name == "weight" else None
         return super().__getattr__(name) if weight is None else weight
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        """Plain values in the place of packed ones would be scaled again. PEFT assigns the layer its own weight."""
+        if name == "weight" and compressed.unpacked_dtype(self) and param is not None:
+            if isinstance(param, LazyWeight) and param.layer is self:
+                return
+            if param.dtype is not getattr(self._parameters.get(name), "dtype", None):
+                refuse_write()
+        super().register_parameter(name, param)
 
 
 class PatchedReordered(PatchedQuantized):

@@ -226,7 +226,9 @@ def test_code_that_reads_a_packed_weight_gets_its_values_and_cannot_change_them(
     weight, expected = (model.model.layers[0].mlp.up_proj.weight for model in (ours, plain))
     assert (weight.dtype, weight.shape) == (BF16, expected.shape) and torch.equal(weight.float(), expected.float())
     with pytest.raises(RuntimeError, match="this weight is packed"):
-        peft.get_peft_model(ours, peft.LoraConfig(target_modules=["up_proj"])).merge_and_unload()
+        peft.get_peft_model(copy.deepcopy(ours), peft.LoraConfig(target_modules=["up_proj"])).merge_and_unload()
+    with pytest.raises(RuntimeError, match="this weight is packed"):
+        ours.model.layers[0].mlp.up_proj.weight = expected
 
 
 @pytest.mark.gpu
@@ -243,8 +245,11 @@ def test_t5_reads_the_dtype_of_a_packed_weight():
         lambda model: model.hf_quantizer.compressor.decompress_model(model),
         lambda model: torch.nn.Module.to(model, torch.float32).to(BF16),
         lambda model: patch_model(unpatch_model(model).model),
+        lambda model: peft.get_peft_model(model, peft.LoraConfig(target_modules=["up_proj"])).unload(),
+        lambda model: accelerate.cpu_offload(model.model.layers[1], "cpu"),
+        lambda model: model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True),
     ],
-    ids=["a part is unpatched", "its library unpacks it", "its FP8 values are cast", "only a part is patched"],
+    ids=["unpatching a part", "unpacking", "a cast", "patching a part", "an adapter", "offloading", "new weights"],
 )
 def test_compressed_layers_stay_right_after(change):
     ours, *others = models("fp8 in blocks")
