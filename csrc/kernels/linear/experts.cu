@@ -1,5 +1,4 @@
-#include <cstdlib>
-
+// A few rows times the experts that they chose. Warps stream the weights, and no launch sorts the pairs first.
 #include "kernels/linear/experts_readers.cuh"
 
 namespace fastpatch {
@@ -204,8 +203,6 @@ __global__ void __launch_bounds__(Reader::kResidentWarps* kWarpSize, 1)
 #endif
 }
 
-int knob(const char* name, int value) { return getenv(name) ? atoi(getenv(name)) : value; }
-
 // It takes as many warps as lets all blocks be resident.
 template <class T, ExpertLayout kLayout, class Reader = ExpertReader<T, kLayout>>
 cudaError_t launch(const ExpertParams& p, cudaStream_t stream) {
@@ -221,8 +218,8 @@ cudaError_t launch(const ExpertParams& p, cudaStream_t stream) {
            epilogue_floats(p, Reader::kWidth, splits, products) * sizeof(float);
   };
   if (p.sum.weights) {
-    const int most = knob("SUM_MOST", std::clamp(fitting, 4, kMostWarps));
-    teams = knob("SUM_TEAMS", ceil_div(p.slots, ceil_div(p.slots, most))), splits = even_splits(most / teams);
+    const int most = std::clamp(fitting, 4, kMostWarps);
+    teams = ceil_div(p.slots, ceil_div(p.slots, most)), splits = even_splits(most / teams);
     while (bytes() > kMostSharedBytes && splits > 1) teams = most / --splits;
   } else if (kLayout == ExpertLayout::kRows || kLayout == ExpertLayout::kColumns) {
     splits = even_splits(std::clamp(fitting, 4, kMostWarps));
@@ -230,8 +227,8 @@ cudaError_t launch(const ExpertParams& p, cudaStream_t stream) {
     // Unpacking keeps a multiprocessor busy, so each gets one block, if that can hold its share of the tiles.
     const int blocks_of_a_pair = multiprocessor_count() / p.pairs;
     const bool is_one_wave = tiles <= blocks_of_a_pair * kMostWarps;
-    teams = knob("UP_TEAMS", is_one_wave ? ceil_div(tiles, blocks_of_a_pair) : kMostWarps / 2);
-    splits = knob("UP_SPLITS", is_one_wave ? even_splits(kMostWarps / teams) : 1);
+    teams = is_one_wave ? ceil_div(tiles, blocks_of_a_pair) : kMostWarps / 2;
+    splits = is_one_wave ? even_splits(kMostWarps / teams) : 1;
   }
   if (bytes() > kMostSharedBytes) return cudaErrorInvalidValue;
   const int64_t blocks = p.sum.weights ? tiles : ceil_div(tiles, teams) * p.pairs;

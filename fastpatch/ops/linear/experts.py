@@ -19,13 +19,12 @@ from fastpatch.ops.linear.unpack import STORED_TYPES
 from fastpatch.ops.linear.weights import Packed, Weight, data_of
 
 MOST_ROWS, MOST_PAIRS = 64, 256
-FEW_ROWS = 16  # Up to these, the kernel is as fast as the grouped products on any weight.
+FEW_ROWS = 16
 
 
 def beats_grouping(index: Tensor, weight: Weight, transposed: bool) -> bool:
-    """Past a few rows it does only on plain rows of weights, and while few pairs share an expert."""
-    is_plain = isinstance(weight, Tensor) and not transposed
-    return len(index) <= FEW_ROWS or (is_plain and index.numel() <= 2 * len(weight))
+    """Past a few rows it does only while few pairs share an expert, and not on transposed weights."""
+    return len(index) <= FEW_ROWS or (not transposed and index.numel() <= 2 * len(weight))
 
 
 def takes_shape(shape: tuple[int, ...]) -> bool:

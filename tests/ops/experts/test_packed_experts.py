@@ -59,7 +59,7 @@ def test_results(device, size, form, dtype):
     tensors, index, experts, gate, block, looped = case(device, size, form, dtype)
     stock, exact = looped(*tensors), looped(*(x.double() for x in tensors))
     assert_as_accurate(block(*tensors), stock, exact)
-    if size[0] > 16:
+    if size[0] > 40:
         return
     x, weights = tensors[:2]
     if any(weight.block[1] >= weight.shape[2] for weight in (experts.up, experts.down)):

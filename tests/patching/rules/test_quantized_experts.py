@@ -114,7 +114,7 @@ def test_prompts_and_replayed_steps(load, device, kind, monkeypatch):
     ours, stock = patch_model(load(kind)), load(kind, dequantize=True)
     load(kind)  # Another load wraps the forward of the class once more.
     launches, run = [], Products.run
-    monkeypatch.setattr(Products, "run", lambda launch: (launches.append(launch), run(launch)))
+    monkeypatch.setattr(Products, "run", as_torchs(lambda launch: (launches.append(launch), run(launch))))
     inputs, tokens = prompts(stock, rows=8), torch.randint(10, 90, (8, 21), device=device)
     results = [forced(x, tokens, **inputs) for x in (ours, stock, widened(stock))]
     assert_close_in_median(*(x[:1] for x in results))
