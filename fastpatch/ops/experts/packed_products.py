@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastpatch.ops.core.dispatch import Gradients, define_op
+from fastpatch.ops.core.dispatch import FLOAT_TYPES, Gradients, define_op
 from fastpatch.ops.core.launch_list import launch, new_empty
 from fastpatch.ops.core.library import has_tensor_cores, kernels
 from fastpatch.ops.experts import weights as stored
@@ -57,11 +57,16 @@ def _allocate(*args: Any) -> Tensor:
 
 
 def _limit(*args: Any) -> str | None:
-    x, weight, order, *_ = _operands(*args)
+    x, weight, order, _, _, bias, weights, _ = _operands(*args)
     if not has_tensor_cores(x.get_device()):
         return "this GPU or build"
     if weight.data.device != x.device or weight.shape[-1] != x.shape[1] or not 0 < order.numel() <= MOST_SLOTS:
         return "these shapes or devices"
+    for operand, shape in (bias, weight.shape[:2]), (weights, order.shape):
+        if operand is not None and (
+            (operand.shape, operand.device) != (shape, x.device) or operand.dtype not in FLOAT_TYPES
+        ):
+            return "this bias or these routing weights"
     return stored.packed_problem(weight, x.dtype)
 
 
