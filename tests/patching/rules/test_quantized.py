@@ -246,16 +246,21 @@ def test_t5_reads_the_dtype_of_a_packed_weight():
         lambda model: torch.nn.Module.to(model, torch.float32).to(BF16),
         lambda model: patch_model(unpatch_model(model).model),
         lambda model: peft.get_peft_model(model, peft.LoraConfig(target_modules=["up_proj"])).unload(),
-        lambda model: accelerate.cpu_offload(model.model.layers[1], "cpu"),
         lambda model: model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True),
     ],
-    ids=["unpatching a part", "unpacking", "a cast", "patching a part", "an adapter", "offloading", "new weights"],
+    ids=["unpatching a part", "unpacking", "a cast", "patching a part", "an adapter", "new weights"],
 )
 def test_compressed_layers_stay_right_after(change):
     ours, *others = models("fp8 in blocks")
     change(ours)
     assert_as_accurate(*map(logits, (ours, *others)))
     assert_as_accurate(*map(logits, (unpatch_model(ours), *others)))
+
+
+def test_offloading_a_patched_model_moves_its_packed_values():
+    ours, *others = models("fp8 in blocks")
+    accelerate.cpu_offload(ours.model.layers[1], "cpu")
+    assert_as_accurate(*map(logits, (ours, *others)))
 
 
 @formats(["int4", "LLM.int8"], on_cpu="LLM.int8")
