@@ -101,7 +101,7 @@ def test_a_step_has_the_launches_of_a_plain_model(device, model_type, name, adap
 
 
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
-@pytest.mark.parametrize(("name", "rows", "autocast"), [("plain", 17, True), ("nf4", 17, False)])
+@pytest.mark.parametrize(("name", "rows", "autocast"), [("plain", 17, True), ("plain", 9, False), ("nf4", 17, False)])
 def test_adapters_on_many_rows_share_their_launches(device, monkeypatch, name, rows, autocast):
     seen, run = [], Adaptation.run
     monkeypatch.setattr(Adaptation, "run", lambda x: seen.append((len(x.layers), x.has_epilogue)) or run(x))

@@ -182,12 +182,12 @@ struct LaneScales {
   // `input_of(i)` is an input in block i.
   template <class WeightOf, class InputOf>
   __device__ void fetch(const PackedWeight& kind, WeightOf weight_of, InputOf input_of) {
-    with_scale_type<Type>(kind, [&](auto type) {
-      for_each([&](int side, int i) { rows[side].fetch(type, weight_of(side), stored[side][i], input_of(i)); });
-    });
     if (kMayHaveZeros && kind.zeros) {
       for_each([&](int side, int i) { rows[side].fetch_zero(weight_of(side), stored[side][i], input_of(i)); });
     }
+    with_scale_type<Type>(kind, [&](auto type) {
+      for_each([&](int side, int i) { rows[side].fetch(type, weight_of(side), stored[side][i], input_of(i)); });
+    });
   }
 
   // Gives a factor and an addend in T for each, as scaled_pair() takes them.

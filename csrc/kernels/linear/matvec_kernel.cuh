@@ -17,7 +17,6 @@ struct MatvecPlan {
   StageShape stage;
   int workers, span, tile_stride;
   int quad_bytes, team_bytes, turn_bytes;  // a quad is four warps' sums
-  bool pk;
 };
 
 template <class WeightReader, MatvecInput kInput>
@@ -100,7 +99,6 @@ struct MatvecBlock {
         reader.unpack_run(p, start + own);
         int next = start + plan.span + own;
         if (start + plan.span >= p.inputs && tile < plan.shape.tiles) next = warp * kRun + own, aim_at(tile);
-        if (plan.pk) reader.prefetch_run(p, next);
         const auto values = [&](int index, int step, int part) {
           if constexpr (kStaged) {
             const int offset = index * plan.stage.pitch + (start + step * Reader::kStep) * sizeof(T) + part * 16;
@@ -130,7 +128,7 @@ struct MatvecBlock {
     };
     Shared sums = (sums_of(team) + (row * kRowBytes + thread % kTileOutputs * kOutputBytes)).pinned();
     if (plan.shape.is_one_round) release_next_kernel();
-    if (plan.shape.is_one_round && thread == 0) prefetch_upcoming();
+    if (plan.shape.is_one_round && thread == 0) prefetch_upcoming(p);
 #pragma unroll 1
     for (int pass = 0; pass < kFinishPasses && bytes_to_sum(pass); ++pass) {  // the last quad may lack warps
       const Shared last = sums + (kFinishRows * pass * kRowBytes + plan.team_bytes - plan.quad_bytes);
@@ -180,15 +178,6 @@ struct MatvecBlock {
     }
     return total;
   }
-
-  // One thread asks for its block's share, which keeps the memory busy until the next launch has begun. It asks as soon
-  // as that holds up none of this launch's own loads.
-  __device__ void prefetch_upcoming() const {
-#pragma unroll 1
-    for (int i = 0; i < kMostUpcoming && p.upcoming[i].start; ++i) {
-      if (const int share = p.upcoming[i].size) prefetch(p.upcoming[i].start + blockIdx.x * share, share);
-    }
-  }
 };
 
 template <class Block>
@@ -199,7 +188,7 @@ __global__ void __launch_bounds__(Block::kMostWarps* kWarpSize, 1)
   const Block block = {p, plan, {shared_address(shared)}};
   if (const int warp = warp_index(); warp < plan.workers) {
     block.work(warp);
-    if (!plan.shape.is_one_round && threadIdx.x == 0) block.prefetch_upcoming();
+    if (!plan.shape.is_one_round && threadIdx.x == 0) prefetch_upcoming(p);
   } else {
     block.finish();
   }
@@ -219,9 +208,8 @@ cudaError_t launch_matvec_block(MatvecParams p, cudaStream_t stream) {
   plan.turn_bytes = shape.teams * plan.team_bytes;
   // Eight lanes read from two rows at once.
   if (Block::kStaged) plan.stage = StageShape(p, p.rows, plan.workers, Block::kRun, Reader::kLaneInputs == 8 ? 64 : 16);
-  plan.pk = !getenv("PK_NOPRE");
   plan.stage.swizzle = Block::kSwizzles ? 32 : 0;
-  for (ByteRange& range : p.upcoming) range.size = range.size / shape.blocks / 128 * 128;
+  share_upcoming(p, shape.blocks);
   const int bytes = Reader::kTableBytes + plan.stage.bytes + 2 * plan.turn_bytes;
   leave_room_for_the_next(matvec_kernel<Block>);
   return launch_early_with_shared(matvec_kernel<Block>, shape.blocks, (plan.workers + shape.finishers) * kWarpSize,

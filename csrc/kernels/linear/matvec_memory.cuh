@@ -73,6 +73,20 @@ inline __device__ void prefetch_lines(const void* start, int bytes, int thread, 
   }
 }
 
+// Leaves in each of the upcoming ranges the size of one block's share.
+inline void share_upcoming(MatvecParams& p, int blocks) {
+  for (ByteRange& range : p.upcoming) range.size = range.size / blocks / 128 * 128;
+}
+
+// One thread asks for its block's share, which keeps the memory busy until the next launch has begun. It asks as soon
+// as that holds up none of this launch's own loads.
+inline __device__ void prefetch_upcoming(const MatvecParams& p) {
+#pragma unroll 1
+  for (int i = 0; i < kMostUpcoming && p.upcoming[i].start; ++i) {
+    if (const int share = p.upcoming[i].size) prefetch(p.upcoming[i].start + blockIdx.x * share, share);
+  }
+}
+
 // Unlike __syncthreads(), warps may reach it from different places in the code.
 inline __device__ void sync_block() { asm volatile("bar.sync 0;" ::: "memory"); }
 

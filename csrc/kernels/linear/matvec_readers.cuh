@@ -25,7 +25,6 @@ struct RowReader {
   // Fills kTableBytes of shared memory, which are read only after a wait for copies and a barrier.
   __device__ void prepare(const MatvecParams&, Shared, int) {}
   // Around each run's steps: for what they share.
-  __device__ void prefetch_run(const MatvecParams&, int) const {}
   __device__ void fetch_run(const MatvecParams&, int) {}
   __device__ void unpack_run(const MatvecParams&, int) {}
 
@@ -128,14 +127,6 @@ struct PackedReader : RowReader<T, kBits> {
       const MatvecLayer& layer = p.layers[layers[side] = pair.sides[side].layer];
       scales.rows[side].aim(layer.weight, min(pair.sides[side].output, layer.outputs - 1));
     }
-  }
-
-  // Unpacking takes so long that the next run, two lines of each row, can reach L2 meanwhile.
-  __device__ void prefetch_run(const MatvecParams& p, int first) const {
-    first += threadIdx.x % 2 * 2 * Base::kStep;
-    if (threadIdx.x % 4 >= 2 || first >= p.inputs) return;
-    prefetch_line(this->rows[0] + unsigned(first) * kBits / 8),
-        prefetch_line(this->rows[1] + unsigned(first) * kBits / 8);
   }
 
   // Where a block spans two lanes, the even one fetches for the first two steps and the odd one for the rest.

@@ -85,6 +85,7 @@ __device__ void multiply_span(const MatvecParams& p, const TileGrid& grid, const
     }
     store_sums(p, grid, product, layer, blockIdx.x - grid.first_block(tile), first_row, column, output);
   }
+  if (threadIdx.x == 0) prefetch_upcoming(p);
 }
 
 template <class Product>
@@ -213,7 +214,7 @@ cudaError_t finish_tiles(const MatvecParams& p, const TileGrid& grid, cudaStream
 }
 
 template <class Product>
-cudaError_t launch_tiles(const MatvecParams& p, const MatvecTiling& tiling, cudaStream_t stream) {
+cudaError_t launch_tiles(MatvecParams p, const MatvecTiling& tiling, cudaStream_t stream) {
   TileGrid grid = {tiling.span, int(ceil_div(p.inputs, Product::kDepth)), __builtin_ctz(Product::kRows),
                    __builtin_ctz(Product::kOutputs), int(ceil_div(p.rows, Product::kRows))};
   for (int i = 0; i < kMostMatvecLayers; ++i) {
@@ -228,14 +229,16 @@ cudaError_t launch_tiles(const MatvecParams& p, const MatvecTiling& tiling, cuda
                                                        : ceil_div(grid.stages - 1, grid.span) + 1;
   const bool has_room = grid.slots ? slots * p.rows * grid.columns <= tiling.slots_size : slots == 1;
   if (!has_room || tiles * grid.stages + grid.span > INT32_MAX) return cudaErrorInvalidValue;
+  const int blocks = ceil_div(tiles * grid.stages, grid.span);
+  share_upcoming(p, blocks);
   CUtensorMap map = {};
   if (Product::kIsForHopper) {
     require_context();
     if (!describe(map, {p.x.data, 0, 0, p.inputs}, 1, 1, p.rows, p.inputs, Product::kRows))
       return cudaErrorInvalidValue;
   }
-  const cudaError_t status = launch_early_with_shared(tiles_kernel<Product>, ceil_div(tiles * grid.stages, grid.span),
-                                                      Product::kThreads, Product::kSharedBytes, stream, p, grid, map);
+  const cudaError_t status = launch_early_with_shared(tiles_kernel<Product>, blocks, Product::kThreads,
+                                                      Product::kSharedBytes, stream, p, grid, map);
   return status || !grid.slots ? status : finish_tiles<typename Product::T>(p, grid, stream);
 }
 
@@ -243,11 +246,6 @@ template <class Reader>
 cudaError_t launch_for_reader(const MatvecParams& p, const MatvecTiling& tiling, cudaStream_t stream) {
   if (!tiling.is_for_hopper) return launch_tiles<TileProduct<Reader, 64, 8, false>>(p, tiling, stream);
   return dispatch_value<16, 32, 64, 128>(tiling.rows, [&](auto rows) {
-    if constexpr (decltype(rows)::value <= 64 && Reader::kDepth == 128 &&
-                  std::is_same_v<typename Reader::T, __nv_bfloat16>) {
-      if (getenv("PK_GROUP"))
-        return launch_tiles<TileProduct<Reader, decltype(rows)::value, 16, true, 2>>(p, tiling, stream);
-    }
     return launch_tiles<TileProduct<Reader, decltype(rows)::value, 16, true>>(p, tiling, stream);
   });
 }

@@ -27,6 +27,14 @@ __device__ void wait_for_commits() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kStillPending) : "memory");
 }
 
+// For one lane of a whole warp, on Hopper. Unlike with a lane's number, the compiler knows that the others go on
+// together.
+inline __device__ bool is_elected() {
+  int is_chosen;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }" : "=r"(is_chosen));
+  return is_chosen;
+}
+
 // Keeps a value in a register. The compiler would compute it again in every turn of a loop. For a whole warp.
 inline __device__ uint32_t kept(uint32_t value) { return from_lane(value, threadIdx.x % kWarpSize); }
 
@@ -204,7 +212,7 @@ struct MappedRows {
 };
 
 // For a whole block of kWarps warps. Without kWgmma it needs no more shared memory than every GPU from 8.0 on has.
-template <class WeightReader, int kTileRows, int kTileWarps, bool kWgmma, int kGroup = 1>
+template <class WeightReader, int kTileRows, int kTileWarps, bool kWgmma>
 class TileProduct {
  public:
   using Reader = WeightReader;
@@ -250,7 +258,9 @@ class TileProduct {
       commit_copies();
     };
     const auto release = [&](unsigned use) {
-      if (kIsMapped && threadIdx.x % kWarpSize == 0) ring().release(use);
+      if constexpr (kIsMapped) {
+        if (is_elected()) ring().release(use);
+      }
     };
 
     __syncthreads();  // the table is filled, and an earlier run has left the stages
@@ -260,27 +270,21 @@ class TileProduct {
 #pragma unroll
     for (int i = 0; i < kRows / 2; ++i) sums[i] = 0.f;
 
-    StepFragments fragments[2][kGroup], raw[kGroup];
+    StepFragments fragments[2];
 #pragma unroll 1
     for (int input = first; input < stop; input += kDepth, ++uses) {
       wait_for_commits<kStagesAhead - 1>();
       if constexpr (kWgmma && !kIsMapped) fence_shared_writes();
       kIsMapped ? __syncwarp() : __syncthreads();
       const Shared stage = stage_of(uses);
-#pragma unroll
-      for (int i = 0; i < kGroup; ++i) raw[i] = reader.load(stage + weight_place, i);
+      StepFragments raw = reader.load(stage + weight_place, 0);
       copy(uses + kStagesAhead, input + kStagesAhead * kDepth);
 #pragma unroll
-      for (int step = 0; step < kSteps; step += kGroup) {
-        auto& group = fragments[step / kGroup % 2];
-#pragma unroll
-        for (int i = 0; i < kGroup; ++i) reader.decode(group[i], raw[i], step + i, input + (step + i) * kStepInputs);
-#pragma unroll
-        for (int i = 0; i < kGroup; ++i) {
-          if (step + kGroup < kSteps) raw[i] = reader.load(stage + weight_place, step + kGroup + i);
-        }
+      for (int step = 0; step < kSteps; ++step) {
+        reader.decode(fragments[step % 2], raw, step, input + step * kStepInputs);
+        if (step + 1 < kSteps) raw = reader.load(stage + weight_place, step + 1);
         if (kIsMapped && step == 0) ring().await(uses);
-        multiply(group, stage + step / 2 * kSlabBytes, step % 2, rows);
+        multiply(fragments[step % 2], stage + step / 2 * kSlabBytes, step % 2, rows);
         if (step == 0 && input > first) release(uses - 1);
       }
     }
@@ -298,9 +302,10 @@ class TileProduct {
 
   // These give a function that starts to copy x for one stage.
   __device__ auto copier_of(MappedRows x, int, int) const {
-    return [this, x](unsigned use, int input) {
-      if (threadIdx.x == 0) {
-        TransactionBarrier& full = ring().claim(use);
+    return [this, x, is_feeder = warp_index() == 0](unsigned use, int input) {
+      if (!is_feeder) return;
+      TransactionBarrier& full = ring().claim(use);
+      if (is_elected()) {
         full.arrive_expecting(kInputBytes);
 #pragma unroll
         for (int slab = 0; slab < kSlabs; ++slab) {
@@ -308,7 +313,6 @@ class TileProduct {
           copy_box(&target.as<char>(), x.map, full, input + slab * kSlabColumns, x.first_row, 0, 0);
         }
       }
-      __syncwarp();
     };
   }
 
@@ -332,20 +336,17 @@ class TileProduct {
     };
   }
 
-  // By a group of steps, from this half of a slab on. A warpgroup returns once the group before this one has ended.
-  __device__ void multiply(StepFragments (&group)[kGroup], Shared slab, int half, int rows) {
+  // By one half of a slab. A warpgroup returns once the step before this one has ended.
+  __device__ void multiply(StepFragments& weights, Shared slab, int half, int rows) {
     if constexpr (kWgmma) {
       const SlabDescriptor x(&slab.as<char>(), 16);
-#pragma unroll
-      for (int i = 0; i < 2 * kGroup; ++i) pin(group[i / 2].words[i % 2]);
+      pin(weights.words[0]), pin(weights.words[1]);
       wgmma_begin();
 #pragma unroll
-      for (int i = 0; i < 2 * kGroup; ++i)
-        wgmma_on_rows<T, kRows>(sums, group[i / 2].words[i % 2], x.at(64 * half + 32 * i));
+      for (int i = 0; i < 2; ++i) wgmma_on_rows<T, kRows>(sums, weights.words[i], x.at(64 * half + 32 * i));
       wgmma_commit();
       wgmma_wait<1>();
     } else {
-      static_assert(kWgmma || kGroup == 1);
       const int lane = threadIdx.x % kWarpSize;
       const Shared own = slab + (lane % 8 * kSlabRowBytes + ((4 * half + lane / 8) ^ lane % 8) * 16);
 #pragma unroll
@@ -355,7 +356,7 @@ class TileProduct {
 #pragma unroll
         for (int j = 0; j < 2; ++j) load_matrices<false>(x[j], &(own + (first + 8 * j) * kSlabRowBytes).as<char>());
 #pragma unroll
-        for (int i = 0; i < 4; ++i) mma<T>(sums + first / 2 + i % 2 * 4, group[0].words[i / 2], x[i % 2] + i / 2 * 2);
+        for (int i = 0; i < 4; ++i) mma<T>(sums + first / 2 + i % 2 * 4, weights.words[i / 2], x[i % 2] + i / 2 * 2);
       }
     }
   }

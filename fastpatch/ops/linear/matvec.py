@@ -30,7 +30,7 @@ from fastpatch.ops.linear.weights import Packed, Weight
 from fastpatch.ops.norm import norm_kernel
 
 MOST_LAYERS, MOST_ROWS, MOST_RANK, MOST_UPCOMING = 4, 16, 256, 8
-MOST_ADAPTED_ROWS = 4  # Past this, the launches of row_adapters.py are faster.
+MOST_ADAPTED_ROWS = 8  # Past this, the launches of row_adapters.py are faster.
 NONE, ADD, ACTIVATE, GATE, ROTATE = range(5)  # the kernel's Epilogue
 
 

@@ -56,7 +56,7 @@ def _estimates(shape: PackedShape, is_for_hopper: bool, processors: int) -> Iter
     tiles = across * math.ceil(shape.rows / rows)
     least = math.ceil(tiles * stages / processors)
     aligned = [span for span in range(least, least + stages) if span % stages == 0 or stages % span == 0]
-    stage_time, tile_time = max(0.85, rows / shape.bits / 19), min(rows, shape.rows) / 64
+    stage_time, tile_time = 0.75 + rows / shape.bits / 36, min(rows, shape.rows) / 64
     for span in {least, *aligned}:
         blocks = math.ceil(tiles * stages / span)
         slots = math.ceil(stages / span) if span in aligned else math.ceil((stages - 1) / span) + 1

@@ -97,7 +97,7 @@ def test_weight_formats(device, form, rows, inputs, outputs, dtype):
 
 
 @pytest.mark.parametrize("form", ["nested 4-bit", "fp8 blocks"])
-@pytest.mark.parametrize(("rows", "outputs"), [(6, 40), (9, 264), (37, 30), (130, 24)])
+@pytest.mark.parametrize(("rows", "outputs"), [(6, 42), (9, 264), (37, 30), (130, 24)])
 def test_packed_weights_keep_every_epilogue_at_many_rows(device, form, rows, outputs):
     x = torch.randn(rows, 576, device=device).bfloat16()
     first, second = layer_on(x, outputs, True, True, form), layer_on(x, outputs, True, form=form)

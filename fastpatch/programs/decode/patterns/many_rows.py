@@ -1,4 +1,4 @@
-"""Past the rows that a matrix-vector launch takes, products run on our linear op, wherever that beats cuBLAS.
+"""Products of many rows that no matrix-vector launch has taken run on our linear op, wherever that beats cuBLAS.
 
 A call of it takes in a gate, an activation or a residual add, or else the products that share an input.
 """
@@ -31,7 +31,7 @@ def _product_of(trace: Trace, y: Any) -> _Product | None:
     if not ((node := trace.maker_of(y)) and node.function in PRODUCTS and trace.is_repeatable(node)):
         return None
     x, weight, bias = factors_of(node)
-    if len(x) <= matvec.MOST_ROWS or not (span := columns(y, node.result)) or not is_packed(x):
+    if len(x) <= matvec.MOST_ADAPTED_ROWS or not (span := columns(y, node.result)) or not is_packed(x):
         return None
     weight, bias = weight[span.start : span.stop], None if bias is None else bias[span.start : span.stop]
     are_weights = all(t is None or (trace.run.is_weight(t) and is_packed(t)) for t in (weight, bias))
