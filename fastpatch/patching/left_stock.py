@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from fastpatch.compat import experts, portable
+from fastpatch.compat import experts, packed_experts, portable
+from fastpatch.compat.formats import compressed
 from fastpatch.ops.core.dispatch import HALF_TYPES, PLAIN_TENSORS
 from fastpatch.ops.linear.experts import takes_shape
 from fastpatch.patching.report import Entry
@@ -17,12 +18,18 @@ _IN_STEPS = "only a replayed decode step may use our kernel"
 def left_stock(module: nn.Module, name: str = "", *, is_in_a_block: bool = False) -> Iterator[Entry]:
     """A block is a layer of another library, whose program gives its attention our kernel."""
     is_in_a_block |= isinstance(module, PatchedLayer) and not type(module).__module__.startswith("transformers.")
+    if packed_experts.is_packed(module):  # The report lists them as patched, or as skipped.
+        return
     if name.rpartition(".")[2] == "experts":
         if reason := _why_stock_experts(module):
             yield Entry(name, "experts", reason)
         return
     weight = dict(module.named_parameters(recurse=False)).get("weight")
-    if weight is not None and weight.dim() == 2 and _is_quantised(weight):
+    if compressed.was_unpacked(module):
+        yield Entry(
+            name, "quantised", "compressed-tensors has unpacked it; it stays packed only if it is patched first"
+        )
+    elif weight is not None and weight.dim() == 2 and _is_quantised(weight) and ENTRY not in vars(module):
         yield Entry(name, "quantised", f"its {type(weight).__name__} runs on its library's kernel; {_IN_STEPS}")
     elif _is_stock_attention(module) and not is_in_a_block:
         implementation = portable.implementation_of(module) or "its own code"

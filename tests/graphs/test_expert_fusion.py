@@ -72,6 +72,17 @@ def test_a_block_takes_three_launches(device, model_type, rows, launches):
     )
 
 
+@torch.no_grad()
+def test_many_experts_take_more_rows(device, launches):
+    model = tiny("qwen3_moe", device, torch.half, num_experts=48, **FEW)
+    block, x = block_of(reading_in_place(model, bool, {})), torch.randn(40, 1, 128).to(device, torch.half)
+    launches.clear()
+    with fused(device, list(model.parameters())):
+        result = block(x)
+    assert launches == ["routing", "products gate", "products sum"]
+    torch.testing.assert_close(result, block_of(model)(x), atol=2e-2, rtol=1e-2)
+
+
 @pytest.mark.parametrize("model_type", ["qwen3_moe", "deepseek_v3", "gpt_oss"])
 def test_a_replayed_step_is_as_accurate_as_stock(device, model_type, launches):
     ours, stock = pair(device, model_type, torch.bfloat16, **BLOCKS[model_type])

@@ -14,7 +14,8 @@ from fastpatch.ops.activation.gated_activation import gated_activation
 from fastpatch.ops.attention.decode import decode_attention
 from fastpatch.ops.attention.rope import rope_op
 from fastpatch.ops.core.dispatch import FLOAT_TYPES
-from fastpatch.ops.linear.experts import expert_linear
+from fastpatch.ops.linear.experts import expert_product
+from fastpatch.ops.linear.packed_linear import packed_product
 from fastpatch.ops.linear.row_adapters import adapt
 from fastpatch.ops.norm.norm_kernel import add_then_norm, norm, norm_then_add
 from fastpatch.ops.recurrent.convolution import convolution_step
@@ -24,7 +25,7 @@ from fastpatch.programs.decode.attention import attention
 from fastpatch.programs.decode.pointwise_shapes import broadcast, common_dtype, is_row_major
 
 aten = torch.ops.aten
-_OURS = (norm, norm_then_add, add_then_norm, gated_activation, rope_op, attention, decode_attention, expert_linear)
+_OURS = (norm, norm_then_add, add_then_norm, gated_activation, rope_op, attention, decode_attention, expert_product)
 _RECURRENT = (convolution_step, delta_rule, state_space)
 
 
@@ -88,7 +89,7 @@ def _scaled_matrix(x: Any, scales: Any) -> Tensor | None:
 
 
 _RULES: dict[Any, Callable[..., Any]] = {
-    **{op: vars(op)["allocate"] for op in (*_OURS, *_RECURRENT, adapt)},
+    **{op: vars(op)["allocate"] for op in (*_OURS, *_RECURRENT, adapt, packed_product)},
     aten.mm.default: lambda a, b: _product(a, b, 2),
     aten.bmm.default: lambda a, b: _product(a, b, 3),
     aten.addmm.default: _biased_product,
