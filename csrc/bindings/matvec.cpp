@@ -26,7 +26,7 @@ MatvecLayer layer_of(Fields f) {
 }
 
 MatvecTiling next_tiling(Fields& f) {
-  MatvecTiling tiling = {f.next<int>(), f.next<bool>(), f.next<int>()};
+  MatvecTiling tiling = {f.next<int>(), f.next<int>(), f.next<bool>(), f.next<int>()};
   const OptionalTensor slots = f.next<OptionalTensor>();
   if (slots.has_value()) tiling.slots = pointer<float>(slots), tiling.slots_size = slots.value().numel();
   return tiling;

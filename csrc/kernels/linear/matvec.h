@@ -92,6 +92,7 @@ struct MatvecParams {
 // How packed weights are cut into tiles, as ops/linear/packed_tiling.py chooses. The launch may have no prologue.
 struct MatvecTiling {
   int rows;  // of a tile; zero for the matrix-vector kernel, which takes no more than kMostMatvecRows
+  int outputs;
   bool is_for_hopper;
   int span;  // the stages that a block takes
   // Scratch. Without it, blocks take whole tiles and write only each layer's `out`, two outputs at a time.

@@ -11,8 +11,9 @@ from torch import Tensor
 from fastpatch.ops.core.launch_list import new_empty
 from fastpatch.ops.core.library import has_wgmma
 
-_HOPPER_ROWS, _HOPPER_OUTPUTS = (16, 32, 64, 128), 256
-_PORTABLE_ROWS, _PORTABLE_OUTPUTS = 64, 128
+# By a tile's rows, the outputs that it may have. Narrow tiles leave fewer partial sums, which suits small weights.
+_HOPPER_TILES = {16: (256,), 32: (128, 256), 64: (128, 256), 128: (256,)}
+_PORTABLE_TILES = {64: (128,)}
 _PORTABLE_MOST_ROWS = 128
 _STAGE_BITS = 512  # of each row of a weight
 
@@ -27,13 +28,14 @@ class PackedShape(NamedTuple):
 
 class PackedTiling(NamedTuple):
     rows: int  # of a tile
+    outputs: int
     is_for_hopper: bool
     span: int  # the stages that a block takes
     scratch: int  # fp32 values, for the sums of the blocks that share a tile
 
     def fields(self, x: Tensor) -> tuple[Any, ...]:
         """The kernel's MatvecTiling."""
-        return *self[:3], new_empty(x, (self.scratch,), torch.float32) if self.scratch else None
+        return *self[:-1], new_empty(x, (self.scratch,), torch.float32) if self.scratch else None
 
 
 def most_rows(x: Tensor) -> int:
@@ -48,25 +50,31 @@ def _unpacked_estimate(shape: PackedShape) -> float:
 
 
 def _estimates(shape: PackedShape, is_for_hopper: bool, processors: int) -> Iterator[tuple[float, PackedTiling]]:
-    """Of the span that keeps every block busy, and of longer ones that no tile ends within. Microseconds on an H100."""
-    rows, outputs = _PORTABLE_ROWS, _PORTABLE_OUTPUTS
-    if is_for_hopper:
-        rows, outputs = next((x for x in _HOPPER_ROWS if x >= shape.rows), _HOPPER_ROWS[-1]), _HOPPER_OUTPUTS
+    tiles = _HOPPER_TILES if is_for_hopper else _PORTABLE_TILES
+    rows = next((x for x in tiles if x >= shape.rows), max(tiles))
+    for outputs in tiles[rows]:
+        for time, span, scratch in _spans(shape, rows, outputs, processors):
+            yield time, PackedTiling(rows, outputs, is_for_hopper, span, scratch)
+
+
+def _spans(shape: PackedShape, rows: int, outputs: int, processors: int) -> Iterator[tuple[float, int, int]]:
+    """The one that keeps every block busy, and longer ones that no tile ends within, after their time on an H100."""
     stages, across = math.ceil(shape.inputs * shape.bits / _STAGE_BITS), sum(-(-x // outputs) for x in shape.widths)
     tiles = across * math.ceil(shape.rows / rows)
     least = math.ceil(tiles * stages / processors)
     aligned = [span for span in range(least, least + stages) if span % stages == 0 or stages % span == 0]
-    stage_time, tile_time = 0.75 + rows / shape.bits / 36, min(rows, shape.rows) / 64
+    stage_time = (0.75 + rows / shape.bits / 36) * (1 if outputs == 256 else 0.65)  # in microseconds
+    tile_time = min(rows, shape.rows) * outputs / 2**14  # to store a tile's sums
     for span in {least, *aligned}:
         blocks = math.ceil(tiles * stages / span)
         slots = math.ceil(stages / span) if span in aligned else math.ceil((stages - 1) / span) + 1
         visits = math.ceil(span / stages) + (span not in aligned)  # of a block, to tiles
         time = span * stage_time + visits * (1.5 + tile_time)
         if shape.is_bare and slots == 1 and shape.widths[0] % 2 == 0:
-            yield time, PackedTiling(rows, is_for_hopper, span, 0)
+            yield time, span, 0
         else:
             time += 2.5 + blocks * visits * tile_time / 24 + slots / 10
-            yield time, PackedTiling(rows, is_for_hopper, span, slots * shape.rows * across * outputs)
+            yield time, span, slots * shape.rows * across * outputs
 
 
 @functools.lru_cache(maxsize=4096)

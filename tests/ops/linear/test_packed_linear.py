@@ -20,16 +20,19 @@ from support import FLOATS, assert_rounded, laid_out
 PACKED = FORMATS[2:]
 
 
-@pytest.fixture(params=["own", "portable"])
+@pytest.fixture(params=["own", "wide", "portable"])
 def tiles(request, monkeypatch):
     """Each kind of tile that this GPU can run. Nothing may be unpacked."""
     if not has_tensor_cores(0):
         pytest.skip("tiles need compute capability 8.0")
     monkeypatch.delattr(op, "unpacked")
     monkeypatch.setattr(packed_tiling, "_unpacked_estimate", lambda _: math.inf)
+    if request.param == "wide":
+        monkeypatch.setattr(packed_tiling, "_HOPPER_TILES", dict.fromkeys(packed_tiling._HOPPER_TILES, (256,)))
     packed_tiling.packed_tiling.cache_clear()
     with portable_tiles() if request.param == "portable" else contextlib.nullcontext():
         yield
+    packed_tiling.packed_tiling.cache_clear()
 
 
 def check(x, weight, bias=None):
@@ -52,7 +55,7 @@ def test_tiles_of_every_size(tiles, form):
 @pytest.mark.parametrize(("form", "inputs", "outputs"), [("nested 4-bit", 4096, 5000), ("int8", 144, 70000)])
 def test_blocks_that_take_several_tiles_repeat_their_bits(tiles, form, inputs, outputs):
     weight = random_weight(form, outputs, inputs, torch.bfloat16, "cuda")
-    for rows in 9, min(300, packed_tiling.most_rows(weight.data)):
+    for rows in 9, 30, 60, min(300, packed_tiling.most_rows(weight.data)):
         x = torch.randn(rows, inputs, device="cuda").bfloat16()
         assert torch.equal(check(x, weight), packed_linear(x, weight))
 
@@ -96,9 +99,9 @@ def test_values_and_gradients(device, dtype, rows):
 @pytest.mark.parametrize("is_for_hopper", [False, True])
 def test_every_block_of_a_tile_has_a_slot(is_for_hopper):
     for rows, inputs, width in [(8, 4096, 28672), (32, 14336, 4096), (500, 2880, 1024), (70, 64, 90000)]:
-        shape, outputs = packed_tiling.PackedShape(rows, inputs, (width,), 4, False), 256 if is_for_hopper else 128
-        stages, across = -(-inputs // 128), -(-width // outputs)
+        shape, stages = packed_tiling.PackedShape(rows, inputs, (width,), 4, False), -(-inputs // 128)
         for _, tiling in packed_tiling._estimates(shape, is_for_hopper, 132):
+            across = -(-width // tiling.outputs)
             starts = range(0, across * -(-rows // tiling.rows) * stages, stages)
             slots = max((start + stages - 1) // tiling.span - start // tiling.span + 1 for start in starts)
-            assert slots * rows * across * outputs <= tiling.scratch
+            assert slots * rows * across * tiling.outputs <= tiling.scratch
