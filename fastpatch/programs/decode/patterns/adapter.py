@@ -48,7 +48,7 @@ def _as_op(trace: Trace, node: Node, y: Tensor, x: Tensor, down: Tensor, up: Ten
         trace.replace([node], Node(row_adapters.adapt, args, [node.result.view(args[0].shape)]))
 
 
-def _adapt(trace: Trace, node: Node, y: Any, change: Any, fewest_rows: int) -> None:
+def _adapt(trace: Trace, node: Node, fewest_rows: int, y: Any, change: Any) -> None:
     """`node` gives their sum."""
     if not (isinstance(y, Tensor) and isinstance(change, Tensor) and y.shape == change.shape):
         return
@@ -67,4 +67,4 @@ def apply(trace: Trace, fewest_rows: int = 0) -> None:
     """With fp32 adapters, the sum is rounded to the layer's dtype afterwards."""
     for node in trace.calls_of(aten.add.Tensor, aten._to_copy.default):
         if total := node if node.function is aten.add.Tensor else trace.made_by(node.args[0], aten.add.Tensor):
-            _adapt(trace, node, *total.args, fewest_rows)
+            _adapt(trace, node, fewest_rows, *total.args)
