@@ -11,7 +11,6 @@ struct Tiling {
   static constexpr bool kListed = Walk::kListed, kTexts = Walk::kTexts;
   static constexpr int kConsumers = kConsumersOf;
   static constexpr int kQueries = 64 * kConsumers, kKeys = kHeadSize > 128 ? 64 : 128;
-  static constexpr bool kHoldsQueries = kHeadSize < 256 && kConsumers == 2;  // in registers
   static constexpr int kKeysInBox = kListed ? kListKeys : kKeys, kSlabs = ceil_div(kHeadSize, kSlabColumns);
   // Measured: more stages gain nothing.
   static constexpr int kStages = 2, kQueryStages = kHeadSize == 256 ? 1 : 2, kJobStages = 4;

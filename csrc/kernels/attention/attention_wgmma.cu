@@ -2,7 +2,6 @@
 // 64 queries, and runs the softmax of one key block while the tensor cores work on its neighbours. A block stays for
 // many tiles, so that the next one loads and starts while the last is written.
 #include "kernels/attention/attention_feed.cuh"
-#include "kernels/attention/attention_products.cuh"
 
 namespace fastpatch {
 namespace {
@@ -13,6 +12,18 @@ struct TensorMaps {
 
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL)
 
+// Like wgmma_registers(), for 96 columns too. Those are a slab and a half.
+template <class T, int kColumns>
+__device__ void wgmma_values(float* d, const uint32_t* a, uint64_t b) {
+  // clang-format off
+#define FASTPATCH_N96(type) asm volatile("wgmma.mma_async.sync.aligned.m64n96" type " {" FASTPATCH_FIRST30 \
+    FASTPATCH_TEN(3) ",%40,%41,%42,%43,%44,%45,%46,%47}, {%48,%49,%50,%51}, %52, 1, 1, 1, 1;" \
+    : FASTPATCH_BIND32(d, 0), FASTPATCH_BIND16(d, 32) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+  if constexpr (kColumns == 96) { FASTPATCH_FOR_TYPE(T, FASTPATCH_N96) } else { wgmma_registers<T, kColumns>(d, a, b); }
+#undef FASTPATCH_N96
+  // clang-format on
+}
+
 template <class T, class Shape>
 __device__ void consume(const AttentionParams& p, typename Shape::Shared& shared, int consumer) {
   constexpr int kHeadSize = Shape::kHeadSize, kKeys = Shape::kKeys, kConsumers = Shape::kConsumers;
@@ -22,7 +33,7 @@ __device__ void consume(const AttentionParams& p, typename Shape::Shared& shared
 
   unsigned round = 0, tile_use = 0, use = 0;
   float scores[kKeys / 2], out[kHeadSize / 2];
-  uint32_t weights[kKeys / 4], queries[Shape::kHoldsQueries ? kHeadSize / 4 : 1];
+  uint32_t weights[kKeys / 4];
   const auto start_scores = [&] {
     const SlabDescriptor q(shared.q[tile_use % Shape::kQueryStages][0] + consumer * 64 * kSlabRowBytes, 16);
     const SlabDescriptor k(shared.k[use % Shape::kStages], 16);
@@ -30,12 +41,8 @@ __device__ void consume(const AttentionParams& p, typename Shape::Shared& shared
 #pragma unroll
     for (int feature = 0; feature < kHeadSize; feature += 16) {
       const int slab = feature / kSlabColumns, within = feature % kSlabColumns * 2;
-      const uint64_t keys = k.at(slab * sizeof(shared.k[0][0]) + within);
-      if constexpr (Shape::kHoldsQueries) {
-        wgmma_scores<T, kKeys>(scores, queries + feature / 4, keys, feature > 0);
-      } else {
-        wgmma_shared<T, kKeys>(scores, q.at(slab * sizeof(shared.q[0][0]) + within), keys, feature > 0);
-      }
+      wgmma_shared<T, kKeys>(scores, q.at(slab * sizeof(shared.q[0][0]) + within),
+                             k.at(slab * sizeof(shared.k[0][0]) + within), feature > 0);
     }
     wgmma_commit();
   };
@@ -58,24 +65,8 @@ __device__ void consume(const AttentionParams& p, typename Shape::Shared& shared
     wgmma_commit();
   };
   const auto start_tile = [&] {
-    shared.k_ring.await(use);
+    shared.q_ring.await(tile_use), shared.k_ring.await(use);
     start_scores();
-  };
-  const auto take_queries = [&] {
-    shared.q_ring.await(tile_use);
-    if constexpr (Shape::kHoldsQueries) {
-      const int lane = threadIdx.x % kWarpSize;
-#pragma unroll
-      for (int feature = 0; feature < kHeadSize; feature += 16) {
-        const char* slab = shared.q[tile_use % Shape::kQueryStages][feature / kSlabColumns];
-        const int pack = (feature % kSlabColumns / 8 + lane / 16) ^ lane % 8;
-        uint32_t words[4];
-        load_matrices<false>(words, slab + (16 * warp + lane % 16) * kSlabRowBytes + 16 * pack);
-#pragma unroll
-        for (int i = 0; i < 4; ++i) queries[feature / 4 + i] = words[i];
-      }
-      pin(queries);
-    }
   };
   const auto end_output = [&] {
     pin(out), pin(weights);
@@ -105,7 +96,6 @@ __device__ void consume(const AttentionParams& p, typename Shape::Shared& shared
   Job job = next_job();
   if (job.blocks.count < 0) return;
   if (consumer == kConsumers - 1) pass_turn();
-  take_queries();
   start_tile();
   wgmma_wait<0>();
   pin(scores);
@@ -139,8 +129,7 @@ __device__ void consume(const AttentionParams& p, typename Shape::Shared& shared
       pin(scores);
       wgmma_wait<0>();
       end_output();
-      // Far into a long row, few blocks raise a maximum.
-      if (__any_sync(~0u, softmax.correction[0] != 1.f || softmax.correction[1] != 1.f)) softmax.correct(out);
+      softmax.correct(out);
       to_operand<T>(scores, weights);
     }
     if (biased) shared.bias_ring.release(tile_use);
@@ -161,7 +150,6 @@ __device__ void consume(const AttentionParams& p, typename Shape::Shared& shared
       write();
       break;
     }
-    take_queries();
     start_output();
     start_tile();
     wgmma_wait<1>();
