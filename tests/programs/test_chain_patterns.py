@@ -47,6 +47,11 @@ def channels(x, v, cos, sin, addend=lambda v: v[:, 0, :4, None]):
     return F.silu(F.group_norm(x[:, :4].contiguous() + addend(v), 2))
 
 
+def image(x, weight):
+    pixels = x[:, :32].transpose(1, 2).unflatten(2, (4, 8)).contiguous()
+    return pixels + F.conv2d(pixels, weight, None, (1, 1), (1, 1), (1, 1), 1)
+
+
 def attention(x, v, cos, sin, **options):
     q = x.unflatten(2, (2, -1)).transpose(1, 2)
     return F.scaled_dot_product_attention(q, q.flip(2), q, **options).transpose(1, 2)
@@ -86,8 +91,9 @@ def operands(device, batch, length):
     return [torch.randn(shape, device=device).bfloat16() for shape in shapes]
 
 
-def program_for(function, tensors):
-    source = Tracer(tensors, [], lambda: None).trace(lambda: function(*tensors))
+def program_for(function, varying, weights=()):
+    tensors = *varying, *weights
+    source = Tracer(varying, weights, lambda: None).trace(lambda: function(*tensors))
     fused = rewritten(source, require_close)
     assert torch.equal(function_of(source, fused.audit)(*tensors), function(*tensors))
     return program_of(source, fused.lines)
@@ -104,6 +110,29 @@ def test_what_joins_a_chain(device, name):
     result, plan = program.check(*tensors)
     assert torch.equal(program.run(plan, *map(torch.clone, tensors)), result)
     assert_as_accurate(result, function(*tensors), function(*map(torch.Tensor.float, tensors)), torch.bfloat16)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(
+    ("function", "shape", "calls"),
+    [
+        (image, (64, 64, 3, 3), ["channels_first", "convolve"]),
+        (lambda x, weight: F.linear(torch.cat([x[..., :24], x.sin()], -1), weight), (16, 88), ["project_parts"]),
+    ],
+)
+def test_copies_beside_a_weight_are_spared(device, monkeypatch, function, shape, calls):
+    monkeypatch.setattr("fastpatch.programs.patterns.joined_input._FEWEST_VALUES", 0)
+    x, other, weight = (
+        operands(device, 3, 40)[0],
+        operands(device, 2, 37)[0],
+        torch.randn(shape, device=device).bfloat16(),
+    )
+    program = program_for(function, [x], [weight])
+    assert all(f"= {call}_(" in str(program) for call in calls)
+    assert ".add(" not in str(program)
+    assert_as_accurate(
+        program.check(other, weight)[0], function(other, weight), function(other.float(), weight.float())
+    )
 
 
 @torch.no_grad()

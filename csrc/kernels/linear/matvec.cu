@@ -9,24 +9,32 @@ constexpr int kMostStagedBytes = 40 * 1024, kMostTeams = 8;
 
 }  // namespace
 
-bool matvec_can_stage(int rows, int operand_rows, int inputs, int element_size) {
-  return rows <= most_staged_rows(element_size) &&
-         (rows + operand_rows) * int64_t(inputs) * element_size <= kMostStagedBytes;
+bool matvec_can_stage(int rows, int operand_rows, int inputs, int element_size, bool is_packed) {
+  // Packed weights have no other way to read x here, and leave room for their table and the sums.
+  const int most = !is_packed
+                       ? kMostStagedBytes
+                       : std::min(device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - 58 * 1024, 120 * 1024);
+  const int64_t padded = is_packed ? ceil_div(inputs, 512) * 512 : inputs;
+  return rows <= most_staged_rows(element_size) && (rows + operand_rows) * padded * element_size <= most;
 }
 
 bool matvec_stages(const MatvecParams& p) {
-  return p.has_prologue() || matvec_can_stage(p.rows, 0, p.inputs, size_of(p.x.dtype));
+  return p.has_prologue() || matvec_can_stage(p.rows, 0, p.inputs, size_of(p.x.dtype), p.element.bits() < 16);
+}
+
+int matvec_tile_count(const MatvecParams& p) {
+  const MatvecLayer& last = p.layers[kMostMatvecLayers - 1];
+  return last.first_tile + ceil_div(last.outputs, kTileOutputs);
 }
 
 // One block to a multiprocessor, in the teams that wait for memory the fewest times in turn.
-MatvecShape matvec_shape(const MatvecParams& p, int run, int most_warps) {
-  const MatvecLayer& last = p.layers[kMostMatvecLayers - 1];
-  const int tiles = last.first_tile + ceil_div(last.outputs, kTileOutputs), runs = ceil_div(p.inputs, run);
+MatvecShape matvec_shape(const MatvecParams& p, int run, int most_warps, int finish_rows) {
+  const int tiles = matvec_tile_count(p), runs = ceil_div(p.inputs, run);
   const int each = ceil_div(tiles, multiprocessor_count());
   MatvecShape best = {};
   int fewest = INT32_MAX;
   for (int teams = 1; teams <= std::min(each, kMostTeams); ++teams) {
-    const int finishers = ceil_div(teams * std::min(p.rows, 8) * kTileOutputs, kWarpSize);
+    const int finishers = ceil_div(teams * std::min(p.rows, finish_rows) * kTileOutputs, kWarpSize);
     const int most = (most_warps - finishers) / teams;
     const int least = matvec_stages(p) ? ceil_div(p.rows, teams) : 1;  // the prologue has a warp or more for each row
     if (most < least) break;
@@ -38,7 +46,7 @@ MatvecShape matvec_shape(const MatvecParams& p, int run, int most_warps) {
   return best;
 }
 
-cudaError_t matvec(MatvecParams p, cudaStream_t stream) {
+cudaError_t matvec(MatvecParams p, const MatvecTiling& tiling, cudaStream_t stream) {
   int tiles = 0;
   bool has_adapter = false;
   const bool gated = p.epilogue == Epilogue::kGate;
@@ -52,8 +60,9 @@ cudaError_t matvec(MatvecParams p, cudaStream_t stream) {
     p.x.data = p.norm.weight ? p.norm.out : p.sandwich.norm.weight ? p.sandwich.total : p.x.data;
     p.sandwich = {}, p.norm = {};
   }
-  if (p.format == WeightFormat::kTransposed) return matvec_transposed(p, stream);
-  if (p.format != WeightFormat::kPlain) return matvec_quantized(p, stream);
+  if (tiling.rows) return matvec_tiled(p, tiling, stream);
+  if (p.element.format == WeightFormat::kTransposed) return matvec_transposed(p, stream);
+  if (p.element.format != WeightFormat::kPlain) return matvec_quantized(p, stream);
   return dispatch_float(p.x.dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;
     return launch_matvec<RowReader<T>, sizeof(T) == 2>(p, stream);

@@ -9,7 +9,8 @@ constexpr int kLeastBlock = 128, kLargestBlock = 512;
 
 // A group of threads takes a row. All threads of a block take the same steps.
 template <int kSlots>
-__global__ void __launch_bounds__(kLargestBlock) chain_kernel(const __grid_constant__ ChainParams p, int group_size) {
+__global__ void __launch_bounds__(kSlots == 3 ? kLargestBlock / 2 : kLargestBlock, kSlots)
+    chain_kernel(const __grid_constant__ ChainParams p, int group_size) {
   __shared__ float scratch[2][scratch_size(kLargestBlock, 1)];
   const Group<> group{group_size};
   const int width = p.x.width;
@@ -70,16 +71,17 @@ __global__ void __launch_bounds__(kLargestBlock) chain_kernel(const __grid_const
 #pragma unroll
       for (int i = 0; i < kSlots; ++i) x[i] = x[i] * other[i] + x[i];
     } else {
-      ShareSlot sines[kSlots];
-      fetch(sines, p.operands[next++]);
       const bool is_by_pair = step == ChainStep::kRotatePairs;
+      const ChainOperand& table = p.operands[next++];
 #pragma unroll
       for (int i = 0; i < kSlots; ++i) {
+        ShareSlot sines[1];  // one at a time, which spares registers
+        load_share(sines, table.values, start_in(table), {columns[i] % table.width});
 #pragma unroll
         for (int even = 0, odd = 1; even < kShareStep; even += 2, odd += 2) {
           const float first = x[i][even], second = x[i][odd];
-          x[i][even] = first * other[i][even] - second * (is_by_pair ? sines[i][odd] : sines[i][even]);
-          x[i][odd] = second * (is_by_pair ? other[i][even] : other[i][odd]) + first * sines[i][odd];
+          x[i][even] = first * other[i][even] - second * (is_by_pair ? sines[0][odd] : sines[0][even]);
+          x[i][odd] = second * (is_by_pair ? other[i][even] : other[i][odd]) + first * sines[0][odd];
         }
       }
     }
@@ -91,7 +93,7 @@ __global__ void __launch_bounds__(kLargestBlock) chain_kernel(const __grid_const
 
 cudaError_t chain(const ChainParams& p, cudaStream_t stream) {
   const int used = p.x.width / kShareStep;
-  const auto group_for = [&](int slots) { return power_of_two_for(ceil_div(used, slots), 2 * kLargestBlock); };
+  const auto group_for = [&](int slots) { return power_of_two_for(ceil_div(used, slots), kLargestBlock); };
   const int slots = 3 * group_for(3) < 2 * group_for(2) ? 3 : 2;  // whichever leaves fewer idle
   const int group_size = group_for(slots), block = std::max(group_size, kLeastBlock);
   const int64_t rows = int64_t(p.sizes[0]) * p.sizes[1] * p.sizes[2];

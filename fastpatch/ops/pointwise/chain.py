@@ -28,7 +28,7 @@ from fastpatch.ops.core.layout import axis_order, has_aligned_rows
 from fastpatch.ops.core.library import kernels
 
 MOST_OPERANDS, MOST_AXES = 6, 4
-WIDTHS = range(8, 12288 + 1, 8)  # that the kernel takes
+WIDTHS = range(8, 8192 + 1, 8)  # that the kernel takes
 _STEPS = "end", "add", "multiply", "scale", "layer_norm", "rms_norm", "rotate", "rotate_pairs", "keep"  # ChainStep
 _STEP_BITS, _MOST_ROWS = 4, 2**31
 

@@ -10,15 +10,19 @@ from fastpatch.patching.rules import (
     layer,
     mlp,
     norm,
+    packed_experts,
+    quantized,
     recurrence,
     rope,
 )
 from fastpatch.patching.t5 import stack_rule as t5
 
 RULES = (
+    quantized.examine,
     norm.examine,
     gated_norm.examine,
     activation.examine,
+    packed_experts.examine,
     mlp.examine,
     experts.examine,
     t5.examine,

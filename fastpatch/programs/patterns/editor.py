@@ -82,11 +82,11 @@ class Editor:
         condition = f"{a.name}.is_contiguous() and {b.name}.is_contiguous() and {a.name}.shape == {b.name}.shape"
         return self.require(line, condition, holds=a.is_contiguous and b.is_contiguous and a.shape == b.shape)
 
-    def _text_of(self, value: Any) -> str:
+    def text_of(self, value: Any) -> str:
         if isinstance(value, torch.dtype):
             return self.source.constant(value, str(value).removeprefix("torch."))
-        if type(value) is list:
-            return f"[{', '.join(map(self._text_of, value))}]"
+        if type(value) in (list, tuple):
+            return f"[{', '.join(map(self.text_of, value))}]"
         if isinstance(value, Value | str):
             return value.name if isinstance(value, Value) else value
         return self.source.constant(value, type(value).__name__) if hasattr(value, "_fields") else repr(value)
@@ -96,7 +96,7 @@ class Editor:
         return self.source.constant(function, f"fused_{function._schema.name}" if is_op else function.__name__)
 
     def call_text(self, function: Any, args: Sequence[Any]) -> str:
-        return f"{self._name_of(function)}({', '.join(map(self._text_of, args))})"
+        return f"{self._name_of(function)}({', '.join(map(self.text_of, args))})"
 
     def replace(
         self,
@@ -114,7 +114,7 @@ class Editor:
         is_op, name, arguments = (
             hasattr(function, "choose"),
             self._name_of(function),
-            ", ".join(map(self._text_of, args)),
+            ", ".join(map(self.text_of, args)),
         )
         call, kernel = Call(function, tuple(args), {}, _all_of(results)), self.source.variable("k") if is_op else name
         new = [Line(Kind.DERIVES, kernel, f"{name}.choose({arguments})")] * is_op

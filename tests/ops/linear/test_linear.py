@@ -132,3 +132,13 @@ def test_a_nan_stays_in_its_row_and_runs_repeat(rows, dtype):
     assert out[77].isnan().all()
     out[77] = clean[77]
     assert torch.equal(out, clean)
+
+
+def test_a_large_product_gets_its_tanh_gelu_from_cublas():
+    x, weight, bias = (torch.randn(shape, device="cuda").half() / 4 for shape in ((2, 8192, 512), (8192, 512), 8192))
+    with launched_kernels() as kernels:
+        (ours,) = linear(x, weight, None, None, bias, None, None, None, GELU_TANH)
+    assert not kernels
+    assert_rounded(
+        ours[:, :64], linear(*doubled([x[:, :64], weight]), None, None, bias.double(), *[None] * 3, GELU_TANH)[0]
+    )

@@ -82,6 +82,7 @@ def test_values(device, dtype, rows, biased, inputs, outputs):
         (1, 896, (2210, 34), torch.bfloat16),
         (3, 4928, (18, 2, 30, 8), torch.float16),
         (7, 3136, (40,), torch.bfloat16),
+        (8, 512, (4400,), torch.bfloat16),
         (16, 1152, (70, 22), torch.float16),
     ],
     ids=str,
@@ -93,6 +94,26 @@ def test_weight_formats(device, form, rows, inputs, outputs, dtype):
         run_and_check_products(
             Matvec(x, layers=[layer_on(x, size, i % 2, form=form) for i, size in enumerate(outputs)])
         )
+
+
+@pytest.mark.parametrize("form", ["nested 4-bit", "fp8 blocks"])
+@pytest.mark.parametrize(("rows", "outputs"), [(6, 42), (9, 264), (37, 30), (130, 24)])
+def test_packed_weights_keep_every_epilogue_at_many_rows(device, form, rows, outputs):
+    x = torch.randn(rows, 576, device=device).bfloat16()
+    first, second = layer_on(x, outputs, True, True, form), layer_on(x, outputs, True, form=form)
+    run_and_check_products(launch := Matvec(x, norm_on(x), [first, second], matvec.ADD, noise(x, rows, outputs)))
+    assert torch.equal(first.result, first.out + launch.residual)
+    check_norm(x, launch.norm)
+    for epilogue in matvec.GATE, matvec.ACTIVATE:
+        run_and_check_products(Matvec(x, None, [first, second], epilogue))
+        assert_rounded(first.result, F.silu(first.out.double()) * (second.out if epilogue == matvec.GATE else 1))
+    (cos, sin), second.cache = noise(x, 2, rows, 6), x.new_zeros(rows, outputs // 6, 3, 6)
+    rotation = {"tables": (cos, sin), "head_size": 6, "position": torch.tensor(1, device=device)}
+    run_and_check_products(Matvec(x, None, [first, second], matvec.ROTATE, **rotation))
+    heads = first.out.double().view(rows, -1, 6)
+    turned = heads * cos[:, None] + torch.cat([-heads[..., 3:], heads[..., :3]], -1) * sin[:, None]
+    assert_rounded(first.result.view(heads.shape), turned)
+    assert torch.equal(second.cache[:, :, 1].flatten(1), second.out)
 
 
 @pytest.mark.parametrize("form", FORMATS)
@@ -128,7 +149,7 @@ def test_adapters(device, dtype, adapters, form, rows, inputs, normed):
     for layer, rank in zip(layers, (24, 0, 5, 4), strict=True):
         if rank:
             adapt(layer, rank, adapters)
-            assert matvec.takes_adapter(x, layer.weight, *layer.adapter[:2])
+            assert matvec.takes_adapter(x[:1], layer.weight, *layer.adapter[:2])
     launch = Matvec(x, norm_on(x) if normed else None, layers, matvec.ADD, noise(x, rows, 38))
     run_and_check_products(launch)
     assert torch.equal(layers[0].result, layers[0].adapter.out + launch.residual)
