@@ -47,6 +47,8 @@ def pytest_runtest_setup(item):
             pytest.skip("no GPU")
         if problem := library.device_problem(0):
             pytest.fail(f"there is a GPU, but fastpatch cannot use it: {problem}")
+        if item.get_closest_marker("tensor_cores") and not library.has_tensor_cores(0):
+            pytest.skip("its kernels need compute capability 8.0")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

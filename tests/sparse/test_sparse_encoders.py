@@ -140,6 +140,7 @@ def test_half_types_with_every_block_kept(device, make):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("make", [bert, timm_vit, wan])
+@pytest.mark.tensor_cores
 def test_the_kernels_run_once_in_each_layer(make):
     model, inputs = on("cuda", make, torch.float16)
     first = output(patch_model(model, sparse_attention=CAPPED), inputs)

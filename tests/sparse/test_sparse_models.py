@@ -117,6 +117,7 @@ def test_threshold_zero_in_half_types(device, dtype):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("model_type", ["llama", "gpt2"])
+@pytest.mark.tensor_cores
 def test_the_kernels_run_in_prefill_and_in_the_graph(model_type):
     ours = pair("cuda", model_type=model_type, dtype=torch.float16)[0]
     with launched_kernels() as names:

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from fastpatch.ops.attention.flash import MAX_HEAD_SIZE, portable_is_forced
 from fastpatch.ops.attention.pages import pages_behind, spelled_out, whole_stand_in
-from fastpatch.ops.attention.sdpa import unplanned_sdpa
+from fastpatch.ops.attention.sdpa import sdpa_on_any_layout
 from fastpatch.ops.core.dispatch import FLOAT_TYPES, define_op
 from fastpatch.ops.core.launch_list import launch, new_empty
 from fastpatch.ops.core.layout import aligned, contiguous, with_dense_rows
@@ -52,7 +52,7 @@ def _reference(
     if key_mask is not None:
         mask = torch.where(key_mask[:, None, None], q.new_zeros(()) if bias is None else bias, -math.inf)
     if sinks is None and not softcap:
-        return unplanned_sdpa(q, k, v, mask, scale=scale, enable_gqa=True).transpose(1, 2).contiguous()
+        return sdpa_on_any_layout(q, k, v, mask, scale=scale, enable_gqa=True).transpose(1, 2).contiguous()
     wide, groups = torch.promote_types(q.dtype, torch.float32), (len(q), k.shape[1], -1)
     scores = (q.to(wide).reshape(*groups, q.shape[3]) @ k.to(wide).mT * scale).view(*q.shape[:3], -1)
     scores = softcap * (scores / softcap).tanh() if softcap else scores

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fastpatch.ops.attention import dropout as attention_dropout
-from fastpatch.ops.attention.sdpa import unplanned_sdpa
+from fastpatch.ops.attention.sdpa import sdpa_on_any_layout
 
 _MOST_SCORES = 2**28  # that are held at once
 
@@ -82,7 +82,7 @@ def reference(
             )
             log_sums.append(log_sum)
         else:
-            out = unplanned_sdpa(run, k, v, mask, scale=scale)
+            out = sdpa_on_any_layout(run, k, v, mask, scale=scale)
         outputs.append(out.transpose(1, 2))
     out = outputs[0].contiguous() if len(outputs) == 1 else torch.cat(outputs, 1)
     return out, torch.cat(log_sums, 2) if wants_log_sum_exp else out

@@ -61,6 +61,18 @@ def unplanned_sdpa(*args: Any, **kwargs: Any) -> Tensor:
     return F.scaled_dot_product_attention(*args, **kwargs)
 
 
+def sdpa_on_any_layout(q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """For our ops, which take any view. torch's kernels fault on rows that do not start on 16 bytes."""
+    if q.is_cuda and not is_compiling():
+        q, k, v = (x if _rows_start_aligned(x) else x.clone(memory_format=torch.contiguous_format) for x in (q, k, v))
+    return unplanned_sdpa(q, k, v, *args, **kwargs)
+
+
+def _rows_start_aligned(x: Tensor) -> bool:
+    """It reads no address, as a tensor under a transform has none."""
+    return all(step * x.itemsize % 16 == 0 for step in (x.storage_offset(), *x.stride()[:-1]))
+
+
 SDPA_FUNCTIONS = (TORCH_SDPA, unplanned_sdpa)  # as a function mode sees them
 
 

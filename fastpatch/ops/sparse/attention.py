@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fastpatch.ops.attention.flash import attention, kernel_limit
-from fastpatch.ops.attention.sdpa import unplanned_sdpa
+from fastpatch.ops.attention.sdpa import sdpa_on_any_layout
 from fastpatch.ops.core.checks import check_bool, check_float_tensor, check_number, check_tensor
 from fastpatch.ops.core.dispatch import warn_once
 from fastpatch.ops.sparse.block_attention import block_attention
@@ -52,14 +52,14 @@ def sparse_attention(
         warn_once("fastpatch is using dense attention: sparse attention has no gradient; try torch.no_grad()", 3)
     causal = causal and q.shape[2] != 1
     if mask is None and (not causal or q.shape[2] == k.shape[2]):
-        return unplanned_sdpa(q, k, v, is_causal=causal, scale=scale, enable_gqa=True)
+        return sdpa_on_any_layout(q, k, v, is_causal=causal, scale=scale, enable_gqa=True)
     has_kernel = q.is_cuda and not _needs_gradient(q, k, v) and not kernel_limit(q, k, v, None, scale)
     if has_kernel:
         return attention(q, k, v, scale, causal, mask).transpose(1, 2)
     seen = q.new_ones(q.shape[2] if causal else 1, k.shape[2], dtype=torch.bool)
     seen = seen.tril(k.shape[2] - len(seen))
     seen = seen if mask is None else seen & mask[:, None, None]
-    return unplanned_sdpa(q, k, v, seen, scale=scale, enable_gqa=True)
+    return sdpa_on_any_layout(q, k, v, seen, scale=scale, enable_gqa=True)
 
 
 def _needs_gradient(*tensors: Tensor) -> bool:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fastpatch.ops.attention.decode import launch_decode_attention
 from fastpatch.ops.attention.flash import falls_back_by_design, kernel_limit, launch_attention
-from fastpatch.ops.attention.sdpa import unplanned_sdpa
+from fastpatch.ops.attention.sdpa import sdpa_on_any_layout
 from fastpatch.ops.core.dispatch import FLOAT_TYPES, define_op
 from fastpatch.ops.sparse.block_selection import BLOCK, TILE, as_mask
 
@@ -17,7 +17,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, kept: Tensor, seen: Tensor, scale: 
     keys = seen.shape[-1]
     kept = kept.repeat_interleave(q.shape[1] // kept.shape[1], 1).repeat_interleave(BLOCK, -1)[..., :keys]
     mask = torch.where(kept, q.new_zeros(()), -math.inf) + torch.where(seen, q.new_zeros(()), -math.inf)
-    return unplanned_sdpa(q, k[:, :, :keys], v[:, :, :keys], mask, scale=scale, enable_gqa=True)
+    return sdpa_on_any_layout(q, k[:, :, :keys], v[:, :, :keys], mask, scale=scale, enable_gqa=True)
 
 
 def _reference(

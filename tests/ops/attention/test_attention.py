@@ -99,6 +99,7 @@ def test_the_reference_takes_long_inputs_in_runs(monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("seed", range(40))
+@pytest.mark.tensor_cores
 def test_fp32_is_as_accurate_as_the_formula_in_fp32(seed):
     draw = random.Random(seed)
     queries, keys = (draw.choice([32, 64, 65, 128, 193, draw.randint(20, 1500)]) for _ in range(2))
@@ -117,6 +118,7 @@ def test_fp32_is_as_accurate_as_the_formula_in_fp32(seed):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("portable", ["0", "1"])
+@pytest.mark.tensor_cores
 def test_the_path_that_runs(monkeypatch, portable):
     monkeypatch.setenv("FASTPATCH_PORTABLE_ATTENTION", portable)
     with launched_kernels() as kernels:

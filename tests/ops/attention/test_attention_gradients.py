@@ -108,6 +108,7 @@ def test_a_mask_with_a_row_for_each_query(device, seed):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("queries", "has_bias"), [(70, False), (70, True), (2100, False)])
 @torch.no_grad()
+@pytest.mark.tensor_cores
 def test_a_launch_list_repeats_the_backward_pass(queries, has_bias):
     def given():
         q, k, v = operands("cuda", torch.bfloat16, queries, queries, batch=1, kv_heads=1)
@@ -171,6 +172,7 @@ def test_a_rate_that_is_none(device):
 
 
 @pytest.mark.gpu
+@pytest.mark.tensor_cores
 def test_memory_is_linear_in_length():
     tensors = [*operands("cuda", torch.bfloat16, 2**15, 2**15, batch=1), torch.randn(4, 187, device="cuda")]
     torch.cuda.reset_peak_memory_stats()
@@ -182,6 +184,7 @@ def test_memory_is_linear_in_length():
 
 
 @pytest.mark.gpu
+@pytest.mark.tensor_cores
 def test_larger_heads_take_the_reference_with_the_same_mask(monkeypatch):
     monkeypatch.setenv("FASTPATCH_PORTABLE_ATTENTION", "1")
     with pytest.warns(RuntimeWarning, match="attention_backward has none for head size 256"):

@@ -82,6 +82,7 @@ def test_large_scores(device, softcap):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("keys", [40, 700, 9000])
+@pytest.mark.tensor_cores
 def test_hidden_keys_are_not_used_and_a_visible_nan_spreads(dtype, keys):
     q, k, v, mask, bias, _ = operands("cuda", dtype, 3, 4, 2, keys, 64)
     mask[1] = False
@@ -106,6 +107,7 @@ def test_hidden_keys_are_not_used_and_a_visible_nan_spreads(dtype, keys):
     ],
     ids=str,
 )
+@pytest.mark.tensor_cores
 def test_the_new_token_is_rotated_cached_and_attended_to(device, dtype, shape, rotated, interleaved, norm):
     batch, heads, kv_heads, keys, size = shape
     _, *cache, mask, _, sinks = operands(device, dtype, *shape)

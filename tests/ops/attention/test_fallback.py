@@ -44,6 +44,7 @@ def test_an_old_gpu_is_a_reason_but_a_broken_library_is_not(monkeypatch, tensor_
 
 
 @pytest.mark.gpu
+@pytest.mark.tensor_cores
 def test_any_other_miss_still_warns():
     q = torch.randn(1, 2, 8, 64, device="cuda", dtype=torch.float16)
     with pytest.warns(RuntimeWarning, match="attention has none for a scale that is not positive"):

@@ -6,6 +6,8 @@ import torch
 from fastpatch.ops.attention.latent import latent_attention
 from support import HALVES, assert_rounded, launched_kernels
 
+pytestmark = pytest.mark.tensor_cores
+
 
 def operands(device, dtype, batch, heads, keys, latent=512, rotary=64):
     """The queries' parts are views, as a step has them."""

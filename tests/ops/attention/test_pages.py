@@ -81,6 +81,7 @@ def test_attention_reads_each_rows_own_tokens(device, dtype, extras, shape):
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("is_settled", [False, True])
 @pytest.mark.parametrize("shape", range(1, len(SHAPES)))
+@pytest.mark.tensor_cores
 def test_a_new_token_is_rotated_stored_and_attended_to(device, dtype, is_settled, shape):
     lengths, capacity, heads, kv_heads, size = SHAPES[shape]
     cache, batch = Cache(device, dtype, lengths, capacity, kv_heads, size), len(lengths)

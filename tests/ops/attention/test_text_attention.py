@@ -145,6 +145,7 @@ def test_one_texts_nan_reaches_no_other(device, rule):
 
 
 @pytest.mark.gpu
+@pytest.mark.tensor_cores
 def test_the_kernels_run_on_more_tiles_than_multiprocessors():
     real = torch.arange(LENGTH, device="cuda") < torch.randint(1, LENGTH, (40, 1), device="cuda")
     mask, tensors = real[:, None].expand(-1, LENGTH, -1), operands("cuda", torch.bfloat16, 64, int(real.sum()))

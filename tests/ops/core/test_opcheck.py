@@ -6,6 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 import sanitize
+from fastpatch.ops.core.library import has_wgmma
 
 pytestmark = pytest.mark.gpu
 
@@ -22,6 +23,8 @@ class FirstCalls(TorchDispatchMode):
 
 
 def test_every_op(monkeypatch, request):
+    if not has_wgmma(0):
+        pytest.skip("some ops have a kernel only on Hopper")
     monkeypatch.setenv("FASTPATCH_PORTABLE_ATTENTION", "0")  # to be restored
     with FirstCalls() as calls:
         for launch in sanitize.LAUNCHES:

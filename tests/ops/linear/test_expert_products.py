@@ -8,6 +8,7 @@ from fastpatch.ops.activation.activations import GELU, GELU_TANH
 from fastpatch.ops.linear.experts import Gate, Products, expert_linear
 from support import assert_rounded, launched_kernels
 
+pytestmark = pytest.mark.tensor_cores
 # rows, slots, experts, inputs, outputs
 SIZES = [(1, 8, 16, 768, 64), (1, 2, 3, 2888, 48), (3, 1, 4, 8, 16), (16, 16, 5, 136, 112), (7, 10, 40, 264, 80)]
 LARGE = [(1, 4, 6, 2880, 5760), (2, 8, 12, 768, 2560), (16, 2, 8, 1024, 7168), (1, 40, 50, 512, 512)]

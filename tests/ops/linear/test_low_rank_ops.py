@@ -9,6 +9,8 @@ from fastpatch.ops.linear.adapters import filled
 from fastpatch.ops.linear.projections import Lora, Settings, gradients, products, projections
 from support import HALVES, assert_rounded, laid_out, launched_kernels
 
+pytestmark = pytest.mark.tensor_cores
+
 
 def both_ways(x, weights, downs, ups, seed, settings, incoming, needs_input=True):
     hidden, matrices = adapters.project_down(x, *filled(downs), *filled(ups), seed, *settings.lora.settings)

@@ -7,6 +7,7 @@ from fastpatch.ops.core.launch_list import LaunchList
 from fastpatch.ops.linear.matmul import matmul
 from support import HALVES, assert_rounded, laid_out
 
+pytestmark = pytest.mark.tensor_cores
 LAYOUTS = ["contiguous", "transposed", "padded rows", "offset", "every other"]
 
 

@@ -14,6 +14,8 @@ from fastpatch.ops.norm import norm_kernel
 from fastpatch.programs.decode.matvecs import joined
 from support import FLOATS, assert_rounded, doubled, laid_out
 
+pytestmark = pytest.mark.tensor_cores
+
 
 def noise(like, *shape):
     return torch.randn(shape, device=like.device).to(like.dtype)

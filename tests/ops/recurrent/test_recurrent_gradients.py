@@ -69,6 +69,7 @@ def test_chunks_give_what_single_tokens_do(has_state):
         ((9, 200, 8, 16, 32, 72), True),  # more blocks than multiprocessors
     ],
 )
+@pytest.mark.tensor_cores
 def test_the_delta_rule_in_chunks(sizes, has_state):
     inputs, grads = delta_case("cuda", sizes, has_state)
     with launched_kernels() as names:
@@ -82,6 +83,7 @@ def test_the_delta_rule_in_chunks(sizes, has_state):
 @pytest.mark.parametrize(
     "kind", ["no decay", "steep decay", "similar keys", "repeats", "padding", "large beta", "zero beta"]
 )
+@pytest.mark.tensor_cores
 def test_the_delta_rule_on_hard_inputs(kind):
     inputs, grads = delta_case("cuda", (1, 1024, 2, 4, 128, 128))
     q, k, v, decay, beta, _ = inputs

@@ -153,6 +153,14 @@ def test_cross_attention_and_short_inputs_are_dense(device, queries, keys, min_l
         assert_rounded(out, exact(q, k, v, mask, 0.25, causal=False))
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize("min_length", [0, 201])
+def test_views_that_torchs_kernels_cannot_read(device, dtype, min_length):
+    tensors = [laid_out(x, "offset") for x in operands(device, dtype, 200, 200, 16, kv_heads=4)]
+    out = ops.sparse_attention(*tensors, config(threshold=0, min_length=min_length), causal=False)
+    assert_rounded(out, exact(*tensors, None, 0.25, causal=False), roundings=32 if dtype is torch.float32 else 2)
+
+
 @pytest.mark.parametrize(("queries", "keys"), [(1, 70001), (300, 20011)])
 def test_more_blocks_than_threads(device, queries, keys):
     tensors = operands(device, torch.float16, queries, keys, 16, batch=1, heads=2, kv_heads=1)
@@ -248,6 +256,7 @@ def test_on_a_pretrained_models_heads(queries):
 
 @pytest.mark.gpu
 @phases
+@pytest.mark.tensor_cores
 def test_the_kernels_run_in_a_graph_and_follow_new_inputs(queries):
     tensors, graph = operands("cuda", torch.bfloat16, queries, 1400), torch.cuda.CUDAGraph()
     with launched_kernels() as names:
