@@ -101,7 +101,7 @@ def in_int4_groups(name: str, **overrides: Any) -> Any:
     for layer in (module for module in model.modules() if hasattr(module, "weight_scale")):
         layer.weight_scale.data = layer.weight.data.unflatten(1, (layer.weight_scale.shape[1], -1)).abs().amax(2) / 7.5
     ModelCompressor.from_pretrained_model(model).compress_model(model)
-    return model
+    return model.to("cuda")  # as from_pretrained would have the shapes that it has noted
 
 
 def in_fp8(name: str) -> Any:

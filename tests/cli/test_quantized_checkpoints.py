@@ -15,7 +15,7 @@ NAMES = {"int4": "int4", "fp8": "FP8Linear", "int3": "int3"}
 def folders(tmp_path_factory):
     root = tmp_path_factory.mktemp("quantized")
     for folder, name in NAMES.items():
-        word_tokenizer().save_pretrained(shutil.copytree(checkpoint(name), root / folder))
+        word_tokenizer().save_pretrained(shutil.copytree(checkpoint(name, "llama"), root / folder))
     return root
 
 

@@ -17,9 +17,9 @@ from fastpatch.guards.origins import Origin, origin_of
 from fastpatch.guards.snapshots import SameObject, can_change_in_place
 from fastpatch.ops.core.dispatch import PLAIN_TENSORS, is_plain_strided
 from fastpatch.ops.core.operands import distinct
-from fastpatch.patching.packed_layer import packed_layer_of
 from fastpatch.patching.programs.call import ALIGNMENT
 from fastpatch.patching.programs.kind import LayerKind
+from fastpatch.patching.programs.packed_parts import PackedParts
 from fastpatch.programs.templates import CONSTANTS
 
 _tables_of = operator.itemgetter("_parameters", "_buffers", "_modules")
@@ -43,14 +43,6 @@ def _layouts_of(weights: list[Tensor]) -> list[Any]:
     return [(x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % ALIGNMENT) for x in weights]
 
 
-def _packed_parts(leaves: list[Any]) -> tuple[list[Tensor], list[Hashable]]:
-    """The tensors of those that are packed layers, and all that a program builds in about them, ties included."""
-    layers = list(map(packed_layer_of, leaves))
-    parts = [x for layer in layers if layer for x in layer.tensors()]
-    ids = list(map(id, parts))
-    return parts, [*(layer and layer.outline() for layer in layers), *map(ids.index, ids)]
-
-
 class LayerState:
     """It keeps neither the layer nor a weight that has left it alive.
 
@@ -67,8 +59,8 @@ class LayerState:
         has_users = any(origin_of(type(module).__module__) is Origin.USER for module in (*modules, *leaves))
         may_draw = any(module.training for module in layer.modules())
         kind = LayerKind(outline.named, is_training=layer.training, may_draw=may_draw, has_users_modules=has_users)
-        self._leaf_facts = _packed_parts(leaves)[1]
-        self.kind = _kinds.setdefault((device, *outline.facts, *ties, *self._leaf_facts), kind)
+        self._packed = PackedParts(leaves)
+        self.kind = _kinds.setdefault((device, *outline.facts, *ties, *self._packed.facts), kind)
         self.module_ids, self.obstacle = set(map(id, (*modules, *leaves))), _obstacle(outline, device, has_users)
         weights = [] if self.obstacle else weights
         on_freed = functools.partial(_forget, weakref.ref(self))
@@ -122,8 +114,7 @@ class LayerState:
         if not self._leaves:
             return weights
         leaves = [leaf() for leaf in self._leaves]
-        parts, facts = _packed_parts(leaves)
-        return [*weights, *parts, *leaves] if facts == self._leaf_facts else None
+        return None if (parts := self._packed.now(leaves)) is None else [*weights, *parts, *leaves]
 
     def is_watched(self) -> bool:
         """Whether a hook inside the layer wants to see this call. The layer's own hooks run around its programs."""
