@@ -34,28 +34,29 @@ class _Shortcut:
 
     def __init__(self, leaves: list[nn.Module], parts: list[Tensor]) -> None:
         objects = [x for leaf in leaves for x in _reached(leaf)]
-        by_place = {(x.data_ptr(), x.dtype): x for x in objects if isinstance(x, Tensor)}
-        own = {id(x): x for x in objects}
-        sources = [own[id(x)] if id(x) in own else by_place[x.data_ptr(), x.dtype] for x in parts]
-        self._sources = list(map(weakref.ref, sources))
-        self._views = [(at, x.shape, x.stride()) for at, x in enumerate(parts) if x is not sources[at]]
+        tensors = distinct([x for x in objects if isinstance(x, Tensor)])
+        by_id, by_address = {id(x): at for at, x in enumerate(tensors)}, {(x.data_ptr(), x.dtype): x for x in tensors}
+        self._places = [by_id[id(x if id(x) in by_id else by_address[x.data_ptr(), x.dtype])] for x in parts]
+        self._views = [(at, x.shape, x.stride()) for at, x in enumerate(parts) if id(x) not in by_id]
+        self._tensors = list(map(weakref.ref, tensors))
         self._objects = [weakref.ref(x) for x in objects if not isinstance(x, Tensor) or vars(x)]
         self._classes = {cls for leaf in leaves for cls in type(leaf).__mro__ if "forward" in vars(cls)}
-        self._signs = self._signs_now(leaves, sources)
-        self._check = TensorGuards(*distinct(sources), dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        self._signs = self._signs_now(leaves, tensors)
+        self._check = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
-    def _signs_now(self, leaves: list[nn.Module], sources: list[Any]) -> list[Any]:
+    def _signs_now(self, leaves: list[nn.Module], tensors: list[Any]) -> list[Any]:
         tables = [x().__dict__ for x in self._objects] + [x._parameters for x in leaves] + [x._buffers for x in leaves]
-        return [*map(dict_version, tables), *map(Tensor.data_ptr, sources), *(cls.forward for cls in self._classes)]
+        return [*map(dict_version, tables), *map(Tensor.data_ptr, tensors), *(cls.forward for cls in self._classes)]
 
     def parts(self, leaves: list[nn.Module]) -> list[Tensor] | None:
         """None if anything may have changed."""
-        found: list[Any] = [source() for source in self._sources]
+        tensors: list[Any] = [x() for x in self._tensors]
         try:
-            if self._signs_now(leaves, found) != self._signs or not self._check(*distinct(found)):
+            if self._signs_now(leaves, tensors) != self._signs or not self._check(*tensors):
                 return None
         except (AttributeError, TypeError):  # something is gone
             return None
+        found = [tensors[at] for at in self._places]
         for at, shape, strides in self._views:
             found[at] = found[at].data.as_strided(shape, strides)
         return found
