@@ -40,7 +40,7 @@ class _Shortcut:
         self._views = [(at, x.shape, x.stride()) for at, x in enumerate(parts) if id(x) not in by_id]
         self._tensors = list(map(weakref.ref, tensors))
         self._objects = [weakref.ref(x) for x in objects if not isinstance(x, Tensor) or vars(x)]
-        self._classes = {cls for leaf in leaves for cls in type(leaf).__mro__ if "forward" in vars(cls)}
+        self._classes: set[Any] = {cls for leaf in leaves for cls in type(leaf).__mro__ if "forward" in vars(cls)}
         self._signs = self._signs_now(leaves, tensors)
         self._check = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 

@@ -267,6 +267,9 @@ def test_offloading_a_patched_model_moves_its_packed_values():
 def test_a_program_sees_each_change_to_a_packed_layer_and_keeps_no_weight_alive():
     ours = patch_model(load(checkpoint("LLM.int8")), cuda_graphs=False)
     layer = ours.model.layers[1].mlp.down_proj
+    logits(ours)
+    scales, layer.weight.SCB = weakref.ref(layer.weight.SCB), layer.weight.SCB.clone()
+    assert scales() is None
     changes = [
         lambda: setattr(layer.weight, "SCB", 2 * layer.weight.SCB),
         lambda: setattr(layer.weight, "data", layer.weight.data.flip(0)),
@@ -276,8 +279,7 @@ def test_a_program_sees_each_change_to_a_packed_layer_and_keeps_no_weight_alive(
         before = [logits(ours) for _ in range(2)][-1]
         change()
         assert torch.equal(logits(ours), logits(copy.deepcopy(ours))) and not torch.equal(logits(ours), before)
-    scales, layer.weight.SCB = weakref.ref(layer.weight.SCB), layer.weight.SCB.clone()
-    assert scales() is None and not patch_report(ours).programs.refused
+    assert not patch_report(ours).programs.refused
 
 
 @formats(["int4", "LLM.int8"], on_cpu="LLM.int8")
