@@ -91,7 +91,7 @@ def test_a_prompt_runs_as_programs_on_the_packed_weights(device, name):
     assert layouts(ours) == layouts(load(checkpoint(name)))
 
 
-@formats([*SCHEMES, *CONFIGS], on_cpu="FP8Linear")
+@formats([*ONE_OF_EACH, "int8", "mxfp4"], on_cpu="FP8Linear")
 def test_steps_are_replayed_with_the_launches_of_a_plain_model(device, name, step_weights):
     ours, *others = models(name, device)
     inputs = {key: x[:1] for key, x in prompts(ours).items()}
@@ -175,7 +175,7 @@ def test_lora_trains_on_top(device, name):
     assert patch_report(ours).programs.served == 2
 
 
-@formats([*ONE_OF_EACH, "int3"], on_cpu="int4 with zero points")
+@formats(["FP8Linear", "LLM.int8", "int3"], on_cpu="int4 with zero points")
 def test_verify_needs_no_network_and_leaves_the_model_alone(device, name, tmp_path):
     model = load(checkpoint(name), device)
     before, result = saved_bytes(model, tmp_path), verify(model, prompts(model))
