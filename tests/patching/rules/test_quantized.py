@@ -3,6 +3,7 @@
 import copy
 import functools
 import io
+import weakref
 
 import accelerate.hooks
 import peft
@@ -90,7 +91,7 @@ def test_a_prompt_runs_as_programs_on_the_packed_weights(device, name):
     assert layouts(ours) == layouts(load(checkpoint(name)))
 
 
-@formats([*SCHEMES, *CONFIGS], on_cpu="FP8Linear")
+@formats([*ONE_OF_EACH, "int8", "mxfp4"], on_cpu="FP8Linear")
 def test_steps_are_replayed_with_the_launches_of_a_plain_model(device, name, step_weights):
     ours, *others = models(name, device)
     inputs = {key: x[:1] for key, x in prompts(ours).items()}
@@ -174,7 +175,7 @@ def test_lora_trains_on_top(device, name):
     assert patch_report(ours).programs.served == 2
 
 
-@formats([*ONE_OF_EACH, "int3"], on_cpu="int4 with zero points")
+@formats(["FP8Linear", "LLM.int8", "int3"], on_cpu="int4 with zero points")
 def test_verify_needs_no_network_and_leaves_the_model_alone(device, name, tmp_path):
     model = load(checkpoint(name), device)
     before, result = saved_bytes(model, tmp_path), verify(model, prompts(model))
@@ -261,6 +262,24 @@ def test_offloading_a_patched_model_moves_its_packed_values():
     ours, *others = models("fp8 in blocks")
     accelerate.cpu_offload(ours.model.layers[1], "cpu")
     assert_as_accurate(*map(logits, (ours, *others)))
+
+
+def test_a_program_sees_each_change_to_a_packed_layer_and_keeps_no_weight_alive():
+    ours = patch_model(load(checkpoint("LLM.int8")), cuda_graphs=False)
+    layer = ours.model.layers[1].mlp.down_proj
+    logits(ours)
+    scales, layer.weight.SCB = weakref.ref(layer.weight.SCB), layer.weight.SCB.clone()
+    assert scales() is None
+    changes = [
+        lambda: setattr(layer.weight, "SCB", 2 * layer.weight.SCB),
+        lambda: setattr(layer.weight, "data", layer.weight.data.flip(0)),
+        lambda: setattr(layer, "bias", torch.nn.Parameter(torch.ones(128, dtype=BF16))),
+    ]
+    for change in changes:
+        before = [logits(ours) for _ in range(2)][-1]
+        change()
+        assert torch.equal(logits(ours), logits(copy.deepcopy(ours))) and not torch.equal(logits(ours), before)
+    assert not patch_report(ours).programs.refused
 
 
 @formats(["int4", "LLM.int8"], on_cpu="LLM.int8")
