@@ -12,6 +12,7 @@ from torch import nn
 
 from calls import forced, prompts
 from fastpatch import patch_model, patch_report
+from fastpatch.ops.core.library import has_wgmma
 from fastpatch.ops.linear import matvec
 from fastpatch.ops.linear.row_adapters import Adaptation
 from support import assert_as_accurate, tiny
@@ -102,7 +103,7 @@ def test_a_step_has_the_launches_of_a_plain_model(device, model_type, name, adap
 
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 @pytest.mark.parametrize(("name", "rows", "autocast"), [("plain", 17, True), ("plain", 9, False), ("nf4", 17, False)])
-def test_adapters_on_many_rows_share_their_launches(device, monkeypatch, name, rows, autocast):
+def test_adapters_on_many_rows_share_their_launches(device, monkeypatch, name, rows, autocast, launches):
     seen, run = [], Adaptation.run
     monkeypatch.setattr(Adaptation, "run", lambda x: seen.append((len(x.layers), x.has_epilogue)) or run(x))
     ours, stock, exact = build(device, quantize=FORMATS[name][1], adapter={})
@@ -110,6 +111,8 @@ def test_adapters_on_many_rows_share_their_launches(device, monkeypatch, name, r
         model.generate = torch.autocast(device, BF16, enabled=autocast)(model.generate)
     assert_as_accurate_steps(ours, stock, exact, rows=rows)
     assert seen[:8] == 2 * [(3, False), (1, True), (2, True), (1, True)]
+    if name == "plain" and (device == "cpu" or has_wgmma(0)):
+        assert all(layers == ["Tensor"] for layers in launches) and len(launches) < len(seen) / 4  # only the head
 
 
 def test_an_adapter_on_conv1d(device, launches):

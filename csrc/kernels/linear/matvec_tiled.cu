@@ -245,11 +245,7 @@ cudaError_t launch_tiles(MatvecParams p, const MatvecTiling& tiling, cudaStream_
 template <class Reader>
 cudaError_t launch_for_reader(const MatvecParams& p, const MatvecTiling& tiling, cudaStream_t stream) {
   if (!tiling.is_for_hopper) return launch_tiles<TileProduct<Reader, 64, 8, false>>(p, tiling, stream);
-  if (tiling.outputs == 128) {
-    return dispatch_value<32, 64>(tiling.rows, [&](auto rows) {
-      return launch_tiles<TileProduct<Reader, decltype(rows)::value, 8, true>>(p, tiling, stream);
-    });
-  }
+  if (tiling.outputs == 128) return launch_tiles<TileProduct<Reader, 64, 8, true>>(p, tiling, stream);
   return dispatch_value<16, 32, 64, 128>(tiling.rows, [&](auto rows) {
     return launch_tiles<TileProduct<Reader, decltype(rows)::value, 16, true>>(p, tiling, stream);
   });

@@ -12,7 +12,7 @@ from fastpatch.ops.core.launch_list import new_empty
 from fastpatch.ops.core.library import has_wgmma
 
 # By a tile's rows, the outputs that it may have. Narrow tiles leave fewer partial sums, which suits small weights.
-_HOPPER_TILES = {16: (256,), 32: (128, 256), 64: (128, 256), 128: (256,)}
+_HOPPER_TILES = {16: (256,), 32: (256,), 64: (128, 256), 128: (256,)}
 _PORTABLE_TILES = {64: (128,)}
 _PORTABLE_MOST_ROWS = 128
 _STAGE_BITS = 512  # of each row of a weight

@@ -13,10 +13,11 @@ KIND = "mlp"
 
 def _is_for_many_rows(trace: Trace, node: Node, x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     """Adapters can run beside the linear op, where a matrix-vector launch leaves them no registers."""
-    if not (x.is_cuda and len(x) > matvec.MOST_ADAPTED_ROWS and weight.is_contiguous()):
+    if len(x) <= matvec.MOST_ADAPTED_ROWS or not weight.is_contiguous():
         return False
     is_adapted = any(reader.function is adapt for reader in trace.readers_of(node.result))
-    return is_adapted and has_kernel_for(x, weight, None, None, bias, None, None, None, NO_ACTIVATION)
+    operands = x, weight, None, None, bias, None, None, None, NO_ACTIVATION
+    return is_adapted and (not x.is_cuda or has_kernel_for(*operands))
 
 
 def apply(trace: Trace) -> None:
