@@ -7,6 +7,7 @@ from fastpatch.ops.activation.activations import SILU
 from fastpatch.ops.core.library import has_wgmma
 from fastpatch.ops.experts.block import ExpertWeights, expert_block
 from fastpatch.ops.experts.groups import sort_slots
+from fastpatch.ops.experts.packed_products import packed_grouped_linear
 from fastpatch.ops.experts.tiled import multiply_in_tiles
 from fastpatch.ops.linear.experts import Gate
 from launches import both_ways, noise
@@ -23,14 +24,15 @@ def grouped_experts():
             expert_block(*arguments)
 
 
+@torch.no_grad()
 def packed_experts():
+    """Nothing needs a gradient, which has no kernel. Its loop goes by the groups' sizes, so opcheck cannot trace it."""
     for form, tokens in itertools.product(FORMS, [5, 101]):
         up, down = (random_experts(form, 3, *shape, torch.bfloat16, "cuda")[0] for shape in ((384, 64), (48, 192)))
         experts, index = ExpertWeights(up, noise(3, 384), down, noise(3, 48), False), torch.randint(-1, 4, (tokens, 3))
-        arguments = noise(tokens, 64), index.cuda(), noise(tokens, 3), experts, Gate(form == "swizzled")
-        expert_block(*arguments)
-        with torch.no_grad():
-            expert_block(*arguments)
+        x, index = noise(tokens, 64).detach(), index.cuda()
+        packed_grouped_linear(x, up, *sort_slots(index, 3), True, experts.up_bias.detach())
+        expert_block(x, index, noise(tokens, 3), experts, Gate(form == "swizzled"))
 
 
 @torch.no_grad()
