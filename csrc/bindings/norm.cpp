@@ -27,10 +27,8 @@ NormInputs inputs(Tensor x, const OptionalTensor& other, const OptionalTensor& w
   return in;
 }
 
-enum Rounding { kToInput, kToWeight, kUnrounded };
-
 void run(Tensor x, const NormInputs& in, int rounding, Array out, Array sum) {
-  const DType rounded = rounding == kToInput ? in.x.dtype : rounding == kToWeight ? in.weight.dtype : DType::kFloat32;
+  const DType rounded = rounding_dtype(rounding, in.x.dtype, in.weight.dtype);
   launch_on_device_of(x, "norm", [&](cudaStream_t stream) { return norm(in, rounded, out, sum, stream); });
 }
 

@@ -14,13 +14,11 @@ ResidualSettings settings(Tensor x, const OptionalTensor& weight, const Optional
   return {x.numel() / width, width, dropout, array(weight), float(eps), offset, center};
 }
 
-enum Rounding { kToInput, kToWeight, kUnrounded };
-
 void forward(Tensor residual, OptionalTensor update, OptionalTensor update_bias, OptionalTensor seed,
              OptionalTensor weight, OptionalTensor bias, OptionalTensor normed, Tensor sum, OptionalTensor rounded,
              int site, int dropped_levels, double eps, double weight_offset, bool center, int rounding) {
   const ResidualSettings p = settings(residual, weight, seed, site, dropped_levels, eps, weight_offset, center);
-  const DType dtype = rounding == kToInput ? dtype_of(sum) : rounding == kToWeight ? p.weight.dtype : DType::kFloat32;
+  const DType dtype = rounding_dtype(rounding, dtype_of(sum), p.weight.dtype);
   const ResidualForward arrays = {array(residual), array(update), array(update_bias), array(bias),
                                   dtype,           array(sum),    array(normed),      array(rounded)};
   launch_on_device_of(residual, "residual", [&](cudaStream_t stream) { return residual_forward(p, arrays, stream); });

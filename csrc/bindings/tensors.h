@@ -41,6 +41,12 @@ T* pointer(const OptionalTensor& tensor) {
 inline Array array(Tensor tensor) { return {pointer<void>(tensor), dtype_of(tensor)}; }
 inline Array array(const OptionalTensor& tensor) { return tensor.has_value() ? array(tensor.value()) : Array{}; }
 
+// The dtype to which a norm rounds its value before it meets the weight.
+inline DType rounding_dtype(int rounding, DType input, DType weight) {
+  enum Rounding { kToInput, kToWeight, kUnrounded };
+  return rounding == kToInput ? input : rounding == kToWeight ? weight : DType::kFloat32;
+}
+
 // An axis of one element may have any stride, which must not count against alignment.
 inline int64_t stride(Tensor tensor, int axis) { return tensor.size(axis) > 1 ? tensor.stride(axis) : 0; }
 

@@ -58,4 +58,12 @@ __device__ Activated<N> activate(const Floats<N>& x) {
   return result;
 }
 
+// For a gate whose activation is chosen at run time.
+template <bool kHalfPrecision, int N>
+__device__ Activated<N> activate_as(Activation activation, const Floats<N>& x) {
+  if (activation == Activation::kGelu) return activate<Activation::kGelu, kHalfPrecision>(x);
+  if (activation == Activation::kGeluTanh) return activate<Activation::kGeluTanh>(x);
+  return activation == Activation::kSilu ? activate<Activation::kSilu>(x) : activate<Activation::kRelu>(x);
+}
+
 }  // namespace fastpatch

@@ -10,13 +10,6 @@ namespace {
 using Walk = StripWalk<32, 2>;
 constexpr int kBackwardBlocks = 3;  // that a multiprocessor holds
 
-template <bool kHalfPrecision>
-__device__ Activated<kColumnsEach> activate_as(Activation activation, const Columns& x) {
-  if (activation == Activation::kGelu) return activate<Activation::kGelu, kHalfPrecision>(x);
-  if (activation == Activation::kGeluTanh) return activate<Activation::kGeluTanh>(x);
-  return activation == Activation::kSilu ? activate<Activation::kSilu>(x) : activate<Activation::kRelu>(x);
-}
-
 template <class T, bool kBackward>
 __global__ void __launch_bounds__(Walk::kBlockSize, sizeof(T) == 4 ? 2
                                                     : kBackward    ? kBackwardBlocks

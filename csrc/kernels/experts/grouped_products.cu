@@ -1,6 +1,7 @@
 // One warpgroup feeds tiles. Each of two others multiplies two of a tile's four slabs of columns, and writes them.
+#include "common/activation.cuh"
+#include "kernels/experts/grouped.h"
 #include "kernels/experts/grouped_tiles.cuh"
-#include "kernels/experts/weighted_gate.cuh"
 
 namespace fastpatch {
 namespace {
@@ -152,7 +153,7 @@ __device__ void consume(const GroupedParams& p, Shared& shared, int consumer) {
           left = narrow<T>(widen(left) + widen(biases[0])), right = narrow<T>(widen(right) + widen(biases[1]));
         if (has_gate) {
           const float weight = __shfl_sync(~0u, weights[i], granule, 8);
-          left = narrow<T>(activate_gate(p.gate, widen(left)).value * widen(right) * weight);
+          left = narrow<T>(activate_as<true>(p.gate.activation, widen(left)).value * widen(right) * weight);
         }
         T* out = static_cast<T*>(p.out) + target * p.columns;
         if (row < rows && is_inside(0)) store(out + column_of(0), left);

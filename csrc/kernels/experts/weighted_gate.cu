@@ -1,6 +1,7 @@
 // A warp takes a sorted row, and so holds all the terms of its routing weight's gradient.
+#include "common/activation.cuh"
 #include "common/group.cuh"
-#include "kernels/experts/weighted_gate.cuh"
+#include "kernels/experts/grouped.h"
 
 namespace fastpatch {
 namespace {
@@ -19,7 +20,7 @@ __global__ void __launch_bounds__(kThreads) weighted_gate_kernel(const GateParam
   for (int column = 8 * lane; column < p.width; column += 8 * kWarpSize) {
     const auto gate = load_if<8>(true, product + column), up = load_if<8>(true, product + p.width + column);
     const auto grad = load_if<8>(kBackward, static_cast<const T*>(p.grad) + row * p.width + column);
-    const Activated<8> activated = activate_gate(p.gate, widen(gate));
+    const Activated<8> activated = activate_as<true>(p.gate.activation, widen(gate));
     if constexpr (kBackward) {
       const Floats<8> grad_activated = widen(grad) * widen(up);
       add_elements(grad_weight, grad_activated * activated.value);
