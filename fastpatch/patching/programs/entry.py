@@ -7,7 +7,7 @@ their own only if the layer has none.
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -113,16 +113,14 @@ def _call_checkpointed(
     """A checkpoint runs the layer again in the backward pass. Both runs must save the same tensors, so both or neither
     are a program's, whatever has begun or ceased to watch the layer in between.
     """
-    with torch._C.DisableTorchFunction():
-        keys: tuple[Hashable, ...] = () if x.is_nested else ((x.shape, x.data_ptr()), x.shape)
     history, is_in_backward = _history_of(layer), torch._C._current_graph_task_id() != -1
-    was_served = history.was_served(keys) if is_in_backward and wanted is not ProgramUse.OFF else None
+    was_served = history.was_served(x) if is_in_backward and wanted is not ProgramUse.OFF else None
     if was_served or (was_served is None and _is_eligible(layer, x, wanted)):
         result, is_served = _call_layer(forward, layer, args, kwargs, x, is_repeat=bool(was_served))
     else:
         result, is_served = forward(layer, *args, **kwargs), False
     if not is_in_backward:
-        history.note_served(keys, is_served)
+        history.note_served(x, is_served)
     return result
 
 

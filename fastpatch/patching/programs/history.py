@@ -1,10 +1,11 @@
 """What is kept for one layer between its calls: the states that it has been in, and what became of those calls."""
 
-from collections.abc import Hashable, Sequence
+import weakref
+from collections.abc import Hashable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fastpatch.patching.programs.call import LayerCall
 from fastpatch.patching.programs.state import LayerState
@@ -15,11 +16,16 @@ _MOST_CHANGES, _CALLS_TO_REST = 8, 256  # A layer that is new before so many cal
 _MOST_NOTES = 1024
 
 
-def _with_notes(notes: dict[Hashable, Any], keys: Sequence[Hashable], value: Any) -> dict[Hashable, Any]:
+def _place_of(x: Tensor) -> tuple[torch.UntypedStorage, int, torch.Size] | None:
+    with torch._C.DisableTorchFunction():
+        is_plain = x.layout is torch.strided and not x.is_nested
+        return (x.untyped_storage(), int(x.storage_offset()), x.shape) if is_plain else None
+
+
+def _with_notes(notes: dict[Hashable, Any], key: Hashable, value: Any) -> dict[Hashable, Any]:
     """It keeps at least the latest _MOST_NOTES."""
-    for key in keys:
-        notes.pop(key, None)
-        notes[key] = value
+    notes.pop(key, None)
+    notes[key] = value
     return notes if len(notes) < 2 * _MOST_NOTES else dict(list(notes.items())[-_MOST_NOTES:])
 
 
@@ -33,7 +39,9 @@ class LayerHistory:
         self.reason: str | None = None  # why the last one that could have had a program had none
         self.packed_in_checkpoints: dict[Hashable, None] = {}  # the sizes of the latest such calls
         self._changes = 0
-        self._notes: dict[Hashable, bool] = {}
+        self._served_shapes: dict[Hashable, bool] = {}
+        # By the input's storage and not its address, which another tensor may get once it has been freed.
+        self._served_inputs = weakref.WeakKeyDictionary[torch.UntypedStorage, dict[Hashable, bool]]()
 
     def describe(
         self, layer: nn.Module, args: Any, kwargs: Any, device: torch.device, *, is_repeat: bool
@@ -71,9 +79,12 @@ class LayerHistory:
             raise Untraceable("changes between its calls")
         return state, held
 
-    def note_served(self, keys: Sequence[Hashable], is_served: bool) -> None:
-        """Takes whether a program has run a call that a checkpoint may repeat."""
-        self._notes = _with_notes(self._notes, keys, is_served)
+    def note_served(self, x: Tensor, is_served: bool) -> None:
+        """Takes whether a program has run a call on this input, which a checkpoint may repeat."""
+        if place := _place_of(x):
+            storage, offset, shape = place
+            self._served_inputs[storage] = _with_notes(self._served_inputs.get(storage, {}), (offset, shape), is_served)
+            self._served_shapes = _with_notes(self._served_shapes, shape, is_served)
 
     def note_padding_needed(self, reason: str) -> None:
         """A prompt has had to run again for this layer, and so would all others while the layer stays as it is."""
@@ -90,8 +101,11 @@ class LayerHistory:
 
     def note_packed(self, sizes: Hashable) -> None:
         """Takes the sizes of a call that has run on its real tokens, and that a checkpoint may repeat."""
-        self.packed_in_checkpoints = _with_notes(self.packed_in_checkpoints, [sizes], None)
+        self.packed_in_checkpoints = _with_notes(self.packed_in_checkpoints, sizes, None)
 
-    def was_served(self, keys: Sequence[Hashable]) -> bool | None:
-        """By the first of these keys that has been noted."""
-        return next((self._notes[key] for key in keys if key in self._notes), None)
+    def was_served(self, x: Tensor) -> bool | None:
+        """For the call on this very input, or else for the latest one of its shape."""
+        if not (place := _place_of(x)):
+            return None
+        storage, offset, shape = place
+        return self._served_inputs.get(storage, {}).get((offset, shape), self._served_shapes.get(shape))

@@ -145,6 +145,15 @@ def test_a_watcher_of_only_one_of_a_checkpoints_runs(device, watching, watches_f
         assert_same(ours, stock, each)
 
 
+def test_a_tensor_that_gets_a_freed_inputs_address_is_not_taken_for_that_input():
+    notes, memory = history.LayerHistory(), bytearray(32)
+    notes.note_served(freed := torch.frombuffer(memory, dtype=torch.float32), False)
+    notes.note_served(torch.zeros(8), True)
+    assert notes.was_served(freed.detach()) is False
+    del freed
+    assert notes.was_served(torch.frombuffer(memory, dtype=torch.float32)) is True
+
+
 def test_two_forwards_of_one_shape_of_which_one_has_a_hook(device):
     (ours, stock), inputs = pair(device, reentrant=False), [text(device), text(device)]
 
