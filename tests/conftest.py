@@ -1,8 +1,10 @@
 import gc
 import os
+from unittest.mock import patch
 
 import pytest
 import torch
+import transformers
 import tvm_ffi  # noqa: F401 (imported later, it would replace pytest's handler, and a segfault would show no traceback)
 from fusions import fused  # noqa: F401 (a fixture)
 
@@ -66,7 +68,10 @@ def replay_on_cpu():
 def fresh_state():
     torch.manual_seed(0)
     dispatch._warned.clear()
-    yield
+    # Guards follow all of these registries' functions, so one that a test left there would count as every model's code.
+    registries = transformers.AttentionInterface, transformers.AttentionMaskInterface
+    with patch.dict(registries[0]._global_mapping), patch.dict(registries[1]._global_mapping):
+        yield
     # Workers share the GPU, and would fill it with what their largest tests left cached.
     if torch.cuda.memory_reserved() > 2**31:
         torch.cuda.empty_cache()

@@ -153,10 +153,7 @@ def test_an_option_is_left_out_only_for_the_models_that_cannot_use_it(join_a_job
     patched = [entry.name for entry in fastpatch.patch_report(bert).patched]
     assert any("layer.1" in name for name in patched) and not any("layer.0" in name for name in patched)
     notes = re.findall(r"fastpatch run: (\w+) .*?: (--[\w-]+)", capsys.readouterr().err)
-    assert notes == [
-        ("llama", "--exclude"),
-        *(("bert", x) for x in ("--exclude", "--fused-loss", "--sparse-attention")),
-    ]
+    assert notes == [("llama", "--exclude"), ("bert", "--exclude"), ("bert", "--fused-loss")]
 
 
 def test_skip_padding(join_a_job):
