@@ -60,7 +60,7 @@ def test_no_kernel_computes_in_a_half_type_below_sm_80():
     pattern = r"\b(__h\w+|h2?(?:exp|log|r?sqrt|rcp|sin|cos|tanh)\w*|\w*bfloat16\w*)\("
     conversions = {"__floats2bfloat162_rn", "__float2bfloat16_rn", "__bfloat162float", "__half2float"}
     sources = (Path(__file__).parents[2] / "csrc").rglob("*.cu*")
-    guarded = re.compile(r"#if __CUDA_ARCH__ >= 800\n[^#]*#endif")
+    guarded = re.compile(r"#if __CUDA_ARCH__ >= 800\n(?:[^#]|#pragma)*#endif")
     texts = {path.name: guarded.sub("", path.read_text()) for path in sources}
     uses = {(file, name) for file, text in texts.items() for name in set(re.findall(pattern, text)) - conversions}
     assert uses == {("dequantize.cuh", "__hfma2"), ("dequantize.cuh", "__high2half2")}  # on fp16, which sm_75 has

@@ -16,6 +16,7 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 import tiny_models
 from fastpatch import patch_model, patch_report
 from fastpatch.compat import experts
+from fastpatch.patching.rules.experts import PatchedExperts
 from support import assert_as_accurate, launched_kernels, logits, tiny
 
 LLAMA = {"gate": 2, "rope": 2, "add, norm": 2}
@@ -45,7 +46,9 @@ def test_each_family_gets_all_that_apply(device, fused, model_type):
     stock = tiny(model_type, device, torch.bfloat16)
     ours = patch_model(copy.deepcopy(stock))
     expected = Counter(FUSIONS[model_type])
-    expected -= {"gate": sum(map(experts.chooses_by_length, stock.modules()))}  # A program calls those whole.
+    # A program calls such experts whole, and on our kernel their gate is the epilogue of a product.
+    on_our_kernel = sum(isinstance(x, PatchedExperts) and not x.obstacle() for x in ours.modules())
+    expected -= {"gate": max(sum(map(experts.chooses_by_length, stock.modules())), on_our_kernel)}
     assert fused.of(lambda: logits(ours)) == expected
     exact = copy.deepcopy(stock).float()
     assert_as_accurate(logits(ours), logits(stock), logits(exact))
